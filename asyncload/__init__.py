@@ -1,0 +1,79 @@
+"""A PyTorch data loader for S3, NFS and other slow storage."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":
+    raise ImportError("asyncload does not run on Windows itself. Run it under WSL 2.")
+
+if TYPE_CHECKING:
+    from asyncload import decoders, integrations
+    from asyncload._errors import AsyncloadError, DecodeError, ReadError
+    from asyncload._loader.dataset import AsyncDataset
+    from asyncload._order.lengths import LengthBatches
+    from asyncload._sources.archives import archives
+    from asyncload._sources.arrays import arrays
+    from asyncload._sources.file import File
+    from asyncload._sources.folders import files, image_folder
+    from asyncload._sources.manifest import manifest
+    from asyncload._sources.mix import mix
+    from asyncload._sources.source import Source
+    from asyncload._workers.padding import pad_collate
+    from asyncload._wrap.dataset import wrap
+    from asyncload._wrap.local_path import local_path
+
+__all__ = [
+    "AsyncDataset",
+    "AsyncloadError",
+    "DecodeError",
+    "File",
+    "LengthBatches",
+    "ReadError",
+    "Source",
+    "archives",
+    "arrays",
+    "decoders",
+    "files",
+    "image_folder",
+    "integrations",
+    "local_path",
+    "manifest",
+    "mix",
+    "pad_collate",
+    "wrap",
+]
+
+# Names load on first use, so that helper processes can import the package without torch.
+_HOMES = {
+    "AsyncDataset": "_loader.dataset",
+    "AsyncloadError": "_errors",
+    "DecodeError": "_errors",
+    "File": "_sources.file",
+    "LengthBatches": "_order.lengths",
+    "ReadError": "_errors",
+    "Source": "_sources.source",
+    "archives": "_sources.archives",
+    "arrays": "_sources.arrays",
+    "files": "_sources.folders",
+    "image_folder": "_sources.folders",
+    "local_path": "_wrap.local_path",
+    "manifest": "_sources.manifest",
+    "mix": "_sources.mix",
+    "pad_collate": "_workers.padding",
+    "wrap": "_wrap.dataset",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        value = getattr(importlib.import_module(f"asyncload.{_HOMES[name]}"), name)
+        globals()[name] = value
+        return value
+    if name in __all__:
+        return importlib.import_module(f"asyncload.{name}")
+    raise AttributeError(f"module 'asyncload' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

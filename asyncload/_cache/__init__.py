@@ -1,0 +1,1 @@
+"""The SSD cache that all processes on a machine share."""

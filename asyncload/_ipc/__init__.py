@@ -1,0 +1,1 @@
+"""How the processes exchange messages, memory and code."""

@@ -1,0 +1,1 @@
+"""Slow storage on loopback, for the demo, the tests and the benchmarks."""

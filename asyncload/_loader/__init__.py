@@ -1,0 +1,1 @@
+"""The training process's side: it starts the helpers and collects batches."""

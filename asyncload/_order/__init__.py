@@ -1,0 +1,1 @@
+"""Which samples each rank sees, in which order, and where it has got to."""

@@ -1,0 +1,38 @@
+"""What the I/O process is told about an epoch."""
+
+from collections.abc import Hashable
+from typing import Protocol
+
+# A batch's positions and its indices into the source. A position is the sample's place in the
+# epoch over all ranks: with the seed and the epoch, it seeds the sample.
+Draw = tuple[list[int], list[int]]
+
+
+class Plan(Protocol):
+    """The batches that one rank has left in one epoch.
+
+    It is a pure function. Unpickling and using it runs no user code and imports no torch.
+    """
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def key(self) -> Hashable:
+        """Plans with equal keys give equal batches, so work read ahead for one serves the other."""
+        ...
+
+    @property
+    def first(self) -> int:
+        """The step to start from."""
+        ...
+
+    @property
+    def stop(self) -> int:
+        """One past the last step. `batch` answers for every step from 0, even before `first`."""
+        ...
+
+    def batch(self, step: int) -> Draw: ...

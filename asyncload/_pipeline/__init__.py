@@ -1,0 +1,1 @@
+"""The I/O process, which schedules reads and decodes."""

@@ -1,0 +1,1 @@
+"""Statistics, the verdict on what is slow, and the trace."""

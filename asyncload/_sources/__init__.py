@@ -1,0 +1,1 @@
+"""Sources: compact sequences of items that name files."""

@@ -1,0 +1,44 @@
+"""What stands behind a `Source`, and is all that the pipeline knows of one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+# The first six arguments of `Read`: url, start, length, size, listed, pinned.
+Span = tuple[str, int, int | None, int | None, str | None, str | None]
+
+# The seed and the epoch. Only a mix depends on them.
+Turn = tuple[int, int]
+
+
+class SpanTable(Protocol):
+    """The files of each item. Unpickling and using it runs no user code and imports no torch."""
+
+    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]: ...
+
+
+class Table(ABC):
+    """Items by index.
+
+    Tables travel to helpers by pickle protocol 5, which shares NumPy arrays instead of copying
+    them, so bulk data belongs in arrays. They may be read-only there.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def item(self, index: int, turn: Turn) -> Any:
+        """The item, with a `File` for each file. It may run user code."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of which items these are, equal on all ranks and runs, and holding no secret."""
+
+    def span_table(self) -> SpanTable | None:
+        """Lets the I/O process find the files itself. With `None`, it asks a worker."""
+        return None
+
+    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+        """What `decode` gets, given the bytes of the item's spans. Override it to go faster."""
+        return fill(self.item(index, turn), payloads)

@@ -1,0 +1,1 @@
+"""Reading and listing, behind one interface."""

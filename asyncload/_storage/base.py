@@ -1,0 +1,143 @@
+"""The one interface that every backend, and the cache in front of them, implements."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from asyncload._errors import ReadError, redact, show
+
+# missing: no such file. range: the file ends before the range does. changed: not the pinned
+# version. denied: refused, or no credentials. unavailable: retries ran out of time.
+Kind = Literal["missing", "range", "changed", "denied", "unavailable", "other"]
+
+
+class StorageError(ReadError):
+    """What a backend raises. `reason` names the cause and the fix, and holds no secret."""
+
+    def __init__(self, kind: Kind, url: str, reason: str) -> None:
+        super().__init__(f"cannot read {show(url)}: {reason}", None, redact(url))
+        self.kind = kind
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type["StorageError"], tuple[Kind, str | None, str]]:
+        return StorageError, (self.kind, self.url, self.reason)
+
+
+class Block(Protocol):
+    """Counted memory that holds one read's bytes. It starts with one reference.
+
+    Any thread may allocate, retain and release. Whoever may still touch `view`, such as a thread
+    stuck in a cancelled read, must hold a reference.
+    """
+
+    @property
+    def view(self) -> memoryview: ...
+    def retain(self) -> None: ...
+    def release(self) -> None: ...
+
+
+class HeapBlock:
+    """A `Block` for callers outside the I/O process."""
+
+    def __init__(self, size: int) -> None:
+        self.view = memoryview(bytearray(size))
+
+    def retain(self) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+
+class Read:
+    """A request for a file or a range of one, and then its outcome."""
+
+    __slots__ = (
+        "allocate",
+        "block",
+        "cached",
+        "length",
+        "listed",
+        "pieces",
+        "pinned",
+        "racing",
+        "received",
+        "size",
+        "start",
+        "unless",
+        "url",
+        "version",
+        "waiting",
+    )
+
+    def __init__(
+        self,
+        url: str,
+        start: int = 0,
+        length: int | None = None,
+        size: int | None = None,
+        listed: str | None = None,
+        pinned: str | None = None,
+        allocate: Callable[[int], Block] = HeapBlock,
+    ) -> None:
+        self.url = url
+        self.start = start
+        self.length = length  # None reads to the end; otherwise exactly this many bytes
+        self.size = size  # of the whole file: only a hint, which may be out of date
+        self.listed = listed  # the version that this run's listing saw; it validates the cache
+        self.pinned = pinned  # the version that offsets came from; any other is "changed"
+        self.allocate = allocate
+        self.unless: str | None = None  # if the file has this version, succeed with no block
+        self.racing = False  # a second try at a late read: never wait for anyone else's
+        # The (start, length) ranges that were joined into this one. The cache keeps each alone.
+        self.pieces: list[tuple[int, int]] | None = None
+
+        # While it runs.
+        self.received = 0  # bytes so far
+        self.waiting = False  # on another reader of the same file, not on storage
+
+        # On success. The caller owns the block, whose view is exactly the bytes asked for.
+        # After an error or a cancellation there is no block.
+        self.block: Block | None = None
+        self.version: str | None = None  # opaque; None if the storage offers none
+        self.cached = False
+
+
+class Info(NamedTuple):
+    """A file or folder. `url` can be given to `read` as it is; a folder's ends in `/`."""
+
+    url: str
+    size: int
+    version: str | None  # equal to what `read` and `stat` report for the same contents
+    is_folder: bool = False
+
+
+@dataclass
+class Counters:
+    requests: int = 0
+    retries: int = 0
+    throttled: int = 0
+
+
+class Backend(Protocol):
+    """Each call retries by itself, and ends in a result or a `StorageError` by the deadline."""
+
+    async def read(self, read: Read) -> None: ...
+
+    async def stat(self, url: str) -> Info:
+        """Describe a file, or a folder if the storage has real ones."""
+        ...
+
+    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+        """Pages of what is in a folder, in any order, less names that do not begin with `prefix`.
+
+        Recursive listings hold files only. Folder markers are left out. A folder that is not
+        there is empty.
+        """
+        ...
+
+    def identity(self, url: str) -> str:
+        """What names this file in a cache: it includes the endpoint, and no secret."""
+        ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The decode processes: the only helpers that run user code."""
