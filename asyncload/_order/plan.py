@@ -1,7 +1,7 @@
 """What the I/O process is told about an epoch."""
 
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 # A batch's positions and its indices into the source. A position is the sample's place in the
 # epoch over all ranks: with the seed and the epoch, it seeds the sample.
@@ -33,6 +33,10 @@ class Plan(Protocol):
     @property
     def stop(self) -> int:
         """One past the last step. `batch` answers for every step from 0, even before `first`."""
+        ...
+
+    def bind(self, shared: Any) -> None:
+        """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
         ...
 
     def batch(self, step: int) -> Draw: ...
