@@ -1,0 +1,301 @@
+"""Serve a folder on loopback as a distant, unreliable, read-only S3 endpoint.
+
+    python -m asyncload._lab.slow_s3 ROOT --port 9100 --latency-ms 30   # ROOT/<bucket>/<key>
+
+Answers GET (Range, If-Match, If-None-Match), HEAD and ListObjectsV2, and checks no signature.
+`GET /_stats` returns the counters, `GET /_reset` zeroes them, and `GET /_set?tail_rate=0.01`
+changes any field of `Link` while it runs. `SlowS3` does all this from Python.
+"""
+
+import argparse
+import asyncio
+import dataclasses
+import http.client
+import json
+import os
+import random
+import signal
+import ssl
+import subprocess
+import sys
+import time
+from collections import Counter
+from http import HTTPStatus
+from typing import Any, Self, cast
+from urllib.parse import parse_qsl, unquote, urlencode
+
+import uvloop
+
+from asyncload._lab.buckets import Answer, Buckets, error
+
+FAULTS = ("tail", "throttle", "reset", "cut", "hang", "trickle", "garbage")
+COUNTERS = ("get", "head", "list", "bytes", "not_modified", "connections", "peak_in_flight")
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+@dataclasses.dataclass
+class Link:
+    """What the network and the service do to each request. A rate is a share of requests."""
+
+    latency_ms: float = 30  # median time to first byte
+    jitter: float = 0.25  # sigma of the log-normal around that median
+    stream_mbps: float = 80  # MB/s of one connection; 0 is unlimited
+    total_mbps: float = 0  # MB/s of all connections together; 0 is unlimited
+    tail_rate: float = 0  # answered tail_ms late
+    tail_ms: float = 2000
+    throttle_rate: float = 0  # answered 503 SlowDown
+    throttle_above: float = 0  # so is any request beyond this many in flight; 0 is unlimited
+    reset_rate: float = 0  # connection dropped before any byte
+    cut_rate: float = 0  # connection dropped halfway through the body
+    hang_rate: float = 0  # never answered
+    trickle_rate: float = 0  # the body comes at ten bytes a second
+    garbage_rate: float = 0  # answered with something that is not HTTP
+    ignore_range: float = 0  # 1 answers every GET with the whole object
+
+
+class Service:
+    def __init__(self, root: str, link: Link) -> None:
+        self.buckets, self.link = Buckets(root), link
+        self.stats: Counter[str] = Counter()
+        self.in_flight = 0
+        self.link_free_at = 0.0
+        self.random = random.Random(0)
+
+    def control(self, path: str, query: dict[str, str]) -> bytes:
+        if path == "/_reset":
+            self.stats.clear()
+            self.buckets.forget()
+            self.random.seed(0)
+        if path == "/_set":
+            self.link = dataclasses.replace(self.link, **{k: float(v) for k, v in query.items()})
+            self.link_free_at = 0.0
+        counts = {name: self.stats[name] for name in COUNTERS + FAULTS}
+        now = {"in_flight": self.in_flight, "cpu_s": time.process_time()}
+        return json.dumps(counts | now).encode()
+
+    def answer(
+        self, kind: str, path: str, query: dict[str, str], headers: dict[str, str]
+    ) -> Answer:
+        link = self.link
+        if self.happens("throttle", link.throttle_rate):
+            return error(503, "SlowDown")
+        if 0 < link.throttle_above <= self.in_flight:
+            self.stats["throttle"] += 1
+            return error(503, "SlowDown")
+        if kind == "list":
+            return self.buckets.list(path.strip("/"), query)
+        if kind not in ("get", "head"):
+            return error(405, "MethodNotAllowed")
+        if link.ignore_range:
+            headers.pop("range", None)
+        return self.buckets.get(path, headers)
+
+    def delay(self, size: int) -> float:
+        """Seconds until the last byte of an answer of this size has arrived."""
+        link = self.link
+        delay = link.latency_ms and link.latency_ms / 1e3 * self.random.lognormvariate(
+            0, link.jitter
+        )
+        if self.happens("tail", link.tail_rate):
+            delay += link.tail_ms / 1e3
+        if link.stream_mbps:
+            delay += size / link.stream_mbps / 1e6
+        if link.total_mbps:
+            now = time.monotonic()
+            self.link_free_at = max(self.link_free_at, now) + size / link.total_mbps / 1e6
+            delay = max(delay, self.link_free_at - now)
+        return delay
+
+    def happens(self, fault: str, rate: float) -> bool:
+        if rate and self.random.random() < rate:
+            self.stats[fault] += 1
+            return True
+        return False
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, service: Service) -> None:
+        self.service, self.buffer = service, b""
+        self.loop = asyncio.get_running_loop()
+        self.counted = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        *requests, self.buffer = (self.buffer + data).split(b"\r\n\r\n")
+        for request in requests:
+            line, *fields = request.decode("latin-1").split("\r\n")
+            headers = {}
+            for field in fields:
+                if field.startswith(("R", "r", "I", "i")):  # only Range and If-* matter
+                    name, _, value = field.partition(":")
+                    headers[name.lower()] = value.strip()
+            method, target, _ = line.split(" ")
+            path, _, query = target.partition("?")
+            self.answer(method, unquote(path), dict(parse_qsl(query)) if query else {}, headers)
+
+    def answer(self, verb: str, path: str, query: dict[str, str], headers: dict[str, str]) -> None:
+        service = self.service
+        stats, link = service.stats, service.link
+        if path.startswith("/_"):
+            counts = service.control(path, query)
+            return self.transport.writelines([_head(200, "", len(counts)), counts])
+        if not self.counted:
+            self.counted = True
+            stats["connections"] += 1
+        kind = "list" if "list-type" in query else verb.lower()
+        stats[kind] += 1
+        if service.happens("hang", link.hang_rate):
+            return None
+        if service.happens("reset", link.reset_rate):
+            return self.transport.abort()
+        if service.happens("garbage", link.garbage_rate):
+            return self.transport.write(b"\x00\xffnot HTTP\r\n\r\n")
+        status, extra, body = service.answer(kind, path, query, headers)
+        head = _head(status, extra, len(body))
+        if status == 304:
+            stats["not_modified"] += 1
+        if kind == "head":
+            body = b""
+        if body and service.happens("trickle", link.trickle_rate):
+            self.transport.write(head)
+            return self.trickle(memoryview(body))
+        cut = bool(body) and service.happens("cut", link.cut_rate)
+        if cut:
+            body = body[: len(body) // 2]
+        service.in_flight += 1
+        if service.in_flight > stats["peak_in_flight"]:
+            stats["peak_in_flight"] = service.in_flight
+        self.loop.call_later(service.delay(len(body)), self.finish, head, body, kind == "get", cut)
+        return None
+
+    def finish(self, head: bytes, body: bytes | memoryview, counts: bool, cut: bool) -> None:
+        self.service.in_flight -= 1
+        if self.transport.is_closing():
+            return
+        if counts:
+            self.service.stats["bytes"] += len(body)
+        self.transport.writelines([head, body])
+        if cut:
+            self.transport.close()
+
+    def trickle(self, rest: memoryview) -> None:
+        if rest and not self.transport.is_closing():
+            self.transport.write(rest[:1])
+            self.loop.call_later(0.1, self.trickle, rest[1:])
+
+
+def _head(status: int, extra: str, size: int) -> bytes:
+    return f"HTTP/1.1 {status} {_PHRASES[status]}\r\n{extra}Content-Length: {size}\r\n\r\n".encode()
+
+
+class SlowS3:
+    """The server in a subprocess, which ends with the `with` block or with this process.
+
+    `pem` is a file holding a key and its certificate chain; `link` sets fields of `Link`.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        pem: str | os.PathLike[str] | None = None,
+        **link: float,
+    ) -> None:
+        Link(**link)  # refuses unknown names
+        self._pem = None if pem is None else os.fspath(pem)
+        self._arguments = [os.fspath(root), "--until-eof"]
+        self._arguments += [f"--{k.replace('_', '-')}={float(v)}" for k, v in link.items()]
+        if self._pem:
+            self._arguments.append(f"--pem={self._pem}")
+
+    def __enter__(self) -> Self:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "asyncload._lab.slow_s3", *self._arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        assert self._process.stdout is not None
+        self.pid = self._process.pid
+        self.url: str = self._process.stdout.readline().strip()
+        if not self.url:
+            self.__exit__()
+            raise RuntimeError("the slow S3 server did not start; its error is printed above")
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        with self._process:
+            self._process.kill()
+
+    @property
+    def storage_options(self) -> dict[str, Any]:
+        return {
+            "endpoint_url": self.url,
+            "key": "dummy-key",
+            "secret": "dummy-secret",
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+
+    def stats(self) -> dict[str, Any]:
+        """`COUNTERS` and `FAULTS` since the last reset, and `in_flight` and `cpu_s` now."""
+        return self._control("/_stats")
+
+    def reset(self) -> None:
+        self._control("/_reset")
+
+    def set(self, **link: float) -> None:
+        Link(**link)
+        self._control("/_set?" + urlencode({k: float(v) for k, v in link.items()}))
+
+    def _control(self, target: str) -> dict[str, Any]:
+        address = self.url.partition("://")[2]
+        connection = http.client.HTTPConnection(address, timeout=60)
+        if self._pem:  # our own child, with whatever certificate it was given
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection = http.client.HTTPSConnection(address, timeout=60, context=context)
+        try:
+            connection.request("GET", target)
+            return dict(json.load(connection.getresponse()))
+        finally:
+            connection.close()
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root")
+    parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
+    parser.add_argument("--pem", help="serve HTTPS with this certificate and key")
+    parser.add_argument("--until-eof", action="store_true", help="exit when standard input ends")
+    for field in dataclasses.fields(Link):
+        parser.add_argument("--" + field.name.replace("_", "-"), type=float, default=field.default)
+    args = vars(parser.parse_args())
+    root, port, pem = args.pop("root"), args.pop("port"), args.pop("pem")
+    loop = asyncio.get_running_loop()
+    if args.pop("until_eof"):
+        loop.add_reader(0, os.kill, os.getpid(), signal.SIGKILL)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if pem else None
+    if tls:
+        tls.load_cert_chain(pem)
+    _allow_many_connections()
+    service = Service(root, Link(**args))
+    server = await loop.create_server(
+        lambda: Connection(service), "127.0.0.1", port, backlog=4096, ssl=tls
+    )
+    print(f"http{'s' if tls else ''}://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
+    await server.serve_forever()
+
+
+def _allow_many_connections() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 10240)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

@@ -1,0 +1,60 @@
+"""What the backends of one `Storage` share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from asyncload._storage.base import Counters, Read, StorageError
+from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.threads import Threads
+from asyncload._storage.watchdog import Watchdog
+
+T = TypeVar("T")
+
+
+class Context:
+    def __init__(self, timeout: float, counters: Counters) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.timeout = timeout
+        self.counters = counters
+        self.watchdog = Watchdog(timeout)
+        self.threads = Threads(self.watchdog, timeout)
+        self.most_connections = 4096
+
+    async def back_off(self, url: str, retry: Retry, failure: Transient) -> None:
+        """Wait for the next attempt's turn, or raise if time has run out."""
+        self.counters.throttled += failure.throttled
+        pause = retry.pause(url, failure, self.loop.time())
+        self.counters.retries += 1
+        await asyncio.sleep(pause)
+
+    async def retrying(self, url: str, attempt: Callable[[Retry], Awaitable[T]]) -> T:
+        retry = Retry(self.timeout, self.loop.time())
+        while True:
+            try:
+                return await attempt(retry)
+            except Transient as failure:
+                await self.back_off(url, retry, failure)
+
+    def close(self) -> None:
+        self.threads.close()
+        self.watchdog.close()
+
+
+def changed(url: str) -> StorageError:
+    return StorageError(
+        "changed", url, "it has changed since its offsets were read; build the source again"
+    )
+
+
+def wanted_length(read: Read, size: int) -> int:
+    """How many bytes `read` asks of a file of this size. Raises if they are not all there."""
+    if read.start + (read.length or 0) > size:
+        raise out_of_range(read, size)
+    return size - read.start if read.length is None else read.length
+
+
+def out_of_range(read: Read, size: int | None) -> StorageError:
+    asked = f"{'the rest' if read.length is None else f'{read.length} bytes'} from {read.start}"
+    has = "is shorter" if size is None else f"has only {size} bytes"
+    return StorageError("range", read.url, f"asked for {asked}, but the file {has}")

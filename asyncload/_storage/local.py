@@ -1,0 +1,206 @@
+"""Local disks and network mounts. No call that touches a path runs on the loop."""
+
+import errno
+import os
+import stat
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from asyncload._storage.base import Block, Info, Read, StorageError
+from asyncload._storage.context import Context, changed, wanted_length
+from asyncload._storage.fanout import fan_out
+from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.threads import Call, Stalled
+from asyncload._storage.urls import as_folder, path_of
+
+T = TypeVar("T")
+
+_CHUNK = 4 << 20  # how often a long read shows progress and notices a cancellation
+_NAMES_A_STEP = 1000
+_LISTING_WIDTH = 32
+_PASSING = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ETIMEDOUT, errno.EBUSY}
+_MOUNT_TROUBLE = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, errno.EHOSTDOWN}
+_MOUNT_ATTEMPTS = 8
+
+
+def version_of(found: os.stat_result) -> str:
+    # The change time catches a replacement that keeps the size and modification time, as
+    # `cp -p` can. Inode numbers differ between mounts, so they are left out.
+    return f"{found.st_size:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}"
+
+
+class _ReadFile(Call[tuple[Block | None, str]]):
+    __slots__ = ("read",)
+
+    def __init__(self, read: Read) -> None:
+        super().__init__()
+        self.read = read
+
+    def run(self) -> tuple[Block | None, str]:
+        read = self.read
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        fd = os.open(path_of(read.url), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            found = os.fstat(fd)
+            if not stat.S_ISREG(found.st_mode):
+                what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or device"
+                raise StorageError("missing", read.url, f"it is {what}, not a file")
+            version = version_of(found)
+            if read.pinned is not None and version != read.pinned:
+                raise changed(read.url)
+            if version == read.unless or self.abandoned:
+                return None, version
+            block = read.allocate(wanted_length(read, found.st_size))
+            try:
+                self._fill(fd, block.view, version)
+            except BaseException:
+                block.release()
+                raise
+            return block, version
+        finally:
+            os.close(fd)
+
+    def _fill(self, fd: int, view: memoryview, version: str) -> None:
+        read, size, done = self.read, len(view), 0
+        while done < size and not self.abandoned:
+            count = os.preadv(fd, [view[done : done + _CHUNK]], read.start + done)
+            if not count:
+                raise OSError(errno.ESTALE, "it is shorter than its stated size")
+            self.progress = read.received = done = done + count
+        if size > _CHUNK and version_of(os.fstat(fd)) != version:
+            raise OSError(errno.ESTALE, "it keeps changing while it is read")
+
+    def discard(self, result: tuple[Block | None, str]) -> None:
+        if result[0] is not None:
+            result[0].release()
+
+
+class _Step(NamedTuple):
+    """A folder to scan, or with `names`, some of its entries to describe."""
+
+    url: str
+    prefix: str
+    above: frozenset[tuple[int, int]]  # the folders that lead here, to stop at a loop of links
+    names: Sequence[str] | None = None
+
+
+class _Scan(Call[tuple[list[Info], list[_Step]]]):
+    __slots__ = ("recursive", "step")
+
+    def __init__(self, step: _Step, recursive: bool) -> None:
+        super().__init__()
+        self.step, self.recursive = step, recursive
+
+    def run(self) -> tuple[list[Info], list[_Step]]:
+        url, prefix, above, names = self.step
+        path = as_folder(path_of(url)) or "./"
+        page: list[Info] = []
+        steps: list[_Step] = []
+        if names is None:
+            try:
+                folder = os.stat(path)
+                if (folder.st_dev, folder.st_ino) in above:
+                    return page, steps
+                above |= {(folder.st_dev, folder.st_ino)}
+                names = self._names(path, prefix)
+            except (FileNotFoundError, NotADirectoryError):
+                return page, steps
+            for at in range(_NAMES_A_STEP, len(names), _NAMES_A_STEP):
+                steps.append(_Step(url, "", above, names[at : at + _NAMES_A_STEP]))
+        for name in names[:_NAMES_A_STEP]:
+            self.progress += 1
+            try:
+                found = os.stat(path + name)
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+                    continue  # just deleted, or a link to nowhere
+                raise
+            if stat.S_ISREG(found.st_mode):
+                page.append(Info(url + name, found.st_size, version_of(found)))
+            elif stat.S_ISDIR(found.st_mode) and self.recursive:
+                steps.append(_Step(f"{url}{name}/", "", above))
+            elif stat.S_ISDIR(found.st_mode):
+                page.append(Info(f"{url}{name}/", 0, None, True))
+        return page, steps
+
+    def _names(self, path: str, prefix: str) -> list[str]:
+        names = []
+        with os.scandir(path) as entries:
+            for entry in entries:
+                self.progress += 1
+                if entry.name.startswith(prefix):
+                    names.append(entry.name)
+        return names
+
+
+class LocalBackend:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    async def read(self, read: Read) -> None:
+        read.block, read.version = await self._run(read.url, _ReadFile, read)
+
+    async def stat(self, url: str) -> Info:
+        return await self._run(url, _Stat, url)
+
+    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+        return fan_out(
+            _Step(as_folder(url), prefix, frozenset()),
+            lambda step: self._run(step.url, _Scan, step, recursive),
+            _LISTING_WIDTH,
+        )
+
+    def identity(self, url: str) -> str:
+        path = path_of(url)
+        # Not normalised: through a link, `a/../b` need not be `b`.
+        return "file://" + (path if path.startswith("/") else os.path.join(os.getcwd(), path))
+
+    async def close(self) -> None:
+        pass
+
+    async def _run(self, url: str, make: Callable[..., Call[T]], *arguments: object) -> T:
+        context = self._context
+        retry = None
+        while True:
+            context.counters.requests += 1
+            try:
+                left = retry and retry.deadline - context.loop.time()
+                return await context.threads.run(make(*arguments), left)
+            except Stalled:
+                reason = (
+                    f"the file system did not answer in {context.timeout:g} s. "
+                    "Check the mount and its server, or raise timeout="
+                )
+                raise StorageError("unavailable", url, reason) from None
+            except ValueError as error:  # a NUL in the name
+                raise StorageError("missing", url, f"it is not a valid path ({error})") from None
+            except OSError as error:
+                retry = retry or Retry(context.timeout, context.loop.time())
+                again = error.errno in _MOUNT_TROUBLE and retry.failures < _MOUNT_ATTEMPTS
+                if not again and error.errno not in _PASSING:
+                    raise _translate(url, error) from error
+                await context.back_off(url, retry, Transient(str(error.strerror)))
+
+
+class _Stat(Call[Info]):
+    __slots__ = ("url",)
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.url = url
+
+    def run(self) -> Info:
+        found = os.stat(path_of(self.url) or ".")
+        if stat.S_ISDIR(found.st_mode):
+            return Info(as_folder(self.url), 0, None, True)
+        return Info(self.url, found.st_size, version_of(found))
+
+
+def _translate(url: str, error: OSError) -> StorageError:
+    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+        return StorageError("missing", url, "no such file")
+    if isinstance(error, PermissionError):
+        return StorageError("denied", url, "permission denied; check its owner and mode")
+    if error.errno in _MOUNT_TROUBLE:
+        return StorageError("unavailable", url, f"{error.strerror}; check the disk or mount")
+    return StorageError("other", url, str(error.strerror or error))

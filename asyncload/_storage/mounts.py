@@ -1,0 +1,76 @@
+"""What kind of disk a path is on, answered without touching the path: its mount may be dead."""
+
+import contextlib
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+DiskKind = Literal["network", "spinning", "fast"]
+
+_NETWORK = re.compile(
+    r"nfs\d?|cifs|smb.*|.*fuse.*|9p|afs|afpfs|webdav|ceph|lustre|gpfs|beegfs|glusterfs|wekafs"
+    r"|panfs|pvfs2|orangefs|gfs2|ocfs2|virtiofs|vboxsf|drvfs|autofs"
+)
+
+
+def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
+    """Symbolic links are not followed."""
+    path = os.path.abspath(path)
+    mounts = _mounts()
+    return mounts[path] if path in mounts else _folder_kind(os.path.dirname(path))
+
+
+def forget() -> None:
+    """Read the mount table again at the next question."""
+    _mounts.cache_clear()
+    _folder_kind.cache_clear()
+
+
+@functools.lru_cache(maxsize=4096)
+def _folder_kind(folder: str) -> DiskKind:
+    mounts = _mounts()
+    while folder not in mounts and folder != (parent := os.path.dirname(folder)):
+        folder = parent
+    return mounts.get(folder, "fast")
+
+
+@functools.cache
+def _mounts() -> dict[str, DiskKind]:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "linux":
+            return parse_mountinfo(os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))
+        table = subprocess.run(["mount"], capture_output=True, text=True, timeout=10).stdout
+        found = re.findall(r" on (.+) \((\w+)", table)
+        return {point: "network" if _NETWORK.fullmatch(kind) else "fast" for point, kind in found}
+    return {}
+
+
+def parse_mountinfo(table: str, devices: str = "/sys/dev/block") -> dict[str, DiskKind]:
+    """A later mount hides an earlier one at the same point."""
+    mounts: dict[str, DiskKind] = {}
+    for line in table.split("\n"):
+        mount, separator, filesystem = line.partition(" - ")
+        if not separator:
+            continue
+        _, _, device, _, escaped, *_ = mount.split(" ")
+        point = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)
+        kind = filesystem.partition(" ")[0]
+        if _NETWORK.fullmatch(kind):
+            mounts[point] = "network"
+        else:
+            mounts[point] = "spinning" if _spins(Path(devices, device)) else "fast"
+    return mounts
+
+
+def _spins(device: Path) -> bool:
+    device = device.resolve()
+    if device.name.startswith(("vd", "xvd", "loop")):
+        return False  # virtual disks claim to rotate whatever is behind them
+    for disk in (device, device.parent):  # a partition's queue is its disk's
+        with contextlib.suppress(OSError):
+            return (disk / "queue/rotational").read_text().strip() == "1"
+    return False

@@ -1,0 +1,109 @@
+"""The backend for any URL or path, chosen and imported when first needed."""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from asyncload._storage import mounts
+from asyncload._storage.base import Backend, Counters, Info, Read
+from asyncload._storage.context import Context
+from asyncload._storage.local import LocalBackend
+from asyncload._storage.threads import Stalled
+from asyncload._storage.urls import is_local, path_of, scheme_of
+
+if TYPE_CHECKING:
+    from asyncload._storage.http.pool import Pool
+
+
+class Storage:
+    """Built and used on one running loop. `timeout` is seconds without progress on one call."""
+
+    def __init__(self, options: Mapping[str, Any] | None, *, timeout: float = 300) -> None:
+        self.counters = Counters()
+        self._options = dict(options or {})
+        self._context = Context(timeout, self.counters)
+        self._local = LocalBackend(self._context)
+        self._backends: dict[str, Backend] = {}  # by the text before "://"
+        self._pool: Pool | None = None
+        self._kinds: dict[str, mounts.DiskKind] = {}
+
+    def limit_connections(self, most: int) -> None:
+        """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
+        self._context.most_connections = max(1, most)
+
+    async def read(self, read: Read) -> None:
+        await self._backend(read.url).read(read)
+
+    async def stat(self, url: str) -> Info:
+        return await self._backend(url).stat(url)
+
+    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+        return self._backend(url).list(url, recursive=recursive, prefix=prefix)
+
+    def identity(self, url: str) -> str:
+        return self._backend(url).identity(url)
+
+    async def disk_kind(self, url: str) -> mounts.DiskKind:
+        """Follows symbolic links. The first file asked about answers for its folder."""
+        if not is_local(url):
+            return "network"
+        path = path_of(url)
+        folder = os.path.dirname(path)
+        if folder not in self._kinds:
+            try:
+                self._kinds[folder] = await self._context.threads.call(
+                    lambda: _real_disk_kind(path), min(self._context.timeout, 5)
+                )
+            except Stalled:
+                self._kinds[folder] = "network"
+        return self._kinds[folder]
+
+    async def close(self) -> None:
+        """Safe to repeat. Cancel calls in flight first."""
+        backends, self._backends = self._backends, {}
+        pool, self._pool = self._pool, None
+        try:
+            for backend in backends.values():
+                await backend.close()
+            if pool is not None:
+                await pool.close()
+        finally:
+            self._context.close()
+
+    def _backend(self, url: str) -> Backend:
+        head, separator, _ = url.partition("://")
+        if not separator:
+            return self._local
+        backend = self._backends.get(head)
+        if backend is None:
+            if is_local(url):
+                return self._local
+            backend = self._backends[head] = self._choose(scheme_of(url))
+        return backend
+
+    def _choose(self, scheme: str) -> Backend:
+        if scheme in ("s3", "s3a"):
+            from asyncload._storage.s3.choice import S3Choice
+
+            return S3Choice(self._context, self._shared_pool(), self._options)
+        if scheme in ("http", "https"):
+            from asyncload._storage.http.web import web_backend
+
+            return web_backend(self._context, self._shared_pool(), self._options)
+        from asyncload._storage.generic import FsspecBackend
+
+        return FsspecBackend(self._context, self._options)
+
+    def _shared_pool(self) -> "Pool":
+        from asyncload._storage.http.pool import Pool
+
+        if self._pool is None:
+            self._pool = Pool(self._context)
+        return self._pool
+
+
+def _real_disk_kind(path: str) -> mounts.DiskKind:
+    mounts.forget()  # an automounter may have acted since
+    if mounts.disk_kind(path) == "network" or "\0" in path:
+        return "network"
+    return mounts.disk_kind(os.path.realpath(path))

@@ -1,0 +1,162 @@
+"""Daemon threads for calls that may block for ever, such as those on a dead NFS mount.
+
+`ThreadPoolExecutor` joins its threads at exit, so one stuck call would hang the interpreter, and
+it wakes the loop once for each result.
+"""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from asyncload._storage.watchdog import Watchdog
+
+T = TypeVar("T")
+
+_MOST_THREADS = 4096
+
+
+class Stalled(Exception):
+    """A call made no progress in time. Its thread is left behind."""
+
+
+class Call(Generic[T]):
+    """Work for a thread. Subclasses give `run`."""
+
+    __slots__ = (
+        "abandoned",
+        "deadline",
+        "error",
+        "future",
+        "progress",
+        "result",
+        "seen",
+        "timeout",
+    )
+
+    future: "asyncio.Future[None]"
+    deadline: float
+    timeout: float
+    result: T
+
+    def __init__(self) -> None:
+        self.abandoned = False
+        self.error: BaseException | None = None
+        self.progress = self.seen = 0  # `run` changes `progress` to put off the deadline
+
+    def run(self) -> T:
+        raise NotImplementedError
+
+    def discard(self, result: T) -> None:
+        """Free a result that nobody waits for any longer."""
+
+    def check(self, now: float) -> None:
+        if self.progress != self.seen:
+            self.seen, self.deadline = self.progress, now + self.timeout
+        elif now >= self.deadline and not self.future.done():
+            self.future.set_exception(Stalled())
+
+
+class _Function(Call[T]):
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        super().__init__()
+        self.function = function
+
+    def run(self) -> T:
+        return self.function()
+
+
+class Threads:
+    """Starts a thread whenever all are busy, so a blocked call never holds up another."""
+
+    def __init__(self, watchdog: Watchdog, timeout: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._watchdog, self._timeout = watchdog, timeout
+        self._calls: queue.SimpleQueue[Call[Any] | None] = queue.SimpleQueue()
+        self._finished: deque[Call[Any]] = deque()
+        self._threads: list[threading.Thread] = []
+        self._unfinished = 0
+        self._woken = False
+
+    async def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
+        return await self.run(_Function(function), timeout)
+
+    async def run(self, call: Call[T], timeout: float | None = None) -> T:
+        """After a cancellation or `Stalled` the call may run on; its result is then discarded."""
+        if self._unfinished >= len(self._threads):
+            self._grow()
+        call.future = self._loop.create_future()
+        call.timeout = self._timeout if timeout is None else timeout
+        call.deadline = self._loop.time() + call.timeout
+        self._unfinished += 1
+        self._watchdog.add(call)
+        self._calls.put(call)
+        try:
+            await call.future
+        except BaseException:
+            self._abandon(call)
+            raise
+        finally:
+            self._watchdog.discard(call)
+        if call.error is not None:
+            raise call.error
+        return call.result
+
+    def close(self) -> None:
+        """Threads that are stuck end by themselves if their call ever returns."""
+        threads, self._threads = self._threads, []
+        for _ in threads:
+            self._calls.put(None)
+        deadline = time.monotonic() + (0.2 if self._unfinished else 5)
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        self._deliver()
+
+    def _abandon(self, call: Call[Any]) -> None:
+        call.abandoned = True
+        future = call.future
+        if future.done() and not future.cancelled() and not future.exception() and not call.error:
+            call.discard(call.result)  # cancelled between its delivery and its task's turn
+
+    def _grow(self) -> None:
+        if len(self._threads) >= _MOST_THREADS:
+            return
+        thread = threading.Thread(target=self._work, name="asyncload-storage", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # a limit on tasks: make do with those there are
+            if not self._threads:
+                raise
+        else:
+            self._threads.append(thread)
+
+    def _work(self) -> None:
+        while (call := self._calls.get()) is not None:
+            try:
+                if call.abandoned:
+                    raise Stalled
+                call.result = call.run()
+            except BaseException as error:
+                call.error = error
+            self._finished.append(call)
+            del call
+            if not self._woken:
+                self._woken = True
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._woken = False
+        while self._finished:
+            call = self._finished.popleft()
+            self._unfinished -= 1
+            if not call.future.done():
+                call.future.set_result(None)
+            elif call.error is None:
+                call.discard(call.result)
