@@ -2,6 +2,7 @@
 
 import re
 
+_URL = re.compile(r"\b[a-zA-Z][a-zA-Z0-9+]{1,15}://[^\s'\"]+")
 _USER_INFO = re.compile(r"(?<=://)[^/]*@")
 _WEB_QUERY = re.compile(r"(https?://[^?#]*)[?#].*", re.IGNORECASE | re.DOTALL)
 
@@ -48,3 +49,8 @@ def printable(text: str) -> str:
 def show(url: str) -> str:
     """A URL as it may appear in a message, log or trace."""
     return printable(redact(url))
+
+
+def scrub(text: str) -> str:
+    """Redact every URL in free text, such as the message of someone else's exception."""
+    return _URL.sub(lambda match: redact(match[0]), text)

@@ -1,0 +1,131 @@
+"""One sparse shared file that holds every payload, so that an offset is an address everywhere.
+
+All processes map it once. Only the I/O process allocates. Address space is plentiful and pages
+cost nothing until touched, so blocks are never split or merged: a freed block waits, with its
+pages, for the next request of its size class, and gives them up when too many are waiting.
+"""
+
+import mmap
+import os
+import resource
+import struct
+import threading
+from collections import defaultdict
+
+from asyncload._ipc.mapping import address_of, advise, anonymous_file, map_file
+
+MAX_WORKERS = 1024
+
+# The start of the arena has a slot for each worker: task, sample within it, and time. It outlives
+# the worker, which is how a crash is pinned on a sample.
+MARK = struct.Struct("qqd")
+MARK_STRIDE = 64
+NO_TASK = -1
+WHOLE_TASK = -1
+
+
+def create() -> int:
+    size = max(2**36, 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
+    for kind, share in ((resource.RLIMIT_AS, 8), (resource.RLIMIT_FSIZE, 1)):
+        limit = resource.getrlimit(kind)[0]
+        if limit != resource.RLIM_INFINITY:
+            size = min(size, limit // share)
+    fd = anonymous_file("asyncload")
+    os.ftruncate(fd, size - size % mmap.PAGESIZE)
+    return fd
+
+
+class Arena:
+    def __init__(self, fd: int) -> None:
+        self.view = map_file(fd, os.fstat(fd).st_size, private=False)
+        self.address = address_of(self.view)
+        advise(self.address, len(self.view), "MADV_DONTDUMP")  # a core dump would fill it in
+
+    def discard(self, offset: int, size: int) -> None:
+        """Give the whole pages in this range back to the system."""
+        start = offset + -offset % mmap.PAGESIZE
+        stop = (offset + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < stop:
+            advise(self.address + start, stop - start, "MADV_REMOVE")
+
+
+class Block:
+    __slots__ = ("allocator", "capacity", "offset", "references", "size")
+
+    def __init__(self, allocator: "Allocator", offset: int, capacity: int, size: int) -> None:
+        self.allocator = allocator
+        self.offset = offset
+        self.capacity = capacity
+        self.size = size
+        self.references = 1
+
+    @property
+    def view(self) -> memoryview:
+        return self.allocator.arena.view[self.offset : self.offset + self.size]
+
+    def retain(self) -> None:
+        with self.allocator.lock:
+            self.references += 1
+
+    def release(self) -> None:
+        allocator = self.allocator
+        with allocator.lock:
+            self.references -= 1
+            if not self.references:
+                allocator.used -= self.capacity
+                allocator.spare += self.capacity
+                allocator.warm[self.capacity].append(self.offset)
+
+
+def capacity_for(size: int) -> int:
+    """Four classes to a doubling. From a page up, all are whole pages."""
+    if size <= mmap.PAGESIZE:
+        return 1 << max(6, (size - 1).bit_length())
+    step = max(mmap.PAGESIZE, 1 << ((size - 1).bit_length() - 3))
+    return size + -size % step
+
+
+class Allocator:
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self.lock = threading.RLock()
+        self.used = 0
+        self.spare = 0  # free, but still backed by pages
+        self.warm: defaultdict[int, list[int]] = defaultdict(list)
+        self._cold: defaultdict[int, list[int]] = defaultdict(list)
+        self._top = MAX_WORKERS * MARK_STRIDE
+
+    def allocate(self, size: int) -> Block:
+        capacity = capacity_for(size)
+        with self.lock:
+            if warm := self.warm[capacity]:
+                offset = warm.pop()
+                self.spare -= capacity
+            elif cold := self._cold[capacity]:
+                offset = cold.pop()
+            else:
+                offset = self._top + -self._top % min(capacity, mmap.PAGESIZE)
+                if offset + capacity > len(self.arena.view):
+                    raise MemoryError(
+                        f"no room in shared memory for {size} more bytes; read large files by "
+                        "range, or lift `ulimit -v` and `ulimit -f`"
+                    )
+                self._top = offset + capacity
+            self.used += capacity
+        return Block(self, offset, capacity, size)
+
+    def trim(self, keep: int) -> None:
+        """Drop the pages of free blocks beyond `keep` bytes, from the class with the most."""
+        with self.lock:
+            while self.spare > keep:
+                sizes = [c for c, free in self.warm.items() if free and c >= mmap.PAGESIZE]
+                if not sizes:
+                    return
+                capacity = max(sizes, key=lambda c: c * len(self.warm[c]))
+                free = self.warm[capacity]
+                count = min(len(free), -(-(self.spare - keep) // capacity))
+                for offset in free[:count]:
+                    self.arena.discard(offset, capacity)
+                self._cold[capacity] += free[:count]
+                del free[:count]
+                self.spare -= count * capacity

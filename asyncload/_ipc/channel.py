@@ -1,0 +1,110 @@
+"""Small pickled messages, and descriptors, over a Unix socket."""
+
+import os
+import pickle
+import select
+import socket
+import struct
+from collections import deque
+from typing import Any
+
+Message = tuple[Any, ...]
+
+_LENGTH = struct.Struct("Q")
+_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)  # the user may have restored SIGPIPE's default
+
+
+class Closed(Exception):
+    """The other process is gone, or has stopped listening."""
+
+
+def frame(message: Message) -> bytes:
+    data = pickle.dumps(message, 5)
+    return _LENGTH.pack(len(data)) + data
+
+
+class Channel:
+    """Sending never blocks: what the socket will not take waits here for `flush`."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.set_inheritable(False)
+        self.socket = sock
+        self.fds: deque[int] = deque()  # received, in the order of the messages that carry them
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+        self._outgoing_fds: list[int] = []
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def put(self, message: Message, fd: int | None = None) -> None:
+        """Queue a message. The channel takes over `fd`."""
+        self._outgoing += frame(message)
+        if fd is not None:
+            self._outgoing_fds.append(fd)
+
+    def flush(self) -> bool:
+        """Send what fits now, and say whether that was all."""
+        try:
+            while self._outgoing:
+                if fds := self._outgoing_fds[:8]:
+                    sent = socket.send_fds(self.socket, [self._outgoing[:1]], fds, _QUIET)
+                    del self._outgoing_fds[:8]
+                    for fd in fds:
+                        os.close(fd)
+                else:
+                    sent = self.socket.send(self._outgoing, _QUIET)
+                del self._outgoing[:sent]
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise Closed from error
+        return True
+
+    def send(self, message: Message, fd: int | None = None, timeout: float | None = None) -> None:
+        self.put(message, fd)
+        self.drain(timeout)
+
+    def drain(self, timeout: float | None = None) -> None:
+        while not self.flush():
+            if not wait([self], timeout, select.POLLOUT):
+                raise Closed
+
+    def receive(self) -> list[Message]:
+        """The whole messages that have arrived, without waiting."""
+        try:
+            data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, 8)
+        except BlockingIOError:
+            return []
+        except OSError as error:
+            raise Closed from error
+        if not data:
+            raise Closed
+        self.fds += fds
+        buffer = self._incoming
+        buffer += data
+        messages, at = [], 0
+        while at + _LENGTH.size <= len(buffer):
+            stop = at + _LENGTH.size + _LENGTH.unpack_from(buffer, at)[0]
+            if stop > len(buffer):
+                break
+            messages.append(pickle.loads(buffer[at + _LENGTH.size : stop]))
+            at = stop
+        del buffer[:at]
+        return messages
+
+    def close(self) -> None:
+        self.socket.close()
+        while self.fds:
+            os.close(self.fds.pop())
+        while self._outgoing_fds:
+            os.close(self._outgoing_fds.pop())
+
+
+def wait(files: list[Any], timeout: float | None, event: int = select.POLLIN) -> bool:
+    """Like `select`, which cannot take descriptors above 1023."""
+    poll = select.poll()
+    for file in files:
+        poll.register(file, event)
+    return bool(poll.poll(None if timeout is None else min(timeout, 1e6) * 1000))

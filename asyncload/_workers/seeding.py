@@ -1,0 +1,60 @@
+"""Seeds the global generators for one stage of one sample."""
+
+import contextlib
+import random
+import struct
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+# Saved states rely on these numbers and on the hash below to reproduce their augmentation.
+LOOKUP, DECODE, TRANSFORM, COLLATE, FROZEN, START = range(6)
+
+_KEY = struct.Struct("<4Q").pack
+_MASK = 2**64 - 1
+_seed_python = super(random.Random, random.seed.__self__).seed  # type: ignore[attr-defined]
+_python = random.seed.__self__  # type: ignore[attr-defined]
+
+
+def seed_sample(seed: int, epoch: int, position: int, stage: int) -> int:
+    """Give each generator its own stream: two of the three would otherwise draw alike."""
+    key = xxh3_64_intdigest(_KEY(seed & _MASK, epoch & _MASK, position & _MASK, stage))
+    _seed_python(key)
+    _python.gauss_next = None
+    np.random.seed(key >> 32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(key)  # `torch.manual_seed` is 100 times slower
+    return key
+
+
+def generator_states() -> tuple[object, ...]:
+    """Comparable snapshots, to tell whether anything was drawn."""
+    torch = sys.modules.get("torch")
+    return (
+        random.getstate(),
+        repr(np.random.get_state(legacy=False)),
+        torch and torch.get_rng_state().numpy().tobytes(),
+    )
+
+
+@contextlib.contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Lets the training process decode as a worker would, and leaves no trace in it."""
+    import torch
+
+    python, numpy, tensor = random.getstate(), np.random.get_state(False), torch.get_rng_state()
+    bits = np.random.get_bit_generator()
+    threads = torch.get_num_threads()
+    np.random.set_bit_generator(np.random.MT19937(0))
+    torch.set_num_threads(1)  # a parallel sum rounds differently
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        random.setstate(python)
+        np.random.set_bit_generator(bits)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensor)
