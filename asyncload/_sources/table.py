@@ -2,7 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from asyncload._sources.items import fill
+from asyncload._sources.storable import Storable
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 # The first six arguments of `Read`: url, start, length, size, listed, pinned.
 Span = tuple[str, int, int | None, int | None, str | None, str | None]
@@ -17,7 +23,7 @@ class SpanTable(Protocol):
     def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]: ...
 
 
-class Table(ABC):
+class Table(Storable, ABC):
     """Items by index.
 
     Tables travel to helpers by pickle protocol 5, which shares NumPy arrays instead of copying
@@ -42,3 +48,15 @@ class Table(ABC):
     def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
         """What `decode` gets, given the bytes of the item's spans. Override it to go faster."""
         return fill(self.item(index, turn), payloads)
+
+    def unlisted(self) -> "Table":
+        """The same items without listed versions, which hold only for the run that saw them."""
+        return self
+
+    def class_names(self) -> list[str] | None:
+        """What the items' class indices stand for, if they have any."""
+        return None
+
+    def column(self, name: str) -> "NDArray[Any]":
+        """One field of every item."""
+        raise TypeError("only a manifest, or a source made from a list of dicts, has columns")

@@ -1,0 +1,233 @@
+"""One part of every item, held in arrays. A tree of columns has the shape of the items."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncload._sources.file import File
+from asyncload._sources.items import fill_marked
+from asyncload._sources.storable import Rebuilt
+from asyncload._sources.strings import Hasher, Strings, digest, scalars
+from asyncload._sources.table import Span
+
+
+class Column(Rebuilt, ABC):
+    @abstractmethod
+    def get(self, index: int) -> Any: ...
+
+    @abstractmethod
+    def digest(self, hasher: Hasher) -> None: ...
+
+    def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
+        """As `get`, with the next payload in place of each file."""
+        return self.get(index)
+
+    def files_only(self) -> "Column | None":
+        """A column that answers `spans` and holds nothing of the user's, or None if no files."""
+        return None
+
+    def spans(self, indices: Sequence[int]) -> list[Sequence[Span]]:
+        return [()] * len(indices)
+
+    def unlisted(self) -> "Column":
+        return self
+
+    def array(self, count: int) -> NDArray[Any]:
+        return np.fromiter(map(self.get, range(count)), object, count)
+
+
+class Nothing(Column):
+    kind = "column.nothing"
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def get(self, index: int) -> None:
+        return None
+
+    def digest(self, hasher: Hasher) -> None:
+        digest(hasher, None)
+
+
+class Texts(Column):
+    kind = "column.texts"
+
+    def __init__(self, texts: Strings) -> None:
+        self.texts = texts
+
+    def state(self) -> dict[str, Any]:
+        return {"texts": self.texts}
+
+    def get(self, index: int) -> str:
+        return self.texts[index]
+
+    def digest(self, hasher: Hasher) -> None:
+        self.texts.digest(hasher)
+
+
+class Blobs(Column):
+    kind = "column.blobs"
+
+    def __init__(self, data: NDArray[np.uint8], offsets: NDArray[Any]) -> None:
+        self.data = data
+        self.offsets = offsets
+
+    def state(self) -> dict[str, Any]:
+        return {"data": self.data, "offsets": self.offsets}
+
+    def get(self, index: int) -> bytes:
+        return self.data[self.offsets[index] : self.offsets[index + 1]].tobytes()
+
+    def digest(self, hasher: Hasher) -> None:
+        digest(hasher, self.offsets, self.data)
+
+
+class Arrays(Column):
+    """NumPy scalars, or arrays of one shape, stacked."""
+
+    kind = "column.arrays"
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values = values
+
+    def state(self) -> dict[str, Any]:
+        return {"values": self.values}
+
+    def get(self, index: int) -> Any:
+        return self.values[index].copy()
+
+    def digest(self, hasher: Hasher) -> None:
+        digest(hasher, self.values)
+
+    def array(self, count: int) -> NDArray[Any]:
+        return self.values.copy()
+
+
+class Numbers(Arrays):
+    """Python ints, floats or bools."""
+
+    kind = "column.numbers"
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values = values
+        self._values = scalars(values)
+
+    def get(self, index: int) -> Any:
+        return self._values[index]
+
+
+class Files(Column):
+    """Files. `form` is how the user wrote them: an item that is a string or a path is a file too.
+
+    `ranges` has a start and a length for each. A length or size of -1, or an empty version, is None.
+    """
+
+    kind = "column.files"
+
+    def __init__(
+        self,
+        urls: Strings,
+        ranges: NDArray[np.int64] | None = None,
+        sizes: NDArray[np.int64] | None = None,
+        listed: Strings | None = None,
+        pinned: Strings | None = None,
+        form: Literal["file", "str", "path"] = "file",
+    ) -> None:
+        self.urls = urls
+        self.ranges = ranges
+        self.sizes = sizes
+        self.listed = listed
+        self.pinned = pinned
+        self.form = form
+        self._ranges = None if ranges is None else scalars(ranges.reshape(-1))
+        self._sizes = None if sizes is None else scalars(sizes)
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> "Files":
+        ranges = sizes = listed = pinned = None
+        if any(span[1] or span[2] is not None for span in spans):
+            ranges = np.array([(s[1], -1 if s[2] is None else s[2]) for s in spans], np.int64)
+        if any(span[3] is not None for span in spans):
+            sizes = np.array([-1 if span[3] is None else span[3] for span in spans], np.int64)
+        if any(span[4] for span in spans):
+            listed = Strings.of([span[4] or "" for span in spans])
+        if any(span[5] for span in spans):
+            pinned = Strings.of([span[5] or "" for span in spans])
+        return cls(Strings.of([span[0] for span in spans]), ranges, sizes, listed, pinned)
+
+    def state(self) -> dict[str, Any]:
+        names = ("urls", "ranges", "sizes", "listed", "pinned", "form")
+        return {name: getattr(self, name) for name in names}
+
+    def get(self, index: int) -> Any:
+        if self.form == "file":
+            return File._of(self.spans([index])[0][0])
+        return self.urls[index] if self.form == "str" else Path(self.urls[index])
+
+    def fill(self, index: int, payloads: Iterator[bytes]) -> bytes:
+        return next(payloads)
+
+    def files_only(self) -> Column:
+        return self
+
+    def spans(self, indices: Sequence[int]) -> list[Sequence[Span]]:
+        urls = self.urls.take(indices)
+        blank: list[Any] = [None] * len(urls)
+        starts, lengths, sizes, listed, pinned = [0] * len(urls), blank, blank, blank, blank
+        if (ranges := self._ranges) is not None:
+            starts = [ranges[2 * i] for i in indices]
+            lengths = [None if (n := ranges[2 * i + 1]) < 0 else n for i in indices]
+        if (known := self._sizes) is not None:
+            sizes = [None if (n := known[i]) < 0 else n for i in indices]
+        if self.listed is not None:
+            listed = [version or None for version in self.listed.take(indices)]
+        if self.pinned is not None:
+            pinned = [version or None for version in self.pinned.take(indices)]
+        return [(s,) for s in zip(urls, starts, lengths, sizes, listed, pinned, strict=True)]
+
+    def digest(self, hasher: Hasher) -> None:
+        self.urls.digest_urls(hasher)
+        digest(hasher, self.ranges)
+
+    def unlisted(self) -> Column:
+        column: Column = self.replace(listed=None)
+        return column
+
+    def array(self, count: int) -> NDArray[Any]:
+        return np.fromiter(self.urls, object, count)
+
+
+class Objects(Column):
+    """Values that arrays cannot hold, kept as they are. `files` has the spans of each one's files."""
+
+    kind = "column.objects"
+
+    def __init__(self, values: list[Any], files: Column | None) -> None:
+        self.values = values
+        self.files = files
+
+    def state(self) -> dict[str, Any]:
+        return {"values": self.values, "files": self.files}
+
+    def get(self, index: int) -> Any:
+        return self.values[index]
+
+    def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
+        value = self.values[index]
+        return value.copy() if type(value) is np.ndarray else fill_marked(value, payloads)
+
+    def files_only(self) -> Column | None:
+        return self.files
+
+    def digest(self, hasher: Hasher) -> None:
+        # Neither the repr nor the pickle of an arbitrary object is the same in every run.
+        digest(hasher, len(self.values))
+        if self.files is not None:
+            self.files.digest(hasher)
+
+    def unlisted(self) -> Column:
+        return Objects(self.values, self.files and self.files.unlisted())

@@ -1,0 +1,168 @@
+"""Items held as columns, and the turning of a list of items into them."""
+
+import os
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from pathlib import PosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncload._sources.columns import (
+    Arrays,
+    Blobs,
+    Column,
+    Files,
+    Nothing,
+    Numbers,
+    Objects,
+    Texts,
+)
+from asyncload._sources.file import File, url_text
+from asyncload._sources.items import marked_in
+from asyncload._sources.nests import Choices, Lists, Records
+from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
+from asyncload._sources.table import Span, SpanTable, Table, Turn
+
+# Past these, a column for each field or for each shape costs more than it saves.
+_MOST_FIELDS = 64
+_MOST_SHAPES = 256
+
+
+class Compact(Table):
+    kind = "compact"
+
+    def __init__(self, items: Column, count: int, classes: list[str] | None = None) -> None:
+        self.items = items
+        self.count = count
+        self.classes = classes
+
+    def state(self) -> dict[str, Any]:
+        return {"items": self.items, "count": self.count, "classes": self.classes}
+
+    def __len__(self) -> int:
+        return self.count
+
+    def item(self, index: int, turn: Turn) -> Any:
+        return self.items.get(index)
+
+    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+        return self.items.fill(index, iter(payloads))
+
+    def span_table(self) -> SpanTable:
+        return _ColumnSpans(self.items.files_only() or Nothing())
+
+    def fingerprint(self) -> str:
+        hasher = Hasher()
+        digest(hasher, self.count)
+        self.items.digest(hasher)
+        return hasher.hexdigest()
+
+    def unlisted(self) -> Table:
+        return Compact(self.items.unlisted(), self.count, self.classes)
+
+    def class_names(self) -> list[str] | None:
+        return self.classes
+
+    def column(self, name: str) -> NDArray[Any]:
+        if not isinstance(self.items, Records) or self.items.keys is None:
+            return super().column(name)
+        keys = self.items.keys
+        return self.items.fields[keys.index(find_column(name, keys))].array(self.count)
+
+
+class _ColumnSpans:
+    def __init__(self, files: Column) -> None:
+        self.files = files
+
+    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
+        return self.files.spans(indices)
+
+
+def fold(name: object) -> str:
+    """A column's name, less what people vary without meaning to."""
+    return " ".join(str(name).split()).casefold()
+
+
+def find_column(name: str, names: Sequence[str]) -> str:
+    matches = [name] if name in names else [other for other in names if fold(other) == fold(name)]
+    if len(matches) != 1:
+        raise ValueError(f"there is no column {name!r}; the columns are {list(names)!r:.500}")
+    return matches[0]
+
+
+def compact(items: Sequence[Any]) -> Compact:
+    return Compact(column_of(items, whole=True), len(items))
+
+
+def column_of(values: Sequence[Any], *, whole: bool = False) -> Column:
+    """A column that gives back equal values of the same types. `whole` values are whole items."""
+    types = set(map(type, values))
+    if not types:
+        return Nothing()
+    if len(types) == 1 and not types & {dict, np.ndarray}:
+        return _alike(values, whole)
+    tags: dict[Hashable, int] = {}
+    tagged = np.array([tags.setdefault(_shape(value), len(tags)) for value in values])
+    if len(tags) == 1:
+        return _alike(values, whole)
+    if len(tags) > _MOST_SHAPES:
+        if not whole or not any(issubclass(kind, str | os.PathLike) for kind in types):
+            return _objects(values)
+        return _objects([File(v) if isinstance(v, str | os.PathLike) else v for v in values])
+    options = []
+    places = np.empty(len(values), np.int64)
+    for tag in range(len(tags)):
+        members = np.flatnonzero(tagged == tag)
+        places[members] = np.arange(len(members))
+        options.append(_alike([values[i] for i in members.tolist()], whole))
+    return Choices(options, tagged.astype(np.uint8), places)
+
+
+def _shape(value: Any) -> Hashable:
+    if type(value) is dict:
+        return dict, *value
+    if type(value) is np.ndarray:
+        return np.ndarray, value.dtype, value.shape
+    return type(value)
+
+
+def _alike(values: Sequence[Any], whole: bool) -> Column:
+    """The column for values of one `_shape`."""
+    first = values[0]
+    kind = type(first)
+    if whole and isinstance(first, str | os.PathLike):
+        plain = kind is str and all(values)
+        urls = Strings.of(values if plain else [url_text("an item", value) for value in values])
+        return Files(urls, form="path" if kind is PosixPath else "str")
+    if kind is File:
+        return Files.of([file._span() for file in values])
+    if first is None:
+        return Nothing()
+    if kind in (str, np.str_):
+        return Texts(Strings.of(values if kind is str else list(map(str, values))))
+    if kind is bytes:
+        return Blobs(np.frombuffer(b"".join(values), np.uint8), offsets_of(list(map(len, values))))
+    if kind in (bool, float) or (kind is int and -(2**63) <= min(values) <= max(values) < 2**63):
+        return Numbers(np.array(values, kind))
+    if isinstance(first, np.number | np.bool_):
+        return Arrays(np.array(values))
+    if kind is np.ndarray and first.ndim and first.dtype.kind in "biufc":
+        return Arrays(np.stack(values))
+    if kind is dict and all(type(key) in (str, int) for key in first):
+        return Records([column_of([value[key] for value in values]) for key in first], list(first))
+    if kind in (tuple, list):
+        lengths = list(map(len, values))
+        if kind is tuple and min(lengths) == max(lengths) <= _MOST_FIELDS:
+            return Records([column_of([value[i] for value in values]) for i in range(len(first))])
+        inner = column_of(list(chain.from_iterable(values)))
+        return Lists(inner, offsets_of(lengths), tuples=kind is tuple)
+    return _objects(values)
+
+
+def _objects(values: Sequence[Any]) -> Column:
+    found = [marked_in(value) for value in values]
+    files = Files.of([file._span() for files in found for file in files])
+    spans = Lists(files, offsets_of(list(map(len, found)))) if any(found) else None
+    return Objects(list(values), spans)

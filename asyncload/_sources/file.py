@@ -1,0 +1,83 @@
+"""`File` marks the parts of an item that are to be read."""
+
+import operator
+import os
+from typing import TYPE_CHECKING, Any
+
+from asyncload._errors import redact
+
+if TYPE_CHECKING:
+    from asyncload._sources.table import Span
+
+
+class File:
+    """A file, or `length` bytes of one from `start`. `decode` gets its bytes in its place.
+
+    `url` is a URL or a path, and is never globbed or normalised. `size` is the whole file's size
+    in bytes if a listing gave it, and otherwise `None`.
+    """
+
+    __module__ = "asyncload"
+    __slots__ = ("_listed", "_pinned", "length", "size", "start", "url")
+
+    def __init__(
+        self, url: str | os.PathLike[str], start: int = 0, length: int | None = None
+    ) -> None:
+        self.url = url if type(url) is str and url else url_text("url", url)
+        self.start = _byte_count("start", start)
+        self.length = None if length is None else _byte_count("length", length)
+        self.size: int | None = None
+        self._listed: str | None = None
+        self._pinned: str | None = None
+
+    @staticmethod
+    def _of(span: "Span") -> "File":
+        file = object.__new__(File)
+        file.url, file.start, file.length, file.size, file._listed, file._pinned = span
+        return file
+
+    def _span(self) -> "Span":
+        return self.url, self.start, self.length, self.size, self._listed, self._pinned
+
+    def _convert(self, data: bytes) -> Any:
+        """What `decode` gets for these bytes."""
+        return data
+
+    def __getstate__(self) -> object:
+        # A pickle can outlive the run, and a listed version is trusted without a request.
+        state: Any = super().__getstate__()
+        return state[0], state[1] | {"_listed": None}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, File):
+            return NotImplemented
+        return type(self) is type(other) and self._span()[:3] == other._span()[:3]
+
+    def __hash__(self) -> int:
+        return hash((self.url, self.start, self.length))
+
+    def __repr__(self) -> str:
+        if self.start == 0 and self.length is None:
+            return f"File({redact(self.url)!r})"
+        return f"File({redact(self.url)!r}, start={self.start}, length={self.length})"
+
+
+def url_text(name: str, value: object) -> str:
+    """Check an argument that names a file or folder."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a path, not {value!r:.200}")
+    # A cloud path's __fspath__ may download the file, where its text is the URL.
+    text = str(value) if "://" in str(value) else str(os.fsdecode(value))
+    if not text:
+        raise ValueError(f"{name} must name a file or folder, not {value!r}")
+    return text
+
+
+def _byte_count(name: str, value: Any) -> int:
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number of bytes, not {value!r}") from None
+    if not 0 <= count < 1 << 63:
+        raise ValueError(f"{name} must be a number of bytes from 0 to 2**63 - 1, not {value!r}")
+    return count

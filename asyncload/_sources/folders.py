@@ -1,0 +1,83 @@
+"""Sources made by listing: `files` and `image_folder`."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from asyncload._errors import ReadError, redact, show
+from asyncload._sources.columns import Files, Numbers
+from asyncload._sources.compact import Compact
+from asyncload._sources.file import url_text
+from asyncload._sources.listing import Options, absolute, check_options, find, is_litter, searching
+from asyncload._sources.nests import Records
+from asyncload._sources.source import Source
+from asyncload._sources.strings import Strings
+from asyncload._storage import sync
+from asyncload._storage.base import Backend, Info
+
+# Those of torchvision's ImageFolder, so that both find the same samples.
+_IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
+
+def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
+    """A `File` for each file under a folder or prefix, or matching a glob, sorted by path.
+
+    Globs have `*`, `?`, `[a-z]`, `**`, `{a,b}` and `{000..123}`. Hidden files, folder markers and
+    litter such as `Thumbs.db` are left out. No match is a `ReadError`.
+    """
+    text, options = url_text("pattern", pattern), check_options(storage_options)
+    found = sync.run(lambda storage: find(storage, text), options)
+    return Source._of(Compact(_listed(found), len(found)), options)
+
+
+def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
+    """`(File, class_index)` for each image under `url/class_name/`, with the names in `.classes`.
+
+    Classes are numbered, and images ordered, as by torchvision's `ImageFolder`.
+    """
+    root, options = absolute(url_text("url", url)), check_options(storage_options)
+    root += "" if root.endswith("/") else "/"
+    images = sync.run(lambda storage: _images_by_class(storage, root), options)
+    found = [info for members in images.values() for info in members]
+    if not found:
+        raise ReadError(
+            f"no images are in class folders under {show(root)}: expected paths such as "
+            f"{show(root)}cat/1.jpg, ending in one of {' '.join(_IMAGE_ENDINGS)}. "
+            "For files without classes, use asyncload.files",
+            url=redact(root),
+        )
+    if empty := [name for name, members in images.items() if not members]:
+        logging.getLogger("asyncload").warning(
+            "These folders under %s hold no images, and still count as classes: %.300r",
+            show(root),
+            empty,
+        )
+    labels = np.repeat(np.arange(len(images)), [len(members) for members in images.values()])
+    items = Records([_listed(found), Numbers(labels)])
+    return Source._of(Compact(items, len(found), list(images)), options)
+
+
+async def _images_by_class(storage: Backend, root: str) -> dict[str, list[Info]]:
+    async with searching(storage, root) as search:
+        top = await search.entries(root, recursive=False)
+        names = sorted(name[:-1] for name, info in top if info.is_folder and not is_litter(name))
+        entries = await search.entries(root, recursive=True) if names else []
+    images: dict[str, list[Info]] = {name: [] for name in names if name}
+    for path, info in entries:
+        name, inside, _ = path.partition("/")
+        is_image = path.lower().endswith(_IMAGE_ENDINGS) and not is_litter(path)
+        if is_image and inside and name in images:
+            images[name].append(info)
+    for members in images.values():
+        members.sort(key=lambda info: info.url.rpartition("/"))
+    return images
+
+
+def _listed(found: Sequence[Info]) -> Files:
+    return Files(
+        Strings.of([info.url for info in found]),
+        sizes=np.array([info.size for info in found], np.int64),
+        listed=Strings.of([info.version or "" for info in found]),
+    )

@@ -1,0 +1,249 @@
+"""Finding the files that a pattern names, with as little listing as it allows."""
+
+import asyncio
+import os
+import re
+import sys
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from asyncload._errors import ReadError, redact, show
+from asyncload._sources.patterns import expand, literal_start, matcher
+from asyncload._storage.base import Backend, Info, StorageError
+
+Options = dict[str, Any] | None
+T = TypeVar("T")
+
+_AT_ONCE = 64  # listings or stats; a recursive listing fans out further by itself
+_MOST_STATS = 64  # for more names in one folder, listing it takes fewer requests
+_QUIET_SECONDS = 2.0
+
+_WEB = ("http://", "https://")
+_HIDDEN = re.compile(r"/\.(?!\.?/)")
+_LITTER = re.compile(
+    r"/(?:\._|__MACOSX/|@eaDir/|(?:\.DS_Store|Thumbs\.db|[dD]esktop\.ini|_SUCCESS|Icon\r)\Z)"
+)
+
+
+def check_options(storage_options: object) -> Options:
+    if storage_options is None:
+        return None
+    if not isinstance(storage_options, Mapping):  # not quoted: it may be a secret
+        raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
+    return dict(storage_options)
+
+
+def absolute(url: str) -> str:
+    """A URL as it is, or a path that no longer depends on the working directory."""
+    url = url.removeprefix("file://")
+    if "://" in url:
+        return url
+    path = os.path.expanduser(url)
+    if not path.startswith("/"):
+        path = os.path.join(os.getcwd(), path)
+    # `..` stays, because what it means depends on the links before it.
+    return re.sub(r"/(?:\.?/)+|/\.\Z", "/", path)
+
+
+def is_litter(name: str, *, hidden: bool = True) -> bool:
+    """Whether a path below the listed folder is something that tools leave beside the data."""
+    path = "/" + name
+    if _LITTER.search(path) or name.endswith("_$folder$"):
+        return True
+    return hidden and "/." in path and _HIDDEN.search(path) is not None
+
+
+async def find(storage: Backend, pattern: str) -> list[Info]:
+    """The files under a folder, or matching a glob, sorted by path. No match is a `ReadError`."""
+    async with searching(storage, pattern) as search:
+        await search.run(pattern)
+    if not search.found:
+        raise ReadError(f"no files match {show(pattern)}: {search.advice()}", url=redact(pattern))
+    return [search.found[url] for url in sorted(search.found)]
+
+
+@asynccontextmanager
+async def searching(storage: Backend, label: str) -> AsyncIterator["Search"]:
+    """A search that shows its progress on standard error once it proves slow."""
+    search = Search(storage)
+    progress = asyncio.create_task(_show_progress(search, label))
+    try:
+        yield search
+    finally:
+        progress.cancel()
+        await asyncio.wait([progress])
+
+
+async def _show_progress(search: "Search", label: str) -> None:
+    await asyncio.sleep(_QUIET_SECONDS)
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or tqdm leaves a thread behind
+
+    Bar.set_lock(threading.RLock())  # its own lock would start a resource tracker
+    pause = 0.2 if sys.stderr.isatty() else 10
+    with Bar(desc=f"Listing {show(label)}", unit=" files", initial=search.seen) as bar:
+        try:
+            while True:
+                await asyncio.sleep(pause)
+                bar.update(search.seen - bar.n)
+        finally:
+            bar.update(search.seen - bar.n)
+
+
+async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+    """Work on several values at once. The first failure cancels the rest, and is raised as it is."""
+    values = list(values)
+    queue = iter(values)
+
+    async def drain() -> None:
+        for value in queue:
+            await work(value)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in values[:_AT_ONCE]:
+                group.create_task(drain())
+    except ExceptionGroup as errors:
+        failure = errors.exceptions[0]
+    else:
+        return
+    raise failure
+
+
+class Search:
+    def __init__(self, storage: Backend) -> None:
+        self.storage = storage
+        self.found: dict[str, Info] = {}
+        self.seen = 0
+        self._passed_over: Info | None = None
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self, pattern: str) -> None:
+        # Absolute last, so that brackets and braces in the working directory's name stay text.
+        web = pattern.lower().startswith(_WEB)
+        if pattern.startswith("~"):
+            pattern = os.path.expanduser(pattern)
+        names, globs = [], []
+        for text in expand(pattern):
+            wild = redact(text) if web else text
+            (names if literal_start(wild) == wild else globs).append(text)
+        missing = await self._find_names([absolute(name) for name in names])
+        await self._find_globs("", [glob + "**" if glob[-1] == "/" else glob for glob in globs])
+        if not self.found and names != [pattern]:
+            await self._find_names([absolute(pattern)])  # its name may really hold those marks
+        elif missing and self.found:
+            raise ReadError(
+                f"{show(pattern)} names {len(missing)} that are missing or empty, such as "
+                f"{show(min(missing))}. Correct the braces, or use * to take what is there",
+                url=redact(min(missing)),
+            )
+
+    def advice(self) -> str:
+        if self._passed_over is None:
+            return "nothing is there. Check the spelling and the letter case"
+        url = show(self._passed_over.url)
+        if self._passed_over.is_folder:
+            return f"there are folders, such as {url}. * stays in one folder and ** goes below it"
+        return f"there are other files, such as {url}. Letter case counts; hidden files are skipped"
+
+    async def entries(
+        self, folder: str, *, recursive: bool, prefix: str = ""
+    ) -> list[tuple[str, Info]]:
+        """What is in a folder, each with its path from there."""
+        entries = []
+        skip = len(folder)
+        async with self._slots:
+            async for page in self.storage.list(folder, recursive=recursive, prefix=prefix):
+                self.seen += len(page)
+                entries += [(info.url[skip:], info) for info in page]
+        return entries
+
+    async def _find_names(self, urls: list[str]) -> list[str]:
+        """Take these files, and all under these folders. Returns those that gave nothing."""
+        by_folder: dict[str, set[str]] = {}
+        for url in urls:
+            folder, _, name = url.rpartition("/")
+            by_folder.setdefault(folder + "/", set()).add(name)
+
+        async def list_together(folder: str) -> None:
+            names = by_folder[folder]
+            if len(names) > _MOST_STATS and not folder.lower().startswith(_WEB):
+                prefix = os.path.commonprefix(list(names))
+                try:
+                    entries = await self.entries(folder, recursive=False, prefix=prefix)
+                except StorageError as error:
+                    if error.kind != "denied":  # reading may be allowed where listing is not
+                        raise
+                    return
+                self.found.update((info.url, info) for name, info in entries if name in names)
+
+        missing = []
+
+        async def look_up(url: str) -> None:
+            if url not in self.found and not await self._find_name(url):
+                missing.append(url)
+
+        await for_each(by_folder, list_together)
+        await for_each(urls, look_up)
+        return missing
+
+    async def _find_name(self, url: str) -> bool:
+        refusal = None
+        if not url.endswith("/"):
+            try:
+                info = await self.storage.stat(url)
+            except StorageError as error:
+                web = url.lower().startswith(_WEB)
+                if error.kind == "unavailable" or (web and error.kind != "missing"):
+                    raise
+                if web:
+                    return False
+                refusal = None if error.kind == "missing" else error
+            else:
+                if not info.is_folder:
+                    self.found[info.url] = info
+                    self.seen += 1
+                    return True
+        entries = await self.entries(url if url.endswith("/") else url + "/", recursive=True)
+        if refusal and not entries:
+            raise refusal
+        return self._keep(entries, lambda name: not is_litter(name))
+
+    async def _find_globs(self, root: str, globs: list[str]) -> None:
+        by_folder: dict[str, list[str]] = {}
+        for glob in globs:
+            cut = literal_start(glob).rfind("/") + 1
+            folder = root + glob[:cut] if root else absolute(glob[:cut])
+            by_folder.setdefault(folder, []).append(glob[cut:])
+        await for_each(by_folder, lambda folder: self._find_in(folder, by_folder[folder]))
+
+    async def _find_in(self, folder: str, globs: list[str]) -> None:
+        """Match globs whose first part has a wildcard, or is their last."""
+        recursive = any("**" in glob.partition("/")[0] for glob in globs)
+        prefix = os.path.commonprefix([literal_start(glob) for glob in globs])
+        entries = await self.entries(folder, recursive=recursive, prefix=prefix)
+        hidden = not any(_HIDDEN.search("/" + glob) for glob in globs)
+        matches = matcher(globs).fullmatch
+        self._keep(entries, lambda name: bool(matches(name)) and not is_litter(name, hidden=hidden))
+
+        below: dict[str, list[str]] = {}
+        folders = [(n, i) for n, i in entries if i.is_folder and not is_litter(n, hidden=hidden)]
+        for glob in globs:
+            first, _, rest = glob.partition("/")
+            if rest and folders:
+                enters = matcher([first]).fullmatch
+                for name, info in folders:
+                    if enters(name[:-1]):
+                        below.setdefault(info.url, []).append(rest)
+        await for_each(below, lambda url: self._find_globs(url, below[url]))
+
+    def _keep(self, entries: list[tuple[str, Info]], wanted: Callable[[str], bool]) -> bool:
+        kept = {info.url: info for name, info in entries if not info.is_folder and wanted(name)}
+        self.found.update(kept)
+        if entries and not kept:
+            self._passed_over = min(entries)[1]
+        return bool(kept)

@@ -1,0 +1,206 @@
+"""`Source`, the sequence of items that a dataset reads."""
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from asyncload._sources import saving
+from asyncload._sources.compact import compact
+from asyncload._sources.file import url_text
+from asyncload._sources.items import NO_FILE_ADVICE
+from asyncload._sources.listing import Options, check_options
+from asyncload._sources.table import Table
+from asyncload._sources.views import Chain, Lazy, Mapped, Subset
+
+_FIRST_TURN = (0, 0)
+
+
+class Source(Sequence[Any]):
+    """A sequence of items, held without a Python object for each.
+
+    A list, tuple, array or pandas Series is copied. Any other sequence is kept, and asked for each
+    item in a worker. A single string or path is short for `files(...)`.
+    """
+
+    __module__ = "asyncload"
+
+    _table: Table
+    _storage_options: Options
+
+    def __init__(self, items: Any, *, storage_options: Options = None) -> None:
+        options = check_options(storage_options)
+        if isinstance(items, str | os.PathLike):
+            from asyncload._sources.folders import files  # which imports this module
+
+            items = files(items, storage_options=options)
+        if isinstance(items, Source):
+            self._table = items._table
+            self._storage_options = items._storage_options if options is None else options
+        else:
+            self._table = _table_of(items)
+            self._storage_options = options
+
+    @staticmethod
+    def _of(table: Table, storage_options: Options) -> "Source":
+        source = object.__new__(Source)
+        source._table = table
+        source._storage_options = check_options(storage_options)
+        return source
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Source": ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        count = len(self)
+        if isinstance(index, slice):
+            return self.subset(np.arange(*index.indices(count)))
+        if not hasattr(index, "__index__"):
+            raise TypeError(
+                f"a source's index is an integer or a slice, not {index!r:.100}. "
+                "Use .subset(indices) for several items, or .column(name) for a column"
+            )
+        place = operator.index(index)
+        if not -count <= place < count:
+            raise IndexError(f"index {place} is outside a source of {count} items")
+        return self._table.item(place % count, _FIRST_TURN)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Sequence's own would take an IndexError from a mapped function for the end.
+        for index in range(len(self)):
+            yield self._table.item(index, _FIRST_TURN)
+
+    def __add__(self, other: Sequence[Any]) -> "Source":
+        if not isinstance(other, Source | list | tuple):
+            return NotImplemented
+        parts = [self, Source(other)]
+        return Source._of(Chain(tables_of(parts)), shared_options(parts))
+
+    def __radd__(self, other: Sequence[Any]) -> "Source":
+        if not isinstance(other, list | tuple):
+            return NotImplemented
+        return Source(other) + self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source._of, (self._table.unlisted(), self._storage_options)
+
+    def __repr__(self) -> str:
+        return f"<asyncload.Source of {len(self):,} items>"
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names of an `image_folder`, in the order of their indices."""
+        names = self._table.class_names()
+        if names is None:
+            raise AttributeError("only a source made by image_folder has .classes")
+        return list(names)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """One column of a manifest as an array. A file column gives its URLs."""
+        return self._table.column(name)
+
+    def map(self, fn: Callable[[Any], Any]) -> "Source":
+        """Items made by `fn(item)`. It runs each epoch, before reading, under the sample's seed."""
+        if not callable(fn):
+            raise TypeError(f"map takes a function of one item, not {fn!r:.200}")
+        return Source._of(Mapped(self._table, fn), self._storage_options)
+
+    def subset(self, indices: ArrayLike) -> "Source":
+        """The items at `indices`, in that order, or those where a boolean mask is true."""
+        table = Subset([self._table], _checked_indices(indices, len(self)))
+        return Source._of(table, self._storage_options)
+
+    def save(self, url: str | os.PathLike[str], *, storage_options: Options = None) -> None:
+        """Write the items to one file. It holds no code and no `storage_options`."""
+        options = self._storage_options if storage_options is None else storage_options
+        saving.save(self._table, url_text("url", url), check_options(options))
+
+    @staticmethod
+    def load(url: str | os.PathLike[str], *, storage_options: Options = None) -> "Source":
+        """Read what `save` or `asyncload index` wrote. `storage_options` also serve the items."""
+        options = check_options(storage_options)
+        return Source._of(saving.load(url_text("url", url), options), options)
+
+
+def as_source(items: Any, storage_options: Options) -> Source:
+    """The source for a dataset, checked as far as is possible without running user code."""
+    source = Source(items, storage_options=storage_options)
+    spans = source._table.span_table()
+    if spans is not None and len(source) and not spans.spans([0], _FIRST_TURN)[0]:
+        raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(source[0])}")
+    return source
+
+
+def tables_of(sources: Sequence[Source]) -> list[Table]:
+    """The tables of sources that are to be read as one."""
+    tables = [source._table for source in sources]
+    if len({tuple(names) for table in tables if (names := table.class_names())}) > 1:
+        logging.getLogger("asyncload").warning(
+            "These image folders have different classes, so one class index means different "
+            "things in each. Renumber them with .map() if they should agree."
+        )
+    return tables
+
+
+def shared_options(sources: Sequence[Source]) -> Options:
+    given = [source._storage_options for source in sources if source._storage_options]
+    for other in given[1:]:
+        if names := [key for key in given[0] | other if given[0].get(key) != other.get(key)]:
+            raise ValueError(
+                f"these sources have different storage_options ({', '.join(map(repr, names))}), "
+                "and a dataset reads with one set. Give them the same, as in "
+                "Source(source, storage_options=...)"
+            )
+    return given[0] if given else None
+
+
+def _outline(item: Any) -> str:
+    """An item's shape without its values, which may be presigned URLs."""
+    if isinstance(item, dict):
+        return f"a dict with the keys {list(item)!r:.200}"
+    if isinstance(item, tuple | list):
+        return f"({', '.join(type(value).__name__ for value in item[:10])})"
+    return f"of type {type(item).__name__}"
+
+
+def _table_of(items: Any) -> Table:
+    kind = type(items)
+    if kind in (list, tuple):
+        return compact(items)
+    if kind.__name__ == "DataFrame":
+        raise TypeError("a DataFrame is not a source: use asyncload.manifest(frame, 'path_column')")
+    if hasattr(items, "iloc") or (kind is np.ndarray and items.ndim and items.dtype.kind in "OUT"):
+        return compact(items.tolist())
+    indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    if not indexed or isinstance(items, Mapping | bytes | bytearray):
+        raise TypeError(
+            f"a source is a pattern or a sequence of items, not a {kind.__name__}. "
+            "Make a list of the items, in an order that is the same in every run"
+        )
+    return Lazy(items)
+
+
+def _checked_indices(indices: Any, count: int) -> NDArray[np.int64]:
+    if isinstance(indices, range):
+        indices = np.arange(indices.start, indices.stop, indices.step)
+    array = np.asarray(indices)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise TypeError(f"subset takes a list of integers or a boolean mask, not {indices!r:.100}")
+    if array.dtype.kind == "b":
+        if len(array) != count:
+            raise ValueError(f"the mask has {len(array)} entries, and the source {count} items")
+        return np.flatnonzero(array).astype(np.int64)
+    for place in (int(array.min()), int(array.max())) if array.size else ():
+        if not -count <= place < count:
+            raise ValueError(f"index {place} is outside a source of {count} items")
+    places = array.astype(np.int64)
+    places[places < 0] += count
+    return places

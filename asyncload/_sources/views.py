@@ -1,0 +1,185 @@
+"""Tables that stand on other tables, or on a sequence of the user's."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncload._sources.strings import fingerprint_of
+from asyncload._sources.table import Span, SpanTable, Table, Turn
+
+
+class Lazy(Table):
+    """A sequence whose `__getitem__` is user code, so only workers call it."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = items
+        self.count = len(items)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def item(self, index: int, turn: Turn) -> Any:
+        return self.items[index]
+
+    def fingerprint(self) -> str:
+        plain = isinstance(self.items, range)
+        return fingerprint_of(self.items if plain else type(self.items).__name__, self.count)
+
+    def state(self) -> dict[str, Any]:
+        raise TypeError(
+            f"cannot save a source that makes its items on demand ({type(self.items).__name__}). "
+            "To save the items it gives now, use Source(list(source)).save(url)"
+        )
+
+
+class Mapped(Table):
+    def __init__(self, base: Table, fn: Callable[[Any], Any]) -> None:
+        self.base = base
+        self.fn = fn
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def item(self, index: int, turn: Turn) -> Any:
+        return self.fn(self.base.item(index, turn))
+
+    def fingerprint(self) -> str:
+        return fingerprint_of("map", self.base.fingerprint())
+
+    def unlisted(self) -> Table:
+        return Mapped(self.base.unlisted(), self.fn)
+
+    def class_names(self) -> list[str] | None:
+        return self.base.class_names()
+
+    def column(self, name: str) -> NDArray[Any]:
+        return self.base.column(name)
+
+    def state(self) -> dict[str, Any]:
+        raise TypeError(
+            "cannot save a source after .map(), because a saved source holds no code. "
+            "Save it before .map(), and map it again after Source.load()"
+        )
+
+
+class Route(Protocol):
+    """Says which part of a `Routed` table holds an item, and where. It runs no user code."""
+
+    def __len__(self) -> int: ...
+    def locate(self, index: int, turn: Turn) -> tuple[int, int]: ...
+    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]: ...
+    def fingerprint(self) -> str: ...
+
+
+class Routed(Table):
+    """Items taken from other tables. Subclasses are built as `cls(parts, ...)`."""
+
+    def __init__(self, parts: list[Table], route: Route) -> None:
+        self.parts = parts
+        self.route = route
+
+    def __len__(self) -> int:
+        return len(self.route)
+
+    def item(self, index: int, turn: Turn) -> Any:
+        part, place = self.route.locate(index, turn)
+        return self.parts[part].item(place, turn)
+
+    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+        part, place = self.route.locate(index, turn)
+        return self.parts[part].filled(place, turn, payloads)
+
+    def span_table(self) -> SpanTable | None:
+        tables = [table for part in self.parts if (table := part.span_table()) is not None]
+        return _RoutedSpans(tables, self.route) if len(tables) == len(self.parts) else None
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.route.fingerprint(), [p.fingerprint() for p in self.parts])
+
+    def unlisted(self) -> Table:
+        return type(self)(**self.state() | {"parts": [part.unlisted() for part in self.parts]})
+
+    def class_names(self) -> list[str] | None:
+        first, *others = (part.class_names() for part in self.parts)
+        return first if all(other == first for other in others) else None
+
+
+class _RoutedSpans:
+    def __init__(self, parts: list[SpanTable], route: Route) -> None:
+        self.parts = parts
+        self.route = route
+
+    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
+        located = self.route.locate_many(indices, turn)
+        wanted: dict[int, list[int]] = {}
+        for part, place in located:
+            wanted.setdefault(part, []).append(place)
+        found = {part: iter(self.parts[part].spans(at, turn)) for part, at in wanted.items()}
+        return [next(found[part]) for part, _ in located]
+
+
+class Subset(Routed):
+    kind = "subset"
+
+    def __init__(self, parts: list[Table], indices: NDArray[np.int64]) -> None:
+        super().__init__(parts, _Picked(indices))
+        self.indices = indices
+
+    def state(self) -> dict[str, Any]:
+        return {"parts": self.parts, "indices": self.indices}
+
+    def column(self, name: str) -> NDArray[Any]:
+        return self.parts[0].column(name)[self.indices]
+
+
+class _Picked:
+    def __init__(self, indices: NDArray[np.int64]) -> None:
+        self.indices = indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def locate(self, index: int, turn: Turn) -> tuple[int, int]:
+        return 0, self.indices.item(index)
+
+    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]:
+        return [(0, place) for place in self.indices.take(np.array(indices, np.int64)).tolist()]
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.indices)
+
+
+class Chain(Routed):
+    kind = "chain"
+
+    def __init__(self, parts: list[Table]) -> None:
+        parts = [p for part in parts for p in (part.parts if isinstance(part, Chain) else [part])]
+        super().__init__(parts, _EndToEnd([len(part) for part in parts]))
+
+    def state(self) -> dict[str, Any]:
+        return {"parts": self.parts}
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.concatenate([part.column(name) for part in self.parts])
+
+
+class _EndToEnd:
+    def __init__(self, sizes: list[int]) -> None:
+        self.starts = [0, *accumulate(sizes)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def locate(self, index: int, turn: Turn) -> tuple[int, int]:
+        part = bisect_right(self.starts, index) - 1
+        return part, index - self.starts[part]
+
+    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]:
+        return [self.locate(index, turn) for index in indices]
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.starts)
