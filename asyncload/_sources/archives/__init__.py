@@ -1,0 +1,1 @@
+"""The members of tar and zip files, read by byte range."""

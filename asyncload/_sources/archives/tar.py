@@ -1,0 +1,135 @@
+"""Tar files: v7, ustar, GNU and pax.
+
+`tarfile` wants a blocking file and builds a large object for each member; this walks the headers
+over a `Reader`.
+"""
+
+import logging
+import zlib
+
+from asyncload._errors import DecodeError
+from asyncload._sources.archives.member import Member
+from asyncload._sources.archives.reader import Reader, check_limit, check_range
+
+BLOCK = 512
+MAX_EXTENDED = 16 << 20  # a pax header or GNU long name
+
+_ZEROS = bytes(BLOCK)
+_MOST_PADDING = 1 << 20
+_REGULAR = b"0\x007"
+_EXTENDED = b"xXgLK"
+_WITHOUT_DATA = b"123456"  # links, devices, folders and pipes
+_HARD_LINK, _SYMLINK, _SPARSE, _CONTINUED = b"12SM"
+
+
+def is_header(block: bytes) -> bool:
+    """Whether this can begin a tar file."""
+    return len(block) == BLOCK and (block == _ZEROS or _checksum_holds(block))
+
+
+async def tar_members(reader: Reader, label: str) -> list[Member]:
+    """The regular files and the hard links to them, in order. `label` is for warnings."""
+    members: list[Member] = []
+    by_name: dict[str, Member] = {}
+    shared: dict[str, str] = {}  # pax fields for all later members
+    fields: dict[str, str] = {}  # and for the next one
+    at = symlinks = 0
+    while (header := bytes(await reader.read(at, BLOCK))) != _ZEROS:
+        if not _checksum_holds(header):
+            raise DecodeError(f"it is malformed: there is no tar header at byte {at:,}")
+        kind, size = header[156], _number(header[124:136])
+        at += BLOCK
+        if kind in _EXTENDED:
+            check_limit("an extended header", size, MAX_EXTENDED)
+            found = _extended(kind, bytes(await reader.read(at, size)))
+            (shared if kind == ord("g") else fields).update(found)
+        else:
+            fields = shared | fields
+            name = fields.get("path") or _name(header)
+            if fields:
+                size = _pax_size(fields, size)
+            if kind in (_SPARSE, _CONTINUED) or "sparse" in fields:
+                raise DecodeError(
+                    f"member {name!r} is not stored in one piece. Repack it without --sparse or "
+                    "--multi-volume."
+                )
+            if kind in _WITHOUT_DATA:
+                size = 0
+            check_range(reader.size, at, size)
+            if kind in _REGULAR and not name.endswith("/"):
+                members.append(Member(name, at, size))
+                by_name[name] = members[-1]
+            elif kind == _HARD_LINK:
+                target = fields.get("linkpath") or _text(header[157:257])
+                if target not in by_name:
+                    raise DecodeError(f"member {name!r} links to {target!r}, which it lacks")
+                members.append(by_name[target]._replace(name=name))
+                by_name[name] = members[-1]
+            symlinks += kind == _SYMLINK
+            fields = {}
+        at += size + -size % BLOCK
+    warn = logging.getLogger("asyncload").warning
+    if symlinks:
+        warn("%s: %d symbolic links are left out. Pack with `tar -h` to keep.", label, symlinks)
+    if reader.size - at > _MOST_PADDING:
+        warn("%s: %d bytes after the end of the archive are ignored.", label, reader.size - at)
+    return members
+
+
+def _checksum_holds(header: bytes) -> bool:
+    try:
+        stated = _number(header[148:156])
+    except DecodeError:
+        return False
+    # The low half of an Adler-32 is one more than the sum of the bytes, for up to 256 of them.
+    halves = (zlib.adler32(header[:256]) & 0xFFFF) + (zlib.adler32(header[256:]) & 0xFFFF)
+    total = halves - 2 - sum(header[148:156]) + 8 * ord(" ")
+    # Some old writers summed signed bytes.
+    return stated == total or stated == total - 256 * sum(byte > 127 for byte in header)
+
+
+def _number(field: bytes) -> int:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    digits = field.partition(b"\0")[0].strip()
+    if digits.strip(b"01234567"):
+        raise DecodeError(f"it is malformed: a tar header has {field!r} for a number")
+    return int(digits or b"0", 8)
+
+
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+
+
+def _name(header: bytes) -> str:
+    name = _text(header[:100])
+    if header[345] and header[257:263] == b"ustar\0":
+        return f"{_text(header[345:500])}/{name}"
+    return name
+
+
+def _extended(kind: int, body: bytes) -> dict[str, str]:
+    """The fields that bear on names and places. Pax records are `LENGTH KEY=VALUE\\n`."""
+    if kind in b"LK":
+        return {"path" if kind == ord("L") else "linkpath": _text(body)}
+    fields = {}
+    at = 0
+    while at < len(body) and body[at]:
+        digits = body[at : at + 20].partition(b" ")[0]
+        end = at + int(digits) if digits.isdigit() else at
+        key, equals, value = body[at + len(digits) + 1 : end].partition(b"=")
+        if not equals or end > len(body) or not value.endswith(b"\n"):
+            raise DecodeError("it is malformed: a pax header cannot be parsed")
+        if key in (b"path", b"linkpath", b"size"):
+            fields[key.decode()] = _text(value[:-1])
+        elif key.startswith(b"GNU.sparse."):
+            fields["sparse"] = "yes"
+        at = end
+    return fields
+
+
+def _pax_size(fields: dict[str, str], size: int) -> int:
+    text = fields.get("size") or str(size)
+    if not (text.isascii() and text.isdigit() and len(text) < 20):
+        raise DecodeError(f"it is malformed: a pax header has {text[:20]!r} for a size")
+    return int(text)

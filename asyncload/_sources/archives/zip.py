@@ -1,0 +1,166 @@
+"""Zip files, from the central directory alone.
+
+Where a member's data begins is written only in its local header. Rather than visit each, a
+member's range takes in that header, and `unpack` steps over it when the bytes arrive.
+"""
+
+import bisect
+import struct
+import zlib
+from collections.abc import Iterator
+
+from asyncload._errors import DecodeError
+from asyncload._sources.archives.member import DEFLATED, STORED, Member
+from asyncload._sources.archives.reader import Reader, check_inflated, check_limit, check_range
+
+MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+MAX_DIRECTORY = 2 << 30  # about twenty million members
+
+_END = struct.Struct("<4sHHHHIIH")
+_LOCATOR = struct.Struct("<4sIQI")
+_END64 = struct.Struct("<4s12xIIQQQQ")
+_ENTRY = struct.Struct("<4sxBxxHH4xIIIHHH4xII")
+_LOCAL = struct.Struct("<4s22xHH")
+_LONGEST_FIELD = 0xFFFF
+_IN_ZIP64 = 0xFFFFFFFF
+_ENCRYPTED, _UTF8 = 0x1, 0x800
+_UNIX, _SYMLINK = 3, 0o12
+_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz"}
+
+
+async def zip_members(reader: Reader) -> list[Member]:
+    """The regular files, in the directory's order."""
+    count, start, length = await _find_directory(reader)
+    check_limit("its directory", length, MAX_DIRECTORY)
+    try:
+        entries = list(_entries(bytes(await reader.read(start, length))))
+    except (struct.error, UnicodeDecodeError) as error:
+        raise DecodeError(f"its zip directory is malformed: {error}") from error
+    # Some writers let the 16-bit count wrap.
+    if count not in (len(entries), len(entries) & 0xFFFF):
+        raise DecodeError(f"its zip directory has {len(entries)} entries but promises {count}")
+    bounds = sorted({start, *(member.start for member, _ in entries)})
+    members = []
+    for member, regular in entries:
+        if regular:
+            end = bounds[bisect.bisect_right(bounds, member.start)] if member.start < start else 0
+            least = _LOCAL.size + member.packed
+            if end - member.start < least or end > start:
+                raise DecodeError(f"it is malformed: member {member.name!r} overruns its place")
+            length = min(end - member.start, least + 2 * _LONGEST_FIELD)
+            members.append(member._replace(length=length))
+    return members
+
+
+async def _find_directory(reader: Reader) -> tuple[int, int, int]:
+    for reach in (4096, _LONGEST_FIELD + _END.size + _LOCATOR.size):
+        first = max(0, reader.size - reach)
+        tail = bytes(await reader.read(first, reader.size - first))
+        if (at := _end_record(tail)) >= (_LOCATOR.size if first else 0):
+            break
+    if at < 0:
+        raise DecodeError("it is truncated: a zip file ends in a directory, and this has none")
+    _, disk, _, _, count, length, start, _ = _END.unpack_from(tail, at)
+    if at >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
+        where = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
+        magic, disk, _, _, count, length, start = _END64.unpack(
+            await reader.read(where, _END64.size)
+        )
+        if magic != b"PK\x06\x06":
+            raise DecodeError("its zip64 directory is malformed")
+    if disk:
+        raise DecodeError("it is one part of a split zip. Join them: zip -s 0 IN.zip --out ALL.zip")
+    return count, start, length
+
+
+def _end_record(tail: bytes) -> int:
+    """Where the last record begins whose comment fits in the file, or -1."""
+    at = len(tail)
+    while (at := tail.rfind(b"PK\x05\x06", 0, at)) >= 0:
+        room = len(tail) - at - _END.size
+        if room >= 0 and _END.unpack_from(tail, at)[-1] <= room:
+            break
+    return at
+
+
+def _entries(directory: bytes) -> Iterator[tuple[Member, bool]]:
+    """Each entry, and whether it is a regular file."""
+    at = 0
+    while at < len(directory):
+        magic, system, flags, method, crc, packed, size, *lengths, mode, start = _ENTRY.unpack_from(
+            directory, at
+        )
+        if magic != b"PK\x01\x02":
+            raise DecodeError("its zip directory is malformed")
+        extra = at + _ENTRY.size + lengths[0]
+        name = _name(directory[at + _ENTRY.size : extra], flags)
+        at = extra + lengths[1] + lengths[2]
+        if _IN_ZIP64 in (size, packed, start):
+            size, packed, start = _widen(directory[extra : extra + lengths[1]], size, packed, start)
+        regular = not name.endswith("/") and (system, mode >> 28) != (_UNIX, _SYMLINK)
+        if regular:
+            _check_readable(name, flags, method, packed, size)
+        yield Member(name, start, 0, method, packed, size, crc), regular
+
+
+def _name(raw: bytes, flags: int) -> str:
+    """Unix tools write UTF-8 without saying so, and code page 437 text is rarely valid UTF-8."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        if flags & _UTF8:
+            raise
+        return raw.decode("cp437")
+
+
+def _widen(extra: bytes, *fields: int) -> list[int]:
+    at = 0
+    while (header := struct.unpack_from("<HH", extra, at))[0] != 1:
+        at += 4 + header[1]
+    wide = iter(struct.unpack_from(f"<{fields.count(_IN_ZIP64)}Q", extra, at + 4))
+    return [next(wide) if field == _IN_ZIP64 else field for field in fields]
+
+
+def _check_readable(name: str, flags: int, method: int, packed: int, size: int) -> None:
+    if flags & _ENCRYPTED:
+        raise DecodeError(f"member {name!r} is encrypted. Repack the zip without a password.")
+    if method == DEFLATED:
+        check_inflated(f"member {name!r}", size)
+    elif method != STORED:
+        raise DecodeError(
+            f"member {name!r} is compressed with {_METHODS.get(method, f'method {method}')}. "
+            "Repack the zip with its members stored or deflated."
+        )
+    elif packed != size:
+        raise DecodeError(f"it is malformed: stored member {name!r} has two sizes")
+
+
+def _data_offset(header: bytes | memoryview) -> int:
+    if len(header) < _LOCAL.size or header[:4] != MAGICS[0]:
+        raise DecodeError("the zip is malformed: a member is not where the directory says")
+    _, name, extra = _LOCAL.unpack_from(header)
+    return int(_LOCAL.size + name + extra)
+
+
+async def data_start(reader: Reader, member: Member) -> int:
+    """Where a member's data begins in the file."""
+    offset = _data_offset(await reader.read(member.start, _LOCAL.size))
+    check_range(member.length, offset, member.packed)
+    return member.start + offset
+
+
+def unpack(data: bytes | memoryview, method: int, packed: int, size: int, crc: int) -> bytes:
+    """A member's contents, checked, from the bytes of its range."""
+    offset = _data_offset(data)
+    body = memoryview(data)[offset : offset + packed]
+    if method == DEFLATED:
+        try:
+            # Stopping one byte past the stated size bounds what a false size can cost.
+            contents = zlib.decompressobj(-zlib.MAX_WBITS).decompress(body, size + 1)
+        except zlib.error as error:
+            raise DecodeError(f"the zip member is corrupt: {error}") from error
+    else:
+        contents = bytes(body)
+    if len(contents) != size or zlib.crc32(contents) != crc:
+        raise DecodeError("the zip member is corrupt: its size or checksum is not the stated one")
+    return contents

@@ -1,0 +1,1 @@
+"""The rows of array files, read by byte range."""

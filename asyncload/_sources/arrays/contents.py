@@ -1,0 +1,104 @@
+"""Telling the array formats apart, and finding or loading the arrays in each."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from asyncload._errors import DecodeError
+from asyncload._sources.archives.member import STORED, Member
+from asyncload._sources.archives.reader import Memory, Reader, check_inflated, finish
+from asyncload._sources.archives.zip import MAGICS, data_start, unpack, zip_members
+from asyncload._sources.arrays.layout import Layout, Placed
+from asyncload._sources.arrays.npy import MAGIC, npy_header
+from asyncload._sources.arrays.pt import LEGACY_MAGIC, Unread, pickle_member, pt_contents
+from asyncload._sources.arrays.safetensors import safetensors_header
+
+
+async def describe(reader: Reader) -> Any:
+    """The file's nest, with a `Placed` for each array, or a `Member` for each in a `.npz`."""
+    lead = bytes(await reader.read(0, min(32, reader.size)))
+    if lead.startswith(MAGIC):
+        return Placed(*await npy_header(reader, 0, reader.size))
+    if lead.startswith(MAGICS):
+        members = await zip_members(reader)
+        if main := pickle_member(members):
+            return await pt_contents(reader, members, main)
+        if members and not any(member.name.endswith(".npy") for member in members):
+            raise DecodeError("it is a zip with no arrays in it. Use archives() for its members.")
+        return {m.name.removesuffix(".npy"): m for m in members if m.name.endswith(".npy")}
+    if LEGACY_MAGIC in lead:
+        raise DecodeError(
+            "it is in the format of torch before 1.6, which has no index of its tensors. "
+            "Convert it once: torch.save(torch.load(old, weights_only=True), new)"
+        )
+    if lead[8:9] == b"{":
+        return await safetensors_header(reader)
+    raise DecodeError(
+        f"it is not a .npy, .npz, .safetensors or .pt file: it begins with {lead[:12]!r}. "
+        "For a raw file of numbers, give arrays() a dtype."
+    )
+
+
+def named(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Placed | Member | Unread]]:
+    """The arrays in a nest. A name is the keys and positions that lead there, joined by dots."""
+    if isinstance(nest, Placed | Member | Unread):
+        yield ".".join(path), nest
+    elif isinstance(nest, dict | list | tuple):
+        for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield from named(value, (*path, str(key)))
+
+
+async def locate(reader: Reader, array: Placed | Member | Unread) -> tuple[Layout, int]:
+    """An array's layout, and where in the file it begins."""
+    if isinstance(array, Unread):
+        raise array.refusal()
+    member = array if isinstance(array, Member) else array.member
+    if member is not None and member.method != STORED:
+        raise DecodeError(
+            f"{member.name!r} is compressed, so a row cannot be read without all before it. Save "
+            "it with np.savez, np.save or torch.save; or, if the file is one sample, read it "
+            "whole with files() and decoders.array()."
+        )
+    start = 0 if member is None else await data_start(reader, member)
+    if isinstance(array, Member):
+        array = Placed(*await npy_header(reader, start, array.size))
+    return array.layout, start + array.offset
+
+
+async def load(reader: Memory) -> Any:
+    """Everything in the file."""
+    return _Loader(reader).load(await describe(reader))
+
+
+class _Loader:
+    def __init__(self, reader: Memory) -> None:
+        self._reader = reader
+        self._last: tuple[Member, Memory] | None = None  # views of one storage come together
+        self._growth = -reader.size
+
+    def load(self, nest: Any) -> Any:
+        if isinstance(nest, Unread):
+            raise nest.refusal()
+        if isinstance(nest, Member):
+            nest = Placed(*finish(npy_header(self._open(nest), 0, nest.size)), nest)
+        if isinstance(nest, Placed):
+            self._growth += nest.layout.nbytes
+            check_inflated("the file", self._growth)
+            reader = self._reader if nest.member is None else self._open(nest.member)
+            return nest.layout.build(finish(reader.read(nest.offset, nest.layout.extent)))
+        if isinstance(nest, dict):
+            return {key: self.load(value) for key, value in nest.items()}
+        if isinstance(nest, list | tuple):
+            return type(nest)(self.load(part) for part in nest)
+        return nest
+
+    def _open(self, member: Member) -> Memory:
+        if self._last is None or self._last[0] != member:
+            if member.method == STORED and not member.crc:  # torch can be told to skip checksums
+                start = finish(data_start(self._reader, member))
+                data = finish(self._reader.read(start, member.size))
+                self._last = member, Memory(data)
+            else:
+                check_inflated("the file", self._growth + member.size)
+                data = finish(self._reader.read(member.start, member.length))
+                self._last = member, Memory(unpack(data, *member[3:]))
+        return self._last[1]

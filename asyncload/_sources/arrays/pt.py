@@ -1,0 +1,189 @@
+"""Where the tensors are in a file from `torch.save`, found without torch and running nothing.
+
+The file is a zip of one pickle and a member for each storage. Every name that the pickle asks for
+is answered from this module, so the most that it can do is build a description.
+"""
+
+import io
+import pickle
+import pickletools
+from dataclasses import dataclass
+from typing import Any
+
+from asyncload._errors import DecodeError
+from asyncload._sources.archives.member import Member
+from asyncload._sources.archives.reader import MAX_HEADER, Reader, check_limit, check_range
+from asyncload._sources.archives.zip import unpack
+from asyncload._sources.arrays.layout import Element, Layout, Placed, counts, torch_element
+
+LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+_MAX_VALUES = 10_000_000
+_MAX_DEPTH = 100
+_STORAGES = {
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Char": "int8",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "Int": "int32",
+    "Long": "int64",
+    "Short": "int16",
+}
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands where the file holds something other than a plain tensor or plain data."""
+
+    what: str
+
+    def refusal(self) -> DecodeError:
+        return DecodeError(
+            f"it holds {self.what}, which is not loaded because that could run code from the file "
+            "or misread it. Save plain dense tensors, alone or in dicts, lists and tuples."
+        )
+
+
+class _Inert:
+    """What any unknown class or function becomes. It swallows whatever a pickle does to it."""
+
+    what = ""
+
+    def __new__(cls, *args: object, **options: object) -> "_Inert":
+        return object.__new__(cls)
+
+    def _ignore(self, *args: object, **options: object) -> None:
+        pass
+
+    __init__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _Dict(dict[Any, Any]):
+    def __setstate__(self, state: object) -> None:
+        """A state dict carries version notes as attributes."""
+
+
+class _Sealed:
+    """Hands a value of ours to a pickle, which can neither see into it nor alter it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self, *args: object) -> Any:
+        return self.value(*args)
+
+    def __setstate__(self, state: object) -> None:
+        raise pickle.UnpicklingError("it tries to alter a tensor or a function")
+
+
+class _Describer(pickle.Unpickler):
+    def __init__(self, data: bytes, storages: dict[str, Member]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._storages = storages
+
+    def find_class(self, module: str, name: str) -> Any:
+        known: dict[str, Any] = {
+            "collections.OrderedDict": _Dict,
+            "torch.Size": tuple,
+            "torch.storage.UntypedStorage": torch_element("uint8"),
+            "torch._utils._rebuild_tensor_v2": _tensor_v2,
+            "torch._utils._rebuild_tensor_v3": _tensor_v3,
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+        }
+        found = known.get(f"{module}.{name}")
+        if found is None and module == "torch":
+            found = torch_element(_STORAGES.get(name.removesuffix("Storage"), name))
+        if found is None:
+            return type("Inert", (_Inert,), {"what": f"an object of {f'{module}.{name}'!r}"})
+        return _Sealed(found)
+
+    def persistent_load(self, pid: Any) -> _Sealed:
+        _, kind, key, *_ = pid
+        if key not in self._storages:
+            raise DecodeError("it is malformed: a tensor's data is missing")
+        return _Sealed((kind, self._storages[key]))
+
+
+def _tensor_v2(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Sealed:
+    return _tensor_v3(storage, offset, shape, strides, None, None, storage.value[0], *rest[2:])
+
+
+def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Sealed:
+    _, _, dtype, *flags = rest
+    element, member = getattr(dtype, "value", None), storage.value[1]
+    if not isinstance(element, Element):
+        return _Sealed(Unread("a tensor of an unknown dtype"))
+    if flags and flags[0]:
+        return _Sealed(Unread("a conjugate or negative view"))
+    itemsize = element.dtype.itemsize
+    steps = tuple(itemsize * stride for stride in counts("strides", strides))
+    layout = Layout(element, counts("sides", shape), steps)
+    start = itemsize * counts("offsets", [offset])[0] if layout.extent else 0
+    check_range(member.size, start, layout.extent)
+    return _Sealed(Placed(layout, start, member))
+
+
+def pickle_member(members: list[Member]) -> Member | None:
+    """The member that marks a zip as torch's."""
+    return next((m for m in members if m.name.partition("/")[2] == "data.pkl"), None)
+
+
+async def pt_contents(reader: Reader, members: list[Member], main: Member) -> Any:
+    """What was saved, with a `Placed` for each tensor and an `Unread` for each other object."""
+    folder = main.name.removesuffix("data.pkl")
+    named = {member.name.removeprefix(folder): member for member in members}
+    if "byteorder" in named and await _small(reader, named["byteorder"]) != b"little":
+        raise DecodeError("it was saved on a big-endian machine. Load it and save it again here.")
+    data = await _small(reader, main)
+    storages = {name[5:]: member for name, member in named.items() if name.startswith("data/")}
+    try:
+        _check_opcodes(data)
+        return _Opener().open(_Describer(data, storages).load(), 0)
+    except DecodeError:
+        raise
+    except Exception as error:  # a bad pickle can raise nearly anything
+        raise DecodeError(f"its pickle is malformed: {error!r}") from error
+
+
+async def _small(reader: Reader, member: Member) -> bytes:
+    check_limit("its header", max(member.size, member.packed), MAX_HEADER)
+    return unpack(await reader.read(member.start, member.length), *member[3:])
+
+
+def _check_opcodes(data: bytes) -> None:
+    """Refuse what would bypass `find_class`, or make the unpickler reserve memory on trust."""
+    for opcode, argument, _ in pickletools.genops(data):
+        sized = opcode.name.endswith("PUT") or opcode.name == "FRAME"
+        if opcode.name.startswith("EXT") or (sized and int(argument or 0) > len(data)):
+            raise pickle.UnpicklingError(f"{opcode.name} {argument} is not allowed")
+
+
+class _Opener:
+    """Copies the unpickled nest into plain containers. Sharing and cycles cannot make it run on."""
+
+    def __init__(self) -> None:
+        self._values = 0
+
+    def open(self, value: Any, depth: int) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES or depth > _MAX_DEPTH:
+            raise DecodeError(
+                f"it is over the limit of {_MAX_VALUES:,} values nested {_MAX_DEPTH} deep"
+            )
+        if value is None or isinstance(value, int | float | str | bytes):
+            return value
+        if isinstance(value, dict):
+            return {self.open(k, depth + 1): self.open(v, depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self.open(part, depth + 1) for part in value)
+        if isinstance(value, _Sealed) and isinstance(value.value, Placed | Unread):
+            return value.value
+        return Unread(str(getattr(value, "what", "an object that is not a tensor")))

@@ -1,0 +1,21 @@
+"""Whole array files, by the parsers that `arrays` uses. Nothing in a file is ever run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncload._sources.archives.reader import Memory, finish
+from asyncload._sources.arrays.contents import load
+from asyncload.decoders._checks import contents
+
+
+def array() -> Callable[[bytes], Any]:
+    """A function from the bytes of a `.npy`, `.npz`, `.safetensors` or `.pt` file to its arrays.
+
+    It gives an array, a dict of arrays, or the nest that was given to `torch.save`. Arrays are
+    NumPy's, and writable; dtypes that NumPy lacks, such as bfloat16, come as torch tensors.
+    """
+    return _decode_array
+
+
+def _decode_array(data: bytes) -> Any:
+    return finish(load(Memory(contents("array", data))))

@@ -1,0 +1,101 @@
+"""Choosing a decoder for each member of an archive's sample."""
+
+import functools
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from asyncload._errors import DecodeError
+from asyncload._sources.archives.reader import MAX_INFLATED, check_inflated
+from asyncload.decoders._array import array
+from asyncload.decoders._audio import audio
+from asyncload.decoders._image import image
+from asyncload.decoders._video import video
+
+Decoder = Callable[[bytes], Any]
+
+_EXTENSIONS = {
+    "image": "jpg jpeg png webp bmp gif tif tiff ppm pgm pbm jp2 avif",
+    "audio": "wav flac ogg opus mp3 aif aiff",
+    "video": "mp4 m4v mov mkv webm avi mpg mpeg",
+    "array": "npy npz safetensors pt pth",
+    "text": "txt text transcript caption",
+    "integer": "cls cls2 class count index inx id",
+    "json": "json jsn",
+}
+_KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
+_FACTORIES: dict[str, Callable[[], Decoder]] = {
+    "image": image,
+    "audio": audio,
+    "video": video,
+    "array": array,
+    "text": lambda: lambda data: data.decode("utf-8-sig"),
+    "integer": lambda: int,
+    "json": lambda: json.loads,
+}
+
+
+def auto(**decoders: Decoder) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """A function that decodes each member of a sample from `archives` by its extension.
+
+    A keyword replaces the decoder of a kind, as in `image=image(224)`, or of one extension, as in
+    `png=read_mask`. Members of unknown extensions, pickles among them, stay bytes.
+    """
+    for name, decoder in decoders.items():
+        if not callable(decoder):
+            raise TypeError(f"{name} must be a function of bytes, got {decoder!r}")
+    return _Auto({name.lower(): decoder for name, decoder in decoders.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class _Auto:
+    chosen: dict[str, Decoder]
+
+    def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(sample, Mapping):
+            raise TypeError(
+                "decoders.auto() decodes a dict of extensions and bytes, as archives() gives, but "
+                f"got {type(sample).__name__}. For single files use image(), audio() or the like."
+            )
+        decoded = dict(sample)
+        for name, value in sample.items():
+            if isinstance(value, bytes):
+                try:
+                    decoded[name] = self._member(name.lower(), value)
+                except (DecodeError, ValueError, RecursionError) as error:
+                    member = f"{sample.get('__key__', '')}.{name}"
+                    raise DecodeError(f"member {member!r}: {error}") from error
+        return decoded
+
+    def _member(self, name: str, data: bytes) -> Any:
+        stem, _, extension = name.rpartition(".")
+        kind = _KINDS.get(extension)
+        for choice in (name, extension, kind):
+            if choice in self.chosen:
+                return self.chosen[choice](data)
+        if extension == "gz":
+            return self._member(stem, _gunzip(data))
+        return data if kind is None else _default(kind)(data)
+
+
+@functools.cache
+def _default(kind: str) -> Decoder:
+    """Made on first use, so that only the libraries of the kinds met are needed."""
+    return _FACTORIES[kind]()
+
+
+def _gunzip(data: bytes) -> bytes:
+    pieces, size = [], 0
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
+            while size <= MAX_INFLATED and (piece := stream.read(1 << 20)):
+                pieces.append(piece)
+                size += len(piece)
+    except (OSError, EOFError, zlib.error) as error:
+        raise DecodeError(f"the gzip data is truncated or malformed: {error}") from error
+    check_inflated("the gzip data", size)
+    return b"".join(pieces)

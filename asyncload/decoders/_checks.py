@@ -1,0 +1,56 @@
+"""Checks of arguments, libraries and inputs that the decoders share."""
+
+import importlib.util
+import numbers
+
+from asyncload._errors import DecodeError
+
+MAX_PIXELS = 178_956_970  # where Pillow stops too
+
+Size = tuple[int, int]  # height, width
+
+
+def positive(name: str, value: object) -> int:
+    advice = f"{name} must be a positive integer, got {value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(advice)
+    if int(value) < 1:
+        raise ValueError(advice)
+    return int(value)
+
+
+def height_and_width(size: object) -> Size | None:
+    if size is None:
+        return None
+    if not isinstance(size, tuple | list):
+        size = (size, size)
+    if len(size) != 2:
+        raise ValueError(f"size must be a number of pixels or (height, width), got {size!r}")
+    return positive("size", size[0]), positive("size", size[1])
+
+
+def installed(module: str) -> bool:
+    """Does not import it: the training process has no use for a codec."""
+    return importlib.util.find_spec(module) is not None
+
+
+def require(decoder: str, library: str) -> None:
+    if not installed(library):
+        raise ImportError(f"decoders.{decoder}() needs {library}: pip install {library}")
+
+
+def contents(decoder: str, data: object) -> bytes:
+    """The bytes of one file. An item of several parts is the usual mistake."""
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"decoders.{decoder}() decodes the bytes of one file, but got a {type(data).__name__}. "
+            "Call it on the right part, as in `lambda item: (decode(item[0]), item[1])`."
+        )
+    if not len(data):
+        raise DecodeError("the file is empty")
+    return bytes(data)
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise DecodeError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS:,}")
