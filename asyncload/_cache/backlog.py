@@ -1,0 +1,98 @@
+"""Fetched bytes on their way to disk, written in batches by a thread while the loop goes on."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from asyncload._cache.layout import Entry
+from asyncload._cache.store import Cache
+from asyncload._storage.base import Block
+from asyncload._storage.threads import Threads
+
+MOST_BYTES = 256 << 20
+_ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
+_BATCH_BYTES = 8 << 20
+_GATHER_SECONDS = 0.01
+
+
+class _Write(NamedTuple):
+    entries: list[Entry]
+    block: Block
+    claim: bytes | None
+    cost: int
+
+
+class Backlog:
+    def __init__(self, cache: Cache, threads: Threads, release: Callable[[bytes], None]) -> None:
+        self._cache = cache
+        self._threads = threads
+        self._release = release
+        self._waiting: list[_Write] = []
+        self._bytes = 0
+        self._task: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def offer(self, entries: list[Entry], block: Block, claim: bytes | None) -> bool:
+        """Take on views of `block` and the claim, unless the disk is too far behind.
+
+        What is refused is a miss next epoch, and is offered again then.
+        """
+        if self._closed or self._bytes >= MOST_BYTES:
+            return False
+        block.retain()
+        cost = len(block.view) + _ENTRY_BYTES * len(entries)
+        self._waiting.append(_Write(entries, block, claim, cost))
+        self._bytes += cost
+        if self._task is None:
+            self._task = asyncio.get_running_loop().create_task(self._drain())
+        return True
+
+    async def catch_up(self) -> None:
+        """Wait until an offer is likely to be taken."""
+        while self._bytes >= MOST_BYTES // 4:
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    async def close(self, seconds: float) -> None:
+        self._closed = True
+        task = self._task
+        try:
+            if task:
+                await asyncio.wait([task], timeout=seconds)
+        finally:
+            for write in self._waiting:
+                write.block.release()
+            self._waiting = []
+            if task and task.cancel():
+                await asyncio.wait([task])
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                if self._bytes < _BATCH_BYTES and not self._closed:
+                    await asyncio.sleep(_GATHER_SECONDS)
+                count = size = 0
+                while count < len(self._waiting) and size < _BATCH_BYTES:
+                    size += self._waiting[count].cost
+                    count += 1
+                batch, self._waiting = self._waiting[:count], self._waiting[count:]
+                claims = [write.claim for write in batch if write.claim]
+                try:
+                    await self._threads.call(_writer(self._cache, batch), math.inf)
+                finally:
+                    self._bytes -= size
+                    for claim in claims:
+                        self._release(claim)
+        finally:
+            self._task = None
+
+
+def _writer(cache: Cache, batch: list[_Write]) -> Callable[[], None]:
+    def write() -> None:
+        try:
+            cache.add([entry for item in batch for entry in item.entries])
+        finally:
+            while batch:  # only here, since the thread may outlast the task that waits for it
+                batch.pop().block.release()
+
+    return write

@@ -1,0 +1,56 @@
+"""Who is fetching what, so that readers who want the same file at once fetch it once."""
+
+import contextlib
+import os
+import time
+
+from asyncload._cache.handles import Handle
+from asyncload._cache.shelf import Shelf
+
+FILES = 8  # the kernel searches a file's locks one by one
+_PRESENT = 0  # the byte of the first file that every reader holds, shared
+_LOOK_SECONDS = 0.005
+
+
+class Claims:
+    """A claim is a lock on one byte, so it ends when its process does. For one thread."""
+
+    def __init__(self, shelves: list[Shelf]) -> None:
+        self.alone = True  # with nobody to tell, the system calls are saved
+        self._files: list[Handle] = []
+        self._held: dict[bytes, bool] = {}  # whether the kernel knows
+        self._looked = 0.0
+        for shelf in shelves:
+            if shelf.locks and not self._files:
+                with contextlib.suppress(OSError):
+                    paths = [os.path.join(shelf.path, f"claims{n}") for n in range(FILES)]
+                    files = [Handle(path, os.O_RDWR | os.O_CREAT, shelf.mode) for path in paths]
+                    files[0].share(_PRESENT)
+                    self._files = files
+
+    def take(self, key: bytes) -> bool:
+        """False if somebody is fetching it already, in this process or another."""
+        if key in self._held:
+            return False
+        try:
+            now = time.monotonic()
+            if self._files and now - self._looked > _LOOK_SECONDS:
+                self._looked, self.alone = now, not self._files[0].held_by_others(_PRESENT)
+            if not self.alone and not self._files[key[14] % FILES].lock(_byte(key)):
+                return False
+        except OSError:  # a filesystem without locks
+            self.close()
+        self._held[key] = not self.alone
+        return True
+
+    def release(self, key: bytes) -> None:
+        if self._held.pop(key, False) and self._files:
+            with contextlib.suppress(OSError):
+                self._files[key[14] % FILES].unlock(_byte(key))
+
+    def close(self) -> None:
+        self._files, self.alone = [], True
+
+
+def _byte(key: bytes) -> int:
+    return 1 + int.from_bytes(key[:7], "little")

@@ -1,0 +1,115 @@
+"""Decoded samples: a pickle, and its arrays laid out so that they can be mapped in place."""
+
+import mmap
+import os
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from asyncload._cache import layout
+from asyncload._cache.handles import Handle
+from asyncload._cache.layout import Buffer, Entry, Slot
+from asyncload._cache.store import Cache
+from asyncload._ipc.mapping import map_file
+
+_MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings
+_REMEMBERED = 1 << 20  # from this size, a checksum is checked again only if the segment changes
+
+
+class DecodedCache:
+    def __init__(
+        self, cache: Cache, label: str, code_digest: str, warn: Callable[[str], None]
+    ) -> None:
+        self._cache = cache
+        self._label = label
+        self._code = xxh3_64_intdigest(layout.encode(code_digest))
+        self._warn = warn
+        self._warned = False
+        self._checked: dict[Slot, int] = {}  # the segment's mtime when the entry was found whole
+
+    def contains(self, key: bytes, version: str | None) -> bool:
+        """Whether `load` is likely to succeed. A hit is kept from eviction from now on."""
+        key = layout.decoded_key(self._label, key)
+        if self._cache.absent_now(key, version):
+            return False
+        return self._locate(key, version) is not None
+
+    def load(self, key: bytes, version: str | None) -> tuple[memoryview, list[memoryview]] | None:
+        """The pickle and its buffers. They are writable, and no write reaches the entry."""
+        key = layout.decoded_key(self._label, key)
+        place = self._locate(key, version)
+        if place is None:
+            return None
+        try:
+            payload, found = self._payload(key, *place)
+        except OSError as error:
+            self._cache.unreadable(key, error)
+            return None
+        if found is None or version not in (None, found):
+            return None
+        code, count = struct.unpack_from("<QQ", payload)
+        if code != self._code and not self._warned:
+            self._warned = True
+            self._warn(
+                f"decode has changed since samples were cached as cache_decoded={self._label!r},"
+                " and the old results are being used; choose a new label if they should differ"
+            )
+        views, offset = [], layout.aligned(16 + 8 * count)
+        for size in struct.unpack_from(f"<{count}Q", payload, 16):
+            views.append(payload[offset : offset + size])
+            offset += layout.aligned(size)
+        return views[0], views[1:]
+
+    def store(
+        self, key: bytes, version: str | None, pickled: bytes, buffers: Sequence[memoryview]
+    ) -> None:
+        key = layout.decoded_key(self._label, key)
+        if not self._cache.shelves or not self._private(key):
+            return
+        views: list[Buffer] = [pickled]
+        views += [b.cast("B") if b.c_contiguous and b.nbytes else b.tobytes("A") for b in buffers]
+        table = struct.pack(f"<QQ{len(views)}Q", self._code, len(views), *map(len, views))
+        parts: list[Buffer] = []
+        for part in (table, *views):
+            parts += (part, bytes(-len(part) % layout.ALIGNMENT))
+        self._cache.add([Entry(key, version or "", parts, sum(map(len, parts)))])
+
+    def _private(self, key: bytes, file: Handle | None = None) -> bool:
+        """Unpickling runs code, so nobody else may have been able to write folder or file."""
+        shelf = self._cache.shelf(key)
+        private = shelf.private
+        if file and private:
+            status = os.fstat(file.fd)
+            private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        if not private and shelf.locks:
+            shelf.warn("can be written by other users, so it is not used for cache_decoded")
+        return private
+
+    def _locate(self, key: bytes, version: str | None) -> tuple[Handle, Slot] | None:
+        place = self._cache.locate(key, version)
+        return place if place and self._private(key, place[0]) else None
+
+    def _payload(self, key: bytes, file: Handle, slot: Slot) -> tuple[memoryview, str | None]:
+        offset, head, size = slot[3:]
+        if size < _MAPPED:
+            view = _aligned_memory(size)
+            return view, self._cache.read_into(view, key, file, slot)
+        changed = os.fstat(file.fd).st_mtime_ns
+        skip = offset % mmap.ALLOCATIONGRANULARITY
+        record = map_file(file.fd, skip + head + size, offset=offset - skip, private=True)[skip:]
+        payload = record[head:]
+        known = self._checked.get(slot) == changed
+        version = layout.version_in(record[:head], key, None if known else payload)
+        if version is None:
+            self._cache.damaged(key, slot)
+        elif size >= _REMEMBERED:
+            self._checked[slot] = changed
+        return payload, version
+
+
+def _aligned_memory(size: int) -> memoryview:
+    memory = np.empty(size + layout.ALIGNMENT, np.uint8)
+    skip = -memory.ctypes.data % layout.ALIGNMENT
+    return memory.data[skip : skip + size]

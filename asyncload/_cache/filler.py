@@ -1,0 +1,265 @@
+"""Adding entries to one cache folder, within its size limit.
+
+A batch reserves space under the folder's lock, is written to this writer's own segment with no
+lock, and only then enters the index. A writer killed at any point leaves at most unindexed bytes,
+which count against the limit and go when their segment does.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from asyncload._cache import layout, policy
+from asyncload._cache.handles import Handle
+from asyncload._cache.index import BATCH, Index
+from asyncload._cache.layout import Buffer, Entry, Slot
+from asyncload._cache.shelf import DAMAGED, WRITER, Shelf
+from asyncload._units import format_size
+
+LOCK_SECONDS = 10.0
+RETRY_SECONDS = 2.0
+_PADDING = bytes(layout.ALIGNMENT)
+
+
+class Busy(OSError):
+    """Another process has held the folder's lock for too long."""
+
+
+class Filler:
+    def __init__(self, shelf: Shelf, limit: int | None, sharing: int = 1) -> None:
+        """With no limit, take half of the disk's free space, split between `sharing` folders."""
+        self.shelf = shelf
+        self.limit = limit
+        self._sharing = sharing
+        self._mutex = threading.RLock()
+        self._tail: tuple[Handle, int] | None = None
+        self._end = 0
+        self._stuck = False
+        self._lost_index = False
+        self._refused = (0.0, 0)  # until when entries of what size are not worth offering
+
+    def close(self) -> None:
+        self._tail = None
+        self._refused = (math.inf, 0)
+
+    def accepts(self, size: int) -> bool:
+        """A cheap guess at whether `add` would keep an entry."""
+        if self.limit is not None and size > self.limit:
+            self.shelf.warn(
+                f"is limited to {format_size(self.limit)}, less than some files, which are not"
+                " cached; raise cache_size to keep them"
+            )
+            return False
+        until, smallest = self._refused
+        return size < smallest or time.monotonic() >= until
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        """Keep as many as fit. Never raises for a fault."""
+        with self._mutex:
+            try:
+                waiting = [entry for entry in entries if self.accepts(entry.size)]
+                while waiting and (count := self._append(waiting[:BATCH])):
+                    del waiting[:count]
+                if self._lost_index:
+                    self.reindex()
+            except OSError as error:
+                self._refused = (time.monotonic() + RETRY_SECONDS, 0)
+                if isinstance(error, Busy):
+                    self.shelf.warn("is locked by a stopped or stuck process, so nothing is added")
+                elif isinstance(error, FileNotFoundError):
+                    self.shelf.warn(DAMAGED)
+                else:
+                    self.shelf.warn("cannot be written, so new files are not cached", error)
+
+    def forget(self, slot: Slot) -> None:
+        """Take a damaged entry out of the index, if that needs no waiting."""
+        if self._mutex.acquire(blocking=False):
+            try:
+                with contextlib.suppress(OSError), self.locked(0):
+                    if self.shelf.find(slot[0]) == slot:
+                        self.publish([(slot[0], 0, 0, 0, 0, 0)])
+            finally:
+                self._mutex.release()
+
+    def reindex(self) -> None:
+        """Fill the index from the segments' own headers, later records over earlier ones."""
+        self._lost_index = False
+        for segment in sorted(self.shelf.segments()):
+            with contextlib.suppress(FileNotFoundError):
+                file = Handle(self.shelf.segment_path(segment.number), os.O_RDONLY)
+                slots = layout.slots_in(file.fd, segment.number)
+                while batch := list(itertools.islice(slots, BATCH)):
+                    with self.locked():
+                        self.publish([slot for slot in batch if not self._known(slot, segment)])
+
+    def _known(self, slot: Slot, segment: policy.Segment) -> bool:
+        """Whether this process has since stored the entry anew."""
+        found = self.shelf.find(slot[0])
+        return bool(found and self._tail and found[2] == self._tail[1] != segment.number)
+
+    @contextlib.contextmanager
+    def locked(self, seconds: float | None = None) -> Iterator[Handle]:
+        """Hold the folder's lock, with the folder and its index in working order."""
+        shelf = self.shelf
+        locks = shelf.locks
+        if locks is None or not locks.in_place():
+            if locks:
+                shelf.warn(DAMAGED)
+            self._tail = None
+            locks = shelf.open()
+        if shelf.refusal:
+            raise OSError(*shelf.refusal.args)
+        wait = (0.02 if self._stuck else LOCK_SECONDS) if seconds is None else seconds
+        deadline, pause = time.monotonic() + wait, 0.0002
+        while not locks.lock(WRITER):
+            if time.monotonic() >= deadline:
+                self._stuck |= seconds is None
+                raise Busy(0, "another process holds its lock")
+            time.sleep(pause := min(pause * 1.5, 0.01))
+        self._stuck = False
+        try:
+            if not (shelf.index and shelf.index.current()):
+                self._renew_index()
+            yield locks
+        finally:
+            locks.unlock(WRITER)
+
+    def _renew_index(self) -> None:
+        shelf = self.shelf
+        live = shelf.numbers()
+        shelf.opened = {n: file for n, file in shelf.opened.copy().items() if n in live}
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(os.path.join(shelf.path, "index.new"))  # left by a writer that was killed
+        if not shelf.open_index():
+            if live:
+                shelf.warn(DAMAGED)
+                self._lost_index = True
+            Index.create(os.path.join(shelf.path, "index"), shelf.mode)
+            shelf.open_index()
+
+    def _append(self, entries: Sequence[Entry]) -> int:
+        """Write the first few entries to one segment, and say how many were dealt with."""
+        if len(layout.encode(entries[0].version)) > layout.LONGEST_HEAD - layout.HEADER.size:
+            return 1
+        sizes = [
+            layout.aligned(layout.HEADER.size + len(layout.encode(entry.version)))
+            + layout.aligned(entry.size)
+            for entry in entries
+        ]
+        with self.locked() as locks:
+            count = self._reserve(locks, sizes)
+        if not count or not self._tail:
+            return 0 if count or sizes[0] <= policy.segment_size(self.limit or 0) else 1
+        (file, number), start = self._tail, self._end
+        parts: list[Buffer] = []
+        slots = []
+        offset = start
+        for entry, size in zip(entries[:count], sizes, strict=False):
+            head = layout.head_of(entry)
+            parts += (head, *entry.parts, _PADDING[: -entry.size % layout.ALIGNMENT])
+            tag = layout.tag(entry.version)
+            slots.append((entry.key[:8], tag, number, offset, len(head), entry.size))
+            offset += size
+        try:
+            file.write(parts, start)
+        except OSError:
+            os.ftruncate(file.fd, start)
+            raise
+        self._end = offset
+        with self.locked():
+            self.publish(slots)
+        return count
+
+    def _reserve(self, locks: Handle, sizes: list[int]) -> int:
+        """Make room in the tail segment for the first few records, and say how many."""
+        shelf = self.shelf
+        if self.limit is None:
+            free = shutil.disk_usage(shelf.path).free
+            self.limit = (free // self._sharing + self._count()) // 2
+        capacity = policy.segment_size(self.limit)
+        tail = self._tail
+        if tail and not (tail[0].in_place() and os.fstat(tail[0].fd).st_size == self._end):
+            tail = None
+        if tail and self._end and self._end + sizes[0] > capacity:
+            tail = None
+        end = self._end if tail else 0
+        totals = list(itertools.accumulate(sizes))
+        totals = [total for total in totals if end + total <= capacity] or totals[:1]
+
+        usage = _read_usage(locks) if tail else None
+        if usage is None or usage + totals[-1] > self.limit:
+            usage = self._make_room(totals[-1], totals[0])
+        totals = [total for total in totals if usage + total <= self.limit]
+        _write_usage(locks, usage + (totals[-1] if totals else 0))
+        if not totals:
+            small = sizes[0] <= capacity
+            self._refused = (time.monotonic() + RETRY_SECONDS, 0 if small else capacity)
+            shelf.warn(
+                f"is full at {format_size(self.limit)}; it keeps what it has of the data in use,"
+                " and the rest is read from storage each time"
+            )
+            return 0
+        self._tail, self._end = tail or self._new_segment(locks), end
+        os.ftruncate(self._tail[0].fd, end + totals[-1])  # now a listing counts these bytes too
+        return len(totals)
+
+    def _new_segment(self, locks: Handle) -> tuple[Handle, int]:
+        shelf = self.shelf
+        while True:
+            number = int.from_bytes(os.urandom(4), "little") or 1
+            with contextlib.suppress(FileExistsError):
+                flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+                file = Handle(shelf.segment_path(number), flags, shelf.mode)
+                locks.share(number)
+                shelf.used.add(number)
+                shelf.segment(number)
+                return file, number
+
+    def _count(self) -> int:
+        index = self.shelf.index
+        return sum(segment.size for segment in self.shelf.segments()) + (index.size if index else 0)
+
+    def _make_room(self, wanted: int, least: int) -> int:
+        """Evict for `wanted` more bytes, unless not even `least` would fit. Returns the usage."""
+        shelf, limit = self.shelf, self.limit or 0
+        segments = shelf.segments()
+        usage = sum(segment.size for segment in segments) + (shelf.index.size if shelf.index else 0)
+        victims = policy.victims(segments, usage + wanted - limit, shelf.in_use)
+        if usage - sum(victim.size for victim in victims) + least > limit:
+            victims = policy.victims(victims, usage - limit, shelf.in_use)
+        for victim in victims:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(shelf.segment_path(victim.number))
+            usage -= victim.size
+        return usage
+
+    def publish(self, slots: Sequence[Slot]) -> None:
+        """Put at most `BATCH` slots in the index. The caller holds the lock."""
+        shelf = self.shelf
+        live = functools.cache(shelf.numbers)
+        while slots and (index := shelf.index) and (slots := index.insert(slots, live)):
+            if self.limit is not None:
+                usage = self._make_room(index.size, index.size) + index.size
+                if usage > self.limit or not shelf.locks:
+                    return
+                _write_usage(shelf.locks, usage)
+            live.cache_clear()
+            index.double(live(), shelf.mode)
+            shelf.open_index()
+
+
+def _read_usage(locks: Handle) -> int | None:
+    """The running total saves a listing for each batch. It is stored twice to show damage."""
+    data = os.pread(locks.fd, 16, 0)
+    whole = len(data) == 16 and data[:8] == data[8:]
+    return int.from_bytes(data[:8], "little") or None if whole else None
+
+
+def _write_usage(locks: Handle, usage: int) -> None:
+    os.pwrite(locks.fd, usage.to_bytes(8, "little") * 2, 0)

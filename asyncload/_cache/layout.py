@@ -1,0 +1,97 @@
+"""Version 1 of the on-disk format, as docs/cache.md describes it."""
+
+import os
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
+
+FORMAT = 1
+ALIGNMENT = 64
+HEADER = struct.Struct("<Q16sQI")  # checksum, key, payload size, version size
+SLOT = struct.Struct("<8sIIIIQ")  # half the key, version tag, segment, offset, head, payload size
+LONGEST_HEAD = 4096
+SEGMENT_NAME = re.compile(r"[0-9a-f]{8}\.seg")
+
+Buffer = bytes | bytearray | memoryview
+Slot = tuple[bytes, int, int, int, int, int]
+
+
+class Entry(NamedTuple):
+    key: bytes
+    version: str
+    parts: Sequence[Buffer]  # of single bytes; the payload is these, joined
+    size: int
+
+
+def home(folder: str) -> str:
+    """The only place under `cache_dir` that the cache touches."""
+    return os.path.join(folder, f"asyncload-v{FORMAT}-{os.geteuid()}")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def file_key(identity: str, start: int, length: int | None) -> bytes:
+    name = f"f{start}:{-1 if length is None else length}:{identity}"
+    return xxh3_128_digest(name.encode("utf-8", "surrogatepass"))
+
+
+def named_key(name: str) -> bytes:
+    return xxh3_128_digest(b"n" + encode(name))
+
+
+def decoded_key(label: str, item: bytes) -> bytes:
+    return xxh3_128_digest(b"d" + xxh3_128_digest(encode(label)) + item)
+
+
+def tag(version: str) -> int:
+    return xxh3_64_intdigest(version.encode("utf-8", "surrogatepass")) & 0xFFFFFFFF
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def head_of(entry: Entry) -> bytes:
+    """What precedes the payload. Its checksum binds the payload to the key and the version."""
+    if len(entry.parts) == 1:
+        digest = xxh3_64_intdigest(entry.parts[0])
+    else:
+        hasher = xxh3_64()
+        for part in entry.parts:
+            hasher.update(part)
+        digest = hasher.intdigest()
+    version = encode(entry.version)
+    rest = HEADER.pack(0, entry.key, entry.size, len(version))[8:] + version
+    rest += bytes(-(len(rest) + 8) % ALIGNMENT)
+    return xxh3_64_intdigest(rest, digest).to_bytes(8, "little") + rest
+
+
+def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:
+    """The record's version, or `None` unless it is this key's, and whole if `payload` is given."""
+    checksum, found, _, length = HEADER.unpack_from(head)
+    if found != key:
+        return None
+    if payload is not None and checksum != xxh3_64_intdigest(head[8:], xxh3_64_intdigest(payload)):
+        return None
+    try:
+        return str(head[HEADER.size : HEADER.size + length], "utf-8", "surrogatepass")
+    except UnicodeDecodeError:
+        return None
+
+
+def slots_in(fd: int, segment: int) -> Iterator[Slot]:
+    """Walk a segment's headers, up to the first that is unwritten or makes no sense."""
+    offset, end = 0, os.fstat(fd).st_size
+    while offset < 2**32 and len(data := os.pread(fd, LONGEST_HEAD, offset)) >= ALIGNMENT:
+        _, key, size, length = HEADER.unpack_from(data)
+        head = aligned(HEADER.size + length)
+        version = version_in(data, key, None)
+        if version is None or not any(key) or head > len(data) or offset + head + size > end:
+            return
+        yield key[:8], tag(version), segment, offset, head, size
+        offset += head + aligned(size)

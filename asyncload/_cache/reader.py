@@ -1,0 +1,216 @@
+"""Storage with the cache in front of it, on the I/O loop.
+
+in the index? -- yes --> version known? -- yes --> hit
+     | no                     | no: one conditional request -- unchanged --> hit
+     v                                                       | changed
+claim it, or wait for whoever has --> fetch --> backlog <----+
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from asyncload._cache import policy
+from asyncload._cache.backlog import Backlog
+from asyncload._cache.claims import Claims
+from asyncload._cache.layout import Entry, file_key
+from asyncload._cache.loading import Found, Loader
+from asyncload._cache.store import SMALL, Cache
+from asyncload._storage.base import Counters, Read
+from asyncload._storage.context import Context
+from asyncload._storage.router import Storage
+from asyncload._storage.urls import is_local
+
+# Files from storage that has no versions get one that is good for this run alone.
+_UNVERSIONED = "\0run "
+
+
+class CachedStorage:
+    """One run's view of the cache. Its owner closes the `Storage` and the `Cache`, after it."""
+
+    def __init__(
+        self, storage: Storage, cache: Cache, *, validate: bool, warn: Callable[[str], None]
+    ) -> None:
+        self.identity = storage.identity
+        self._storage = storage
+        self._cache = cache
+        self._validate = validate
+        self._warn = warn
+        self._context = Context(30, Counters())
+        self._loader = Loader(cache, self._context.threads)
+        self._claims = Claims(cache.shelves)
+        self.backlog = Backlog(cache, self._context.threads, self._claims.release)
+        self._run = _UNVERSIONED + os.urandom(8).hex()
+        self._versions: dict[str, str] = {}  # seen in this run, where the listing did not say
+        self._checking: dict[str, asyncio.Event] = {}
+        self._behind = False
+        slow = all(kind != "fast" for kind in cache.kinds.values())
+        self._not_copied = ("fast", "spinning") if slow else ("fast",)
+
+    def read_now(self, read: Read) -> bool:
+        """Serve a small hit from memory, if that needs no waiting. Never raises."""
+        version = self._wanted(read)
+        if (version is None and self._validate) or (read.length or read.size or 0) > SMALL:
+            return False
+        if read.unless is not None or read.pinned not in (None, version):
+            return False
+        try:
+            found = self._loader.load_now(read, self._keys(read), version)
+        except Exception:  # `read` meets the same fault, and can report it
+            return False
+        if found:
+            _deliver(read, found)
+        return found is not None
+
+    async def read(self, read: Read) -> None:
+        """A cancelled read leaves no block and no claim."""
+        if read.unless is not None or not await self.covers(read.url):
+            return await self._storage.read(read)
+        keys = self._keys(read)
+        claim, size = keys[0], read.length or read.size or 0
+        claimed, deadline, pause = False, 0.0, 0.004
+        try:
+            while not await self._serve(read, keys):
+                if claimed or read.racing or not self._cache.accepts(claim, size):
+                    break
+                claimed = self._claims.take(claim)
+                if claimed and self._claims.alone and not deadline:
+                    break
+                if not claimed:
+                    now = asyncio.get_running_loop().time()
+                    deadline = deadline or now + policy.patience(size)
+                    if now >= deadline:
+                        break
+                    read.waiting = True
+                    await asyncio.sleep(pause := min(pause * 1.5, 0.05))
+                    read.waiting = False
+            else:
+                return
+            await self._storage.read(read)
+            if self._keep(read, keys, claim if claimed else None):
+                claimed = False
+        finally:
+            read.waiting = False
+            if claimed:
+                self._claims.release(claim)
+
+    async def version(self, url: str, listed: str | None) -> str | None:
+        """The file's version in this run. `None` when not validating, or if it has none."""
+        if not self._validate:
+            return None
+        while (version := self._versions.get(url) or listed) is None:
+            if url in self._checking:
+                await self._checking[url].wait()
+            else:
+                with self._check(url):
+                    self._versions[url] = (await self._storage.stat(url)).version or self._run
+        return None if version == self._run else version
+
+    async def covers(self, url: str) -> bool:
+        """A file is copied only from somewhere slower than the cache."""
+        if not self._cache.shelves:
+            return False
+        return not is_local(url) or await self._storage.disk_kind(url) not in self._not_copied
+
+    async def close(self, seconds: float) -> None:
+        """Writes still pending after `seconds` are dropped. Safe to repeat."""
+        try:
+            await self.backlog.close(seconds)
+        finally:
+            self._claims.close()
+            self._context.close()
+
+    def _keys(self, read: Read) -> list[bytes]:
+        identity = self.identity(read.url)
+        if read.pieces:
+            return [file_key(identity, start, length) for start, length in read.pieces]
+        return [file_key(identity, read.start, read.length)]
+
+    def _wanted(self, read: Read) -> str | None:
+        """A pinned version may come from a saved index, so it does not show what is current."""
+        return (self._versions.get(read.url) or read.listed) if self._validate else read.pinned
+
+    async def _serve(self, read: Read, keys: list[bytes]) -> bool:
+        """Complete the read if the cache has it, with a request if its version is in doubt."""
+        while True:
+            version = self._wanted(read)
+            if version is not None and read.pinned not in (None, version):
+                return False  # storage will say that it has changed
+            doubt = version is None and self._validate
+            if not doubt or read.racing or read.url not in self._checking:
+                break
+            read.waiting = True
+            await self._checking[read.url].wait()
+            read.waiting = False
+        if self._cache.absent_now(keys[0], version):
+            return False
+        if doubt:
+            with self._check(read.url):
+                return await self._revalidate(read, keys)
+        found = await self._loader.load(read, keys, version)
+        if found:
+            _deliver(read, found)
+        return found is not None
+
+    async def _revalidate(self, read: Read, keys: list[bytes]) -> bool:
+        found = await self._loader.load(read, keys, read.pinned)
+        if found is None:
+            return False
+        block, version = found
+        try:
+            read.unless = None if version.startswith(_UNVERSIONED) else version
+            await self._storage.read(read)
+        except BaseException:
+            block.release()
+            raise
+        finally:
+            read.unless = None
+        if read.block is None:
+            self._versions[read.url] = version
+            _deliver(read, found)
+        else:
+            block.release()
+            self._keep(read, keys, None)
+        return True
+
+    @contextlib.contextmanager
+    def _check(self, url: str) -> Iterator[None]:
+        """Hold back other reads of this file, which will know its version afterwards."""
+        event = asyncio.Event()
+        self._checking.setdefault(url, event)
+        try:
+            yield
+        finally:
+            if self._checking.get(url) is event:
+                del self._checking[url]
+            event.set()
+
+    def _keep(self, read: Read, keys: list[bytes], claim: bytes | None) -> bool:
+        """Queue what was fetched. True if the backlog now owns the claim."""
+        version, block, cache = read.version or self._run, read.block, self._cache
+        if self._validate and (version != read.listed or read.url in self._versions):
+            self._versions[read.url] = version
+        if block is None:
+            return False
+        view = block.view
+        entries = []
+        for key, (start, size) in zip(keys, read.pieces or [(read.start, len(view))], strict=True):
+            if cache.accepts(key, size) and not (
+                read.pieces and isinstance(cache.find_now(key, version), tuple)
+            ):
+                start -= read.start
+                entries.append(Entry(key, version, (view[start : start + size],), size))
+        if not entries:
+            return False
+        taken = self.backlog.offer(entries, block, claim)
+        if not taken and not self._behind:
+            self._behind = True
+            self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")
+        return taken
+
+
+def _deliver(read: Read, found: Found) -> None:
+    read.block, version = found
+    read.version = None if version.startswith(_UNVERSIONED) else version
+    read.cached = True

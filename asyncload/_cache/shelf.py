@@ -1,0 +1,148 @@
+"""One cache folder, open for reading. Nothing here waits for another process."""
+
+import contextlib
+import errno
+import os
+import resource
+from collections.abc import Callable
+
+from asyncload._cache import layout
+from asyncload._cache.handles import Handle
+from asyncload._cache.index import Index, StaleIndex
+from asyncload._cache.layout import Slot
+from asyncload._cache.policy import Segment
+from asyncload._errors import printable
+
+WRITER = 0  # the byte of the lock file that writers take; byte N marks segment N as in use
+DAMAGED = "was damaged or deleted; what was lost will be read from storage again"
+
+
+class Shelf:
+    """Methods raise `OSError` for a fault, and may be called from any thread."""
+
+    def __init__(self, folder: str, warn: Callable[[str], None]) -> None:
+        self.folder = folder
+        self.path = layout.home(folder)
+        self.mode = 0o600
+        self.private = False  # whether no other user can write here
+        self.refusal: OSError | None = None  # why it is read-only
+        self.locks: Handle | None = None
+        self.index: Index | None = None
+        self.opened: dict[int, Handle] = {}
+        self.used: set[int] = set()
+        self._gone: set[int] = set()
+        self._closed = False
+        self._warn = warn
+        self._warned: set[str] = set()
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most_open = min(max(descriptors // 8, 8), 4096)
+
+    def open(self) -> Handle:
+        """Start afresh, making the folder if need be. Returns the lock file."""
+        if self._closed:
+            raise OSError(errno.EBADF, "it is closed")
+        self.locks, self.index, self.opened, self.used = None, None, {}, set()
+        os.makedirs(self.folder, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self.path, 0o700)
+        if os.lstat(self.path).st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, f"another user owns {os.path.basename(self.path)}")
+        status = os.stat(self.path)
+        self.private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        self.mode = 0o660 if status.st_mode & 0o020 else 0o600
+        path = os.path.join(self.path, "lock")
+        try:
+            locks, self.refusal = Handle(path, os.O_RDWR | os.O_CREAT, self.mode), None
+        except OSError as error:
+            if not os.path.exists(path):
+                raise
+            locks, self.refusal = Handle(path, os.O_RDONLY), error
+        self.locks = locks
+        self.open_index()
+        return locks
+
+    def open_index(self) -> Index | None:
+        index = None
+        for _ in range(2):  # it may be replaced, and so cut, just as it is opened
+            if index is None and self.locks:
+                with contextlib.suppress(FileNotFoundError, StaleIndex):
+                    flags = os.O_RDONLY if self.refusal else os.O_RDWR
+                    index = Index(os.path.join(self.path, "index"), flags)
+        self.index = index
+        return index
+
+    def close(self) -> None:
+        self._closed = True
+        self.locks, self.index, self.opened = None, None, {}
+
+    def warn(self, problem: str, error: OSError | None = None) -> None:
+        if problem not in self._warned and not self._closed:
+            self._warned.add(problem)
+            reason = f" ({error.strerror or 'I/O error'})" if error else ""
+            self._warn(printable(f"the cache in {self.folder} {problem}{reason}"))
+
+    def find(self, key: bytes) -> Slot | None:
+        for index in (self.index, None):
+            index = index or self.open_index()
+            if index is None:
+                break
+            with contextlib.suppress(StaleIndex):
+                return index.find(key)
+        return None
+
+    def segment_path(self, number: int) -> str:
+        return os.path.join(self.path, f"{number:08x}.seg")
+
+    def segment(self, number: int) -> Handle | None:
+        """Open a segment, and keep it from eviction until `close`. `None` if it has gone."""
+        handle, locks = self.opened.get(number), self.locks
+        if handle or not locks or not number or number in self._gone:
+            return handle
+        try:
+            handle = Handle(self.segment_path(number), os.O_RDONLY)
+        except FileNotFoundError:
+            self._gone.add(number)  # numbers are random, so it will not come back
+            return None
+        if number not in self.used:
+            locks.share(number)
+            if not handle.in_place():  # evicted before the lock was ours
+                return None
+            self.used.add(number)
+            with contextlib.suppress(OSError):
+                os.utime(handle.fd)
+        if len(self.opened) >= self._most_open:
+            with contextlib.suppress(KeyError):
+                self.opened.popitem()  # the newest: as with entries, LRU would never hit
+        self.opened[number] = handle
+        return handle
+
+    def locate(self, key: bytes, version: str | None) -> tuple[Handle, Slot] | None:
+        """Where the entry should be. The slot's sizes are safe to allocate."""
+        slot = self.find(key)
+        if slot is None or (version is not None and slot[1] != layout.tag(version)):
+            return None
+        _, _, number, offset, head, size = slot
+        handle = self.segment(number)
+        if handle is None:
+            return None
+        sane = layout.ALIGNMENT <= head <= layout.LONGEST_HEAD
+        if not sane or offset + head + size > os.fstat(handle.fd).st_size:
+            self.warn(DAMAGED)
+            return None
+        return handle, slot
+
+    def segments(self) -> list[Segment]:
+        found = []
+        for number in self.numbers():
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(self.segment_path(number))
+                found.append(Segment(status.st_mtime, number, status.st_size))
+        return found
+
+    def numbers(self) -> set[int]:
+        names = os.listdir(self.path)
+        return {int(name[:8], 16) for name in names if layout.SEGMENT_NAME.fullmatch(name)}
+
+    def in_use(self, number: int) -> bool:
+        locks = self.locks
+        return number in self.used or not locks or locks.held_by_others(number)
