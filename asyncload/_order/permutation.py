@@ -86,6 +86,29 @@ def permute_one(position: int, size: int, key: int) -> int:
             return value
 
 
+def permute_within(
+    positions: NDArray[Any], sizes: NDArray[Any], groups: NDArray[Any], key: int
+) -> NDArray[np.int64]:
+    """Many permutations at once: each position moves within the size of its own group."""
+    limits = sizes.astype(np.uint64)
+    # IEEE square roots are correctly rounded, so this is the same everywhere.
+    rows = np.sqrt(sizes - 1).astype(np.uint64) + np.uint64(1)
+    columns = (limits + rows - np.uint64(1)) // rows
+    salts = scramble(groups, key)
+    keys = [(derive(key, n), derive(key, n + 1)) for n in range(0, _ROUNDS, 2)]
+    values = positions.astype(np.uint64)
+    todo = np.arange(values.size)
+    while todo.size:
+        height, width, salt = rows[todo], columns[todo], salts[todo]
+        left, right = np.divmod(values[todo], width)
+        for one, other in keys:
+            left = _shift(left, right + salt, height, one)
+            right = _shift(right, left + salt, width, other)
+        values[todo] = left * width + right
+        todo = todo[values[todo] >= limits[todo]]
+    return values.astype(np.int64)
+
+
 def _hash_one(word: int) -> int:
     word = (word ^ (word >> 30)) * _FIRST & _MASK
     word = (word ^ (word >> 27)) * _SECOND & _MASK
@@ -111,18 +134,19 @@ def _encipher(values: NDArray[np.uint64], size: int, key: int) -> NDArray[np.uin
     left = values // np.uint64(columns)
     right = values - left * np.uint64(columns)
     for one, other in keys:
-        left = _shift(left, right, rows, one)
-        right = _shift(right, left, columns, other)
+        left = _shift(left, right, np.uint64(rows), one)
+        right = _shift(right, left, np.uint64(columns), other)
     return left * np.uint64(columns) + right
 
 
 def _shift(
-    half: NDArray[np.uint64], by: NDArray[np.uint64], modulus: int, key: int
+    half: NDArray[np.uint64], by: NDArray[np.uint64], modulus: Any, key: int
 ) -> NDArray[np.uint64]:
     total = scramble(by, key)
     total >>= np.uint64(32)
-    total *= np.uint64(modulus)
+    total *= modulus
     total >>= np.uint64(32)
     total += half
     # Where the total is below the modulus the subtraction wraps round, and loses.
-    return np.minimum(total, total - np.uint64(modulus))
+    reduced: NDArray[np.uint64] = np.minimum(total, total - modulus)
+    return reduced

@@ -1,0 +1,82 @@
+"""Telling ranks that they disagree, through the process group's key-value store.
+
+A collective would hang if one rank never came, as when only rank 0 peeks at a batch. Here the first
+rank to arrive posts its facts, the others compare, and nobody waits for more than a moment.
+"""
+
+import collections
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from asyncload._errors import AsyncloadError
+from asyncload._order.ranks import Place, process_group
+
+# Long enough for ranks that start together to hear of a quarrel. A later one is still told itself.
+_PATIENCE = 1.0
+
+_built: collections.Counter[str] = collections.Counter()
+
+
+def name_dataset() -> str:
+    """A name that the same dataset gets on every rank: the calls that built it, and a count.
+
+    A dataset that only some ranks build comes from other calls, and so upsets no other's name.
+    """
+    frame: Any = sys._getframe(1)
+    calls: list[str] = []
+    while frame and len(calls) < 2:
+        if not str(frame.f_globals.get("__name__")).startswith("asyncload."):
+            calls.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+            if frame.f_code.co_name == "<module>":
+                break
+        frame = frame.f_back
+    site = ",".join(calls)
+    _built[site] += 1
+    return f"{site}#{_built[site]}"
+
+
+def can_compare(place: Place) -> bool:
+    group = process_group()
+    if not group or place.world == 1:
+        return False
+    return (place.rank, place.world) == (group.get_rank(), group.get_world_size())
+
+
+def compare(name: str, place: Place, facts: dict[str, Any], *, first: bool) -> None:
+    """Raise if any rank is known to differ. Only the `first` call posts and waits."""
+    key = f"asyncload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    try:
+        store = process_group().distributed_c10d._get_default_store()
+        if first:
+            _post(store, key, place, facts)
+        quarrel = store.get(f"{key}/quarrel").decode() if store.add(f"{key}/differ", 0) else None
+    except (AttributeError, RuntimeError):
+        # The store is private to torch, and goes when its host does. The check is a courtesy.
+        return
+    if quarrel:
+        raise AsyncloadError(
+            f"ranks disagree, so they would repeat some samples and miss others: {quarrel}. Give "
+            "every rank the same source, seed and batch options, or pass shard=False if each "
+            "rank has its own data."
+        )
+
+
+def _post(store: Any, key: str, place: Place, facts: dict[str, Any]) -> None:
+    rank, theirs = json.loads(store.compare_set(key, "", json.dumps([place.rank, facts])))
+    differences = [
+        f"the {what} is {theirs.get(what)!r} on rank {rank} but {value!r} on rank {place.rank}"
+        for what, value in facts.items()
+        if theirs.get(what) != value
+    ]
+    if differences:
+        store.set(f"{key}/quarrel", "; ".join(differences))
+        store.add(f"{key}/differ", 1)
+    arrived = store.add(f"{key}/arrived", 1)
+    deadline, pause = time.monotonic() + _PATIENCE, 0.002
+    while arrived < place.world and not differences and time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, 0.1)
+        arrived = store.add(f"{key}/arrived", 0)

@@ -1,0 +1,97 @@
+"""The arguments that decide the order, checked."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import numpy as np
+
+from asyncload._order.lengths import LengthBatches
+
+
+@dataclasses.dataclass(kw_only=True)
+class Options:
+    batch_size: int | None
+    shuffle: bool | str | None
+    drop_last: bool
+    sampler: Any
+    batch_sampler: Any
+    seed: int | None
+    shard: bool | None
+    rank: int | None
+    world_size: int | None
+    even_batches: bool
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            self.batch_size = whole("batch_size", self.batch_size, least=1)
+        if self.seed is not None:
+            self.seed = whole("seed", self.seed, least=None)
+        if isinstance(self.shuffle, str):
+            if self.shuffle != "node":
+                raise ValueError(f"shuffle must be True, False or 'node', got {self.shuffle!r}")
+        else:
+            self.shuffle = self.shuffle is not None and _flag("shuffle", self.shuffle)
+        if self.shard is not None:
+            self.shard = _flag("shard", self.shard)
+        self.drop_last = _flag("drop_last", self.drop_last)
+        self.even_batches = _flag("even_batches", self.even_batches)
+        self._check_ranks()
+        self._check_samplers()
+
+    @property
+    def given(self) -> Any:
+        """The user's own sampler or batch sampler, if there is one."""
+        if isinstance(self.batch_sampler, LengthBatches):
+            return None
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def _check_ranks(self) -> None:
+        if self.rank is None and self.world_size is None:
+            return
+        got = f"got rank={self.rank!r} and world_size={self.world_size!r}"
+        if self.rank is None or self.world_size is None:
+            raise ValueError(f"rank and world_size must be given together, {got}")
+        self.rank = whole("rank", self.rank, least=0)
+        self.world_size = whole("world_size", self.world_size, least=1)
+        if self.rank >= self.world_size:
+            raise ValueError(f"rank must be below world_size, {got}")
+
+    def _check_samplers(self) -> None:
+        for name in ("sampler", "batch_sampler"):
+            value = getattr(self, name)
+            iterable = hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+            if value is not None and (not iterable or isinstance(value, str | bytes | type)):
+                raise TypeError(f"{name} must be an iterable of indices, got {value!r:.80}")
+        if isinstance(self.sampler, LengthBatches):
+            raise ValueError(f"pass {self.sampler!r} as batch_sampler=, not as sampler=")
+        if self.shuffle and self.given is not None:
+            raise ValueError(
+                f"shuffle={self.shuffle!r} cannot be used with a sampler or batch_sampler, "
+                "which decides the order itself"
+            )
+        if self.batch_sampler is not None:
+            for name, allowed in (("batch_size", 1), ("drop_last", False), ("sampler", None)):
+                value = getattr(self, name)
+                if value is not None and (allowed is None or value != allowed):
+                    raise ValueError(
+                        f"{name}={value!r:.80} cannot be used with batch_sampler, which forms "
+                        "the batches itself"
+                    )
+        elif self.batch_size is None and self.drop_last:
+            raise ValueError("drop_last=True needs batches, but batch_size=None yields samples")
+
+
+def whole(name: str, value: Any, *, least: int | None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r:.80}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, got {value!r}")
+    return number
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r:.80}")
+    return bool(value)

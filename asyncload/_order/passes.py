@@ -1,0 +1,197 @@
+"""One iterator's way through one epoch."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+import operator
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from asyncload._errors import AsyncloadError
+from asyncload._order.blocks import BlockPlan
+from asyncload._order.options import Options
+from asyncload._order.plan import Draw, Plan
+from asyncload._order.ranks import Place
+from asyncload._order.state import Mark
+
+
+class Pass(ABC):
+    """With a `plan` the batches are known ahead. Without one they come from `draw`."""
+
+    plan: Plan | None = None
+
+    def __init__(self, start: Mark) -> None:
+        self.start = start
+        self.seed = start.seed
+        self.epoch = start.epoch
+        self.taken = 0
+
+    def advance(self) -> None:
+        """One batch was handed over."""
+        self.taken += 1
+
+    def finish(self) -> None:  # noqa: B027 - only a plan can leave one rank a step short
+        """The caller asked for a batch and there was none."""
+
+    def draw(self) -> Draw | None:
+        """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
+        raise NotImplementedError("a pass with a plan draws nothing")
+
+    @abstractmethod
+    def mark(self) -> Mark:
+        """What has been handed over."""
+
+
+class PlannedPass(Pass):
+    def __init__(self, start: Mark, plan: BlockPlan) -> None:
+        super().__init__(start)
+        self.plan = self._plan = plan
+        self._over = False
+
+    def finish(self) -> None:
+        self._over = self._plan.first + self.taken >= self._plan.stop
+
+    def mark(self) -> Mark:
+        step = self._plan.first + self.taken
+        if self._over or step >= self._plan.steps:
+            return dataclasses.replace(self.start, cursor=0, finished=True)
+        return dataclasses.replace(self.start, cursor=self._plan.cursor(step))
+
+
+class SampledPass(Pass):
+    """Follows a sampler of the user's. The cursor counts what it yields: indices or batches."""
+
+    def __init__(self, start: Mark, options: Options, size: int, place: Place) -> None:
+        super().__init__(start)
+        self._options = options
+        self._size = size
+        self._place = place
+        self._name = "sampler" if options.batch_sampler is None else "batch_sampler"
+        self._stream = iter(() if start.finished else options.given)
+        self._ended = start.finished
+        self._yielded = 0
+        self._read = 0
+        self._handed = 0
+        self._digest = xxhash.xxh3_64()
+        self._pending: collections.deque[list[int]] = collections.deque()
+        self._peeked: Draw | Exception | None = None
+
+    def replay(self) -> None:
+        """Skip what the state says was handed over, and check that it was the same."""
+        cursor = self.start.cursor
+        while self._handed < cursor and (batch := self._next(min(1024, cursor - self._handed))):
+            self._count(batch)
+        # Only the rank that saved the state can know.
+        same = self.start.rank != self._place.rank or self._digest.hexdigest() == self.start.drawn
+        if not same or self._handed != cursor:
+            raise AsyncloadError(
+                f"cannot resume epoch {self.epoch}: replayed, the {self._name} gave indices that "
+                "differ from those before the checkpoint, so samples would be lost or repeated. "
+                "Make its order depend only on a seed and on set_epoch(), or call "
+                f"set_epoch({self.epoch + 1}) to start the next epoch."
+            )
+
+    def skip(self, batches: int) -> None:
+        for done in range(batches):
+            if self.draw() is None:
+                raise ValueError(f"start_batch is {batches}, but the epoch has {done} batches")
+            self._count(self._pending.popleft())
+
+    def draw(self) -> Draw | None:
+        found, self._peeked = self._peeked or self._draw(), None
+        if isinstance(found, Exception):
+            raise found
+        if found is not None:
+            self._pending.append(found[1])
+        return found
+
+    def advance(self) -> None:
+        super().advance()
+        self._count(self._pending.popleft())
+
+    def mark(self) -> Mark:
+        if not self._pending and self._peeked is None:
+            # Whether the epoch is over must not depend on how far the caller has drawn.
+            try:
+                self._peeked = self._draw()
+            except Exception as error:
+                self._peeked = error
+        if not self._pending and self._peeked is None:
+            return dataclasses.replace(self.start, cursor=0, finished=True, drawn="", rank=0)
+        drawn, rank = self._digest.hexdigest(), self._place.rank
+        return dataclasses.replace(self.start, cursor=self._handed, drawn=drawn, rank=rank)
+
+    def _count(self, batch: list[int]) -> None:
+        self._digest.update(np.array(batch, "<i8").data)
+        self._handed += len(batch) if self._options.batch_sampler is None else 1
+
+    def _draw(self) -> Draw | None:
+        wanted = self._options.batch_size or 1
+        batch = self._next(wanted)
+        if not batch or (self._options.drop_last and len(batch) < wanted):
+            return None
+        rank, world, _ = self._place
+        end = self._read * world + rank
+        return list(range(end - len(batch) * world, end, world)), batch
+
+    def _next(self, wanted: int) -> list[int]:
+        """One batch of a batch sampler, or up to `wanted` indices of a sampler."""
+        if self._ended:
+            return []
+        batched = self._options.batch_sampler is not None
+        values = list(itertools.islice(self._stream, 1 if batched else wanted))
+        self._yielded += len(values)
+        if len(values) < (1 if batched else wanted):
+            self._ended = True
+            self._check_length()
+        batch = self._indices(self._members(values[0]) if batched and values else values)
+        self._read += len(batch)
+        return batch
+
+    def _members(self, batch: Any) -> list[Any]:
+        try:
+            members = list(batch.tolist() if hasattr(batch, "tolist") else batch)
+        except TypeError:
+            raise AsyncloadError(
+                f"the batch_sampler gave {batch!r:.80}, not a list of indices. Pass a sampler of "
+                "single indices as sampler=."
+            ) from None
+        if not members:
+            raise AsyncloadError(
+                f"the batch_sampler gave an empty batch at step {self._yielded - 1} of epoch "
+                f"{self.epoch}"
+            )
+        return members
+
+    def _indices(self, values: list[Any]) -> list[int]:
+        try:
+            indices = [operator.index(value) for value in values]
+        except TypeError:
+            raise AsyncloadError(
+                f"the {self._name} gave {values!r:.80}, but indices must be integers. A sampler "
+                "that yields lists goes in batch_sampler=."
+            ) from None
+        if indices and not 0 <= min(indices) <= max(indices) < self._size:
+            wrong = next(index for index in indices if not 0 <= index < self._size)
+            raise AsyncloadError(
+                f"the {self._name} gave index {wrong}, but the source has {self._size} items"
+            )
+        return indices
+
+    def _check_length(self) -> None:
+        try:
+            promised = len(self._options.given)
+        except (TypeError, NotImplementedError):
+            return
+        if promised != self._yielded:
+            logging.getLogger("asyncload").warning(
+                "The %s's len() is %d but it yielded %d, so len(dataset) is wrong too. Frameworks "
+                "that trust it may cut the epoch short or hang.",
+                self._name,
+                promised,
+                self._yielded,
+            )

@@ -1,0 +1,302 @@
+"""A dataset's way through its epochs: which comes next, where it starts, and what to save.
+
+Three things can decide where the next pass starts, and they bind only in `begin`:
+
+    set_epoch(n)        epoch n; from the loaded cursor if that is in epoch n
+    load_state_dict()   the loaded cursor, or the epoch after it if it is finished
+    neither             the epoch after the last pass, unless that was a first peek
+"""
+
+import dataclasses
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from asyncload._errors import AsyncloadError
+from asyncload._order import agreement, ranks, samplers, state
+from asyncload._order.habit import Habit
+from asyncload._order.handles import GivenSampler, OwnSampler
+from asyncload._order.options import Options, whole
+from asyncload._order.orders import Order
+from asyncload._order.passes import Pass, PlannedPass, SampledPass
+from asyncload._order.plan import Plan
+from asyncload._order.ranks import Place
+from asyncload._order.state import Mark
+
+__all__ = ["Pass", "Schedule"]
+
+_log = logging.getLogger("asyncload")
+
+
+class _Request(NamedTuple):
+    epoch: int
+    start_batch: int | None = None
+
+
+class _Intent(NamedTuple):
+    """What the caller has asked of the next pass."""
+
+    request: _Request | None = None
+    loaded: Mark | None = None
+
+
+class Schedule:
+    def __init__(
+        self,
+        size: int | Callable[[], int],
+        fingerprint: Callable[[], str],
+        *,
+        batch_size: int | None = 1,
+        shuffle: bool | str | None = False,
+        drop_last: bool = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        seed: int | None = None,
+        shard: bool | None = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        even_batches: bool = True,
+    ) -> None:
+        self.options = Options(
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            seed=seed,
+            shard=shard,
+            rank=rank,
+            world_size=world_size,
+            even_batches=even_batches,
+        )
+        self.order = Order(size, fingerprint, self.options)
+        self.batched = batch_size is not None or batch_sampler is not None
+        self.shared = self.order.layout
+        # Set where a wrapper splits our samples among ranks, which then need one order.
+        self.split_outside = False
+        self._seed = self.options.seed
+        torch = sys.modules.get("torch")
+        self._torch_seed: int = torch.initial_seed() if torch else 0
+        self._name = "" if shard is False else agreement.name_dataset()
+        self._intent = _Intent()
+        self._pass: Pass | None = None
+        # What the very first pass was begun with, until it is known not to have been a peek.
+        self._first: _Intent | None = None
+        self._habit = Habit()
+        self._loads = 0
+        self._compared: int | None = None
+        self._announced: Place | None = None
+        self._sampler_epoch: int | None = 0
+        self._sampler_leads = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._pass is None:
+            return vars(self)
+        intent = self._pending()
+        intent = intent._replace(loaded=intent.loaded or self._fresh(self._pass.epoch + 1, Place()))
+        return {**vars(self), "_pass": None, "_first": None, "_intent": intent}
+
+    def __len__(self) -> int:
+        return self.order.steps(self.order.place())
+
+    @property
+    def sampler(self) -> Any:
+        given = self.options.sampler
+        return OwnSampler(self) if given is None else GivenSampler(self, given)
+
+    @property
+    def batch_sampler(self) -> Any:
+        given = self.options.batch_sampler
+        return None if given is None else GivenSampler(self, given)
+
+    @property
+    def started(self) -> bool:
+        """Whether any pass but a first peek has begun."""
+        return self._pass is not None and not self._peeked()
+
+    def set_epoch(self, n: int, start_batch: int | None = None) -> None:
+        request = _Request(whole("the epoch", n, least=0))
+        earlier = self._intent.request
+        if start_batch is not None:
+            request = request._replace(start_batch=whole("start_batch", start_batch, least=0))
+        elif earlier and earlier.epoch == request.epoch:
+            # Frameworks name the epoch again after the user has said where in it to start.
+            request = earlier
+        self._intent = self._intent._replace(request=request)
+        self._sampler_epoch = samplers.own_epoch(self.options.given)
+
+    def state_dict(self) -> dict[str, Any]:
+        mark = self._pass.mark() if self._pass and not self._intent.loaded else None
+        if mark is None or (mark.finished and self._intent.request):
+            mark = self._next_mark()
+        return state.write(mark, self.order.size, self.order.fingerprint)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        mark = state.read(saved, self.order.size, self.order.fingerprint, self.order.name)
+        self.order.check_cursor(mark)
+        self._seed = mark.seed
+        self._intent = self._intent._replace(loaded=mark)
+        self._first, self._sampler_leads = None, False
+        self._loads += 1
+
+    def begin(self) -> Pass:
+        place, intent = self.order.place(), self._pending()
+        start, start_batch = self._start(intent, place)
+        self._announce(place, intent)
+        self._compare(place, start.seed)
+        self._sampler_leads = not self._intent.request and self._sampler_request() is not None
+        samplers.tell_epoch(self.options.given, start.epoch)
+        self._sampler_epoch = samplers.own_epoch(self.options.given)
+        begun = self._open(start, start_batch, place)
+        if self._peeked():
+            self._habit = Habit()
+        self._habit.record(start.epoch, named=intent.request is not None)
+        self._first = intent if self._pass is None else None
+        self._seed, self._intent, self._pass = start.seed, _Intent(), begun
+        return begun
+
+    def upcoming(self) -> Plan | None:
+        """The plan that `begin` would give now. `None` with a sampler that has to be run."""
+        return self._plan(self._pending())
+
+    def steps_left(self) -> int | None:
+        """The batches that `begin` would give now, if that can be known without a sampler's run."""
+        if plan := self.upcoming():
+            return max(0, plan.stop - plan.first)
+        start, start_batch = self._start(self._pending(), self.order.place())
+        if start.finished:
+            return 0
+        return None if start.midway else len(self) - (start_batch or 0)
+
+    def guess(self) -> Plan | None:
+        """The plan that the next `begin` most likely gives. It changes nothing and never raises."""
+        try:
+            if not self.order.planned:
+                return None
+            # A first pass that has yet to hand anything over is more likely an epoch than a peek.
+            intent = self._pending() if self._pass is None or self._pass.taken else self._intent
+            moved = samplers.own_epoch(self.options.given) != self._sampler_epoch
+            asked = self._intent.request or intent.loaded or moved
+            if self._pass and not asked and not (self._pass.taken and self._peeked()):
+                intent = _Intent(_Request(self._habit.next_epoch()))
+            return self._plan(intent)
+        except Exception:
+            return None
+
+    def _peeked(self) -> bool:
+        if self._first is None or self._pass is None or self._pass.taken > 1:
+            return False
+        return not self._pass.mark().finished
+
+    def _pending(self) -> _Intent:
+        request, loaded = self._intent
+        request = request or self._sampler_request()
+        if self._first is not None and self._pass is not None and self._peeked():
+            request, loaded = request or self._first.request, self._first.loaded
+            if request is None and loaded is None:
+                loaded = self._pass.start
+        return _Intent(request, loaded)
+
+    def _sampler_request(self) -> _Request | None:
+        """A loop written for DataLoader calls `set_epoch` on its sampler. Once it has, follow."""
+        epoch = samplers.own_epoch(self.options.given)
+        if epoch is None or (epoch == self._sampler_epoch and not self._sampler_leads):
+            return None
+        return _Request(epoch)
+
+    def _start(self, intent: _Intent, place: Place) -> tuple[Mark, int | None]:
+        request, loaded = intent
+        if request is None:
+            if loaded is None:
+                request = _Request(self._pass.epoch + 1 if self._pass else 0)
+            else:
+                request = _Request(loaded.epoch + loaded.finished)
+        same = loaded is not None and loaded.epoch == request.epoch and request.start_batch is None
+        if loaded is not None and same and loaded.midway:
+            return loaded, None
+        finished = loaded is not None and same and loaded.finished
+        start = dataclasses.replace(self._fresh(request.epoch, place), finished=finished)
+        return start, request.start_batch
+
+    def _fresh(self, epoch: int, place: Place) -> Mark:
+        seed = self._seed
+        if seed is None:
+            seed = 0 if place.world > 1 or self.split_outside else self._torch_seed
+        name = self.order.name
+        return Mark(seed=seed, epoch=epoch, order=name, world_size=place.world, nodes=place.nodes)
+
+    def _next_mark(self) -> Mark:
+        intent, place = self._pending(), self.order.place()
+        if intent.loaded and not intent.request:
+            return intent.loaded
+        start, start_batch = self._start(intent, place)
+        if not start_batch:
+            return start
+        if not self.order.planned:
+            raise AsyncloadError(
+                "with a sampler, state_dict() cannot describe set_epoch(n, start_batch) until the "
+                "first batch has been taken"
+            )
+        return PlannedPass(start, self.order.plan(start, place, start_batch)).mark()
+
+    def _plan(self, intent: _Intent) -> Plan | None:
+        if not self.order.planned:
+            return None
+        place = self.order.place()
+        start, start_batch = self._start(intent, place)
+        return self.order.plan(start, place, start_batch)
+
+    def _open(self, start: Mark, start_batch: int | None, place: Place) -> Pass:
+        if self.order.planned:
+            return PlannedPass(start, self.order.plan(start, place, start_batch))
+        if start.midway and start.world_size != place.world:
+            raise AsyncloadError(
+                f"cannot resume epoch {start.epoch}: with a sampler the world size must stay the "
+                f"same, but it was {start.world_size} and is now {place.world}. Call "
+                f"set_epoch({start.epoch + 1}) to start the next epoch."
+            )
+        sampled = SampledPass(start, self.options, self.order.size, place)
+        if start.midway:
+            sampled.replay()
+        sampled.skip(start_batch or 0)
+        return sampled
+
+    def _announce(self, place: Place, intent: _Intent) -> None:
+        request, loaded = intent
+        if request and loaded and request.epoch < loaded.epoch:
+            _log.warning(
+                "set_epoch(%d) overrides the loaded state, which is in epoch %d. To resume, start "
+                "the loop at state['epoch'], and keep the dataset out of accelerator.prepare().",
+                request.epoch,
+                loaded.epoch,
+            )
+        if place == self._announced or self.options.shard is False:
+            return
+        self._announced = place
+        if place.world > 1 and self.options.given is None:
+            _log.info("Sharding %d items: rank %d of %d.", self.order.size, place.rank, place.world)
+        elif self.options.rank is None and (tasks := ranks.unranked_slurm_tasks()) > 1:
+            _log.warning(
+                "SLURM started %d tasks, but there is no process group, RANK or WORLD_SIZE, so "
+                "this process reads all the data. Pass rank= and world_size=, or shard=False.",
+                tasks,
+            )
+
+    def _compare(self, place: Place, seed: int) -> None:
+        options = self.options
+        if options.given is not None or not agreement.can_compare(place):
+            return
+        facts = {
+            "seed": seed,
+            "source's size": self.order.size,
+            "source's fingerprint": self.order.fingerprint,
+            "order": self.order.name,
+            "batch_size": options.batch_size,
+            "drop_last": options.drop_last,
+            "even_batches": options.even_batches,
+            "number of machines": place.nodes,
+        }
+        first, self._compared = self._compared != self._loads, self._loads
+        # A loaded state brings its own seed, so a peek from before it is not held against a rank.
+        agreement.compare(f"{self._name}/{self._loads}", place, facts, first=first)
