@@ -1,0 +1,133 @@
+"""Runs a suite's contestants in turn, sweeps their settings, and holds its figures and targets."""
+
+import contextlib
+import math
+import operator
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from asyncload._lab.slow_s3 import SlowS3
+from benchmarks import data
+from benchmarks.harness.environment import peers_python
+from benchmarks.harness.launcher import Launcher
+
+LINK = {"latency_ms": 30, "stream_mbps": 80, "total_mbps": 0, "tail_rate": 0}
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt, ">": operator.gt}
+
+
+@dataclass
+class Entry:
+    """One row of a table: a function that runs in a fresh process and returns figures."""
+
+    name: str
+    function: Callable[..., dict] | str
+    arguments: dict = field(default_factory=dict)
+    sweep: Sequence[dict] = ({},)  # settings, of which the one with the highest "rate" is kept
+    peer: bool = False  # runs in the peers' environment
+    link: dict = field(default_factory=dict)
+    env: dict = field(default_factory=dict)
+    once: bool = False  # long, and its figure already spans many steps
+    timeout: float = 120
+
+
+class Rows(dict):
+    """Figures by contestant. One that is missing reads as NaN, so its target is not measured."""
+
+    def figure(self, name: str, key: str = "rate") -> float:
+        return self.get(name, {}).get(key, math.nan)
+
+    def ratio(self, name: str, other: str, key: str = "rate") -> float:
+        return self.figure(name, key) / (self.figure(other, key) or math.nan)
+
+
+class Bench(contextlib.ExitStack):
+    def __init__(self, results: dict, quick: bool, only: list[str], repeats: int | None) -> None:
+        super().__init__()
+        self.results, self.quick, self.only, self.repeats = results, quick, only, repeats
+        self.seconds = 0.6 if quick else 3.0
+        self.rows, self.targets, self.notes = Rows(), [], []
+        self._launchers: dict[bool, Launcher] = {}
+        self._s3: SlowS3 | None = None
+        self._mount = ""
+
+    def mount(self) -> str:
+        """The folder in which the buckets appear with 5 ms of latency."""
+        if not self._mount:
+            from benchmarks.mount import slow_mount
+
+            self._mount = str(self.enter_context(slow_mount(data.ROOT, 5)))
+        return self._mount
+
+    def compare(self, *entries: Entry) -> Rows:
+        """Sweep each entry, then repeat its best setting, taking turns. Figures are medians.
+
+        Unless `repeats` was given, peers under half as fast as the fastest are not repeated.
+        """
+        entries = [e for e in entries if not self.only or e.name.startswith(tuple(self.only))]
+        runs, settings = {}, {}
+        for entry in entries:
+            sweep = entry.sweep[:1] if self.quick else entry.sweep
+            tried = [(self._run(entry, setting), setting) for setting in sweep]
+            best, settings[entry.name] = max(tried, key=lambda pair: pair[0].get("rate", 0))
+            runs[entry.name] = [best]
+        rates = {e.name: runs[e.name][0].get("rate", 0) for e in entries if e.peer}
+        loose = [rate for name, rate in rates.items() if not name.startswith("webdataset")]
+        trailing = {name for name, rate in rates.items() if rate < max(loose, default=0) / 2}
+        for _ in range((self.repeats or (1 if self.quick else 3)) - 1):
+            for entry in entries:
+                spared = not self.repeats and (entry.once or entry.name in trailing)
+                if not spared and "error" not in runs[entry.name][-1]:
+                    runs[entry.name].append(self._run(entry, settings[entry.name]))
+        for name, results in runs.items():
+            self.rows[name] = {**_medians(results), "settings": settings[name]}
+        return self.rows
+
+    def target(self, what: str, measured: float, comparison: str, goal: float) -> None:
+        known = math.isfinite(measured)
+        met = _COMPARISONS[comparison](measured, goal)
+        self.targets.append(
+            {
+                "what": what,
+                "measured": measured if known else None,
+                "goal": f"{comparison} {goal:g}",
+                "verdict": ("met" if met else "missed") if known else "not measured",
+            }
+        )
+
+    def _launcher(self, peer: bool) -> Launcher:
+        if peer not in self._launchers:
+            self._launchers[peer] = Launcher(peers_python() if peer else sys.executable)
+            self.callback(self._launchers[peer].close)
+        return self._launchers[peer]
+
+    def _run(self, entry: Entry, setting: dict) -> dict:
+        function = entry.function
+        if not isinstance(function, str):
+            function = f"{function.__module__}:{function.__name__}"
+        self._s3 = self._s3 or self.enter_context(SlowS3(data.ROOT, **LINK))
+        with contextlib.ExitStack() as stack:
+            server = self._s3
+            if entry.link:  # its own server, so that no backlog on the link outlives the run
+                server = stack.enter_context(SlowS3(data.ROOT, **LINK | entry.link))
+            env = {"AWS_ENDPOINT_URL": server.url, **entry.env}
+            arguments = entry.arguments | setting
+            result = self._launcher(entry.peer).call(function, arguments, env, entry.timeout)
+            if entry.link:
+                result["served_bytes"] = server.stats().get("bytes", 0)
+        shown = [f"{key} {n:.5g}" for key, n in result.items() if isinstance(n, int | float)][:3]
+        print(f"  {entry.name} {setting or ''}: {result.get('error') or ', '.join(shown)}")
+        return result
+
+
+def _medians(runs: list[dict]) -> dict:
+    if "error" in runs[-1]:
+        return {"error": runs[-1]["error"]}
+    row = {
+        key: statistics.median(run[key] for run in runs) if type(value) in (int, float) else value
+        for key, value in runs[-1].items()
+    }
+    if "rate" in row:
+        row["rates"] = [run["rate"] for run in runs]
+    return row | {"runs": len(runs)}

@@ -1,0 +1,79 @@
+"""Fresh processes without torch's import each time: a clean parent imports it once and forks."""
+
+import importlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+
+from benchmarks.data import CHECKOUT
+
+
+class Launcher:
+    """Calls `module:function` with JSON arguments in a new process of one interpreter."""
+
+    def __init__(self, python: str) -> None:
+        self._process = subprocess.Popen(
+            [python, "-m", __name__],
+            cwd=CHECKOUT,
+            env={**os.environ, "PYTHONPATH": str(CHECKOUT)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def call(self, function: str, arguments: dict, env: dict, timeout: float) -> dict:
+        """The function's result, or `{"error": ...}`."""
+        print(json.dumps([function, arguments, env, timeout]), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        return json.loads(line) if line else {"error": "its environment could not import torch"}
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def _child(function: str, arguments: dict, env: dict, result) -> None:
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    os.environ.update(env)
+    try:
+        module, name = function.split(":")
+        text = json.dumps(getattr(importlib.import_module(module), name)(**arguments))
+    except BaseException as error:
+        traceback.print_exc()
+        last_line = (str(error).strip().splitlines() or [""])[-1]
+        text = json.dumps({"error": f"{type(error).__name__}: {last_line[:200]}"})
+    result.write(text)
+    result.flush()
+
+
+def _run(function: str, arguments: dict, env: dict, timeout: float) -> str:
+    with tempfile.TemporaryFile("w+") as result:
+        if not (pid := os.fork()):
+            try:
+                _child(function, arguments, env, result)
+            finally:
+                os._exit(0)
+        watch = os.pidfd_open(pid)
+        try:
+            ended = select.select([watch], [], [], timeout)[0]
+        finally:
+            os.killpg(pid, signal.SIGKILL)  # with whatever workers it left behind
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            os.close(watch)
+        result.seek(0)
+        failure = f"exit status {status}" if ended else f"no result in {timeout:.0f} s"
+        return result.read() or json.dumps({"error": failure})
+
+
+if __name__ == "__main__":
+    import psutil  # noqa: F401
+    import torch.utils.data  # noqa: F401
+
+    for request in sys.stdin:
+        print(_run(*json.loads(request)), flush=True)

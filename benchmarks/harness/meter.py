@@ -1,0 +1,72 @@
+"""CPU, memory and descriptors of the calling process and everything that it started."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import psutil
+
+
+def processes() -> list[tuple[str, psutil.Process]]:
+    """Each process with its role: "training", "io" or "workers"."""
+    found = [("training", psutil.Process())]
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            is_io = "asyncload._pipeline.main" in " ".join(child.cmdline())
+            found.append(("io" if is_io else "workers", child))
+    return found
+
+
+def decode_workers() -> list[psutil.Process]:
+    """asyncload's workers, without the process that forks them."""
+    helpers = {process.pid: process for role, process in processes() if role == "workers"}
+    found = []
+    for process in helpers.values():
+        with contextlib.suppress(psutil.Error):
+            if process.ppid() in helpers:
+                found.append(process)
+    return found
+
+
+def _by_role(measure: Callable[[psutil.Process], float]) -> Counter:
+    totals: Counter = Counter()
+    for role, process in processes():
+        with contextlib.suppress(psutil.Error):
+            totals[role] += measure(process)
+    return totals
+
+
+def cpu_seconds() -> Counter:
+    totals = _by_role(lambda process: sum(process.cpu_times()[:4]))
+    totals["training"] = time.process_time()  # finer than the kernel's ticks
+    return totals
+
+
+def pss_mb() -> float:
+    """The launcher is counted, since it holds a share of the pages that torch's import filled."""
+    tree = _by_role(lambda process: process.memory_full_info().pss).total()
+    return (tree + psutil.Process().parent().memory_full_info().pss) / 1e6
+
+
+def descriptors() -> int:
+    return _by_role(psutil.Process.num_fds).total()
+
+
+@contextlib.contextmanager
+def sampled(measure: Callable[[], object], every: float) -> Iterator[list]:
+    """Yield a list to which a thread adds `measure()`, once more at the end."""
+    values, stop = [], threading.Event()
+
+    def sample() -> None:
+        while not stop.wait(every):
+            values.append(measure())
+
+    (thread := threading.Thread(target=sample, daemon=True)).start()
+    try:
+        yield values
+    finally:
+        stop.set()
+        thread.join()
+    values.append(measure())

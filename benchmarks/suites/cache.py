@@ -1,0 +1,161 @@
+"""What the cache costs to fill, and what it gives back."""
+
+import contextlib
+import os
+import time
+
+import numpy as np
+
+from benchmarks import data, work
+from benchmarks.harness import meter
+from benchmarks.harness.bench import Bench, Entry
+from benchmarks.job import Job, Receipt
+from benchmarks.suites.common import SMALL, rate, scratch, workers
+
+POINTS_LINK = 110  # MB/s
+
+
+def run_cached(**arguments) -> dict:
+    from benchmarks.trials import throughput
+
+    with scratch() as folder:
+        return throughput(cache_dir=folder, **arguments)
+
+
+def fill(bench: Bench) -> None:
+    part = SMALL | {"count": 2_000 if bench.quick else 20_000}
+    filling = rate(bench, "asyncload, filling", SMALL)
+    warm = rate(bench, "asyncload, warm", part, options={"skip_epochs": 1})
+    filling.function = warm.function = run_cached
+    local = SMALL | {"root": str(data.ROOT)}
+    rows = bench.compare(
+        rate(bench, "asyncload, no cache", SMALL),
+        filling,
+        warm,
+        rate(bench, "dataloader, local disk", local, "paths", sweep=workers(2, 0, 4)),
+    )
+    bench.target("Filling / no cache", rows.ratio(filling.name, "asyncload, no cache"), ">=", 0.7)
+    bench.target("Warm / local disk", rows.ratio(warm.name, "dataloader, local disk"), ">=", 0.75)
+
+
+def _disk_use(folder: str) -> int:
+    total = 0
+    for parent, folders, names in os.walk(folder):
+        for name in folders + names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total
+
+
+def run_partial(count: int) -> dict:
+    from benchmarks import loaders
+
+    job = Job(**SMALL, count=count)
+    size, receipt, stats = int(0.4 * count * job.files.mean_size()), Receipt(job), []
+    with (
+        scratch() as folder,
+        meter.sampled(lambda: _disk_use(folder), 0.25) as uses,
+        loaders.ours(job, cache_dir=folder, cache_size=size)() as dataset,
+    ):
+        for _ in range(4):
+            for batch in dataset:
+                receipt.add(batch)
+            stats.append(dataset.stats())
+    receipt.check()
+    hits = stats[-1].cache_hits - stats[0].cache_hits
+    misses = stats[-1].cache_misses - stats[0].cache_misses
+    return {"hit_share": hits / (hits + misses), "disk_share": max(uses) / size}
+
+
+def partial(bench: Bench) -> None:
+    data.ensure("small")
+    count = 4_000 if bench.quick else 20_000
+    rows = bench.compare(Entry("asyncload", run_partial, {"count": count}, once=True))
+    bench.target("Hits with room for 40%", rows.figure("asyncload", "hit_share"), ">=", 0.36)
+    bench.target("Peak disk use / limit", rows.figure("asyncload", "disk_share"), "<=", 1.05)
+
+
+def index(bench: Bench) -> None:
+    counts = (1_000, 10_000) if bench.quick else (100_000, 1_000_000)
+    measure = Entry("asyncload", "benchmarks.cache_index:measure", {"counts": counts}, once=True)
+    rows = bench.compare(measure)  # it takes its own medians
+    for what, key in (("Opening", "open_ratio"), ("A look-up", "lookup_ratio")):
+        bench.target(f"{what}, ten times the entries", rows.figure("asyncload", key), "<=", 2)
+    for count, figures in rows.get("asyncload", {}).get("entries", {}).items():
+        rows[f"asyncload, {int(count):,} entries"] = figures
+        rows.pop("asyncload", None)
+
+
+class _Scans:
+    def __init__(self, count: int) -> None:
+        from benchmarks.loaders import Boto3Objects
+
+        self.parts = [Boto3Objects(Job(name, "raw", count=count)) for name in ("images", "points")]
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def __getitem__(self, index: int):
+        return work.draw_points(work.scan(([p.fetch(index)[0] for p in self.parts], index)))
+
+
+def _scan_epochs(loader, count: int, epochs: int) -> dict:
+    from benchmarks.trials import timed
+
+    files, seconds, waits, batches = data.FILES["points"], [], [], []
+    for _ in range(epochs):
+        start = time.perf_counter()
+        for batch, wait in timed(loader):
+            waits.append(wait)
+            batches.append([np.array(part) for part in batch[:3]])
+        seconds.append(time.perf_counter() - start)
+    points, indices, chosen = map(np.concatenate, zip(*batches, strict=True))
+    assert sorted(indices) == sorted([*range(count)] * epochs), "samples lost or repeated"
+    for kind in range(files.distinct):
+        mine = indices % files.distinct == kind
+        cloud = np.load(files.path(kind))["points"]
+        assert np.array_equal(points[mine], cloud[chosen[mine]]), "wrong points"
+    size = files.mean_size() + data.FILES["images"].mean_size()
+    result = {
+        "rate": count / seconds[0],
+        "megabytes_per_second": count * size / seconds[0] / 1e6,
+        "first_batch": waits[0],
+        "longest_wait": max(waits[1:], default=0),
+    }
+    return result | ({"later_rate": count * (epochs - 1) / sum(seconds[1:])} if epochs > 1 else {})
+
+
+def run_points(count: int, cached: bool) -> dict:
+    import asyncload
+
+    images, clouds = (asyncload.files(f"s3://{name}") for name in ("images", "points"))
+    items = [((images[index], clouds[index]), index) for index in range(count)]
+    with scratch() as folder:
+        options = {"cache_dir": folder, "cache_decoded": "v1"} if cached else {}
+        with asyncload.AsyncDataset(
+            items, work.scan, transform=work.draw_points, batch_size=32, shuffle=True, **options
+        ) as dataset:
+            return _scan_epochs(dataset, count, 5 if cached else 1)
+
+
+def run_points_boto(count: int, workers: int) -> dict:
+    from torch.utils.data import DataLoader
+
+    return _scan_epochs(DataLoader(_Scans(count), 32, shuffle=True, num_workers=workers), count, 1)
+
+
+def points(bench: Bench) -> None:
+    data.ensure("images")
+    files = data.ensure("points")
+    count = {"count": 8 if bench.quick else files.count}
+    shared = {"link": {"total_mbps": POINTS_LINK}, "once": True}
+    cold, cached = "asyncload, no cache", "asyncload, cache_decoded"
+    rows = bench.compare(
+        Entry(cold, run_points, count | {"cached": False}, **shared),
+        Entry(cached, run_points, count | {"cached": True}, **shared),
+        Entry("dataloader-boto3", run_points_boto, count, workers(5), peer=True, **shared),
+    )
+    for name, goal in ((cold, 0.9), (cached, 0.85)):
+        share = rows.figure(name, "megabytes_per_second") / POINTS_LINK
+        bench.target(f"{name}: first epoch's share of the link", share, ">=", goal)
+    bench.target("Later / first", rows.figure(cached, "later_rate") / rows.figure(cached), ">=", 20)

@@ -1,0 +1,46 @@
+"""Whether the defaults need tuning, and what would limit a machine with more cores."""
+
+import math
+
+from benchmarks import data, work
+from benchmarks.harness.bench import Bench
+from benchmarks.suites.common import IMAGES, SMALL, rate
+
+_BY_HAND = {
+    2: [(64, 1), (256, 1), (64, 2)],
+    30: [(512, 1), (1024, 1), (512, 2)],
+    150: [(2048, 1), (1024, 1), (2048, 2)],
+}
+
+
+def auto(bench: Bench) -> None:
+    for latency, settings in _BY_HAND.items():
+        sweep = [{"io_concurrency": reads, "num_workers": count} for reads, count in settings]
+        shared = {"link": {"latency_ms": latency}, "options": {"seconds": bench.seconds * 2 / 3}}
+        default, tuned = f"asyncload, {latency} ms", f"by hand, {latency} ms"
+        rows = bench.compare(
+            rate(bench, default, SMALL, **shared), rate(bench, tuned, SMALL, sweep=sweep, **shared)
+        )
+        bench.target(f"Defaults / best, {latency} ms", rows.ratio(default, tuned), ">=", 0.9)
+
+
+def scaling(bench: Bench) -> None:
+    sleepers = "asyncload, 32 sleeping workers"
+    rows = bench.compare(
+        rate(bench, sleepers, SMALL | {"decode": "sleeping"}, options={"num_workers": 32}),
+        rate(bench, "asyncload, small", SMALL, once=True),
+        rate(bench, "asyncload, images", IMAGES, once=True),
+    )
+    busy = rows.figure(sleepers) * work.SLEEP / 32
+    bench.target("Share of their time that 32 workers decode", busy, ">=", 0.9)
+    for bucket in ("small", "images"):
+        io, training = (
+            rows.figure(f"asyncload, {bucket}", f"cpu_{role}_us") for role in ("io", "training")
+        )
+        if math.isfinite(io) and io:
+            rank, link = 1e6 / max(io, training), 12.5e9 / data.FILES[bucket].mean_size()
+            bench.notes.append(
+                f"Estimate, not measured, for `{bucket}` over plain HTTP with cores to spare for "
+                f"decoding: one rank's busiest single process allows {rank:,.0f} samples/s, and "
+                f"8 ranks {8 * rank:,.0f}. A 100 Gb/s link carries {link:,.0f}."
+            )

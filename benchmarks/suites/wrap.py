@@ -1,0 +1,35 @@
+"""One unchanged Dataset, under DataLoader and under `asyncload.wrap`."""
+
+from benchmarks import data
+from benchmarks.harness.bench import Bench
+from benchmarks.suites.common import IMAGES, limit, rate, workers
+
+
+def npy(bench: Bench) -> None:
+    job = {"bucket": "npy", "decode": "npy", "root": bench.mount()}
+    rows = bench.compare(
+        rate(bench, "asyncload-wrap", job, "wrapped", sweep=[{"num_workers": 2}]),
+        rate(bench, "dataloader", job, "paths", sweep=workers(2)),
+    )
+    bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 8)
+
+
+def images(bench: Bench) -> None:
+    job = IMAGES | {"root": bench.mount()}
+    rows = bench.compare(
+        rate(bench, "asyncload-wrap", job, "wrapped"),
+        rate(bench, "asyncload", job),
+        rate(bench, "dataloader", job, "paths", sweep=workers(16, 8, 24)),
+        limit(bench, job),
+    )
+    bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 1.1)
+    bench.target("PSS / DataLoader", rows.ratio("asyncload-wrap", "dataloader", "pss_mb"), "<", 0.5)
+
+
+def local(bench: Bench) -> None:
+    job = IMAGES | {"root": str(data.ROOT)}
+    rows = bench.compare(
+        rate(bench, "asyncload-wrap", job, "wrapped"),
+        rate(bench, "dataloader", job, "paths", sweep=workers(2, 3)),
+    )
+    bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 0.95)

@@ -1,0 +1,105 @@
+"""The user's side of each workload, the same for every loader. This module imports no torch.
+
+A decode function takes `(bytes, index)` and returns `(array, index)`, so that each delivered
+sample can be checked against its file.
+"""
+
+import functools
+import io
+import time
+
+import numpy as np
+
+SLEEP = 0.02
+AUDIO_CPU = 0.02
+
+
+def raw(item):
+    return np.frombuffer(item[0], np.uint8).copy(), item[1]
+
+
+def strided(item):
+    return np.frombuffer(item[0], np.uint8)[::4096].copy(), item[1]
+
+
+def sleeping(item):
+    time.sleep(SLEEP)
+    return raw(item)
+
+
+def load_image(file):
+    from PIL import Image
+
+    return np.array(Image.open(file).convert("RGB").resize((224, 224), Image.BILINEAR))
+
+
+def pillow(item):
+    return load_image(io.BytesIO(item[0])), item[1]
+
+
+@functools.cache
+def _our_decoder():
+    from asyncload import decoders
+
+    return decoders.image(size=224)
+
+
+def turbo(item):
+    return _our_decoder()(item[0]), item[1]
+
+
+def npy(item):
+    return np.load(io.BytesIO(item[0])), item[1]
+
+
+def _frames(files):
+    from PIL import Image
+
+    return np.stack([np.asarray(Image.open(file).convert("RGB")) for file in files])
+
+
+def clip(item):
+    return _frames(map(io.BytesIO, item[0])), item[1]
+
+
+def audio(item):
+    """Read a noisy and a clean recording, then spend the rest of 20 ms of CPU on spectra."""
+    deadline = time.thread_time() + AUDIO_CPU
+    pair = np.stack([np.frombuffer(data, np.int16, offset=44) for data in item[0]])
+    while time.thread_time() < deadline:
+        np.fft.rfft(pair[:, :4096])
+    return pair, item[1]
+
+
+def features(row):
+    return np.load(io.BytesIO(row["path"]))
+
+
+def scan(item):
+    (image, points), index = item
+    return load_image(io.BytesIO(image)), np.load(io.BytesIO(points))["points"], index
+
+
+def draw_points(sample):
+    image, points, index = sample
+    chosen = np.random.randint(len(points), size=2048)
+    return points[chosen], index, chosen, image
+
+
+class PathDataset:
+    """A map-style dataset as people write them: it opens its own files, one after another."""
+
+    def __init__(self, paths, decode):
+        self.paths = paths
+        self.load = {"pillow": load_image, "npy": np.load, "clip": _frames, "raw": _bytes}[decode]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.load(self.paths[index]), index
+
+
+def _bytes(path):
+    with open(path, "rb") as file:
+        return np.frombuffer(file.read(), np.uint8).copy()
