@@ -123,7 +123,7 @@ class Numbers(Arrays):
 class Files(Column):
     """Files. `form` is how the user wrote them: an item that is a string or a path is a file too.
 
-    `ranges` has a start and a length for each. A length or size of -1, or an empty version, is None.
+    `ranges` has each one's start and length. A length or size of -1, or a version of "", is None.
     """
 
     kind = "column.files"
@@ -202,7 +202,7 @@ class Files(Column):
 
 
 class Objects(Column):
-    """Values that arrays cannot hold, kept as they are. `files` has the spans of each one's files."""
+    """Values that arrays cannot hold, kept as they are. `files` has each one's spans."""
 
     kind = "column.objects"
 

@@ -21,7 +21,7 @@ from asyncload._sources.columns import (
 )
 from asyncload._sources.file import File, url_text
 from asyncload._sources.items import marked_in
-from asyncload._sources.nests import Choices, Lists, Records
+from asyncload._sources.nests import Choices, Lists, Records, fold
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
 from asyncload._sources.table import Span, SpanTable, Table, Turn
 
@@ -78,11 +78,6 @@ class _ColumnSpans:
 
     def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
         return self.files.spans(indices)
-
-
-def fold(name: object) -> str:
-    """A column's name, less what people vary without meaning to."""
-    return " ".join(str(name).split()).casefold()
 
 
 def find_column(name: str, names: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from asyncload._errors import ReadError, redact, show
 from asyncload._sources.patterns import expand, literal_start, matcher
+from asyncload._sources.strings import common_start
 from asyncload._storage.base import Backend, Info, StorageError
 
 Options = dict[str, Any] | None
@@ -95,7 +96,7 @@ async def _show_progress(search: "Search", label: str) -> None:
 
 
 async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
-    """Work on several values at once. The first failure cancels the rest, and is raised as it is."""
+    """Work on several values at once. The first failure cancels the rest, and is raised."""
     values = list(values)
     queue = iter(values)
 
@@ -172,7 +173,7 @@ class Search:
         async def list_together(folder: str) -> None:
             names = by_folder[folder]
             if len(names) > _MOST_STATS and not folder.lower().startswith(_WEB):
-                prefix = os.path.commonprefix(list(names))
+                prefix = common_start(names)
                 try:
                     entries = await self.entries(folder, recursive=False, prefix=prefix)
                 except StorageError as error:
@@ -224,7 +225,7 @@ class Search:
     async def _find_in(self, folder: str, globs: list[str]) -> None:
         """Match globs whose first part has a wildcard, or is their last."""
         recursive = any("**" in glob.partition("/")[0] for glob in globs)
-        prefix = os.path.commonprefix([literal_start(glob) for glob in globs])
+        prefix = common_start([literal_start(glob) for glob in globs])
         entries = await self.entries(folder, recursive=recursive, prefix=prefix)
         hidden = not any(_HIDDEN.search("/" + glob) for glob in globs)
         matches = matcher(globs).fullmatch

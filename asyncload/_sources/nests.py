@@ -11,25 +11,58 @@ from asyncload._sources.strings import Hasher, digest, scalars
 from asyncload._sources.table import Span
 
 
+def fold(name: object) -> str:
+    """A column's name, less what people vary without meaning to."""
+    return " ".join(str(name).split()).lower()
+
+
+class Row(dict[Any, Any]):
+    """A row whose keys were folded. It still answers to the names as its file spells them."""
+
+    __slots__ = ()
+
+    def __missing__(self, key: Any) -> Any:
+        if not super().__contains__(fold(key)):
+            raise KeyError(key)
+        return self[fold(key)]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or super().__contains__(fold(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return super().pop(fold(key) if key in self and key not in iter(self) else key, *default)
+
+
 class Records(Column):
     """Tuples of one length, or with `keys`, dicts that all have those keys in that order."""
 
     kind = "column.records"
 
-    def __init__(self, fields: list[Column], keys: list[Any] | None = None) -> None:
+    def __init__(
+        self, fields: list[Column], keys: list[Any] | None = None, folded: bool = False
+    ) -> None:
         self.fields = fields
         self.keys = keys
+        self.folded = folded
+        self._dict = Row if folded else dict
 
     def state(self) -> dict[str, Any]:
-        return {"fields": self.fields, "keys": self.keys}
+        return {"fields": self.fields, "keys": self.keys, "folded": self.folded}
 
     def get(self, index: int) -> Any:
         values = [field.get(index) for field in self.fields]
-        return tuple(values) if self.keys is None else dict(zip(self.keys, values, strict=True))
+        return (
+            tuple(values) if self.keys is None else self._dict(zip(self.keys, values, strict=True))
+        )
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
         values = [field.fill(index, payloads) for field in self.fields]
-        return tuple(values) if self.keys is None else dict(zip(self.keys, values, strict=True))
+        return (
+            tuple(values) if self.keys is None else self._dict(zip(self.keys, values, strict=True))
+        )
 
     def files_only(self) -> Column | None:
         fields = [files for field in self.fields if (files := field.files_only())]
@@ -47,7 +80,7 @@ class Records(Column):
             field.digest(hasher)
 
     def unlisted(self) -> Column:
-        return Records([field.unlisted() for field in self.fields], self.keys)
+        return Records([field.unlisted() for field in self.fields], self.keys, self.folded)
 
 
 class Lists(Column):

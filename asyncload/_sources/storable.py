@@ -6,7 +6,7 @@ KINDS: dict[str, type["Storable"]] = {}
 
 
 class Storable:
-    """An object that `cls(**state())` rebuilds. Its `kind` and state are part of the saved format."""
+    """An object that `cls(**state())` rebuilds. Its `kind` and state are in the saved format."""
 
     kind: ClassVar[str | None] = None
 

@@ -1,7 +1,7 @@
 """Many strings in two arrays, with no Python object for each."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,10 @@ def scalars(array: NDArray[Any]) -> Any:
     """A view that indexes to Python numbers, three times as fast as the array would."""
     code: Any = array.dtype.char
     return np.ascontiguousarray(array).view(np.uint8).data.cast(code)
+
+
+def common_start(texts: Collection[str]) -> str:
+    return os.path.commonprefix([min(texts), max(texts)]) if texts else ""  # noqa: RUF071
 
 
 def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
@@ -59,7 +63,7 @@ class Strings(Rebuilt):
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Strings":
-        prefix = os.path.commonprefix([min(texts), max(texts)]) if texts else ""
+        prefix = common_start(texts)
         skip = len(prefix)
         data = bytearray()
         lengths = np.empty(len(texts), np.int64)
@@ -93,10 +97,10 @@ class Strings(Rebuilt):
 
     def digest_urls(self, hasher: Hasher) -> None:
         """As `digest`, less passwords and presigned queries, which differ from run to run."""
-        plain = self.prefix.startswith(_QUERYLESS) or not self._holds_any("?@#")
+        plain = self.prefix.startswith(_QUERYLESS) or not self.holds_any("?@#")
         (self if plain else Strings.of([redact(url) for url in self])).digest(hasher)
 
-    def _holds_any(self, marks: str) -> bool:
+    def holds_any(self, marks: str) -> bool:
         step = 1 << 20
         blocks = (bytes(self._data[at : at + step]) for at in range(0, len(self.data), step))
         return any(mark in self.prefix for mark in marks) or any(

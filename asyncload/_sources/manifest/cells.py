@@ -1,0 +1,110 @@
+"""Decides whether a column of text holds numbers, truth values or text."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncload._sources.manifest.sheet import Malformed
+
+_SAMPLE = 1000
+_GAPS = ["", "-", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
+
+_SIGN = r"[-+\x{2212}]?"
+_WHOLE = r"(?:0|[1-9]\d*)"  # 007 is a name
+_SPACES = r" '\x{a0}\x{202f}\x{2019}"
+
+
+def _number(point: str, group: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+"
+    digits = rf"(?:(?:{_WHOLE}|{grouped})(?:[{point}]\d*)?|[{point}]\d+)"
+    return rf"^{_SIGN}(?:{digits}(?:[eE][-+]?\d+)?|(?i:inf))$"
+
+
+_WITH_POINT = _number(".", "," + _SPACES)
+_WITH_COMMA = _number(",", "." + _SPACES)
+_ANY_NUMBER = f"{_WITH_POINT}|{_WITH_COMMA}"
+
+
+def typed(cells: Any, name: str, delimiter: str, where: Callable[[int], str]) -> Any:
+    """The column as integers, floats or bools, with nulls for gaps, if every cell is one."""
+    sample = _less_gaps(cells[:_SAMPLE]).drop_null()
+    if len(sample) and pc.mean(_match(sample, f"{_ANY_NUMBER}|^(?i:true|false)$")).as_py() < 0.5:
+        return cells
+    if (plain := _plain_numbers(cells)) is not None:
+        return plain
+    values = _less_gaps(cells)
+    if values.null_count == len(values):
+        return cells
+    if _all(values, "^(?i:true|false)$"):
+        return pc.equal(pc.utf8_lower(values), "true")
+    if values.null_count and (plain := _plain_numbers(values)) is not None:
+        return plain
+    point, comma = _all(values, _WITH_POINT), _all(values, _WITH_COMMA)
+    if not (point or comma):
+        _warn_if_nearly_numbers(values, name, where)
+        return cells
+    if point and comma and (row := _first(_match(values, "[.,]"))) >= 0:
+        if delimiter != ";":
+            raise Malformed(
+                f"{where(row)}, column {name!r}: {cells[row].as_py()!r} may be a fraction or a "
+                "number of thousands. Save numbers with a decimal point and no separators, or "
+                "open the file with pandas and pass the DataFrame"
+            )
+        point = _first(_match(values, ",")) < 0
+    values = pc.replace_substring_regex(values, rf"^\+|[{',' if point else '.'}{_SPACES}]", "")
+    values = pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-")
+    numbers = _plain_numbers(values)
+    return cells if numbers is None else numbers
+
+
+def _plain_numbers(cells: Any) -> Any:
+    """The usual case, without a regular expression. None unless the numbers lose nothing."""
+    for kind in pa.int64(), pa.float64():
+        try:
+            cells[:_SAMPLE].cast(kind)
+            numbers = cells.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+        zero = pc.starts_with(cells, "0")
+        fine = pc.or_(pc.equal(cells, "0"), pc.starts_with(cells, "0."))
+        if _first(_match(cells.filter(pc.and_not(zero, fine)), r"^0[\dxX]")) >= 0:
+            return None
+        if kind == pa.int64():
+            return numbers
+        if pc.any(pc.is_nan(numbers)).as_py() or _first(pc.starts_with(cells, "+")) >= 0:
+            return None
+        # Ids that only look like floats: too many digits, or hexadecimal such as 12e4567.
+        huge = cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53))
+        return None if _first(_match(huge, r"^-?\d+([eE]\d+)?$")) >= 0 else numbers
+    return None
+
+
+def _warn_if_nearly_numbers(values: Any, name: str, where: Callable[[int], str]) -> None:
+    numeric = pc.or_(_match(values, _ANY_NUMBER), _match(values, r"^\d+$"))
+    if pc.mean(numeric).as_py() >= 0.9 and (row := _first(pc.invert(numeric))) >= 0:
+        logging.getLogger("asyncload").warning(
+            "The manifest's column %r is read as text, because %s is not a number.",
+            name,
+            f"its cell on {where(row)}",
+        )
+
+
+def _less_gaps(cells: Any) -> Any:
+    gaps = pc.is_in(cells, pa.array(_GAPS, cells.type))
+    return pc.if_else(gaps, pa.scalar(None, cells.type), cells)
+
+
+def _match(cells: Any, pattern: str) -> Any:
+    return pc.match_substring_regex(cells, pattern)
+
+
+def _all(cells: Any, pattern: str) -> bool:
+    parts = cells[:_SAMPLE], cells
+    return all(pc.all(_match(part, pattern), min_count=0).as_py() for part in parts)
+
+
+def _first(mask: Any) -> int:
+    return int(pc.index(mask, True).as_py()) if len(mask) else -1

@@ -1,0 +1,107 @@
+"""Turns a manifest's paths into files."""
+
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+from asyncload._sources.columns import Column, Files
+from asyncload._sources.compact import column_of
+from asyncload._sources.file import File, url_text
+from asyncload._sources.listing import absolute
+from asyncload._sources.manifest.sheet import Malformed
+from asyncload._sources.nests import Lists
+from asyncload._sources.strings import Strings, offsets_of
+
+Where = Callable[[int], str]
+
+
+class Root:
+    """The folder that relative paths start from."""
+
+    def __init__(self, url: str) -> None:
+        self.is_web = url.lower().startswith(("http://", "https://"))
+        folder, mark, query = url.partition("?") if self.is_web else (absolute(url), "", "")
+        self.folder = folder if folder.endswith("/") else folder + "/"
+        self.query = mark + query
+        self.is_url = "://" in self.folder
+
+    def resolve(self, path: str) -> str:
+        if path.startswith("/") or "://" in path:
+            return path
+        folder, path = self.folder, path.removeprefix("./")
+        # An object store takes `..` as part of the key.
+        while self.is_url and path.startswith("../") and folder.count("/") > 3:
+            folder, path = re.sub(r"[^/]*/\Z", "", folder), path[3:]
+        return folder + (
+            quote(path, errors="surrogateescape") + self.query if self.is_web else path
+        )
+
+
+def files_of(values: Any, root: Root, where: Where) -> Column:
+    """A column of paths, or of lists of paths, as files."""
+    if isinstance(values, list):
+        return _from_list(values, root, where)
+    return _from_arrow(values, root, where)
+
+
+def _from_list(values: list[Any], root: Root, where: Where) -> Column:
+    if all(type(value) is str and value for value in values):
+        return Files(Strings.of(list(map(root.resolve, values))))
+    if all(isinstance(value, list | tuple) or getattr(value, "ndim", 0) for value in values):
+        offsets = offsets_of(list(map(len, values)))
+        paths = [path for value in values for path in value]
+        return Lists(_from_list(paths, root, _within(where, offsets)), offsets)
+    return column_of([_file(value, root, where, row) for row, value in enumerate(values)])
+
+
+def _file(value: Any, root: Root, where: Where, row: int) -> File:
+    if isinstance(value, File):
+        return value
+    if type(value) is int:
+        value = str(value)
+    if not isinstance(value, str | os.PathLike) or not value:
+        missing = value is None or (
+            isinstance(value, str | float) and (value != value or not value)
+        )
+        fault = "has no path" if missing else f"has a {type(value).__name__} for a path"
+        raise Malformed(f"{where(row)} {fault}. Fill it in, or remove the row")
+    return File(root.resolve(url_text("path", value)))
+
+
+def _within(where: Where, offsets: Any) -> Where:
+    return lambda place: where(bisect_right(offsets, place) - 1)
+
+
+def _from_arrow(values: Any, root: Root, where: Where) -> Column:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from asyncload._sources.manifest import arrow
+
+    paths = arrow.whole(values)
+    if arrow.is_list(paths.type) and not paths.null_count:
+        offsets = arrow.list_offsets(paths)
+        return Lists(_from_arrow(paths.flatten(), root, _within(where, offsets)), offsets)
+    if (
+        not arrow.is_text(paths.type)
+        or paths.null_count
+        or not pc.min(pc.binary_length(paths)).as_py()
+    ):
+        return _from_list(paths.to_pylist(), root, where)
+    complete = pc.starts_with(paths, "/")
+    if arrow.strings_from(paths).holds_any(":"):
+        complete = pc.or_(complete, pc.match_substring(paths, "://"))
+    if pc.all(complete).as_py():
+        return Files(arrow.strings_from(paths))
+    if root.is_web or (root.is_url and pc.any(pc.starts_with(paths, "../")).as_py()):
+        return _from_list(paths.to_pylist(), root, where)
+    if pc.any(dotted := pc.starts_with(paths, "./")).as_py():
+        paths = pc.if_else(dotted, pc.utf8_replace_slice(paths, 0, 2, ""), paths)
+    if not pc.any(complete).as_py():
+        return Files(arrow.strings_from(paths, root.folder))
+    nothing, folder = (pa.scalar(text, paths.type) for text in ("", root.folder))
+    joined = pc.binary_join_element_wise(pc.if_else(complete, nothing, folder), paths, nothing)
+    return Files(arrow.strings_from(joined))

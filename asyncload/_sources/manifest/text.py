@@ -1,0 +1,96 @@
+"""From a file's bytes to UTF-8."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+
+from asyncload._sources.manifest.sheet import Malformed
+
+# Lists of numbered names shrink about 10 times under gzip, and a few hundred times under xz.
+MOST_INFLATED = 32 << 30
+MOST_RATIO = 500
+_ALWAYS_ALLOWED = 256 << 20
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_TWO_BYTE_UTF8 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+
+
+def inflated(data: bytes) -> bytes:
+    stream: io.BufferedIOBase
+    if data.startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=io.BytesIO(data))
+    elif data.startswith(b"\xfd7zXZ\0"):
+        stream = lzma.LZMAFile(io.BytesIO(data))  # noqa: SIM115
+    elif re.match(rb"BZh[1-9]1AY&SY", data):
+        stream = bz2.BZ2File(io.BytesIO(data))
+    else:
+        return data
+    limit = min(MOST_INFLATED, max(_ALWAYS_ALLOWED, MOST_RATIO * len(data)))
+    out = io.BytesIO()
+    try:
+        with stream:
+            while block := stream.read(1 << 22):
+                out.write(block)
+                if out.tell() > limit:
+                    raise Malformed(f"it inflates to over {limit:,} bytes. Decompress it first")
+    except (EOFError, OSError, lzma.LZMAError, zlib.error) as error:
+        raise Malformed(f"its compressed data is cut short or damaged ({error})") from None
+    return out.getvalue()
+
+
+def as_utf8(data: bytes) -> bytes:
+    """UTF-8 without a byte order mark, from that, UTF-16, UTF-32 or Windows-1252."""
+    if encoding := _wide_encoding(data):
+        try:
+            data = data.decode(encoding).encode()
+        except UnicodeDecodeError as error:
+            raise Malformed(f"it is cut short or damaged: {error.reason} in {encoding}") from None
+    if (at := data.find(b"\0")) >= 0:
+        raise Malformed(
+            f"line {line_at(data, at)} holds a zero byte, so this is not text. "
+            "Save it as CSV, TSV, JSON Lines or Parquet"
+        )
+    data = data.removesuffix(b"\x1a")  # how some Windows tools end a file
+    if data.isascii():
+        return data
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        return _from_windows(data, error.start)
+    return data.replace(codecs.BOM_UTF8, b"")  # files joined end to end have several
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    head = data[:200]
+    for zeros, others, order in (head[1::2], head[::2], "le"), (head[::2], head[1::2], "be"):
+        if zeros.count(0) > len(zeros) / 2 and 0 not in others:
+            return f"utf-16-{order}"
+    return None
+
+
+def _from_windows(data: bytes, fault: int) -> bytes:
+    if not data.startswith(codecs.BOM_UTF8) and not _TWO_BYTE_UTF8.search(data):
+        try:
+            return data.decode("cp1252").encode()
+        except UnicodeDecodeError as error:
+            fault = error.start
+    raise Malformed(
+        f"line {line_at(data, fault)} is not UTF-8, and the file is not all Windows-1252 either. "
+        "Save it as UTF-8"
+    )
+
+
+def line_at(data: bytes, offset: int) -> int:
+    return 1 + max(data.count(b"\n", 0, offset), data.count(b"\r", 0, offset))

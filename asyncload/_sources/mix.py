@@ -1,0 +1,168 @@
+"""`mix`: sources drawn by weight, as a pure function of the seed, the epoch and the index."""
+
+import logging
+import math
+import numbers
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncload._order.permutation import derive, permute, permute_one
+from asyncload._sources.listing import Options
+from asyncload._sources.source import Source, shared_options, tables_of
+from asyncload._sources.strings import fingerprint_of
+from asyncload._sources.table import Table, Turn
+from asyncload._sources.views import Routed
+
+_FEW = 16  # below this, permuting one at a time beats NumPy's cost a call
+_TAG = 0x6D6978  # keeps these keys apart from the shuffle's
+
+
+def mix(
+    sources: Sequence[Any],
+    weights: Iterable[float] | None = None,
+    num_samples: int | None = None,
+    *,
+    storage_options: Options = None,
+) -> Source:
+    """Draw `num_samples` items an epoch from several sources, afresh each epoch.
+
+    Each source's share of an epoch is its share of `weights` (equal by default), to within one
+    item, and no item is drawn again until its whole source has been. `num_samples` defaults to the
+    total size of the sources whose weight is above zero.
+    """
+    if isinstance(sources, str | os.PathLike) or not isinstance(sources, list | tuple):
+        raise TypeError(f"mix takes a list of sources, not a {type(sources).__name__}")
+    if not sources:
+        raise ValueError("mix needs at least one source, not []")
+    shares = _checked_weights([1] * len(sources) if weights is None else weights, len(sources))
+    parts = [Source(source, storage_options=storage_options) for source in sources]
+    if num_samples is None:
+        num_samples = sum(len(part) for part, share in zip(parts, shares, strict=True) if share)
+    elif isinstance(num_samples, bool) or not isinstance(num_samples, numbers.Integral):
+        raise TypeError(f"num_samples must be an integer, not {num_samples!r}")
+    elif num_samples < 1:
+        raise ValueError(f"num_samples must be at least 1, not {num_samples!r}")
+    counts = apportion(int(num_samples), shares)
+    for number, (part, share) in enumerate(zip(parts, shares, strict=True)):
+        if share and not len(part):
+            raise ValueError(f"source {number} of the mix is empty, and its weight is not 0")
+        if share and not counts[number]:
+            logging.getLogger("asyncload").warning(
+                "Source %d of the mix is never drawn: its share of %d samples is under one. "
+                "Raise its weight or num_samples.",
+                number,
+                num_samples,
+            )
+    return Source._of(Mix(tables_of(parts), counts), shared_options(parts))
+
+
+def _checked_weights(weights: Any, count: int) -> list[Fraction]:
+    try:
+        values = [weight + 0.0 for weight in weights]
+        usable = all(math.isfinite(value) and value >= 0 for value in values) and any(values)
+    except TypeError:
+        raise TypeError(f"weights must be a list of numbers, not {weights!r}") from None
+    if len(values) != count:
+        raise ValueError(f"weights must have one number for each of {count} sources: {weights!r}")
+    if not usable:
+        raise ValueError(f"weights must be finite, at least 0 and not all 0: {weights!r}")
+    return [Fraction(float(value)) for value in values]
+
+
+def apportion(total: int, shares: list[Fraction]) -> list[int]:
+    """Whole numbers in these proportions that add up to `total`, by largest remainder."""
+    unit = total / sum(shares, Fraction())
+    counts = [math.floor(share * unit) for share in shares]
+    neediest = sorted(range(len(shares)), key=lambda n: counts[n] - shares[n] * unit)
+    for number in neediest[: total - sum(counts)]:
+        counts[number] += 1
+    return counts
+
+
+class Mix(Routed):
+    kind = "mix"
+
+    def __init__(self, parts: list[Table], counts: list[int]) -> None:
+        super().__init__(parts, _Draws([len(part) for part in parts], counts))
+        self.counts = counts
+
+    def state(self) -> dict[str, Any]:
+        return {"parts": self.parts, "counts": self.counts}
+
+    def column(self, name: str) -> NDArray[Any]:
+        raise TypeError("a mix has no columns, because its items change each epoch")
+
+
+class _Draws:
+    """An epoch takes some whole laps of each source, each in a new order, and then part of one.
+
+    The part laps of successive epochs go round one fixed order. So both within an epoch and over
+    a run, the times that two items of a source have been drawn differ by one at most.
+    """
+
+    def __init__(self, sizes: list[int], counts: list[int]) -> None:
+        self.sizes = sizes
+        self.counts = counts
+        self.starts = [0, *accumulate(counts)]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def fingerprint(self) -> str:
+        return fingerprint_of("mix", self.counts)
+
+    def locate(self, index: int, turn: Turn) -> tuple[int, int]:
+        part, draw = self._deal(index)
+        lap, step = divmod(draw, self.sizes[part])
+        return part, self._places(part, lap, [step], turn)[0]
+
+    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]:
+        laps: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
+        for slot, index in enumerate(indices):
+            part, draw = self._deal(int(index))
+            lap, step = divmod(draw, self.sizes[part])
+            laps[part, lap][slot] = step
+        located = [(0, 0)] * len(indices)
+        for (part, lap), steps in laps.items():
+            places = self._places(part, lap, list(steps.values()), turn)
+            for slot, place in zip(steps, places, strict=True):
+                located[slot] = part, place
+        return located
+
+    def _deal(self, index: int) -> tuple[int, int]:
+        """Whose turn this index is, and which of its draws. Halves take turns evenly, and so on."""
+        starts = self.starts
+        low, high = 0, len(self.counts)
+        while high - low > 1:
+            middle = (low + high) // 2
+            first, total = starts[middle] - starts[low], starts[high] - starts[low]
+            before, credit = divmod(index * first + total // 2, total)
+            if credit + first >= total:
+                high, index = middle, before
+            else:
+                low, index = middle, index - before
+        return low, index
+
+    def _places(self, part: int, lap: int, steps: list[int], turn: Turn) -> list[int]:
+        seed, epoch = turn
+        size = self.sizes[part]
+        whole, rest = divmod(self.counts[part], size)
+        key = derive(_TAG, seed, part, epoch, lap)
+        if lap < whole:
+            return _permuted(steps, size, key)
+        onward = [(epoch * rest + step) % size for step in _permuted(steps, rest, key)]
+        return _permuted(onward, size, derive(_TAG, seed, part))
+
+
+def _permuted(positions: list[int], size: int, key: int) -> list[int]:
+    if len(positions) < _FEW:
+        return [permute_one(position, size, key) for position in positions]
+    places: list[int] = permute(np.array(positions), size, key).tolist()
+    return places
