@@ -12,24 +12,29 @@ from asyncload._storage.watchdog import Watchdog
 T = TypeVar("T")
 
 
+class BadSettings(Exception):
+    """The options, variables or configuration files cannot work. The text holds no secret."""
+
+
 class Context:
     def __init__(self, timeout: float, counters: Counters) -> None:
         self.loop = asyncio.get_running_loop()
         self.timeout = timeout
         self.counters = counters
         self.watchdog = Watchdog(timeout)
+        self.now = self.watchdog.now
         self.threads = Threads(self.watchdog, timeout)
         self.most_connections = 4096
 
     async def back_off(self, url: str, retry: Retry, failure: Transient) -> None:
         """Wait for the next attempt's turn, or raise if time has run out."""
         self.counters.throttled += failure.throttled
-        pause = retry.pause(url, failure, self.loop.time())
+        pause = retry.pause(url, failure, self.now())
         self.counters.retries += 1
         await asyncio.sleep(pause)
 
     async def retrying(self, url: str, attempt: Callable[[Retry], Awaitable[T]]) -> T:
-        retry = Retry(self.timeout, self.loop.time())
+        retry = Retry(self.timeout, self.now())
         while True:
             try:
                 return await attempt(retry)

@@ -164,7 +164,7 @@ class LocalBackend:
         while True:
             context.counters.requests += 1
             try:
-                left = retry and retry.deadline - context.loop.time()
+                left = retry and retry.deadline - context.now()
                 return await context.threads.run(make(*arguments), left)
             except Stalled:
                 reason = (
@@ -175,7 +175,7 @@ class LocalBackend:
             except ValueError as error:  # a NUL in the name
                 raise StorageError("missing", url, f"it is not a valid path ({error})") from None
             except OSError as error:
-                retry = retry or Retry(context.timeout, context.loop.time())
+                retry = retry or Retry(context.timeout, context.now())
                 again = error.errno in _MOUNT_TROUBLE and retry.failures < _MOUNT_ATTEMPTS
                 if not again and error.errno not in _PASSING:
                     raise _translate(url, error) from error

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from asyncload._storage import mounts
-from asyncload._storage.base import Backend, Counters, Info, Read
-from asyncload._storage.context import Context
+from asyncload._storage.base import Backend, Counters, Info, Read, StorageError
+from asyncload._storage.context import BadSettings, Context
 from asyncload._storage.local import LocalBackend
 from asyncload._storage.threads import Stalled
 from asyncload._storage.urls import is_local, path_of, scheme_of
@@ -78,14 +78,17 @@ class Storage:
         if backend is None:
             if is_local(url):
                 return self._local
-            backend = self._backends[head] = self._choose(scheme_of(url))
+            try:
+                backend = self._backends[head] = self._choose(scheme_of(url))
+            except BadSettings as error:
+                raise StorageError("denied", url, str(error)) from None
         return backend
 
     def _choose(self, scheme: str) -> Backend:
         if scheme in ("s3", "s3a"):
-            from asyncload._storage.s3.choice import S3Choice
+            from asyncload._storage.s3.backend import s3_backend
 
-            return S3Choice(self._context, self._shared_pool(), self._options)
+            return s3_backend(self._context, self._shared_pool(), self._options)
         if scheme in ("http", "https"):
             from asyncload._storage.http.web import web_backend
 

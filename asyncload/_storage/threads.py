@@ -93,7 +93,7 @@ class Threads:
             self._grow()
         call.future = self._loop.create_future()
         call.timeout = self._timeout if timeout is None else timeout
-        call.deadline = self._loop.time() + call.timeout
+        call.deadline = self._watchdog.now() + call.timeout
         self._unfinished += 1
         self._watchdog.add(call)
         self._calls.put(call)

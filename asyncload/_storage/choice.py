@@ -1,0 +1,43 @@
+"""A fast backend, and a general one for the buckets or hosts that it cannot serve."""
+
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from asyncload._storage.base import Backend, Info, Read
+
+
+class Choice:
+    def __init__(
+        self, fast: Backend, fallback: Callable[[], Backend], suits: Callable[[str], bool]
+    ) -> None:
+        self._fast, self._make_fallback, self._suits = fast, fallback, suits
+        self._fallback: Backend | None = None
+        self._chosen: dict[str, Backend] = {}
+
+    def read(self, read: Read) -> Coroutine[Any, Any, None]:
+        return self._for(read.url).read(read)
+
+    async def stat(self, url: str) -> Info:
+        return await self._for(url).stat(url)
+
+    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+        return self._for(url).list(url, recursive=recursive, prefix=prefix)
+
+    def identity(self, url: str) -> str:
+        return self._fast.identity(url)
+
+    async def close(self) -> None:
+        await self._fast.close()
+        if self._fallback is not None:
+            await self._fallback.close()
+
+    def _for(self, url: str) -> Backend:
+        host = url.split("/", 3)[2]
+        backend = self._chosen.get(host)
+        if backend is None:
+            if self._suits(url):
+                backend = self._fast
+            else:
+                backend = self._fallback = self._fallback or self._make_fallback()
+            self._chosen[host] = backend
+        return backend

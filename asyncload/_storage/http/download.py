@@ -1,0 +1,153 @@
+"""Checking a reply against the read that it answers, and choosing where its bytes go."""
+
+import os
+import re
+
+from asyncload._storage.base import Block, Read, StorageError
+from asyncload._storage.context import changed, wanted_length
+from asyncload._storage.http.connection import Exchange
+from asyncload._storage.retry import Retry, Transient
+
+# One stream gives about 80 MB/s, so parts pay for their extra round trip only on long reads.
+PARTS_ABOVE = 32 << 20
+PART_BYTES = 8 << 20
+FIRST_PART_BYTES = 1 << 20
+
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)\s*")
+_STRONG = re.compile(r"(?!W/)[!#-~]+")
+
+
+class Replaced(Exception):
+    """A later part came from another version than the first."""
+
+
+def version_of(reply: Exchange, size: int | None) -> str | None:
+    if etag := reply.header(b"etag"):
+        return etag.strip('"') if etag[0] == '"' else etag
+    modified = reply.header(b"last-modified")
+    return f"{modified} {size}" if modified and size is not None else None
+
+
+def condition(name: str, version: str | None) -> str:
+    """A header line, if the version is a strong ETag. Any other is compared in the reply."""
+    return f'{name}: "{version}"\r\n' if version and _STRONG.fullmatch(version) else ""
+
+
+def extent(reply: Exchange, length: int | None) -> tuple[int, int | None, int | None]:
+    """Where in the file the body starts and stops, and the file's size, as far as they are told."""
+    if reply.status == 200:
+        return 0, length, length
+    match = _CONTENT_RANGE.fullmatch(reply.headers.get(b"content-range", b""))
+    if not match:
+        raise Transient("the reply has no valid Content-Range")
+    start, stop = int(match[1]), int(match[2]) + 1
+    size = None if match[3] == b"*" else int(match[3])
+    if stop <= start or length not in (None, stop - start) or (size is not None and stop > size):
+        raise Transient("the reply's Content-Range does not agree with its length")
+    return start, stop, size
+
+
+class Download(Exchange):
+    """The first request of a read, and for all but the longest the only one."""
+
+    __slots__ = ("block", "expected", "got", "read", "unchanged", "version")
+
+    def __init__(self, retry: Retry, read: Read) -> None:
+        super().__init__(retry)
+        self.read = read
+        self.block: Block | None = None
+        self.version: str | None = None
+        self.unchanged = False
+        self.expected = self.got = 0
+
+    def request_headers(self, in_parts: bool) -> str:
+        read, lines = self.read, ""
+        length = read.length
+        hint = (read.size or 0) - read.start if length is None else length
+        if in_parts and hint > PARTS_ABOVE:
+            length = FIRST_PART_BYTES
+        if length is not None:
+            lines = f"Range: bytes={read.start}-{read.start + length - 1}\r\n"
+        elif read.start:
+            lines = f"Range: bytes={read.start}-\r\n"
+        if read.pinned is not None:
+            lines += condition("If-Match", read.pinned)
+        if read.unless is not None and read.pinned in (None, read.unless):
+            lines += condition("If-None-Match", read.unless)
+        return lines
+
+    def begin(self, length: int | None) -> None:
+        if self.status != 200 and self.status != 206:
+            return
+        read = self.read
+        start, stop, size = extent(self, length)
+        version = self.version = version_of(self, size)
+        if read.pinned is not None and version != read.pinned:
+            raise changed(read.url)
+        if version is not None and version == read.unless:
+            self.unchanged, self.keep = True, 0
+            return
+        if start > read.start:
+            raise Transient("the reply holds another range than was asked for")
+        self.skip = read.start - start  # more than none if the server ignores Range
+        if stop is None:
+            self.keep = _MEMORY // 4 if read.length is None else read.length
+            return
+        if size is None:
+            size = stop if read.length is None else read.start + read.length
+        wanted = wanted_length(read, size)
+        if wanted > _MEMORY:
+            raise too_large(read, wanted)
+        self.expected = min(wanted, stop - read.start)
+        if wanted > PARTS_ABOVE and self._can_split():
+            self.expected = min(self.expected, FIRST_PART_BYTES)
+        self.block = read.allocate(wanted)
+        self.view = self.block.view[: self.expected]
+
+    def advanced(self, count: int) -> None:
+        if self.status < 300:
+            self.read.received = self.got = self.got + count
+
+    def _can_split(self) -> bool:
+        asked_for_range = self.read.start or self.read.length or self.read.size
+        offered = not asked_for_range and self.header(b"accept-ranges") == "bytes"
+        return (self.status == 206 or offered) and bool(condition("If-Match", self.version))
+
+
+class Part(Exchange):
+    """A later piece of a long read. `start` is its place in the file."""
+
+    __slots__ = ("destination", "got", "read", "start", "version")
+
+    def __init__(
+        self, retry: Retry, read: Read, version: str | None, start: int, destination: memoryview
+    ) -> None:
+        super().__init__(retry)
+        self.read, self.version, self.start, self.destination = read, version, start, destination
+        self.got = 0
+
+    def request_headers(self) -> str:
+        last = self.start + len(self.destination) - 1
+        return f"Range: bytes={self.start}-{last}\r\n" + condition("If-Match", self.version)
+
+    def begin(self, length: int | None) -> None:
+        if self.status in (404, 412, 416):
+            raise Replaced
+        if self.status in (200, 206):
+            start, _, size = extent(self, length)
+            if version_of(self, size) != self.version:
+                raise Replaced
+            if start > self.start:
+                raise Transient("the reply holds another range than was asked for")
+            self.skip, self.view = self.start - start, self.destination
+
+    def advanced(self, count: int) -> None:
+        if self.status < 300:
+            self.got += count
+            self.read.received += count
+
+
+def too_large(read: Read, size: int) -> StorageError:
+    reason = f"its {size} bytes or more do not fit in memory; read ranges with File(url, start, n)"
+    return StorageError("other", read.url, reason)

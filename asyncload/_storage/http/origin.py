@@ -1,0 +1,156 @@
+"""A server, and how to reach it: addresses, TLS and proxies."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Generic, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from asyncload._storage.context import Context
+from asyncload._storage.http.connection import Connection
+
+T = TypeVar("T")
+Verify = bool | str  # or the path of the certificates to trust
+
+_ADDRESS_SECONDS = 10
+
+
+class Place(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> "Place":
+        """Raises `ValueError` unless this is a usable http or https URL."""
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna").decode()
+        if parts.scheme not in ("http", "https") or not host.isprintable() or " " in host:
+            raise ValueError("not an http or https URL")
+        if not host:
+            raise ValueError("no host")
+        return cls(parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80))
+
+    @property
+    def authority(self) -> str:
+        """The value of the Host header."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        usual = 443 if self.scheme == "https" else 80
+        return host if self.port == usual else f"{host}:{self.port}"
+
+    @property
+    def is_address(self) -> bool:
+        try:
+            ipaddress.ip_address(self.host)
+        except ValueError:
+            return False
+        return True
+
+    def is_proxied(self) -> bool:
+        name = f"{self.scheme}_proxy"
+        if not os.environ.get(name) and not os.environ.get(name.upper()):
+            return False
+        import urllib.request
+
+        return not urllib.request.proxy_bypass(self.authority)
+
+
+class Shared(Generic[T]):
+    """Work that many callers wait for together, and that goes on if some are cancelled."""
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._work = work
+        self._running: asyncio.Future[T] | None = None
+
+    def start(self) -> "asyncio.Future[T]":
+        if self._running is None or self._running.done():
+            self._running = asyncio.ensure_future(self._work())
+            self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._running
+
+    async def join(self) -> T:
+        return await asyncio.shield(self.start())
+
+    async def close(self) -> None:
+        if self._running is not None:
+            self._running.cancel()
+            await asyncio.wait([self._running])
+
+
+def tls_context(verify: Verify) -> ssl.SSLContext:
+    """Slow: call it off the loop."""
+    if isinstance(verify, str):
+        if os.path.isdir(verify):
+            return ssl.create_default_context(capath=verify)
+        return ssl.create_default_context(cafile=verify)
+    if not verify:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+    context = ssl.create_default_context()
+    if not context.cert_store_stats()["x509_ca"] and "SSL_CERT_FILE" not in os.environ:
+        from botocore.httpsession import get_cert_path  # a slim image may have no certificates
+
+        context.load_verify_locations(get_cert_path(True))
+    return context
+
+
+class Origin:
+    def __init__(self, context: Context, place: Place, verify: Verify) -> None:
+        self.place, self.verify = place, verify
+        self.idle: dict[Connection, None] = {}  # the most recently used is last
+        self.reached = False
+        self.tls: ssl.SSLContext | None = None
+        self._context = context
+        self._addresses: list[str] = []
+        self._good_until = 0.0
+        self._turn = 0
+        self._lookup = Shared(self._resolve)
+
+    async def connect(self, connection: Connection) -> None:
+        """Takes the host's addresses in turn, passing over those that fail."""
+        if self._context.now() >= self._good_until:
+            await self._lookup.join()
+        while True:
+            family = [a for a in self._addresses if (":" in a) == (":" in self._addresses[0])]
+            self._turn += 1
+            address = family[self._turn % len(family)]
+            try:
+                await self._context.loop.create_connection(
+                    lambda: connection,
+                    address,
+                    self.place.port,
+                    ssl=self.tls,
+                    server_hostname=self.place.host if self.tls else None,
+                )
+            except (OSError, asyncio.CancelledError) as error:
+                if self._addresses == [address] or isinstance(error, ssl.SSLError):
+                    raise
+                if address in self._addresses:
+                    self._addresses.remove(address)
+                if isinstance(error, asyncio.CancelledError) or not connection.usable:
+                    raise
+            else:
+                self.reached = True
+                return
+
+    async def close(self) -> None:
+        await self._lookup.close()
+
+    async def _resolve(self) -> None:
+        _, host, port = self.place
+        if self.place.is_address:
+            self._addresses, self._good_until = [host], float("inf")
+            return
+        try:
+            found = await self._context.threads.call(
+                lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            )
+            self._addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+        except OSError:
+            if not self._addresses:  # otherwise the old ones are better than none
+                raise
+        self._good_until = self._context.now() + _ADDRESS_SECONDS

@@ -1,0 +1,215 @@
+"""Connections for every origin, within one limit on sockets."""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+from collections import deque
+from functools import partial
+
+from asyncload._errors import printable
+from asyncload._storage.base import StorageError
+from asyncload._storage.context import Context
+from asyncload._storage.http.connection import Connection, Exchange
+from asyncload._storage.http.origin import Origin, Place, Shared, Verify, tls_context
+from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.threads import Stalled
+
+# A reply that fits is taken in one system call and copied; the rest of a longer one is not copied.
+_SCRATCH_BYTES = 128 * 1024
+_IDLE_SECONDS = 30  # after that a firewall may have forgotten the connection, silently
+_FIRST_CONTACT_SECONDS = 20  # a server that has never answered is most likely a typing mistake
+_SPARE_DESCRIPTORS = 8
+
+
+class _Waiter:
+    """A request queued for a socket. It is making progress for as long as other requests are."""
+
+    def __init__(self, pool: "Pool", retry: Retry) -> None:
+        self.pool, self.retry, self.seen = pool, retry, pool.progress()
+        self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def check(self, now: float) -> None:
+        if self.seen != (progress := self.pool.progress()):
+            self.seen, self.retry.deadline = progress, now + self.retry.timeout
+        elif now >= self.retry.deadline and not self.future.done():
+            self.future.set_exception(Transient("no connection became free"))
+
+
+class Pool:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
+        self._origins: dict[tuple[Place, Verify], Origin] = {}
+        self._open: dict[Connection, Origin] = {}  # connecting, busy, idle or closing
+        self._waiters: deque[_Waiter] = deque()
+        self._tls: dict[Verify, ssl.SSLContext] = {}
+        self._tls_loaders: dict[Verify, Shared[ssl.SSLContext]] = {}
+        self._short_until = 0.0  # descriptors ran out, so `_short_limit` applies for a while
+        self._short_limit = 0
+        self._progress = 0
+
+    def origin(self, place: Place, verify: Verify) -> Origin:
+        if (place, verify) not in self._origins:
+            self._origins[place, verify] = Origin(self._context, place, verify)
+        return self._origins[place, verify]
+
+    def progress(self) -> int:
+        return self._progress
+
+    async def send(self, url: str, origin: Origin, request: bytes, exchange: Exchange) -> None:
+        """One attempt. After an error or a cancellation its connection is closed."""
+        context, retry = self._context, exchange.retry
+        now = context.now()
+        connection = self._reuse(origin, now)
+        if connection is None:
+            connection = await self._acquire(url, origin, retry)
+            now = context.now()
+        exchange.reset()
+        exchange.future = context.loop.create_future()
+        exchange.stalls_at = min(now + retry.patience(), retry.deadline)
+        context.counters.requests += 1
+        context.watchdog.add(exchange)
+        try:
+            connection.start(exchange, request)
+            await exchange.future
+        except BaseException:
+            connection.abort()
+            raise
+        finally:
+            context.watchdog.discard(exchange)
+            exchange.view = None
+        self._progress += exchange.status < 429
+        if connection.usable and len(self._open) > context.most_connections:
+            connection.abort()
+        elif connection.usable:
+            connection.idle_since = context.now()
+            origin.idle[connection] = None
+            if self._waiters:
+                self._wake()
+
+    async def close(self) -> None:
+        for connection in list(self._open):
+            connection.fail(asyncio.CancelledError())
+        for resource in [*self._origins.values()]:
+            await resource.close()
+        for loader in [*self._tls_loaders.values()]:
+            await loader.close()
+        for _ in range(100):  # a transport closes its socket on a later turn of the loop
+            await asyncio.sleep(0)
+            if not self._open:
+                break
+
+    def _reuse(self, origin: Origin, now: float) -> Connection | None:
+        while origin.idle:
+            connection, _ = origin.idle.popitem()
+            if connection.usable and now - connection.idle_since < _IDLE_SECONDS:
+                return connection
+            connection.abort()
+        return None
+
+    async def _acquire(self, url: str, origin: Origin, retry: Retry) -> Connection:
+        context = self._context
+        woken = False
+        while len(self._open) >= self._limit():
+            self._close_one_idle()
+            await self._wait(retry, first=woken)
+            woken = True
+            if connection := self._reuse(origin, context.now()):
+                return connection
+        connection = Connection(self._scratch, self._forget)
+        self._open[connection] = origin
+        try:
+            async with asyncio.timeout(min(retry.patience(), retry.deadline - context.now())):
+                if origin.place.scheme == "https" and origin.tls is None:
+                    origin.tls = await self._load_tls(url, origin.verify)
+                await origin.connect(connection)
+            if not connection.usable:
+                raise ConnectionResetError(errno.ECONNRESET, "reset")
+        except BaseException as error:
+            connection.abort()
+            self._forget(connection)
+            if isinstance(error, OSError | Stalled):
+                raise self._explain(url, origin, retry, error) from None
+            raise
+        return connection
+
+    def _limit(self) -> int:
+        if self._context.now() < self._short_until:
+            return min(self._short_limit, self._context.most_connections)
+        return self._context.most_connections
+
+    async def _wait(self, retry: Retry, first: bool) -> None:
+        waiter = _Waiter(self, retry)
+        (self._waiters.appendleft if first else self._waiters.append)(waiter)
+        self._context.watchdog.add(waiter)
+        try:
+            await waiter.future
+        except asyncio.CancelledError:
+            if waiter.future.done() and not waiter.future.cancelled():
+                self._wake()  # pass on the turn that it was given
+            raise
+        finally:
+            self._context.watchdog.discard(waiter)
+
+    def _wake(self) -> None:
+        while self._waiters:
+            future = self._waiters.popleft().future
+            if not future.done():
+                return future.set_result(None)
+
+    def _forget(self, connection: Connection) -> None:
+        if (origin := self._open.pop(connection, None)) is not None:
+            origin.idle.pop(connection, None)
+            self._wake()
+
+    def _close_one_idle(self) -> None:
+        for origin in self._open.values():
+            if origin.idle:
+                oldest = next(iter(origin.idle))
+                del origin.idle[oldest]
+                return oldest.abort()
+
+    async def _load_tls(self, url: str, verify: Verify) -> ssl.SSLContext:
+        if verify not in self._tls:
+            load = partial(self._context.threads.call, partial(tls_context, verify))
+            try:
+                self._tls[verify] = await self._tls_loaders.setdefault(verify, Shared(load)).join()
+            except (FileNotFoundError, PermissionError, ssl.SSLError) as error:
+                reason = f"cannot load the certificates in {verify!r}: {error.strerror}"
+                raise StorageError("denied", url, reason) from None
+        return self._tls[verify]
+
+    def _explain(self, url: str, origin: Origin, retry: Retry, error: Exception) -> Exception:
+        server, now = origin.place.authority, self._context.now()
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return StorageError(
+                "denied",
+                url,
+                f"the certificate of {server} is not trusted ({printable(error.verify_message)}). "
+                "For a private authority, set AWS_CA_BUNDLE or SSL_CERT_FILE to its certificate",
+            )
+        if not isinstance(error, OSError) or isinstance(error, TimeoutError):
+            retry.silences += 1
+            return Transient(f"connecting to {server} timed out", wait=0)
+        if isinstance(error, ssl.SSLError):
+            reason = f"TLS with {server} failed ({error.reason})"
+            if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+                return StorageError("unavailable", url, f"{reason}; should the URL be http://?")
+        elif isinstance(error, socket.gaierror):
+            reason = f"cannot find the host {origin.place.host} ({error.strerror})"
+        else:
+            reason = f"cannot connect to {server} ({os.strerror(error.errno or errno.ECONNRESET)})"
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                if now >= self._short_until:
+                    self._short_limit = len(self._open)
+                spare = max(1, len(self._open) - _SPARE_DESCRIPTORS)
+                self._short_limit, self._short_until = (
+                    max(1, min(self._short_limit, spare)),
+                    now + 5,
+                )
+                return Transient(reason)
+        if not origin.reached and now - (retry.deadline - retry.timeout) > _FIRST_CONTACT_SECONDS:
+            return StorageError("unavailable", url, f"{reason}; check the address and the network")
+        return Transient(reason)

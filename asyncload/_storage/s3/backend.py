@@ -1,0 +1,136 @@
+"""S3 on the fast path: GET, HEAD and ListObjectsV2."""
+
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from typing import Any
+
+from asyncload._storage.base import Backend, Info, StorageError
+from asyncload._storage.choice import Choice
+from asyncload._storage.context import Context
+from asyncload._storage.http.client import REDIRECTS, Client
+from asyncload._storage.http.connection import Exchange
+from asyncload._storage.http.pool import Pool
+from asyncload._storage.http.web import AGENT, follow, redirected
+from asyncload._storage.retry import Retry
+from asyncload._storage.s3 import listing
+from asyncload._storage.s3.credentials import Credentials
+from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
+from asyncload._storage.s3.settings import Keys, Settings, resolve
+from asyncload._storage.s3.signer import Signer, encode_key, encode_query
+from asyncload._storage.s3.splitting import Piece
+
+_MOST_CORRECTIONS = 4  # of region or keys, in one attempt
+_REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
+
+
+def s3_backend(context: Context, pool: Pool, options: Mapping[str, Any]) -> Backend:
+    settings = resolve(options)
+
+    def fallback() -> Backend:
+        from asyncload._storage.s3.general import S3fsBackend
+
+        return S3fsBackend(context, settings)
+
+    fast = S3Backend(context, pool, settings)
+    return Choice(fast, fallback, lambda url: settings.is_fast(listing.split_url(url)[0]))
+
+
+class _Bucket:
+    """How to address a bucket, given the region that it is believed to be in."""
+
+    def __init__(self, pool: Pool, settings: Settings, name: str, region: str) -> None:
+        place, self.path = settings.address(name, region)
+        self.region = region
+        self.origin = pool.origin(place, settings.verify)
+        self.host = place.authority
+        self.signer: Signer | None = None
+
+
+class S3Backend(Client):
+    def __init__(self, context: Context, pool: Pool, settings: Settings) -> None:
+        super().__init__(context, pool)
+        self._settings = settings
+        self._credentials = Credentials(context, settings)
+        self._buckets: dict[str, _Bucket] = {}
+        self._identity_prefix = settings.identity_prefix()
+
+    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+        async def fetch(piece: Piece) -> listing.Page:
+            return await self._context.retrying(url, partial(self._list_page, url, piece))
+
+        return listing.list_folder(url, recursive, prefix, fetch)
+
+    def identity(self, url: str) -> str:
+        return self._identity_prefix + url.partition("://")[2]
+
+    async def close(self) -> None:
+        await self._credentials.close()
+
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
+        query = {"list-type": "2", "encoding-type": "url", "prefix": piece.prefix}
+        query["max-keys"] = str(listing.page_size(piece))
+        if piece.delimited:
+            query["delimiter"] = "/"
+        if piece.token is not None:
+            query["continuation-token"] = piece.token
+        elif piece.after:
+            query["start-after"] = piece.after
+        reply = Exchange(retry, most=listing.MOST_PAGE_BYTES)
+        await self._send(url, "", reply, encode_query(query))
+        if reply.status != 200:
+            raise self._failure(url, reply)
+        return listing.parse_page(reply.body)
+
+    async def _send(self, url: str, headers: str, exchange: Exchange, query: str = "") -> None:
+        settings = self._settings
+        name, _, key = url.partition("://")[2].partition("/")
+        if not key and not query:
+            raise StorageError("missing", url, "it is a bucket, not a file")
+        for _ in range(_MOST_CORRECTIONS):
+            bucket = self._buckets.get(name) or self._locate(name, settings.region)
+            path = (bucket.path or "/") if query else f"{bucket.path}/{encode_key(key)}"
+            target = f"{path}?{query}" if query else path
+            keys = None
+            if settings.anonymous:
+                signed = f"Host: {bucket.host}\r\n"
+            else:
+                keys = self._credentials.current() or await self._credentials.load(url)
+                if bucket.signer is None or bucket.signer.keys is not keys:
+                    bucket.signer = Signer(
+                        keys, bucket.host, bucket.region, settings.requester_pays
+                    )
+                signed = bucket.signer.headers(exchange.method, path, query, time.time())
+            request = f"{exchange.method} {target} HTTP/1.1\r\n{signed}{headers}{AGENT}\r\n"
+            await self._pool.send(url, bucket.origin, request.encode(), exchange)
+            if exchange.status < 300 or not await self._correct(url, name, bucket, keys, exchange):
+                break
+        if exchange.status in REDIRECTS and exchange.header(b"location"):
+            scheme = bucket.origin.place.scheme
+            at = redirected(f"{scheme}://{bucket.host}{target}", exchange)
+            if scheme == "https" and at.lower().startswith("http:"):
+                raise StorageError("denied", url, "it redirects from https to http")
+            await follow(self._pool, url, at, headers, "", settings.verify, exchange)
+
+    async def _correct(
+        self, url: str, name: str, bucket: _Bucket, keys: Keys | None, reply: Exchange
+    ) -> bool:
+        """Learn the right region or get newer keys, if that is what the reply calls for."""
+        if reply.status not in (301, 302, 307, 400, 403):
+            return False
+        region = reply.header(b"x-amz-bucket-region") or field(reply.body, b"Region")
+        if region != bucket.region and _REGION.fullmatch(region):
+            self._locate(name, region)
+            return True
+        if keys is not None and field(reply.body, b"Code") in STALE_KEYS:
+            return await self._credentials.replace(url, keys)
+        return False
+
+    def _locate(self, name: str, region: str) -> _Bucket:
+        bucket = self._buckets[name] = _Bucket(self._pool, self._settings, name, region)
+        return bucket
+
+    def _failure(self, url: str, reply: Exchange) -> Exception:
+        code = field(reply.body, b"Code")
+        return s3_failure(url, reply.status, code, reply.header(b"retry-after"))
