@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.reader import check_inflated
-from asyncload.decoders._checks import contents, positive, require
+from asyncload._sources.arrays.arguments import positive
+from asyncload.decoders._checks import contents, require
 
 # libsndfile plays what there is of a cut file, and mentions the loss only in its log.
 _SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.M)

@@ -1,22 +1,13 @@
 """Checks of arguments, libraries and inputs that the decoders share."""
 
 import importlib.util
-import numbers
 
 from asyncload._errors import DecodeError
+from asyncload._sources.arrays.arguments import positive
 
 MAX_PIXELS = 178_956_970  # where Pillow stops too
 
 Size = tuple[int, int]  # height, width
-
-
-def positive(name: str, value: object) -> int:
-    advice = f"{name} must be a positive integer, got {value!r}"
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(advice)
-    if int(value) < 1:
-        raise ValueError(advice)
-    return int(value)
 
 
 def height_and_width(size: object) -> Size | None:

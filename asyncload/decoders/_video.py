@@ -9,12 +9,12 @@ import numpy as np
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.reader import check_inflated
+from asyncload._sources.arrays.arguments import positive
 from asyncload.decoders._checks import (
     Size,
     check_pixels,
     contents,
     height_and_width,
-    positive,
     require,
 )
 from asyncload.decoders._resize import Pixels, resize

@@ -1,0 +1,99 @@
+"""One archive's samples as arrays, and the form in which the cache keeps them."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncload._errors import DecodeError
+from asyncload._sources.archives.member import Member
+from asyncload._sources.listing import is_litter
+
+VERSION = 1
+
+# `extension` is a position in the index's list. The other fields are those of `Member`.
+RECORD = np.dtype(
+    [
+        ("extension", "<u4"),
+        ("start", "<i8"),
+        ("length", "<i8"),
+        ("method", "i1"),
+        ("packed", "<i8"),
+        ("size", "<i8"),
+        ("crc", "<u4"),
+    ]
+)
+_COUNT = np.dtype("<u4")
+_METADATA = re.compile(r"__[^/]*__(?:\Z|/)")
+
+
+class Index(NamedTuple):
+    keys: list[str]
+    extensions: list[str]
+    counts: NDArray[Any]  # of members in each sample
+    records: NDArray[Any]  # for each member, a sample's being together
+
+
+def index_of(members: list[Member]) -> Index:
+    """Group members into samples as WebDataset does, by the path up to the name's first dot.
+
+    `tar` and `zip` often leave a sample's members apart, so a later run of the same key joins the
+    earlier one, unless they share an extension.
+    """
+    samples: list[tuple[str, dict[str, Member]]] = []
+    latest: dict[str, dict[str, Member]] = {}
+    for key, run in _runs(members):
+        if key in latest and latest[key].keys().isdisjoint(run):
+            latest[key].update(run)
+        else:
+            latest[key] = run
+            samples.append((key, run))
+    numbers: dict[str, int] = {}
+    records = [
+        (numbers.setdefault(extension, len(numbers)), *member[1:])
+        for _, sample in samples
+        for extension, member in sample.items()
+    ]
+    counts = np.array([len(sample) for _, sample in samples], _COUNT)
+    return Index([key for key, _ in samples], list(numbers), counts, np.array(records, RECORD))
+
+
+def _runs(members: list[Member]) -> list[tuple[str, dict[str, Member]]]:
+    runs: list[tuple[str, dict[str, Member]]] = []
+    for member in members:
+        folder, slash, name = member.name.rpartition("/")
+        stem, dot, extension = name.partition(".")
+        if not (stem and dot) or _METADATA.match(member.name):
+            continue
+        if is_litter(member.name, hidden=False):
+            continue
+        key, extension = folder + slash + stem, extension.lower()
+        if not runs or runs[-1][0] != key:
+            runs.append((key, {}))
+        if extension in runs[-1][1] or extension == "__key__":
+            raise DecodeError(f"member {member.name!r} clashes with another part of its sample")
+        runs[-1][1][extension] = member
+    return runs
+
+
+def dumps(index: Index) -> bytes:
+    """A line of JSON, then the two arrays."""
+    head = {"version": VERSION, "keys": index.keys, "extensions": index.extensions}
+    return json.dumps(head).encode() + b"\n" + index.counts.tobytes() + index.records.tobytes()
+
+
+def loads(data: bytes) -> Index | None:
+    """`None` for what this version cannot read, which is then indexed again."""
+    line, _, body = data.partition(b"\n")
+    try:
+        head = json.loads(line)
+        if head["version"] != VERSION:
+            return None
+        counts = np.frombuffer(body, _COUNT, len(head["keys"]))
+        records = np.frombuffer(body[counts.nbytes :], RECORD)
+        index = Index(head["keys"], head["extensions"], counts, records)
+    except (ValueError, TypeError, KeyError):
+        return None
+    return index if counts.sum() == len(records) else None

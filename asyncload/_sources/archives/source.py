@@ -1,0 +1,146 @@
+"""`archives`: finding the shards, and indexing those that the cache does not know."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from asyncload._cache.options import cache_folders
+from asyncload._errors import DecodeError, redact, show
+from asyncload._sources.archives.index import VERSION, Index, dumps, index_of, loads
+from asyncload._sources.archives.member import Member
+from asyncload._sources.archives.reader import Remote, naming
+from asyncload._sources.archives.scan import Scan
+from asyncload._sources.archives.table import table_of
+from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
+from asyncload._sources.archives.zip import MAGICS, zip_members
+from asyncload._sources.file import url_text
+from asyncload._sources.listing import Options, check_options, find, for_each
+from asyncload._sources.source import Source
+from asyncload._storage.base import Info
+from asyncload._units import format_size
+
+if TYPE_CHECKING:
+    from asyncload._cache.store import Cache
+    from asyncload._storage.router import Storage
+
+Path = str | os.PathLike[str]
+
+_SCANS = 8  # tars read at once; each holds up to 20 MB
+_NOTICE_SECONDS = 10
+# Members this large are stepped over: about what could be read in the time of one request.
+_LEAPS = {"fast": 256 << 10, "spinning": 2 << 20, "network": 8 << 20}
+_COMPRESSORS = {
+    b"\x1f\x8b": ("gzip", "gunzip"),
+    b"BZh": ("bzip2", "bunzip2"),
+    b"\xfd7zXZ": ("xz", "unxz"),
+    b"\x28\xb5\x2f\xfd": ("Zstandard", "unzstd"),
+    b"\x04\x22\x4d\x18": ("LZ4", "unlz4"),
+}
+
+log = logging.getLogger("asyncload")
+
+
+def archives(
+    pattern: Path | Sequence[Path],
+    *,
+    cache_dir: Path | Sequence[Path] | None = None,
+    storage_options: Options = None,
+) -> Source:
+    """The samples in tar and zip files, each as `{"__key__": stem, extension: File, ...}`.
+
+    `pattern` is as for `files`, or a list of such. Indexing a tar reads all of it, so indexes are
+    kept in `cache_dir`, which is `$ASYNCLOAD_CACHE_DIR` by default.
+    """
+    from asyncload._cache.store import Cache
+    from asyncload._storage import sync
+
+    given = pattern if isinstance(pattern, list | tuple) else [pattern]
+    patterns = [url_text("pattern", part) for part in given]
+    if not patterns:
+        raise ValueError(f"pattern must name at least one archive, got {pattern!r}")
+    options, folders = check_options(storage_options), cache_folders(cache_dir)
+    with contextlib.closing(Cache(folders, None, log.warning)) as cache:
+        shards, indexes = sync.run(lambda storage: _Indexer(storage, cache).run(patterns), options)
+    if not any(index.keys for index in indexes):
+        raise DecodeError(
+            f"there are no samples in {show(patterns[0])}: no member has a name such as 001.jpg, "
+            "with a stem and an extension",
+            url=redact(patterns[0]),
+        )
+    return Source._of(table_of(shards, indexes), options)
+
+
+class _Indexer:
+    def __init__(self, storage: "Storage", cache: "Cache") -> None:
+        self._storage = storage
+        self._cache = cache
+        self._scans = asyncio.Semaphore(_SCANS)
+        self._indexes: dict[str, Index] = {}
+
+    async def run(self, patterns: list[str]) -> tuple[list[Info], list[Index]]:
+        found: dict[str, list[Info]] = {}
+
+        async def search(pattern: str) -> None:
+            found[pattern] = await find(self._storage, pattern)
+
+        await for_each(patterns, search)
+        shards = [info for pattern in patterns for info in found[pattern]]
+        distinct = list({info.url: info for info in shards}.values())
+        progress = asyncio.create_task(self._report(distinct))
+        try:
+            await for_each(distinct, self._index)
+        finally:
+            progress.cancel()
+        return shards, [self._indexes[info.url] for info in shards]
+
+    async def _report(self, shards: list[Info]) -> None:
+        advice = "" if self._cache.shelves else " Give archives() a cache_dir to do this only once."
+        total = format_size(sum(info.size for info in shards))
+        while True:
+            await asyncio.sleep(_NOTICE_SECONDS)
+            done = len(self._indexes)
+            log.warning(
+                "Indexed %d of %d archives (%s in all).%s", done, len(shards), total, advice
+            )
+            advice = ""
+
+    async def _index(self, info: Info) -> None:
+        name = f"archive index {VERSION} {self._storage.identity(info.url)}"
+        # Without a version, nothing could show a kept index to be out of date.
+        version = info.version and f"{info.size} {info.version}"
+        kept = self._cache.get(name, version) if version else None
+        index = loads(kept) if kept else None
+        if index is None:
+            with naming(info.url):
+                index = index_of(await self._members(info))
+            if version:
+                self._cache.put(name, version, dumps(index))
+        self._indexes[info.url] = index
+
+    async def _members(self, info: Info) -> list[Member]:
+        remote = Remote(self._storage, info)
+        lead = bytes(await remote.read(0, min(BLOCK, info.size)))
+        if is_header(lead):
+            leap = _LEAPS[await self._storage.disk_kind(info.url)]
+            async with self._scans:
+                scan = Scan(remote, leap)
+                try:
+                    return await tar_members(scan, show(info.url))
+                finally:
+                    await scan.close()
+        if lead.startswith(MAGICS):
+            return await zip_members(remote)
+        for magic, (compressor, command) in _COMPRESSORS.items():
+            if lead.startswith(magic):
+                raise DecodeError(
+                    f"it is compressed as a whole with {compressor}, so a member cannot be read by "
+                    f"range: reaching it means inflating all before it. Run `{command}` on it once, "
+                    "and use the plain .tar."
+                )
+        raise DecodeError(
+            f"it is not a tar or zip file, or is truncated: it begins with {lead[:16]!r}. If other "
+            "files lie beside the archives, narrow the pattern, as in *.tar"
+        )

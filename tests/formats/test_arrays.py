@@ -1,0 +1,143 @@
+import argparse
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from asyncload import DecodeError, ReadError, Source, arrays
+from tests.formats.helpers import bits, put, read_all, saved, written
+
+X = np.arange(7 * 6, dtype=np.float32).reshape(7, 2, 3)
+Y = np.arange(7)
+T = torch.from_numpy(X)
+
+
+def rows(array):
+    return [bits(array[index, ...]) for index in range(len(array))]
+
+
+@pytest.mark.parametrize(
+    ("data", "key", "expected"),
+    [
+        (written(np.save, X), None, X),
+        (written(np.save, Y), None, Y),
+        (written(np.save, X.astype(">f8")), None, X.astype("f8")),
+        (written(np.save, X[:0]), None, X[:0]),
+        (written(np.save, X[:, :0]), None, X[:, :0]),
+        (written(np.save, np.asfortranarray(X)), None, X),
+        (written(np.savez, X), None, X),
+        (written(np.savez, y=Y, x=X), "x", X),
+        (safetensors.torch.save({"a": T, "b": T.bfloat16()}), "b", T.bfloat16()),
+        (saved(T), None, X),
+        (saved(T[2::2, :, 1:]), None, X[2::2, :, 1:]),
+        (saved(T.transpose(1, 2)), None, X.transpose(0, 2, 1)),
+        (saved(T.to(torch.float8_e5m2)), None, T.to(torch.float8_e5m2)),
+        (saved({"train": [T + 1, T], "n": 7}), "train.1", X),
+        (saved({"x": T, "args": argparse.Namespace(a=1)}), None, X),
+    ],
+    ids=lambda value: "",
+)
+def test_rows(tmp_path, data, key, expected):
+    found = read_all(arrays(put(tmp_path, "file", data), key=key))
+    assert bits(found) == rows(expected)
+    assert all(type(row) is type(expected) for row in found)
+    assert all(row.flags.writeable for row in found if isinstance(row, np.ndarray))
+
+
+def test_tuples_and_dicts(tmp_path):
+    x, y = put(tmp_path, "x.pt", saved(T)), put(tmp_path, "y.npy", written(np.save, Y))
+    both = put(tmp_path, "both.npz", written(np.savez, x=X, y=Y))
+    pairs = [list(pair) for pair in zip(rows(X), rows(Y), strict=True)]
+    dicts = [{"a": a, "b": b} for a, b in pairs]
+    assert bits(read_all(arrays((x, y)))) == pairs
+    assert bits(read_all(arrays(both, key=("x", "y")))) == pairs
+    assert bits(read_all(arrays({"a": x, "b": both}, key={"b": "y"}))) == dicts
+    assert bits(read_all(arrays(both, key={"a": "x", "b": "y"}))) == dicts
+    assert len(arrays((x, y))._table.spans([3], (0, 0))[0]) == 1  # labels cost no request
+
+
+@pytest.mark.parametrize("dtype", ["uint16", np.uint16, torch.uint16])
+@pytest.mark.parametrize(("window", "stride"), [(8, None), (9, 8), (3, 20), (50, 1)])
+def test_windows_of_a_raw_file(tmp_path, dtype, window, stride):
+    tokens = np.arange(50, dtype=np.uint16)
+    source = arrays(put(tmp_path, "t", tokens.tobytes()), dtype=dtype, window=window, stride=stride)
+    expected = np.lib.stride_tricks.sliding_window_view(tokens, window)[:: stride or window]
+    assert bits(read_all(source)) == rows(expected)
+
+
+def test_windows_of_rows(tmp_path):
+    source = arrays(put(tmp_path, "x.npy", written(np.save, X)), window=3, stride=2)
+    assert bits(read_all(source)) == bits([X[0:3], X[2:5], X[4:7]])
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "error", "cause"),
+    [
+        (written(np.savez_compressed, X), {}, DecodeError, "compressed.*np.savez"),
+        (written(np.save, np.ones((900, 9), order="F")), {}, DecodeError, "ascontiguousarray"),
+        (saved(torch.ones(9, 900).T), {}, DecodeError, "strided view"),
+        (saved(T, _use_new_zipfile_serialization=False), {}, DecodeError, "before 1.6"),
+        (written(np.save, X)[:-1], {}, DecodeError, "truncated"),
+        (saved(T)[:-30], {}, DecodeError, "truncated"),
+        (saved(torch.tensor(1)), {}, DecodeError, "no rows"),
+        (saved({"n": 1}), {}, DecodeError, "no arrays"),
+        (b"", {}, DecodeError, "dtype"),
+        (bytes(7), {"dtype": "uint16"}, DecodeError, "whole number"),
+        (bytes(8), {"dtype": "uint16", "window": 5}, DecodeError, "fewer than one window"),
+        (written(np.save, Y), {"dtype": "uint16"}, ValueError, "leave dtype out"),
+        (written(np.savez, x=X, y=Y), {}, ValueError, "'x', 'y'"),
+        (written(np.savez, x=X), {"key": "z"}, ValueError, "named 'z'"),
+        (written(np.savez, x=X, y=Y[1:]), {"key": ("x", "y")}, ValueError, "same number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_name_the_file_and_the_cause(tmp_path, data, options, error, cause):
+    with pytest.raises(error, match=cause) as caught:
+        arrays(put(tmp_path, "culprit", data), **options)
+    assert "culprit" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 0},
+        {"window": 1.5},
+        {"stride": 2},
+        {"dtype": "nope"},
+        {"dtype": object},
+        {"key": 1},
+    ],
+)
+def test_bad_arguments_are_quoted(options):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        arrays("absent.npy", **options)
+    assert repr(*options.values()) in str(caught.value)
+
+
+def test_missing_file_and_folder(tmp_path):
+    for path in (tmp_path / "absent.npy", tmp_path):
+        with pytest.raises(ReadError, match=path.name):
+            arrays(path)
+
+
+def test_save_and_pickle_keep_the_pin_but_not_the_listing(tmp_path):
+    path = put(tmp_path, "x.pt", saved({"x": T.bfloat16(), "y": torch.arange(7)}))
+    source = arrays(path, key=("x", "y"))
+    source.save(tmp_path / "saved")
+    listed, pinned = source[0][0]._span()[4:]
+    assert listed == pinned is not None
+    for again in (Source.load(tmp_path / "saved"), pickle.loads(pickle.dumps(source))):
+        assert bits(read_all(again)) == bits(read_all(source))
+        assert again[0][0]._span()[4:] == (None, pinned)
+        assert again._table.fingerprint() == source._table.fingerprint()
+
+
+def test_a_source_saved_by_version_1_opens():
+    source = Source.load(Path(__file__).parent / "fixtures" / "arrays-v1.source")
+    row, label = source[2]
+    assert (len(source), row.url, row.start, row.length) == (3, "s3://data/x.npy", 160, 16)
+    assert row._convert(np.ones(4, "<f4").tobytes()).tolist() == [1, 1, 1, 1]
+    assert label == 2
