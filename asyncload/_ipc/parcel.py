@@ -4,6 +4,7 @@ import io
 import pickle
 import struct
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -79,6 +80,10 @@ def known(number: int) -> Any:
     raise NotImplementedError
 
 
+def _is_code(value: Any) -> bool:
+    return isinstance(value, type | types.FunctionType) and value is not known
+
+
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles one value, then says how much room it needs and writes it there.
 
@@ -86,9 +91,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     would overwrite the originals' methods.
     """
 
-    def __init__(self, numbers: dict[int, int]) -> None:
+    def __init__(self, numbers: dict[int, Any], learned: list[Any] | None = None) -> None:
+        """With `learned`, any class or function is numbered on sight and added to that list."""
         self._file = io.BytesIO()
         self._numbers = numbers
+        self._learned = learned
         self._stacks: dict[int, tuple[pickle.PickleBuffer, Stack]] = {}
         self.buffers: list[memoryview | Stack] = []
         # The callback must not refer to `self`, or a cycle would keep every payload alive.
@@ -111,6 +118,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             stand_in = pickle.PickleBuffer(bytearray())
             self._stacks[id(stand_in)] = stand_in, value
             return rebuild_tensor, (stand_in, value.dtype, value.shape)
+        if self._learned is not None and id(value) not in self._numbers and _is_code(value):
+            self._numbers[id(value)] = len(self._learned)
+            self._learned.append(value)
         if id(value) in self._numbers:
             return known, (self._numbers[id(value)],)
         if is_plain_tensor(value):
@@ -141,7 +151,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Unpickler(pickle.Unpickler):
-    classes: Sequence[Any] = ()
+    classes: Any = ()
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__ and name == "known":
@@ -149,14 +159,14 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def loads(pickled: bytes | memoryview, buffers: Sequence[Any], classes: Sequence[Any]) -> Any:
+def loads(pickled: bytes | memoryview, buffers: Sequence[Any], classes: Any) -> Any:
     unpickler = _Unpickler(io.BytesIO(pickled), buffers=buffers)
     unpickler.classes = classes
     return unpickler.load()
 
 
 def unpack(
-    view: memoryview, classes: Sequence[Any], copy: Callable[[int, int], bool] | None = None
+    view: memoryview, classes: Any, copy: Callable[[int, int], bool] | None = None
 ) -> Any:
     """Arrays point into `view`, but for those where `copy(size, largest size)` holds."""
     length, count = _HEADER.unpack_from(view)

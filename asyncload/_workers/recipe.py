@@ -21,8 +21,7 @@ class Host(Protocol):
 
     inline: bool  # this is the training process
     settings: Settings
-    classes: list[Any]  # those that the training process knows by number
-    numbers: dict[int, int]  # their numbers, by `id`
+    classes: list[Any]  # those that came from the training process
 
     @property
     def storage_options(self) -> dict[str, Any] | None: ...
@@ -39,7 +38,7 @@ class Host(Protocol):
     def call(self, op: str, args: tuple[Any, ...], task: Task | None = None) -> Any:
         """Block, then return the value or raise."""
 
-    def mark(self, task: Task, slot: int) -> None:
+    def mark(self, task: Any, slot: int) -> None:
         """Name the sample that is running, in case it crashes or freezes the worker."""
 
     def payloads(self, task: Task, slot: int) -> list[bytes]:
@@ -71,6 +70,9 @@ class Program:
 
     def start(self, host: Host) -> None:
         """Runs in each worker, before `worker_init_fn`."""
+
+    def stop(self) -> None:
+        """Undoes `start` in the training process. Workers just exit."""
 
     def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
         """Start the task. Now or later, give `done` a sample or a `Failure` for each index."""

@@ -1,0 +1,72 @@
+"""How far to read ahead."""
+
+_BASE = 96_000_000
+_OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
+_MOST_SAMPLES = 16_384
+
+
+def blend(old: float | None, new: float, weight: float) -> float:
+    return new if old is None else old + (new - old) * min(1.0, weight)
+
+
+class Budget:
+    """Counts bytes that are read or decoded and not yet handed over.
+
+    A sample that is not decoded yet is charged its files' size or its likely decoded size,
+    whichever is more. The caller lets the oldest batch proceed whatever this says.
+    """
+
+    def __init__(self, fixed: int | None, memory: int) -> None:
+        self._fixed = fixed
+        self._ceiling = memory // 4
+        self.limit = fixed or min(_BASE, self._ceiling)
+        self.raw = 0  # files of undecoded samples: true sizes where known, else estimates
+        self.undecoded = 0  # samples
+        self.decoded = 0  # bytes
+        self.samples = 0  # admitted and not handed over
+        self.raw_each: float | None = None
+        self.decoded_each: float | None = None
+        self._rate: float | None = None  # samples handed over a second
+        self._since: float | None = None
+        self._taken = 0
+
+    @property
+    def held(self) -> int:
+        return self.raw + self.decoded
+
+    def saw_raw(self, size: int) -> None:
+        # It rises faster than it falls: guessing low costs memory, guessing high only depth.
+        self.raw_each = blend(self.raw_each, size, 0.05 if size > (self.raw_each or 0) else 0.02)
+
+    def saw_decoded(self, size: int, samples: int) -> None:
+        self.decoded_each = blend(self.decoded_each, size / samples, 0.05 * samples)
+
+    def room(self) -> int:
+        """How many more samples fit."""
+        if self.raw_each is None:
+            return 0
+        limit = self.limit if self.decoded_each is not None else self.limit // 3
+        decoded_each = self.decoded_each or 0
+        pending = max(self.raw, self.undecoded * decoded_each)
+        free = limit - pending - self.decoded - self.samples * _OVERHEAD
+        fit = int(free / (max(self.raw_each, decoded_each) + _OVERHEAD))
+        return max(0, min(fit, _MOST_SAMPLES - self.samples))
+
+    def may_decode(self, running: int) -> bool:
+        """Whether output has room, with this many samples already being decoded."""
+        return self.decoded + running * (self.decoded_each or 0) < self.limit
+
+    def handed_over(self, now: float, samples: int, latency: float, busy: int) -> None:
+        """Fit an automatic limit to three batches, to the reads in flight and to `busy` samples."""
+        if self._fixed:
+            return
+        self._taken += samples
+        if self._since is None:
+            self._since, self._taken = now, 0
+        elif now - self._since > max(0.25, 2 * latency):
+            self._rate = blend(self._rate, self._taken / (now - self._since), 0.5)
+            self._since, self._taken = now, 0
+        raw, decoded = self.raw_each or 0, self.decoded_each or 0
+        wanted = max(3 * samples, 3 * (self._rate or 0) * latency + samples, busy + samples)
+        each = max(raw, decoded) + _OVERHEAD
+        self.limit = int(min(self._ceiling, max(_BASE, (wanted + 1) * each)))

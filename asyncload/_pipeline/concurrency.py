@@ -1,0 +1,67 @@
+"""How many reads to keep in flight."""
+
+import statistics
+
+_FEWEST = 4
+
+
+class Concurrency:
+    """Grows while latency stays near its best, and shrinks when reads only queue or are throttled.
+
+    Rising latency is how a full link shows itself. More reads would then add no bytes a second,
+    and would take them from the batch that is needed first.
+    """
+
+    def __init__(self, fixed: int | None, ceiling: int) -> None:
+        self._fixed = fixed is not None
+        self._ceiling = min(fixed or ceiling, ceiling)
+        self.limit = self._ceiling if self._fixed else min(64, ceiling)
+        self.latency = 0.0  # the median of the last round
+        self.starved = False  # set by the caller when a read had to wait for the limit
+        self._floor = min(32, ceiling)
+        self._sized = False
+        self._best = float("inf")
+        self._round: list[float] = []
+        self._round_bytes = 0
+        self._round_began: float | None = None
+        self._throttled = 0
+
+    def expect(self, size: int) -> None:
+        """Start lower for large files, of which a few fill a link."""
+        if not self._sized and not self._fixed:
+            self._sized = True
+            self.limit = min(self.limit, max(_FEWEST, 64_000_000 // max(1, size)))
+
+    def record(self, now: float, latency: float, size: int, throttled: int) -> None:
+        """Note a finished read. `throttled` is the total of throttling replies so far."""
+        if self._round_began is None:
+            self._round_began = now - latency
+        self._round.append(latency)
+        self._round_bytes += size
+        count = len(self._round)
+        if count < min(256, max(_FEWEST, self.limit // 2)) or now - self._round_began < latency:
+            return
+        self.latency = statistics.median(self._round)
+        if not self._fixed:
+            self._floor = min(32, max(_FEWEST, 32_000_000 * count // max(1, self._round_bytes)))
+            refused = throttled - self._throttled
+            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count)))
+        self._round, self._round_bytes, self._round_began = [], 0, now
+        self._throttled, self.starved = throttled, False
+
+    def _next_limit(self, refused_share: float) -> int:
+        limit = self.limit
+        if refused_share:
+            # In proportion, so that a rare refusal that has nothing to do with load costs little.
+            return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
+        self._best = min(self._best, self.latency)
+        swelling = self.latency / max(self._best, 1e-9)
+        if swelling > 2.5:
+            if limit <= self._floor:
+                self._best = self.latency / 1.3  # so it is the storage that has become slower
+            return max(min(limit, self._floor), limit * 3 // 4)
+        if self.starved and swelling < 1.25:
+            return limit * 2
+        if self.starved and swelling < 1.6:
+            return limit + max(1, limit // 4)
+        return limit

@@ -1,0 +1,308 @@
+"""Hands work to the workers, oldest batch first, and takes their results back."""
+
+import functools
+import itertools
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from asyncload._ipc.arena import Allocator, Block
+from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task
+from asyncload._pipeline.budget import Budget, blend
+from asyncload._pipeline.pool import Member, Pool
+from asyncload._pipeline.services import Services
+from asyncload._pipeline.sizing import chunk_bounds
+from asyncload._pipeline.work import Batch, Sample
+from asyncload._report.meter import Meter
+
+if TYPE_CHECKING:
+    from asyncload._pipeline.scheduler import Scheduler
+
+_TASKS_EACH = 2  # one running and one waiting, so that a worker never waits for a message
+_LOOKUP_CHUNK = 64
+
+
+class Assignment:
+    """A task that a worker holds. It owns its blocks, even if the batch is dropped meanwhile."""
+
+    def __init__(self, kind: str, batch: Batch, samples: list[Sample], out: Block | None) -> None:
+        self.kind = kind
+        self.batch = batch
+        self.samples = samples
+        self.out = out
+        self.parts: list[Block] = []
+        self.read = 0  # bytes that the worker asked for itself
+        self.open = True
+
+
+class Dispatcher:
+    scheduler: "Scheduler"
+
+    def __init__(
+        self, pool: Pool, allocator: Allocator, budget: Budget, services: Services, meter: Meter
+    ) -> None:
+        self.waiting: dict[int, Batch] = {}  # batches with something for a worker
+        self.running = 0  # samples being decoded
+        self._pool = pool
+        self._allocator = allocator
+        self._budget = budget
+        self._services = services
+        self._meter = meter
+        self._ids = itertools.count()
+        self._seconds_each: float | None = None
+        self._largest_each = 0.0  # decoded bytes a sample, recently
+
+    def dispatch(self, oldest: int | None, parked: int) -> None:
+        """Start what can start. A program that reads for itself may hold `parked` samples."""
+        pool = self._pool
+        if not pool.traits or not pool.workers:
+            return
+        batches = sorted(self.waiting.items())
+        for _, batch in batches:
+            if batch.picks is not None or batch.unknown:
+                self._send_small_tasks(batch)
+        for number, batch in batches:
+            fewest, most = chunk_bounds(self._seconds_each, batch.size, len(pool.workers))
+            if pool.traits.whole_batches:
+                fewest = most = batch.size
+            elif parked and self._seconds_each is None:
+                most = 4
+            while batch.ready and len(batch.ready) >= min(fewest, batch.unsent):
+                worker = self._free_worker(parked if pool.traits.overlap else 0)
+                if not worker or not (number == oldest or self._budget.may_decode(self.running)):
+                    return
+                count = most if len(batch.ready) - most >= fewest / 2 else len(batch.ready)
+                samples, batch.ready = batch.ready[:count], batch.ready[count:]
+                self._send_samples(worker, batch, samples)
+            if not batch.ready and not batch.unknown:
+                del self.waiting[number]
+
+    def withdraw(self, batch: Batch) -> None:
+        """Forget a batch that is over, and tell workers that have parked some of it."""
+        self.waiting.pop(batch.number, None)
+        if batch.open and self.scheduler.reads_itself:
+            for worker in self._pool.workers:
+                for number, held in worker.tasks.items():
+                    if held.batch is batch:
+                        worker.link.send(("cancel", number))
+
+    def _free_worker(self, parked: int) -> Member | None:
+        workers = self._pool.workers
+        worker = min(workers, key=_task_count)
+        if len(worker.tasks) < _TASKS_EACH:
+            return worker
+        return min(workers, key=_sample_count) if self.running < parked else None
+
+    def _send_small_tasks(self, batch: Batch) -> None:
+        """Collating and looking up unblock other work, so they may join a full worker's queue."""
+        run = batch.run
+        while batch.picks is not None or batch.unknown:
+            worker = min(self._pool.workers, key=_task_count)
+            number = next(self._ids)
+            if batch.picks is not None:
+                picks = [sample.part for sample in batch.picks if sample.part]
+                parts = [(part.offset, part.size) for part in batch.parts]
+                out = self._room(len(picks))
+                held = Assignment("collate", batch, batch.picks, out)
+                held.parts, batch.parts, batch.picks = batch.parts, [], None
+                place = out.offset, out.capacity
+                task: Any = Collate(
+                    number, run.seed, run.epoch, batch.positions[0], parts, picks, place
+                )
+            elif len(worker.tasks) > 2 * _TASKS_EACH:
+                return
+            else:
+                samples = batch.unknown[:_LOOKUP_CHUNK]
+                del batch.unknown[:_LOOKUP_CHUNK]
+                held = Assignment("lookup", batch, samples, None)
+                task = Lookup(number, run.seed, run.epoch, *_addresses(samples))
+            self._send(worker, held, task)
+
+    def _send_samples(self, worker: Member, batch: Batch, samples: list[Sample]) -> None:
+        traits, run = self._pool.traits, batch.run
+        whole = bool(traits and traits.default_collate and len(samples) == batch.size)
+        if whole := whole and len(batch.samples) == batch.size:
+            samples = list(batch.samples)  # in their order, not that of their arrival
+        batch.unsent -= len(samples)
+        self.running += len(samples)
+        worker.samples += len(samples)
+        out = self._room(len(samples))
+        inputs = [[held[1:] for held in sample.inputs] for sample in samples]
+        items: Any = None
+        if samples[0].item is not None:
+            items = [(sample.item, sample.place) for sample in samples]
+        positions, indices = _addresses(samples)
+        place = out.offset, out.capacity
+        task = Task(
+            next(self._ids), run.seed, run.epoch, positions, indices, inputs, items, whole, place
+        )
+        held = Assignment("task", batch, samples, out)
+        for sample in samples:  # the worker reads them until it answers
+            held.parts += [block for block, _, _ in sample.inputs]
+        for block in held.parts:
+            block.retain()
+        self._send(worker, held, task)
+
+    def _send(self, worker: Member, held: Assignment, task: Any) -> None:
+        if not worker.tasks:
+            worker.active_at = monotonic()
+        worker.tasks[task.id] = held
+        worker.link.send((held.kind, task))
+        self._pool.watch()
+
+    def _room(self, samples: int) -> Block:
+        """A guess. Pages that go unwritten cost nothing, and a worker can ask for more."""
+        return self._allocator.allocate(int(self._largest_each * samples * 1.05) + 4096)
+
+    def heard(self, member: Member, kind: str, *args: Any) -> None:
+        if kind == "done":
+            self._done(member, *args)
+        elif kind == "request":
+            self._request(member, *args)
+        elif kind == "copied":
+            member.lent.pop(args[0]).release()
+        elif kind == "found":
+            held = self._close(member, args[0])
+            if not held.batch.over:
+                self.scheduler.found(held.batch, held.samples, args[1])
+        elif kind == "noted":
+            if noted := member.tasks.get(args[0]):
+                noted.batch.noted.append((noted.samples[args[1]].index, args[2]))
+        elif kind == "warn":
+            self.scheduler.warn(args[0])
+        self.scheduler.wake()
+
+    def _request(self, member: Member, token: int, op: str, args: Any, task: int | None) -> None:
+        held: Assignment | None = None if task is None else member.tasks.get(task)
+        if op == "room":
+            assert held and held.out
+            held.out.release()
+            held.out = self._allocator.allocate(args[0])
+            member.link.send(("reply", token, held.out.offset, None))
+        elif op == "read":
+            # A worker that blocks on a read must not wait behind the budget's horizon.
+            priority = held.batch.number if held and self.scheduler.reads_itself else -1
+            self._services.read(member, token, args, priority, functools.partial(self._lend, held))
+        else:
+            self._services.query(member, token, op, args[0])
+
+    def _lend(self, held: Assignment | None, size: int) -> None:
+        if held and held.open:
+            held.read += size
+
+    def _close(self, member: Member, number: int) -> Assignment:
+        held: Assignment = member.tasks.pop(number)
+        held.open = False
+        if held.kind == "task":
+            self.running -= len(held.samples)
+            member.samples -= len(held.samples)
+            for block in held.parts:
+                block.release()
+            held.parts = []
+        return held
+
+    def _done(
+        self,
+        member: Member,
+        number: int,
+        failures: dict[int, Failure],
+        outcome: Any,
+        times: tuple[float, float, float],
+    ) -> None:
+        held = self._close(member, number)
+        batch, samples, out, scheduler = held.batch, held.samples, held.out, self.scheduler
+        assert out
+        for part in held.parts:
+            part.release()
+        self._measure(member, held, len(samples) - len(failures), outcome, times)
+        if batch.over or outcome is None or type(outcome) is Failure:
+            out.release()
+            if not batch.over:
+                scheduler.fail(batch, None, outcome)
+            return
+        kind, out.size = outcome
+        if kind == "batch":
+            scheduler.deliver(batch, out, len(samples))
+            return
+        scheduler.add_part(batch, out)
+        for slot, sample in enumerate(samples):
+            failure = failures.get(slot)
+            if batch.over:
+                break
+            if failure == GONE:
+                scheduler.read_again(sample)
+            elif failure:
+                batch.unsent += 1  # `failed` counts it off again
+                scheduler.failed(sample, failure)
+            else:
+                scheduler.decoded(sample, slot)
+
+    def _measure(
+        self, member: Member, held: Assignment, good: int, outcome: Any, times: tuple[float, ...]
+    ) -> None:
+        busy, blocked, writing = times
+        now, count = monotonic(), len(held.samples)
+        self._pool.sizing.record(now, busy, blocked)
+        self._meter.worked(held.kind, member.number, count, busy, blocked, now)
+        if outcome is None or type(outcome) is Failure or not good:
+            return
+        each = outcome[1] / good
+        self._largest_each = max(each, blend(self._largest_each, each, 0.1))
+        if held.kind == "task":
+            self._seconds_each = blend(self._seconds_each, (busy - writing) / count, 0.2)
+            self._budget.saw_decoded(outcome[1], good)
+            if self.scheduler.reads_itself:
+                self._budget.saw_raw(held.read // count)
+            elif held.samples[0].place:
+                self._meter.decoded_hits += sum(bool(s.place and s.place[2]) for s in held.samples)
+
+    def lost(self, member: Member, how: str, culprit: int, slot: int) -> None:
+        """Run a dead worker's tasks again, but for what has now ended a worker twice."""
+        for block in member.lent.values():
+            block.release()
+        for number in list(member.tasks):
+            held = self._close(member, number)
+            batch = held.batch
+            if held.out:
+                held.out.release()
+            if batch.over:
+                for part in held.parts:
+                    part.release()
+                continue
+            self.waiting[batch.number] = batch
+            if held.kind == "collate":
+                batch.parts, batch.picks = held.parts, held.samples
+            elif held.kind == "lookup":
+                batch.unknown += held.samples
+            else:
+                batch.ready += held.samples
+                batch.unsent += len(held.samples)
+            if number == culprit and not member.retired:
+                self._blame(held, slot, how)
+        self.scheduler.wake()
+
+    def _blame(self, held: Assignment, slot: int, how: str) -> None:
+        batch = held.batch
+        if slot < 0:
+            batch.strikes += 1
+            if batch.strikes > 2:
+                reason = f"three workers ended on this batch; the last {how}"
+                self.scheduler.fail(batch, None, Failure("collate_fn", reason))
+            return
+        sample = held.samples[slot]
+        sample.strikes += 1
+        if sample.strikes > 1:
+            (batch.unknown if held.kind == "lookup" else batch.ready).remove(sample)
+            reason = f"two workers ended on this sample; the second {how}"
+            self.scheduler.failed(sample, Failure("decode", reason))
+
+
+def _addresses(samples: list[Sample]) -> tuple[list[int], list[int]]:
+    return [sample.position for sample in samples], [sample.index for sample in samples]
+
+
+def _task_count(worker: Member) -> int:
+    return len(worker.tasks)
+
+
+def _sample_count(worker: Member) -> int:
+    return worker.samples

@@ -1,0 +1,62 @@
+"""A channel driven by the event loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+
+from asyncload._ipc.channel import Channel, Closed, Message
+
+
+class Link:
+    """Messages sent in one turn of the loop leave in one write."""
+
+    def __init__(
+        self, sock: socket.socket, on_message: Callable[..., None], on_close: Callable[[], None]
+    ) -> None:
+        self.channel = Channel(sock)
+        self.closed = False
+        self._on_message = on_message
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._flushing = False
+        self._blocked = False
+        self._loop.add_reader(sock.fileno(), self.read)
+
+    def send(self, message: Message, fd: int | None = None) -> None:
+        self.channel.put(message, fd)
+        if self.closed:
+            self.channel.close()
+        elif not self._flushing:
+            self._flushing = True
+            self._loop.call_soon(self._flush)
+
+    def read(self) -> None:
+        try:
+            messages = self.channel.receive()
+        except Closed:
+            self.close()
+            self._on_close()
+            return
+        for message in messages:
+            if not self.closed:
+                self._on_message(*message)
+
+    def _flush(self) -> None:
+        if self.closed:
+            return
+        try:
+            blocked = not self.channel.flush()
+        except Closed:
+            blocked = False  # the reader will see the end, after whatever came before it
+        if blocked and not self._blocked:
+            self._loop.add_writer(self.channel.fileno(), self._flush)
+        elif self._blocked and not blocked:
+            self._loop.remove_writer(self.channel.fileno())
+        self._flushing = self._blocked = blocked
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self.channel.fileno())
+            self._loop.remove_writer(self.channel.fileno())
+            self.channel.close()

@@ -1,0 +1,47 @@
+"""How many workers to run, and how many samples to give one at a time."""
+
+import math
+
+_MOST_WHEN_BLOCKED = 32
+_SHORTEST_TASK = 0.004  # seconds: a shorter task is mostly messaging
+_LONGEST_TASK = 0.03
+
+
+def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[int, int]:
+    """The fewest samples worth a task, and the most that leave some for the other workers."""
+    if seconds_each is None:
+        return 1, 1
+    seconds_each = max(seconds_each, 1e-7)
+    fewest = max(1, int(_SHORTEST_TASK / seconds_each))
+    most = min(math.ceil(batch / max(1, workers)), int(_LONGEST_TASK / seconds_each))
+    return fewest, max(fewest, most)
+
+
+class Sizing:
+    """Adds workers while they are all busy and the trainer waits."""
+
+    def __init__(self, fixed: int | None, cpus: int) -> None:
+        self.fixed = fixed is not None
+        # A larger machine keeps a core each for the trainer and the I/O process.
+        self._cores = cpus if cpus <= 4 else min(64, max(4, cpus - 2))
+        self.wanted = min(self._cores, 4) if fixed is None else fixed
+        self.most = fixed if fixed is not None else max(self._cores, _MOST_WHEN_BLOCKED)
+        self.use = 1.0  # the share of the last period that workers were busy
+        self.starved = False  # set by the caller when the trainer had to wait
+        self._began: float | None = None
+        self._busy = self._blocked = 0.0
+
+    def record(self, now: float, busy: float, blocked: float) -> None:
+        """Note a task's time, of which `blocked` was spent neither on a core nor queueing."""
+        if self._began is None:
+            self._began = now - busy
+        self._busy += busy
+        self._blocked += blocked
+        if now - self._began < max(0.2, 2 * busy):
+            return
+        self.use = min(1.0, self._busy / (now - self._began) / max(1, self.wanted))
+        if not self.fixed and self.starved and self.use > 0.75:
+            running = max(0.01, 1 - self._blocked / self._busy)
+            fit = self._cores if running > 0.6 else min(self.most, int(self._cores / running))
+            self.wanted = max(self.wanted, min(fit, 2 * self.wanted))
+        self._began, self._busy, self._blocked = now, 0.0, 0.0

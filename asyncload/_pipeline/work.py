@@ -1,0 +1,111 @@
+"""The state of the work in hand: runs of batches of samples."""
+
+from typing import Any
+
+from asyncload._ipc.arena import Block
+from asyncload._ipc.messages import Failure
+from asyncload._order.plan import Draw, Plan
+from asyncload._sources.table import Span
+
+_KEPT_DRAWS = 128
+
+
+class Run:
+    """One pass: a plan, or else batches that the trainer feeds us from its sampler."""
+
+    def __init__(self, number: int, seed: int, epoch: int, plan: Plan | None, first: int) -> None:
+        self.id = number
+        self.seed = seed
+        self.epoch = epoch
+        self.plan = plan
+        self.next_step = first  # the next to admit
+        self.stop: int | None = plan.stop if plan else None
+        self._first = 0 if plan else first
+        self._fed: dict[int, Draw] = {}
+        self._next_fed = first
+
+    def feed(self, draws: list[Draw], ended: bool) -> None:
+        for draw in draws:
+            self._fed[self._next_fed] = draw
+            self._next_fed += 1
+        if ended:
+            self.stop = self._next_fed
+
+    def draw(self, step: int) -> Draw | None:
+        return self.plan.batch(step) if self.plan else self._fed.get(step)
+
+    def taken(self, step: int) -> None:
+        if step >= self._first + _KEPT_DRAWS:  # the first few stay, for `following`
+            self._fed.pop(step, None)
+
+    def following(self, step: int) -> int:
+        """The step after this one, going round at the end."""
+        return self._first if step + 1 == self.stop else step + 1
+
+
+class Sample:
+    __slots__ = (
+        "batch",
+        "charge",
+        "failure",
+        "index",
+        "inputs",
+        "item",
+        "missing",
+        "part",
+        "place",
+        "position",
+        "spans",
+        "strikes",
+        "versions",
+    )
+
+    def __init__(self, batch: "Batch", position: int, index: int, charge: int) -> None:
+        self.batch = batch
+        self.position = position
+        self.index = index
+        self.charge: int | None = charge  # what it adds to `Budget.raw`, until it is decoded
+        self.spans: Any = ()
+        self.inputs: list[Any] = []  # for each span, once read: (block, offset, size)
+        self.versions: list[str | None] | None = None  # gathered only for the decoded cache
+        self.missing = 0  # spans not yet read
+        self.item: bytes | None = None
+        self.place: tuple[bytes, str | None, bool] | None = None
+        self.part: tuple[int, int] | None = None  # where it is once decoded: (part, slot)
+        self.failure: Failure | None = None
+        self.strikes = 0  # workers that died or froze on it
+
+    @property
+    def url(self) -> str | None:
+        spans: list[Span] = self.spans
+        return spans[0][0] if spans else None
+
+    def release(self) -> None:
+        for held in self.inputs:
+            if held:
+                held[0].release()
+        self.inputs = []
+
+
+class Batch:
+    def __init__(self, number: int, run: Run, step: int, draw: Draw) -> None:
+        self.number = number  # its age: lower is needed sooner
+        self.run = run
+        self.step = step
+        self.positions, self.indices = draw
+        self.size = len(self.indices)
+        self.samples: list[Sample] = []  # those admitted, then any tried as substitutes
+        self.unknown: list[Sample] = []  # a worker must look up their files
+        self.ready: list[Sample] = []  # read, and waiting for a worker
+        self.unsent = self.size  # neither given to a worker nor failed
+        self.open = self.size  # neither decoded nor failed
+        self.jobs: list[Any] = []  # whatever must be cancelled with it
+        self.parts: list[Block] = []
+        self.picks: list[Sample] | None = None  # set while it waits to be collated
+        self.noted: list[tuple[int, Failure]] = []
+        self.spare = (step, self.size)  # the last place tried for a substitute: step and slot
+        self.decoded = 0  # what it adds to `Budget.decoded`
+        self.admitted = 0  # what it adds to `Budget.samples`; set once it is over
+        self.strikes = 0
+        self.read_at = 0.0
+        self.over = False  # delivered, failed or dropped

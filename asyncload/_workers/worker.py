@@ -1,0 +1,213 @@
+"""Runs the tasks that the I/O process sends, and writes their results to shared memory."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from asyncload._ipc.arena import WHOLE_TASK
+from asyncload._ipc.channel import wait
+from asyncload._ipc.messages import Collate, Failure, Lookup, Task, Traits
+from asyncload._ipc.parcel import Packer, unpack
+from asyncload._machine import runnable_seconds
+from asyncload._workers import seeding
+from asyncload._workers.collate import deferred_collate
+from asyncload._workers.host import ChannelHost
+from asyncload._workers.recipe import Recipe
+
+_TORCH_WORKER = "torch.utils.data._utils.worker"
+
+
+def load(recipe: Recipe, host: ChannelHost) -> Traits:
+    host.settings = recipe.settings
+    program = recipe.program
+    size = program.load(host)
+    default = recipe.collate_fn is None
+    return Traits(size, program.whole_batches, program.overlap, default, program.stall_advice)
+
+
+class Worker:
+    def __init__(self, recipe: Recipe, host: ChannelHost) -> None:
+        self._recipe = recipe
+        self._program = recipe.program
+        self._host = host
+        self._numbers = {id(value): number for number, value in enumerate(host.classes)}
+        self._parked: dict[int, Task] = {}
+        # Seconds since the last report: at work, and of those, not runnable and writing results.
+        self._busy = self._blocked = self._writing = 0.0
+        self._began = self._flushed = self._probed = 0.0
+        self._runnable: float | None = None
+
+    def start(self, number: int, count: int, seed: int) -> None:
+        key = seeding.seed_sample(seed, 0, number, seeding.START)
+        if not self._host.inline and (module := sys.modules.get(_TORCH_WORKER)):
+            module._worker_info = module.WorkerInfo(  # type: ignore[attr-defined]
+                id=number, num_workers=count, seed=key >> 1, dataset=self._program.dataset
+            )
+        self._program.start(self._host)
+        if self._recipe.worker_init_fn and not self._host.inline:
+            self._recipe.worker_init_fn(number)
+        self._host.unmark()
+        self._host.channel.send(("ready",))
+
+    def serve(self) -> None:
+        """Work until the channel closes, which raises `Closed`."""
+        while True:
+            wait([self._host.channel], None)
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Handle all that has arrived."""
+        host = self._host
+        host.inbox += host.channel.receive()
+        while host.inbox:
+            self._began = time.monotonic()
+            if probe := self._began - self._probed > 0.02:
+                self._probed, self._runnable = self._began, runnable_seconds()
+            else:
+                self._runnable = None
+            self._handle(*host.inbox.popleft())
+            host.unmark()
+            now = self._account()
+            if probe or now - self._flushed > 0.001 or not host.inbox:
+                self._flushed = now
+                host.channel.drain()
+
+    def _account(self) -> float:
+        now = time.monotonic()
+        waited, self._host.waited = self._host.waited, 0.0
+        busy = max(0.0, now - self._began - waited)
+        self._busy += busy
+        self._began = now
+        if self._runnable is not None and busy > 0.002 and (total := runnable_seconds()):
+            self._blocked += max(0.0, busy - (total - self._runnable))
+            self._runnable, self._probed = total, 0.0  # slow work is worth probing every time
+        return now
+
+    def _handle(self, kind: str, *args: Any) -> None:
+        if kind == "task":
+            task = self._parked[args[0].id] = args[0]
+            self._program.run(task, functools.partial(self._finish, task))
+        elif kind == "reply":
+            self._host.deliver(*args)
+        elif kind == "collate":
+            self._collate(args[0])
+        elif kind == "lookup":
+            self._look_up(args[0])
+        elif kind == "cancel" and (task := self._parked.pop(args[0], None)):
+            self._program.cancel(task)
+            self._report(task.id, {}, None)
+
+    def _look_up(self, task: Lookup) -> None:
+        found = self._program.look_up(task)  # type: ignore[attr-defined]
+        self._host.channel.put(("found", task.id, found))
+
+    def _finish(self, task: Task, samples: list[Any]) -> None:
+        del self._parked[task.id]
+        if self._recipe.transform and not self._program.transforms_itself:
+            samples = [self._transform(task, slot, s) for slot, s in enumerate(samples)]
+        failures = {slot: s for slot, s in enumerate(samples) if type(s) is Failure}
+        self._host.mark(task, WHOLE_TASK)
+        began = time.monotonic()
+        if task.whole and not failures:
+            outcome = self._write_batch(task, samples, task.positions[0])
+        else:
+            outcome = self._write_part(task, samples, failures)
+        self._writing += time.monotonic() - began
+        self._report(task.id, failures, outcome)
+
+    def _transform(self, task: Task, slot: int, sample: Any) -> Any:
+        if type(sample) is Failure or not self._recipe.transform:
+            return sample
+        self._host.mark(task, slot)
+        seeding.seed_sample(task.seed, task.epoch, task.positions[slot], seeding.TRANSFORM)
+        try:
+            return self._recipe.transform(sample)
+        except BaseException as error:
+            return self._failure(error, "transform")
+
+    def _collate(self, task: Collate) -> None:
+        self._host.mark(task, WHOLE_TASK)
+        began, view = time.monotonic(), self._host.arena.view
+        # The user's function might keep a sample, and the parts' memory is about to be reused.
+        copy = (lambda *_: True) if self._recipe.collate_fn else None
+        try:
+            parts = [unpack(view[at : at + n], self._host.classes, copy) for at, n in task.parts]
+        except BaseException as error:
+            outcome: Any = self._failure(error, "unpickling a sample")
+        else:
+            samples = [parts[part][slot] for part, slot in task.picks]
+            outcome = self._write_batch(task, samples, task.position)
+        self._writing += time.monotonic() - began
+        self._report(task.id, {}, outcome)
+
+    def _write_batch(self, task: Task | Collate, samples: list[Any], position: int) -> Any:
+        """Returns ("batch", size), or a `Failure`."""
+        recipe, stage = self._recipe, "collate_fn"
+        try:
+            with _outside_torch_worker():
+                if recipe.collate_fn:
+                    for _ in range(2):  # again if it imported torch, which was then not seeded
+                        had_torch = "torch" in sys.modules
+                        seeding.seed_sample(task.seed, task.epoch, position, seeding.COLLATE)
+                        batch = recipe.collate_fn(samples if recipe.batched else samples[0])
+                        if had_torch == ("torch" in sys.modules):
+                            break
+                else:
+                    batch = deferred_collate(samples) if recipe.batched else samples[0]
+            stage = "pickling the batch"
+            packer = self._pack(batch)
+        except BaseException as error:
+            return self._failure(error, stage)
+        return "batch", self._write(task, packer)
+
+    def _write_part(self, task: Task, samples: list[Any], failures: dict[int, Failure]) -> Any:
+        good = {slot: s for slot, s in enumerate(samples) if slot not in failures}
+        try:
+            packer = self._pack(good)
+        except Exception:
+            for slot, sample in list(good.items()):
+                try:
+                    self._pack(sample)
+                except Exception as error:
+                    failures[slot] = self._failure(error, "pickling the sample")
+                    del good[slot]
+            packer = self._pack(good)
+        return "part", self._write(task, packer)
+
+    def _pack(self, value: Any) -> Packer:
+        return Packer(self._numbers, self._host.classes if self._host.inline else None).pack(value)
+
+    def _write(self, task: Task | Collate, packer: Packer) -> int:
+        offset, room = task.out
+        if packer.size > room:
+            offset = self._host.call("room", (packer.size,), task)
+        packer.write(self._host.arena.view[offset : offset + packer.size])
+        return packer.size
+
+    def _failure(self, error: BaseException, stage: str) -> Failure:
+        if self._host.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+            raise error
+        return Failure.of(error, stage=stage)
+
+    def _report(self, task: int, failures: dict[int, Failure], outcome: Any) -> None:
+        self._account()
+        times = self._busy, self._blocked, self._writing
+        self._busy = self._blocked = self._writing = 0.0
+        self._host.channel.send(("done", task, failures, outcome, times))
+
+
+@contextlib.contextmanager
+def _outside_torch_worker() -> Iterator[None]:
+    """In what it takes for its own worker, torch collates into `/dev/shm`, which may be tiny."""
+    module: Any = sys.modules.get(_TORCH_WORKER)
+    if module is None:
+        yield
+        return
+    info, module._worker_info = module._worker_info, None
+    try:
+        yield
+    finally:
+        module._worker_info = info
