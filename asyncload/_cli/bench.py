@@ -1,0 +1,214 @@
+"""`asyncload bench URL`: read the user's own files at several levels of concurrency."""
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+import asyncload
+from asyncload._cli.arguments import add_storage_options
+from asyncload._cli.table import format_table
+from asyncload._errors import printable, show
+from asyncload._units import format_size
+
+_LEVELS = "1,4,16,64,256,1024"
+_ENOUGH = 0.9  # of the best rate: more reads in flight than this needs only load the server
+_ITEMS = 100_000
+
+
+class Level(NamedTuple):
+    reads: int
+    files_per_second: float
+    bytes_per_second: float
+    stats: Any
+
+
+def _levels(text: str) -> list[int]:
+    parts = text.split(",")
+    if not all(part.strip().isdecimal() and int(part) for part in parts):
+        raise argparse.ArgumentTypeError(f"expected positive numbers such as 4,64, got {text!r}")
+    return sorted(set(map(int, parts)))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", metavar="URL", help="a folder, a prefix, or a glob in quotes")
+    add("--decode", metavar="MODULE:FUNCTION", help="also measure this bytes -> sample function")
+    add(
+        "--plot",
+        nargs="?",
+        const="asyncload-bench.png",
+        metavar="FILE",
+        help="draw the table (default: asyncload-bench.png)",
+    )
+    add("--levels", type=_levels, default=_LEVELS, help=f"reads in flight (default: {_LEVELS})")
+    add("--seconds", type=float, default=2.0, help="time to measure each level for (default: 2)")
+    add_storage_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.seconds < math.inf:
+        raise ValueError(f"--seconds must be a positive number, got {args.seconds}")
+    if args.plot:
+        _check_plot(args.plot)
+    decode = _function(args.decode) if args.decode else None
+    source = asyncload.files(args.url, storage_options=args.storage_options)
+    print(f"{len(source):,} files in {show(args.url)}", flush=True)
+    with _no_cache(), tqdm(total=len(args.levels) + bool(decode), unit=" runs") as bar:
+        levels = []
+        for reads in args.levels:
+            bar.set_description(f"{reads} in flight")
+            levels.append(_measure(source, reads, args.seconds))
+            bar.update()
+        chosen, decoded = choose(levels), None
+        if decode:
+            bar.set_description("decoding")
+            decoded = _measure(source, chosen.reads, args.seconds, decode)
+            bar.update()
+    print(f"\n{_table(levels)}\n\n{advice(levels, decoded)}")
+    if sum(level.stats.samples for level in levels) > len(source):
+        print("Files were read more than once, so a cache on the way may flatter these figures.")
+    if args.plot:
+        _plot(levels, args.plot)
+        print(f"Wrote {printable(args.plot)}")
+    return 0
+
+
+def _function(name: str) -> Callable[[bytes], Any]:
+    module, _, path = name.partition(":")
+    if not module or not path or module.startswith("."):
+        raise ValueError(f"--decode takes module:function, such as train:decode, got {name!r}")
+    sys.path.insert(0, os.getcwd())  # as `python -m` does, but an installed command does not
+    found: Any = importlib.import_module(module)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        raise ValueError(f"--decode: module {module!r} has no function {path!r}")
+    return found  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _no_cache() -> Iterator[None]:
+    folder = os.environ.pop("ASYNCLOAD_CACHE_DIR", None)
+    try:
+        yield
+    finally:
+        if folder is not None:
+            os.environ["ASYNCLOAD_CACHE_DIR"] = folder
+
+
+def _measure(
+    source: "asyncload.Source",
+    reads: int,
+    seconds: float,
+    decode: Callable[[bytes], Any] | None = None,
+) -> Level:
+    def size(data: bytes) -> int:
+        if decode:
+            decode(data)
+        return len(data)
+
+    # Each run draws its own files, so that it does not find the last run's in a page cache.
+    order = np.resize(np.random.default_rng().permutation(len(source)), _ITEMS)
+    with asyncload.AsyncDataset(
+        source.subset(order),
+        size,
+        batch_size=min(reads, 32),
+        collate_fn=list,
+        io_concurrency=reads,
+        shard=False,
+    ) as dataset:
+
+        def endless() -> Iterator[list[int]]:
+            while True:
+                yield from dataset
+
+        batches = endless()
+        next(batches)
+        _take(batches, seconds / 4)  # what was read while the workers started
+        sizes, elapsed = _take(batches, seconds)
+        return Level(reads, len(sizes) / elapsed, sum(sizes) / elapsed, dataset.stats())
+
+
+def _take(batches: Iterator[list[int]], seconds: float) -> tuple[list[int], float]:
+    start = time.perf_counter()
+    sizes = next(batches)
+    while (elapsed := time.perf_counter() - start) < seconds:
+        sizes += next(batches)
+    return sizes, elapsed
+
+
+def choose(levels: Sequence[Level]) -> Level:
+    """The fewest reads in flight that come near the best rate."""
+    best = max(level.files_per_second for level in levels)
+    return next(level for level in levels if level.files_per_second >= _ENOUGH * best)
+
+
+def _table(levels: Sequence[Level]) -> str:
+    rows = [["in flight", "files/s", "bytes/s", "median read", "99th percentile", "retries"]]
+    for reads, files, size, stats in levels:
+        latencies = (
+            f"{seconds * 1e3:,.1f} ms" for seconds in (stats.latency_p50, stats.latency_p99)
+        )
+        rows.append(
+            [str(reads), f"{files:,.1f}", format_size(size), *latencies, f"{stats.retries}"]
+        )
+    return format_table(rows)
+
+
+def advice(levels: Sequence[Level], decoded: Level | None) -> str:
+    chosen, settings = choose(levels), ""
+    lines = [f"Reading gives {chosen.files_per_second:,.0f} files/s with {chosen.reads} in flight."]
+    if chosen is levels[-1]:
+        lines.append("That was the highest level tried: a higher one in --levels may give more.")
+    if throttled := [level.reads for level in levels if level.stats.throttled]:
+        lines.append(f"The storage throttled requests from {throttled[0]} in flight.")
+    if decoded:
+        settings = f", num_workers={decoded.stats.workers}"
+        lines.append(f"With decoding it gives {decoded.files_per_second:,.0f} files/s.")
+        if decoded.stats.bottleneck == "decode":
+            lines.append(
+                "Decoding is the limit: use more cores, a faster decoder or cache_decoded."
+            )
+        else:
+            lines.append(
+                "Storage is the limit: cache_dir would speed up every epoch but the first."
+            )
+    lines.append(f"Settings: io_concurrency={chosen.reads}{settings}")
+    lines.append('Left at "auto", these adapt as training runs. Set them to fix the load instead.')
+    return "\n".join(lines)
+
+
+def _check_plot(path: str) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise ImportError("--plot needs matplotlib: pip install matplotlib")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise ValueError(f"--plot: there is no folder {folder!r}")
+
+
+def _plot(levels: Sequence[Level], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 3.5), layout="constrained")
+    rate, latency = figure.add_subplot(1, 2, 1), figure.add_subplot(1, 2, 2)
+    reads = [level.reads for level in levels]
+    rate.plot(reads, [level.files_per_second for level in levels], "o-")
+    rate.axvline(choose(levels).reads, color="grey", linestyle=":")
+    for name, label in (("latency_p50", "median"), ("latency_p99", "99th percentile")):
+        times = [getattr(level.stats, name) * 1e3 for level in levels]
+        latency.plot(reads, times, "o-", label=label)
+    latency.legend()
+    for panel, unit in ((rate, "files/s"), (latency, "ms a read")):
+        panel.set(xscale="log", xlabel="reads in flight", ylabel=unit, ylim=(0, None))
+        panel.set_xticks(reads, list(map(str, reads)))
+        panel.minorticks_off()
+    figure.savefig(path)

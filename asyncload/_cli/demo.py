@@ -1,0 +1,126 @@
+"""`asyncload demo`: one epoch of JPEGs from a slow endpoint on loopback, loaded three ways."""
+
+import argparse
+import contextlib
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+import asyncload
+from asyncload._cli import demo_images
+from asyncload._cli.table import format_table
+from asyncload._errors import AsyncloadError
+from asyncload._lab.slow_s3 import SlowS3
+
+_BATCH = 32
+_TORCH_WORKERS = 8
+_LATENCY_MS = 30
+_LINK_MBPS = 25
+
+
+class _Epoch(NamedTuple):
+    name: str
+    seconds: float
+    first_batch: float
+    fetched: int
+    checksums: list[int]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--images", type=int, default=2048, metavar="N", help="default 2048")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.images < 1:
+        raise ValueError(f"--images must be at least 1, got {args.images}")
+    print(
+        f"Serving {args.images:,} JPEGs from an S3 endpoint on this machine, slowed to "
+        f"{_LATENCY_MS} ms a request and {_LINK_MBPS} MB/s.",
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory(prefix="asyncload-demo-") as folder, _no_account():
+        epochs = list(_race(Path(folder), args.images))
+    if any(epoch.checksums != epochs[0].checksums for epoch in epochs):
+        raise AsyncloadError("the loaders delivered different images")
+    rows = [
+        [
+            epoch.name,
+            f"{epoch.seconds:.1f} s",
+            f"{epoch.first_batch:.2f} s",
+            f"{args.images / epoch.seconds:,.0f}",
+            f"{epochs[0].seconds / epoch.seconds:.1f}x",
+            f"{epoch.fetched:,}",
+        ]
+        for epoch in epochs
+    ]
+    head = ["", "epoch", "first batch", "images/s", "speed", "requests"]
+    print(f"\n{format_table([head, *rows])}\n")
+    print("All three delivered the same images. Times include starting the loader.")
+    print("To measure your own storage: asyncload bench URL")
+    return 0
+
+
+@contextlib.contextmanager
+def _no_account() -> Iterator[None]:
+    """Keep the user's credentials, profile and proxy out of the demo."""
+    saved = dict(os.environ)
+    for name in saved:
+        if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="demo",
+        AWS_SECRET_ACCESS_KEY="demo",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    )
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
+
+
+def _race(folder: Path, count: int) -> Iterator[_Epoch]:
+    from torch.utils.data import DataLoader
+
+    keys = demo_images.generate(folder / "s3", count)
+    with SlowS3(folder / "s3", latency_ms=_LATENCY_MS, total_mbps=_LINK_MBPS) as server:
+        with warnings.catch_warnings():
+            # More workers than cores is how DataLoader hides latency, but it warns of that.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            objects: Any = demo_images.Objects(server.url, keys)
+            loader = DataLoader(objects, _BATCH, shuffle=True, num_workers=_TORCH_WORKERS)
+            epoch = _epoch(f"DataLoader, {_TORCH_WORKERS} workers", loader, server, count)
+        yield epoch
+        for name in ("asyncload, cold", "asyncload, cached"):
+            with asyncload.AsyncDataset(
+                f"s3://{demo_images.BUCKET}/*.jpg",
+                demo_images.decode,
+                batch_size=_BATCH,
+                shuffle=True,
+                shard=False,
+                cache_dir=folder / "cache",
+                storage_options=server.storage_options,
+            ) as dataset:
+                yield _epoch(name, dataset, server, count)
+
+
+def _epoch(name: str, batches: Iterable[Any], server: SlowS3, count: int) -> _Epoch:
+    server.reset()
+    start, first = time.perf_counter(), 0.0
+    checksums: list[int] = []
+    with tqdm(total=count, desc=f"{name:<21}", unit=" images") as bar:
+        for batch in batches:
+            first = first or time.perf_counter() - start
+            checksums += batch.numpy().sum(axis=(1, 2, 3)).tolist()
+            bar.update(len(batch))
+    seconds = time.perf_counter() - start
+    return _Epoch(name, seconds, first, server.stats()["get"], sorted(checksums))

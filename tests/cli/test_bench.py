@@ -1,0 +1,91 @@
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from asyncload._cli import main
+from asyncload._cli.bench import Level, advice
+
+
+@pytest.fixture
+def in_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "users_code.py").write_text(
+        "import pathlib\n"
+        "def decode(data): pathlib.Path(__file__).with_name(data.decode()).touch()\n"
+        "def broken(data): raise KeyError('no such field')\n"
+    )
+    yield
+    sys.modules.pop("users_code", None)
+
+
+def bench(s3, *arguments):
+    for index in range(5):
+        s3.put(f"set/{index}.bin", b"decoded")
+    options = ["--storage-options", json.dumps(s3.storage_options), "--seconds", "0.1"]
+    return main(["bench", "s3://data/set", *options, *arguments])
+
+
+def test_measures_each_level_uncached_then_decodes_and_plots(
+    s3, in_project, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("ASYNCLOAD_CACHE_DIR", str(tmp_path / "cache"))
+    assert bench(s3, "--levels", "8,2", "--decode", "users_code:decode", "--plot") == 0
+    out = capsys.readouterr().out
+    assert "5 files in s3://data/set" in out
+    assert re.findall(r"^(\d+) .* ms", out, re.MULTILINE) == ["2", "8"]
+    assert re.search(r"Settings: io_concurrency=[28], num_workers=\d+", out)
+    assert (tmp_path / "decoded").exists()
+    assert (tmp_path / "asyncload-bench.png").read_bytes().startswith(b"\x89PNG")
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_failing_decode_names_the_file(s3, in_project, capsys):
+    assert bench(s3, "--levels", "2", "--decode", "users_code:broken") == 1
+    err = capsys.readouterr().err
+    assert "s3://data/set/" in err
+    assert "no such field" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--decode", "users_code"], "takes module:function"),
+        (["--decode", "users_code:absent"], "has no function 'absent'"),
+        (["--decode", "absent_module:decode"], "No module named 'absent_module'"),
+        (["--seconds", "nan"], "--seconds must be a positive number"),
+        (["--plot", "absent/plot.png"], "no folder 'absent'"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_request(s3, in_project, capsys, arguments, message):
+    assert bench(s3, *arguments) == 1
+    assert message in capsys.readouterr().err
+    assert s3.stats()["connections"] == 0
+
+
+def test_bad_levels_are_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", ".", "--levels", "4,0"])
+    assert "'4,0'" in capsys.readouterr().err
+
+
+def level(reads, rate, throttled=0, **stats):
+    return Level(reads, rate, 0, SimpleNamespace(throttled=throttled, **stats))
+
+
+def test_advice_takes_the_fewest_reads_that_come_near_the_best():
+    text = advice([level(4, 100), level(16, 950), level(64, 1000, throttled=3)], None)
+    assert "Settings: io_concurrency=16\n" in text
+    assert "throttled requests from 64" in text
+    assert "highest level" not in text
+
+
+@pytest.mark.parametrize(("limit", "fix"), [("decode", "more cores"), ("storage", "cache_dir")])
+def test_advice_names_the_limit(limit, fix):
+    text = advice([level(4, 100), level(16, 400)], level(16, 90, workers=3, bottleneck=limit))
+    assert "io_concurrency=16, num_workers=3" in text
+    assert "highest level" in text
+    assert fix in text

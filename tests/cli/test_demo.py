@@ -1,0 +1,25 @@
+import os
+
+from asyncload._cli import main
+
+
+def test_demo_compares_three_runs_whatever_the_users_aws_setup(capsys, monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "not-in-any-file")
+    monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
+    environment = dict(os.environ)
+    assert main(["demo", "--images", "70"]) == 0
+    out, err = capsys.readouterr()
+    requests = {
+        line.partition("  ")[0]: int(line.split()[-1]) for line in out.splitlines() if "x  " in line
+    }
+    assert list(requests) == ["DataLoader, 8 workers", "asyncload, cold", "asyncload, cached"]
+    assert requests["DataLoader, 8 workers"] == 70
+    assert requests["asyncload, cold"] >= 70
+    assert requests["asyncload, cached"] == 0
+    assert "70/70" in err
+    assert os.environ == environment
+
+
+def test_demo_refuses_no_images(capsys):
+    assert main(["demo", "--images", "0"]) == 1
+    assert "--images must be at least 1, got 0" in capsys.readouterr().err

@@ -1,0 +1,61 @@
+"""The python blocks of each page run as one script, in a temporary folder, against a test server."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from itertools import product
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from asyncload._lab.slow_s3 import SlowS3
+
+CHECKOUT = Path(__file__).parents[2]
+BLOCK = re.compile(
+    r"^(?P<skip> *<!-- not run -->\n)? *```python\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL
+)
+
+
+def script_of(page):
+    """The blocks to run, each on the lines that it has in the page, so that tracebacks match."""
+    script = ""
+    for block in BLOCK.finditer(page):
+        if not block["skip"]:
+            script += "\n" * (page.count("\n", 0, block.start("code")) - script.count("\n"))
+            script += textwrap.dedent(block["code"])
+    return script
+
+
+PAGES = [
+    page
+    for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+    if script_of(page.read_text())
+]
+
+
+def test_blocks_keep_their_lines_and_marked_ones_are_left_out():
+    page = "# A\n```python\na\n```\n<!-- not run -->\n```python\nb\n```\n  ```python\n  c\n  ```\n"
+    assert script_of(page).splitlines() == ["", "", "a", "", "", "", "", "", "", "c"]
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    root = tmp_path_factory.mktemp("docs-s3")
+    for split, label, index in product(("train", "val"), ("cat", "dog"), range(20)):
+        (folder := root / "bucket" / split / label).mkdir(parents=True, exist_ok=True)
+        colour = (index * 12, 200 * (label == "dog"), 90)
+        Image.new("RGB", (320, 240), colour).save(folder / f"{index:03d}.jpg")
+    with SlowS3(root, latency_ms=0) as server:
+        yield server.url
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page_runs(page, endpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (script := tmp_path / f"page_{page.stem}.py").write_text(script_of(page.read_text()))
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
