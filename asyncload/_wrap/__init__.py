@@ -1,0 +1,7 @@
+"""Concurrent reads for a map-style dataset that opens its own files.
+
+dataset.py   the training process: `wrap`, and noticing that the dataset has changed
+program.py   a worker: tasks in, samples out
+fibers.py    one greenlet and one copy of the dataset for each sample in progress
+hooks.py     `open`, `stat` and listings, sent to access.py and so to the I/O process
+"""

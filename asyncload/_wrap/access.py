@@ -1,0 +1,171 @@
+"""Storage as user code sees it: calls that park or block, and fail with the OS's own errors."""
+
+import errno
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from asyncload._errors import redact
+from asyncload._storage.base import Info, Read, StorageError
+from asyncload._wrap import ambient
+from asyncload._wrap.fibers import Sample, Scheduler, Stop
+from asyncload._wrap.routes import Routes
+
+if TYPE_CHECKING:
+    from asyncload._workers.recipe import Host
+
+# The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
+# and databases, of which a sample wants a small part, mostly do not.
+WHOLE_LIMIT = 32 * 2**20
+
+Reply = tuple[bytes | None, int | None, str | None]  # data, or else the size; and the version
+
+
+class Access:
+    """One process's way to storage. Without a host, or off its thread, it reads by itself."""
+
+    def __init__(self, host: "Host | None", routes: Routes, options: Any = None) -> None:
+        self.host = host
+        self.routes = routes
+        self.options = options if host is None else host.storage_options
+        self.scheduler: Scheduler | None = None
+        self.serial: Sample | None = None  # a sample that is being run outside the scheduler
+        self._owner = (os.getpid(), threading.get_ident())
+        self._large: dict[str, Reply] = {}
+
+    def sample(self) -> Sample | None:
+        """The sample whose code is calling."""
+        if not self.is_hosted():
+            return None
+        return self.serial or (self.scheduler.current if self.scheduler else None)
+
+    def is_hosted(self) -> bool:
+        return self.host is not None and self._owner == (os.getpid(), threading.get_ident())
+
+    def whole(self, url: str) -> Reply:
+        """A file's bytes, or only its size if it is large."""
+        sample = self.sample()
+        reply = self._large.get(url)
+        if sample is not None and sample.url == url and sample.last is not None:
+            reply = sample.last
+        if reply is None:
+            reply = self._ask("read", (url, 0, None, WHOLE_LIMIT, None), sample, park=True)
+            if reply[0] is None:
+                self._large[url] = reply
+        elif sample is not None:
+            ambient.touch()
+        if sample is not None:
+            sample.url, sample.last = url, reply
+        return reply
+
+    def part(self, url: str, start: int, length: int, version: str | None) -> bytes:
+        """A range. It never parks: the handle may be shared, and another sample would move it."""
+        try:
+            reply = self._ask("read", (url, start, length, None, version), self.sample())
+        except OSError:
+            self._large.pop(url, None)
+            raise
+        data: bytes = reply[0]
+        return data
+
+    def stat(self, url: str) -> Info:
+        info: Info = self._ask("stat", (url,), self.sample(), park=True)
+        return info
+
+    def list(self, url: str) -> list[Info]:
+        infos: list[Info] = self._ask("list", (url,), self.sample(), park=True)
+        return infos
+
+    def wait(self, ask: Callable[[Callable[[Any], None]], None]) -> bool:
+        """Park until the callback that `ask` is given is called. False if we cannot park."""
+        sample = self.sample()
+        if sample is None or self.scheduler is None or not self.scheduler.can_park(sample):
+            return False
+        self.scheduler.park(sample, ask)
+        return True
+
+    def progress(self) -> None:
+        """Say that a long wait is still going somewhere."""
+        if self.host is not None and (sample := self.sample()):
+            self.host.mark(sample.task, sample.slot)
+
+    def warn(self, text: str) -> None:
+        if self.host is not None and self.is_hosted():
+            self.host.warn(text)
+
+    def _ask(
+        self, op: str, args: tuple[Any, ...], sample: Sample | None, park: bool = False
+    ) -> Any:
+        if sample is None:
+            reply = self._call(op, args, None)
+        else:
+            reply = self._ask_for(sample, op, args, park)
+        if isinstance(reply, StorageError):
+            raise self._translate(reply, op, args[0], sample)
+        if isinstance(reply, BaseException):
+            raise reply
+        return reply
+
+    def _ask_for(self, sample: Sample, op: str, args: tuple[Any, ...], park: bool) -> Any:
+        host, scheduler, replies = self.host, self.scheduler, sample.replies
+        assert host is not None
+        if scheduler is not None:
+            scheduler.check(sample)
+        elif sample.fatal is not None:
+            raise Stop
+        if park:
+            ambient.touch()
+        if replies is not None and (op, args) in replies:
+            return replies[op, args]
+        if park and scheduler is not None and scheduler.can_park(sample):
+            reply = scheduler.park(sample, lambda wake: host.request(op, args, wake, sample.task))
+        else:
+            # A range is used and dropped, so a long run of them is not charged to the read-ahead.
+            reply = self._call(op, args, sample.task if park else None)
+            host.mark(sample.task, sample.slot)
+        if replies is not None and park:
+            replies[op, args] = reply
+        return reply
+
+    def _call(self, op: str, args: tuple[Any, ...], task: Any) -> Any:
+        try:
+            if self.host is not None and self.is_hosted():
+                return self.host.call(op, args, task)
+            from asyncload._storage import sync
+
+            return sync.run(lambda storage: _directly(storage, op, *args), self.options)
+        except StorageError as error:
+            return error
+
+    def _translate(
+        self, error: StorageError, op: str, url: str, sample: Sample | None
+    ) -> BaseException:
+        # A dataset that skips files it cannot read would turn an outage into wrong batches.
+        if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
+            if sample is None:
+                return error
+            sample.fatal = error
+            return Stop()
+        code = {"missing": errno.ENOENT, "denied": errno.EACCES}.get(error.kind, errno.EIO)
+        reason = error.reason if code == errno.EIO else os.strerror(code)
+        raised = OSError(code, reason, redact(url))
+        raised.__cause__ = error
+        if sample is not None and op == "read":
+            sample.raised.append((raised, error))
+        return raised
+
+
+async def _directly(storage: Any, op: str, url: str, *args: Any) -> Any:
+    """What the I/O process would answer, less the cache."""
+    if op == "stat":
+        return await storage.stat(url)
+    if op == "list":
+        return [info async for page in storage.list(url, recursive=False) for info in page]
+    start, length, limit, pinned = args
+    if limit is not None and (info := await storage.stat(url)).size > limit:
+        return None, info.size, info.version
+    read = Read(url, start, length, pinned=pinned)
+    await storage.read(read)
+    assert read.block is not None
+    return bytes(read.block.view), None, read.version

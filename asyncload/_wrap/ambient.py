@@ -1,0 +1,63 @@
+"""The process-wide state that a sample takes with it when it parks."""
+
+import random
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+# These two exist from NumPy 1.24 on, but not every version's stubs list them.
+_get_bits = np.random.get_bit_generator  # type: ignore[attr-defined,unused-ignore]
+_set_bits = np.random.set_bit_generator  # type: ignore[attr-defined,unused-ignore]
+
+Saved = tuple[Any, ...]
+
+# Copying NumPy's state takes 100 µs, so a parked sample keeps the generator and leaves a spare.
+_spares: list[Any] = []
+
+
+def touch() -> None:
+    """Have the one visible effect of `save` and `restore`: NumPy forgets a spare normal draw.
+
+    An open that does not park calls this, so that draws are the same whether or not it parked.
+    """
+    _set_bits(_get_bits())
+
+
+def save() -> Saved:
+    """Take the three global generators and the grad mode, leaving the defaults for the next."""
+    bits = _get_bits()
+    _set_bits(_spares.pop() if _spares else type(bits)(0))
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return random.getstate(), bits, None, True
+    grad = torch.is_grad_enabled()
+    if not grad:
+        torch.set_grad_enabled(True)
+    return random.getstate(), bits, torch.default_generator.get_state(), grad
+
+
+def restore(saved: Saved) -> None:
+    python_state, bits, torch_state, grad = saved
+    random.setstate(python_state)
+    _spares.append(_get_bits())
+    _set_bits(bits)
+    if torch_state is not None:
+        torch = sys.modules["torch"]
+        torch.default_generator.set_state(torch_state)
+        if torch.is_grad_enabled() != grad:
+            torch.set_grad_enabled(grad)
+
+
+def can_leave() -> bool:
+    """False inside an import, inference mode or autocast, which other samples would then see."""
+    torch = sys.modules.get("torch")
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:  # a greenlet's frames end at its own first call
+        if frame.f_code.co_name == "_find_and_load":
+            return False
+        frame = frame.f_back
+    return torch is None or not (
+        torch.is_inference_mode_enabled() or torch._C._is_any_autocast_enabled()
+    )

@@ -1,0 +1,168 @@
+"""Copies of a dataset that share its data and handles but not its working state.
+
+`self.label = ...` before an `open` must still be there after it, though other samples ran in
+between. So each sample in progress has its own copy of the dataset's plain objects and small
+containers. Everything else is shared, which keeps a copy small and quick.
+"""
+
+import copy
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from functools import cache, partial
+from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+import numpy as np
+
+ROOM = 256  # the items that one attribute may hold, nested ones included, and still be small
+SMALL_ARRAY = 4096  # bytes
+ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+MAPPINGS = frozenset({dict, defaultdict, OrderedDict, Counter})
+SEQUENCES = frozenset({list, tuple, deque})
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("asyncload", "botocore", "fsspec", "h5py", "numpy", "pandas", "pyarrow", "scipy", "zarr")
+}
+_NAMESPACES = ("SimpleNamespace", "Namespace")
+
+
+@cache
+def is_dataset(kind: type) -> bool:
+    return any(
+        base.__name__ == "Dataset" and base.__module__.startswith("torch.") for base in kind.__mro__
+    )
+
+
+@cache
+def is_plain(kind: type) -> bool:
+    """Whether instances are only their attributes, and own no file, lock or C state."""
+    if is_dataset(kind) or kind.__name__ in _NAMESPACES:
+        return True
+    if any(hasattr(kind, name) for name in ("__del__", "__exit__", "close", "__torch_function__")):
+        return False
+    bases = [base for base in kind.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
+    return bool(bases) and not any(
+        base.__module__.partition(".")[0] in _LIBRARIES and base.__module__ != "collections.abc"
+        for base in bases
+    )
+
+
+@cache
+def _slots(kind: type) -> dict[str, MemberDescriptorType]:
+    return {
+        name: member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    }
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes, slots included, without running any of its code."""
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        found = {}
+    for name, member in _slots(type(value)).items():
+        try:
+            found[name] = member.__get__(value)
+        except AttributeError:
+            continue
+    return found
+
+
+def room_for_items(container: Any, room: int) -> int | None:
+    """The room that each item gets, or None if the container is too large to look into."""
+    if len(container) <= room:
+        return room // max(len(container), 1)
+    first = next(iter(container.values() if isinstance(container, dict) else container))
+    return ROOM if is_dataset(type(first)) else None
+
+
+class Cloner:
+    """Makes one copy. `finalized` holds the parts whose `__del__` might close a shared handle."""
+
+    def __init__(self) -> None:
+        self.finalized: list[object] = []
+        self._copies: dict[int, Any] = {}
+
+    def dataset(self, dataset: object) -> Any:
+        return self._object(dataset, ROOM)
+
+    def _any(self, value: Any, room: int) -> Any:
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if kind in SEQUENCES or kind in MAPPINGS:
+            return self._container(value, room)
+        if kind is MethodType:
+            owner = self._any(value.__self__, room)
+            return value if owner is value.__self__ else MethodType(value.__func__, owner)
+        if kind is partial:
+            keywords = self._any(value.keywords, ROOM)
+            return partial(self._any(value.func, room), *self._any(value.args, ROOM), **keywords)
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is np.ndarray:
+            small = value.nbytes <= SMALL_ARRAY and value.base is None and value.flags.writeable
+            return self._keep(value, value.copy(order="K")) if small else value
+        if kind in (set, bytearray):
+            return self._keep(value, copy.copy(value)) if len(value) <= room else value
+        if is_dataset(kind):
+            return self._object(value, ROOM)
+        return self._object(value, room) if is_plain(kind) else value
+
+    def _keep(self, value: object, twin: Any) -> Any:
+        self._copies[id(value)] = twin
+        return twin
+
+    def _container(self, value: Any, room: int) -> Any:
+        each = room_for_items(value, room)
+        if each is None:
+            return value
+        if type(value) is tuple:
+            return self._keep(value, tuple([self._any(item, each) for item in value]))
+        twin = self._keep(value, value.copy())
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in ATOMS:
+                twin[key] = self._any(item, each)
+        return twin
+
+    def _object(self, value: object, room: int) -> Any:
+        kind = type(value)
+        try:
+            twin = kind() if kind.__module__ == "types" else object.__new__(kind)
+        except TypeError:  # it has a base written in C, whose state we cannot see
+            return value
+        self._keep(value, twin)
+        if hasattr(kind, "__del__"):
+            self.finalized.append(twin)
+        slots = _slots(kind)
+        for name, item in attributes(value).items():
+            if name in slots:
+                slots[name].__set__(twin, self._any(item, room))
+            else:
+                object.__getattribute__(twin, "__dict__")[name] = self._any(item, room)
+        return twin
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        """A closure over `self` must see the copy."""
+        old = function.__closure__ or ()
+        cells = tuple(self._cell(cell) for cell in old)
+        if all(a is b for a, b in zip(cells, old, strict=True)):
+            return function
+        twin = FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__, cells
+        )
+        twin.__kwdefaults__ = function.__kwdefaults__
+        vars(twin).update(vars(function))
+        return twin
+
+    def _cell(self, cell: CellType) -> CellType:
+        try:
+            return CellType(self._copies[id(cell.cell_contents)])
+        except (KeyError, ValueError):
+            return cell

@@ -1,0 +1,249 @@
+"""Runs a map-style dataset in a worker, many samples at a time."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from asyncload._workers.recipe import Failure, Host, Program, Task
+from asyncload._workers.seeding import DECODE, seed_sample
+from asyncload._wrap import shapes, spool
+from asyncload._wrap.access import Access
+from asyncload._wrap.clones import attributes
+from asyncload._wrap.copies import Copies
+from asyncload._wrap.digest import digest
+from asyncload._wrap.fibers import Sample, Scheduler
+from asyncload._wrap.hooks import HOOKS
+from asyncload._wrap.patching import Patch
+from asyncload._wrap.routes import Routes
+from asyncload._wrap.summary import Summary
+
+_CHECKS = 3  # overlapped samples that each worker runs again, alone
+
+_MISMATCH = (
+    "A sample comes out differently when other samples run while it waits for a file, so "
+    "BATCHES MAY BE WRONG. The dataset keeps state across an open() in a module global, a class "
+    "attribute or a large buffer. Keep it in a local variable, or pass overlap=False to wrap()."
+)
+
+
+class DatasetProgram(Program):
+    blocked_advice = (
+        "Workers spend their time blocked where asyncload cannot see. Libraries such as soundfile, "
+        "safetensors, OpenCV and h5py open files in C: give them a name from asyncload.local_path."
+    )
+
+    def __init__(
+        self, dataset: Any, factory: Callable[[], Any] | None, remote: list[str], overlap: bool
+    ) -> None:
+        self.dataset = dataset
+        self.factory = factory
+        self.remote = remote
+        self.overlap = overlap
+        self.batched = True
+        self.unwraps = False  # collate_fn is a `CollateWhole`
+        self.sets_epoch = True  # False once the user has been seen to do it
+        if overlap:
+            self.stall_advice = (
+                "If the dataset holds a lock while it opens a file, pass overlap=False to wrap()."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return state if self.factory is None else state | {"dataset": None}
+
+    def load(self, host: Host) -> int | None:
+        size = None
+        if self.factory is not None:
+            size = self._build(host, self.factory)
+        self.whole_batches = self.batched and shapes.reads_batches(self.dataset)
+        self._patch = Patch(type(layer) for layer in shapes.layers(self.dataset))
+        return size
+
+    def _build(self, host: Host, factory: Callable[[], Any]) -> int:
+        access = Access(host, Routes(self.remote))
+        copies = Copies(access, keep=True)
+        HOOKS.opened = None if host.inline else weakref.WeakSet()
+        with contextlib.closing(copies), _hooked(Patch([factory]), access, copies):
+            self.dataset = factory()
+            if not shapes.is_map_style(self.dataset) or not hasattr(self.dataset, "__len__"):
+                raise TypeError(
+                    "the function given to wrap() must return a dataset with __getitem__ and "
+                    f"__len__, not a {type(self.dataset).__name__}"
+                )
+            return Summary.of(len(self.dataset), attributes(self.dataset))
+
+    def start(self, host: Host) -> None:
+        self._worker = _Worker(self, host, self._patch)
+
+    def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
+        self._worker.run(task, done)
+
+    def cancel(self, task: Task) -> None:
+        self._worker.cancel(task)
+
+
+@contextlib.contextmanager
+def _hooked(patch: Patch, access: Access, copies: Copies) -> Iterator[None]:
+    outer = HOOKS.access, HOOKS.copies
+    HOOKS.access, HOOKS.copies = access, copies
+    patch.apply()
+    try:
+        yield
+    finally:
+        HOOKS.access, HOOKS.copies = outer
+        if HOOKS.access is None:
+            patch.undo()
+
+
+@dataclass(slots=True)
+class _Job:
+    samples: list[Sample]
+    done: Callable[[list[Any]], None]
+    left: int
+
+
+class _Worker:
+    """The program's state in one process, and the scheduler's `Runner`."""
+
+    def __init__(self, program: DatasetProgram, host: Host, patch: Patch) -> None:
+        self._program = program
+        self._host = host
+        self._patch = patch
+        self._access = Access(host, Routes(program.remote))
+        self._copies = Copies(self._access, keep=not host.inline)
+        self._setters = shapes.epoch_setters(program.dataset) if program.sets_epoch else []
+        self._epoch: int | None = None
+        self._epoch_failure: Failure | None = None
+        self._jobs: dict[int, _Job] = {}
+        self._checks = _CHECKS if program.overlap and not host.inline else 0
+        if not host.inline:
+            self._access.scheduler = Scheduler(
+                self, program.dataset, overlap=program.overlap, drains=bool(self._setters)
+            )
+            spool.sweep()
+            HOOKS.detach_inherited()
+            HOOKS.access, HOOKS.copies = self._access, self._copies
+            patch.apply()
+
+    def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
+        count = 1 if self._program.whole_batches else len(task.indices)
+        samples = [Sample(task, slot) for slot in range(count)]
+        if self._access.scheduler is not None:
+            self._jobs[task.id] = _Job(samples, done, count)
+            self._access.scheduler.submit(samples)
+            return
+        with _hooked(self._patch, self._access, self._copies):
+            if task.epoch != self._epoch:
+                self.enter_epoch(task.epoch)
+            for sample in samples:
+                self._run_alone(sample, self._program.dataset)
+                self._settle(sample)
+        done(self._results(samples))
+
+    def cancel(self, task: Task) -> None:
+        job = self._jobs.pop(task.id, None)
+        if job is not None and self._access.scheduler is not None:
+            self._access.scheduler.cancel(job.samples)
+
+    def enter_epoch(self, epoch: int) -> None:
+        self._epoch, self._epoch_failure = epoch, None
+        try:
+            for setter in self._setters:
+                seed_sample(0, epoch, 0, DECODE)  # a shuffle must be the same in every worker
+                setter(epoch)
+        except Exception as error:
+            self._epoch_failure = Failure.of(error, stage="set_epoch")._replace(tolerable=False)
+
+    def resuming(self, sample: Sample) -> None:
+        self._host.mark(sample.task, sample.slot)
+
+    def compute(self, sample: Sample, dataset: Any) -> Any:
+        if self._epoch_failure is not None:
+            return self._epoch_failure
+        task, slot = sample.task, sample.slot
+        if self._checks and sample.replies is None:
+            sample.replies = {}
+        self._host.mark(task, slot)
+        seed_sample(task.seed, task.epoch, task.positions[slot], DECODE)
+        try:
+            if self._program.whole_batches:
+                return dataset.__getitems__(list(task.indices))
+            return dataset[task.indices[slot]]
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and self._host.inline:
+                raise
+            return None if sample.cancelled else _failure(sample, error)
+
+    def finish(self, sample: Sample, dataset: Any) -> None:
+        if sample.cancelled:
+            return
+        if self._checks and sample.overlapped and sample.fatal is None:
+            self._checks -= 1
+            self._check(sample, dataset)
+        self._settle(sample)
+        job = self._jobs.get(sample.task.id)
+        if job is not None:
+            job.left -= 1
+            if not job.left:
+                del self._jobs[sample.task.id]
+                job.done(self._results(job.samples))
+
+    def _settle(self, sample: Sample) -> None:
+        if sample.fatal is not None:
+            sample.result = Failure.of(sample.fatal)
+        for _, cause in sample.raised:
+            self._host.note_error(sample.task, sample.slot, cause)
+        sample.raised.clear()
+        sample.last = sample.replies = None
+
+    def _run_alone(self, sample: Sample, dataset: Any) -> None:
+        self._access.serial = sample
+        try:
+            sample.result = self.compute(sample, dataset)
+        finally:
+            self._access.serial = None
+
+    def _check(self, sample: Sample, dataset: Any) -> None:
+        """Overlap is to blame only if two runs alone agree with each other. No file is reread."""
+
+        def alone() -> int:
+            again = Sample(sample.task, sample.slot)
+            again.replies = sample.replies
+            self._run_alone(again, dataset)
+            return _outcome(again.result)
+
+        overlapped = _outcome(sample.result)
+        if overlapped != (serial := alone()) and serial == alone():
+            self._checks = 0
+            self._host.warn(_MISMATCH)
+
+    def _results(self, samples: list[Sample]) -> list[Any]:
+        if not self._program.whole_batches:
+            return [sample.result for sample in samples]
+        batch, count = samples[0].result, len(samples[0].task.indices)
+        if type(batch) is list and len(batch) == count:
+            return batch
+        if type(batch) is Failure:
+            return [batch] * count
+        if self._program.unwraps:
+            return [shapes.Whole(batch), *(shapes.Whole() for _ in range(count - 1))]
+        error = TypeError(
+            f"__getitems__ gave a {type(batch).__name__}, not a list of {count} samples. If that "
+            "is a finished batch, pass collate_fn=lambda batch: batch."
+        )
+        return [Failure.of(error)._replace(tolerable=False)] * count
+
+
+def _failure(sample: Sample, error: BaseException) -> Failure:
+    """A read error that reaches us was not swallowed, and is reported as what it is."""
+    for entry in sample.raised:
+        if entry[0] is error:
+            sample.raised.remove(entry)
+            return Failure.of(entry[1])
+    return Failure.of(error, sample.url, stage="__getitem__")
+
+
+def _outcome(result: Any) -> int:
+    return digest(result.summary if type(result) is Failure else result)

@@ -1,0 +1,61 @@
+"""What a map-style dataset offers, seen through the datasets that wrap it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from asyncload._wrap.clones import attributes
+
+
+def is_map_style(value: object) -> bool:
+    iterable = any(base.__name__ == "IterableDataset" for base in type(value).__mro__)
+    return hasattr(type(value), "__getitem__") and not isinstance(value, type) and not iterable
+
+
+def layers(dataset: Any) -> Iterator[Any]:
+    """The dataset, and those inside it if it is a `Subset`, a `ConcatDataset` or their like."""
+    yield dataset
+    for inner in _inner(dataset):
+        yield from layers(inner)
+
+
+def epoch_setters(dataset: Any) -> list[Callable[[int], object]]:
+    """A wrapper that has its own `set_epoch` is trusted to pass it on."""
+    if callable(setter := getattr(dataset, "set_epoch", None)):
+        return [setter]
+    found = [setter for inner in _inner(dataset) for setter in epoch_setters(inner)]
+    return list(dict.fromkeys(found))
+
+
+def reads_batches(dataset: Any) -> bool:
+    """torch's own `__getitems__` methods only pass the call on, or else loop."""
+    method = getattr(dataset, "__getitems__", None)
+    if not callable(method):
+        return False
+    if getattr(method, "__module__", None) == "torch.utils.data.dataset":
+        return any(reads_batches(inner) for inner in _inner(dataset))
+    return True
+
+
+def _inner(dataset: Any) -> list[Any]:
+    fields = attributes(dataset)
+    parts = fields.get("datasets", ())
+    parts = list(parts.values()) if isinstance(parts, dict) else parts
+    found = [fields.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())]
+    return [part for part in found if part is not dataset and is_map_style(part)]
+
+
+class Whole:
+    """Takes a sample's place when `__getitems__` returns the batch in one piece."""
+
+    def __init__(self, batch: Any = None) -> None:
+        self.batch = batch
+
+
+class CollateWhole:
+    """Gives `collate_fn` exactly what `__getitems__` returned."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
+        self.collate_fn = collate_fn
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return self.collate_fn(samples[0].batch if type(samples[0]) is Whole else samples)
