@@ -38,16 +38,16 @@ class _Audio:
     def __call__(self, data: bytes) -> NDArray[np.float32]:
         import soundfile
 
+        data = contents("audio", data)
         try:
-            with soundfile.SoundFile(io.BytesIO(contents("audio", data))) as sound:
+            with soundfile.SoundFile(io.BytesIO(data)) as sound:
                 rate = sound.samplerate
                 if _was_cut(sound.extra_info):
                     raise DecodeError("the audio is truncated")
                 growth = max(1, (self.sample_rate or rate) / rate)
                 check_inflated("the audio", int(sound.frames * sound.channels * 4 * growth))
                 samples = sound.read(dtype="float32", always_2d=True)
-                # An MP3's stated length may be an estimate.
-                if len(samples) < sound.frames and sound.format != "MP3":
+                if len(samples) < sound.frames and (sound.format != "MP3" or _counted(data)):
                     raise DecodeError("the audio is truncated")
         except soundfile.LibsndfileError as error:
             raise DecodeError(
@@ -64,3 +64,11 @@ def _was_cut(log: str) -> bool:
     if short := _SHORT_CHUNK.search(log):
         return int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH
     return _SHORT_OGG.search(log) is not None
+
+
+def _counted(mp3: bytes) -> bool:
+    """Whether the first frame states the length, which is otherwise only an estimate."""
+    start = 0
+    if mp3.startswith(b"ID3"):
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(mp3[9:5:-1]))
+    return any(tag in mp3[start : start + 44] for tag in (b"Xing", b"Info"))

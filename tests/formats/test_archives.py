@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import webdataset
+from webdataset import tariterators
 
 from asyncload import DecodeError, Source, archives, decoders
 from asyncload._sources.archives import index
@@ -36,9 +37,9 @@ def test_shards_from_webdataset_give_its_samples(tmp_path):
                     "BIN": random.bytes(512 * number),
                 }
                 writer.write(sample)
-    with pytest.MonkeyPatch.context() as patch:  # its own opener leaves files open
-        patch.setattr("webdataset.gopen.gopen", lambda url: io.BytesIO(Path(url).read_bytes()))
-        theirs = list(webdataset.tarfile_samples({"url": shard} for shard in shards))
+    # Its own opener leaves files open.
+    streams = ({"url": shard, "stream": io.BytesIO(Path(shard).read_bytes())} for shard in shards)
+    theirs = list(tariterators.group_by_keys(tariterators.tar_file_expander(streams)))
     for sample in theirs:
         del sample["__url__"]
     ours = read_all(archives(tmp_path / "{0..2}.tar"))
@@ -128,7 +129,7 @@ def test_indexing_takes_few_requests_and_then_none(s3, tmp_path, monkeypatch):
     def index_shards():
         s3.reset()
         source = archives("s3://data/shards/", storage_options=s3.storage_options)
-        return source, s3.stats()["requests"]
+        return source, sum(s3.stats()[kind] for kind in ("get", "head", "list"))
 
     first, requests = index_shards()
     assert len(first) == 2000 and requests <= 10

@@ -51,7 +51,7 @@ def test_an_epoch_fetches_the_file_once_and_joins_neighbours(s3):
     # A list is not read ahead across epochs, so the counts are one epoch's.
     order = [list(range(first, first + 100)) for first in range(0, 400, 100)]
     assert torch.equal(torch.cat(epoch(source, batch_sampler=order)), x)
-    assert s3.stats()["requests"] < 100
+    assert s3.stats()["get"] < 100
 
 
 def test_archives_shuffle_across_shards(store):

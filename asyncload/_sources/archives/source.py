@@ -137,7 +137,7 @@ class _Indexer:
             if lead.startswith(magic):
                 raise DecodeError(
                     f"it is compressed as a whole with {compressor}, so a member cannot be read by "
-                    f"range: reaching it means inflating all before it. Run `{command}` on it once, "
+                    f"range: reaching it means inflating all before it. Run `{command}` on it, "
                     "and use the plain .tar."
                 )
         raise DecodeError(
