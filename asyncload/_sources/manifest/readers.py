@@ -37,6 +37,8 @@ def of_object(table: Any, wanted: list[str]) -> Sheet:
 
 
 def _series(series: Any) -> Any:
+    if series.dtype == "category":
+        return series.astype(object).where(series.notna(), None).tolist()
     if hasattr(series.array, "__arrow_array__") or series.dtype.kind in "biufM":
         try:
             arrow = import_arrow()

@@ -1,0 +1,169 @@
+import asyncio
+import fnmatch
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncload import ReadError, files, image_folder
+from asyncload._sources import listing
+from asyncload._sources.patterns import expand, matcher
+from asyncload._storage import sync
+
+NAMES = ["a.jpg", "b.JPG", "s-08.tar", "s-09.tar", "s-10.tar", "x/1.jpg", "x/2.png", "x/y/3.jpg"]
+NAMES += ["x2/4.jpg", "z [1]/é #?%+.txt", "{q}/5"]
+LITTER = [".DS_Store", "x/._1.jpg", "x/Thumbs.db", "__MACOSX/x/1.jpg", ".git/6.jpg", "x/.7.jpg"]
+
+
+def write(root, names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(name.encode())
+
+
+@pytest.fixture(params=["local", "s3"])
+def place(request, tmp_path):
+    """A folder on disk, its URL and the options that reach it."""
+    if request.param == "local":
+        return tmp_path, f"{tmp_path}/", None
+    s3 = request.getfixturevalue("s3")
+    return s3.root / "data" / "set", "s3://data/set/", s3.storage_options
+
+
+def test_patterns(place):
+    root, url, options = place
+    write(root, NAMES + LITTER)
+    cases = {
+        "": NAMES,
+        "**": NAMES,
+        "x": NAMES[5:8],
+        "x/": NAMES[5:8],
+        "a.jpg": ["a.jpg"],
+        "*.jpg": ["a.jpg"],
+        "**/*.jpg": ["a.jpg", "x/1.jpg", "x/y/3.jpg", "x2/4.jpg"],
+        "*/*.jpg": ["x/1.jpg", "x2/4.jpg"],
+        "x*/**/*.{png,gif}": ["x/2.png"],
+        "*/y/?.jpg": ["x/y/3.jpg"],
+        "x?/": ["x2/4.jpg"],
+        "s-{08..10}.tar": NAMES[2:5],
+        "s-[!0]*": ["s-10.tar"],
+        "{x2,x/y,x2}": ["x/y/3.jpg", "x2/4.jpg"],
+        "x/.*": ["x/.7.jpg"],
+        "z [1]": [NAMES[9]],
+        "z [[]1]/*": [NAMES[9]],
+        "{q}/*": ["{q}/5"],
+    }
+    for pattern, expected in cases.items():
+        found = files(url + pattern, storage_options=options)
+        assert [file.url for file in found] == [url + name for name in expected], pattern
+        assert [file.size for file in found] == [len(name.encode()) for name in expected]
+
+
+def test_no_match_is_one_clear_error(place):
+    root, url, options = place
+    write(root, NAMES)
+    cases = {"nope": "nothing is there", "x2/*.JPG": "such as .*4.jpg", "x*": r"\*\* goes below"}
+    cases["s-{08..11}.tar"] = "missing.*s-11.tar"
+    for pattern, words in cases.items():
+        with pytest.raises(ReadError, match=words) as caught:
+            files(url + pattern, storage_options=options)
+        assert url + pattern in str(caught.value)
+
+
+def test_listing_is_narrowed_to_the_literal_start(tmp_path):
+    write(tmp_path, NAMES + [f"many/n{n:03}" for n in range(100)])
+
+    async def calls(storage, pattern):
+        made = []
+
+        class Watched:
+            def list(self, url, *, recursive, prefix=""):
+                made.append((url.removeprefix(str(tmp_path)), recursive, prefix))
+                return storage.list(url, recursive=recursive, prefix=prefix)
+
+        await listing.find(Watched(), f"{tmp_path}/{pattern}")
+        return made
+
+    assert sync.run(lambda s: calls(s, "s-0*.{tar,zip}"), None) == [("/", False, "s-0")]
+    assert sync.run(lambda s: calls(s, "x/**/*.{jpg,png}"), None) == [("/x/", True, "")]
+    assert sync.run(lambda s: calls(s, "many/n{000..099}"), None) == [("/many/", False, "n0")]
+
+
+def test_relative_paths_survive_a_change_of_folder(tmp_path, monkeypatch):
+    write(tmp_path, NAMES)
+    monkeypatch.chdir(tmp_path / "z [1]")
+    for pattern in ".", "*", "./*.txt", f"file://{tmp_path}/z*/*":
+        assert [file.url for file in files(pattern)] == [f"{tmp_path}/{NAMES[9]}"]
+
+
+def test_web_urls_are_looked_up_one_by_one(s3):
+    for name in "s1", "s2":
+        s3.put(name, b"abc")
+    found = files(f"{s3.url}/data/s{{1..2}}?token=x")
+    assert [(file.url, file.size) for file in found] == [
+        (f"{s3.url}/data/s{n}?token=x", 3) for n in (1, 2)
+    ]
+    with pytest.raises(ReadError) as caught:
+        files(f"{s3.url}/data/s3?token=x")
+    assert "token" not in f"{caught.value} {caught.value.url}"
+
+
+def test_a_slow_listing_shows_progress(tmp_path, monkeypatch, capsys):
+    async def main():
+        async with listing.searching(None, "quick"):
+            await asyncio.sleep(0)
+        assert not capsys.readouterr().err
+        monkeypatch.setattr(listing, "_QUIET_SECONDS", 0)
+        async with listing.searching(None, "https://h/slow?sig=1") as search:
+            for _ in range(5):
+                await asyncio.sleep(0)
+            search.seen = 1234
+
+    asyncio.run(main())
+    assert "Listing https://h/slow: 1234 files" in capsys.readouterr().err
+
+
+def test_image_folder_numbers_and_orders_as_torchvision_does(place, caplog):
+    root, url, options = place
+    expected = [
+        ("B/1.PNG", 0),
+        ("a/z.jpg", 1),
+        ("a/sub/1.Jpeg", 1),
+        ("a-b/1.webp", 2),
+        ("d/1.jpg", 4),
+    ]
+    ignored = ["top.jpg", "a/notes.txt", "a/._z.jpg", ".ipynb_checkpoints/1.jpg", "c/readme"]
+    write(root, [name for name, _ in expected] + ignored)
+    with caplog.at_level(logging.WARNING, "asyncload"):
+        source = image_folder(url.rstrip("/"), storage_options=options)
+    assert [(file.url.removeprefix(url), label) for file, label in source] == expected
+    assert source.classes == source[:1].map(str).classes == ["B", "a", "a-b", "c", "d"]
+    assert "['c']" in caplog.text
+    with pytest.raises(ReadError, match="no images"):
+        image_folder(url + "d", storage_options=options)
+
+
+def test_joining_folders_with_other_classes_warns(tmp_path, caplog):
+    write(tmp_path, ["one/cat/1.jpg", "two/dog/1.jpg"])
+    joined = image_folder(tmp_path / "one") + image_folder(tmp_path / "two")
+    assert "different classes" in caplog.text
+    assert not hasattr(joined, "classes")
+
+
+def test_braces():
+    assert expand("{a,b{1,2}}{}{x}") == ["a{}{x}", "b1{}{x}", "b2{}{x}"]
+    assert expand("{8..10}") == ["8", "9", "10"]
+    assert expand("{010..000..5}") == ["010", "005", "000"]
+    with pytest.raises(ValueError, match="1,000,000"):
+        expand("{0..99999999999}")
+
+
+@given(
+    st.lists(st.sampled_from([*"ab.+*?", "[ab]", "[!a]", "[a-c]", "[]a]"]), max_size=5).map(
+        "".join
+    ),
+    st.text("abc.+]\n", max_size=5),
+)
+def test_a_name_matches_as_fnmatch_says(pattern, name):
+    assert bool(matcher([pattern]).fullmatch(name)) == fnmatch.fnmatchcase(name, pattern)

@@ -1,0 +1,261 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import pickle
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncload import DecodeError, File, ReadError, manifest
+from asyncload._sources.manifest import text
+from tests.sources.test_source import assert_paths_agree
+
+CLEAN = 'path,label,seconds,caption\n007,0,1.5,"café, noir"\nb.jpg,12,2.25,x\n'
+SEMICOLONS = "path;label;seconds;caption\n007;0;1,5;café, noir\nb.jpg;12;2,25;x\n"
+PLAIN = [
+    {"path": "007", "label": 0, "seconds": 1.5, "caption": "café, noir"},
+    {"path": "b.jpg", "label": 12, "seconds": 2.25, "caption": "x"},
+]
+ROWS = [row | {"path": File("/r/" + row["path"])} for row in PLAIN]
+JSON_LINES = "".join(json.dumps(row) + "\n" for row in PLAIN)
+
+
+def parquet(table):
+    out = io.BytesIO()
+    pq.write_table(table, out)
+    return out.getvalue()
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manifests")
+
+    def read(data, name="m.csv", **options):
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return manifest(folder / name, **{"root": "/r"} | options)
+
+    return read
+
+
+SPELLINGS = {
+    "clean": CLEAN,
+    "semicolons": SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "excel sep line": "sep=;\n" + SEMICOLONS,
+    "quoted decimal commas": CLEAN.replace("1.5", '"1,5"').replace("2.25", '"2,25"'),
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "blank rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "rows of spaces": CLEAN.replace("\n", "\n  \n"),
+    "title": "Path\nExported on 1 May, by hand\n\n" + CLEAN,
+    "names": CLEAN.replace("path,label", " Path , LABEL"),
+    "spaces": CLEAN.replace(",0,1.5,", " , 0, 1.5, "),
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "comma after rows": CLEAN.replace("x\n", "x,\n"),
+    "header again": CLEAN.replace("b.jpg", CLEAN.split("\n")[0] + "\nb.jpg"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "json lines": JSON_LINES,
+    "json lines from windows": JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "json list": json.dumps(PLAIN, indent=1),
+    "parquet": parquet(pa.Table.from_pylist(PLAIN)),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_gives_the_clean_rows(read, name):
+    source = read(SPELLINGS[name])
+    assert repr(list(source)) == repr(ROWS)
+    assert_paths_agree(source)
+
+
+@pytest.mark.parametrize("make", [list, pd.DataFrame, pa.Table.from_pylist])
+def test_tables_in_memory(make):
+    assert repr(list(manifest(make(PLAIN), root="/r"))) == repr(ROWS)
+
+
+def test_a_frame_is_copied_and_its_index_ignored():
+    frame = pd.DataFrame({"path": ["a", "b"], "n": [1, 2], "v": [[1], []]}, index=[9, 3])
+    frame["kind"] = pd.Categorical(["x", None])
+    source = manifest(frame, root="/r")
+    frame.loc[9, "n"] = 5
+    assert list(source) == [
+        {"path": File("/r/a"), "n": 1, "v": [1], "kind": "x"},
+        {"path": File("/r/b"), "n": 2, "v": [], "kind": None},
+    ]
+
+
+def test_what_works_without_pyarrow(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    monkeypatch.setitem(sys.modules, "asyncload._sources.manifest.arrow", None)
+    assert list(read(JSON_LINES)) == ROWS
+    assert list(read("007\r\n\r\n b, c.jpg\n8\n", "m.txt").column("path")) == [
+        "/r/007",
+        "/r/b, c.jpg",
+        "/r/8",
+    ]
+    with pytest.raises(ImportError, match="pip install pyarrow"):
+        read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ("007|8", ["007", "8"]),
+        ("0x10|8", ["0x10", "8"]),
+        ("12e4567|8", ["12e4567", "8"]),
+        (f"{2**64}|8", [str(2**64), "8"]),
+        ("2024-01-02|", ["2024-01-02", ""]),
+        ("NA|cat", ["NA", "cat"]),
+        ("1,2,3|4", ["1,2,3", "4"]),
+        ("1||NA", [1, None, None]),
+        ("1|nan", [1, None]),
+        ("+1|-2", [1, -2]),
+        ("1|2.5e-3", [1.0, 0.0025]),
+        ("1,234|0,5", [1.234, 0.5]),
+        ("1.234,5|\u22122", [1234.5, -2.0]),
+        ("1,234.5|2", [1234.5, 2.0]),
+        ("TRUE|false", [True, False]),
+    ],
+)
+def test_types(read, cells, expected):
+    source = read("path;v\n" + "".join(f"a;{cell}\n" for cell in cells.split("|")))
+    assert repr([row["v"] for row in source]) == repr(expected)
+
+
+def test_one_word_among_numbers_is_reported(read, caplog):
+    assert read("path,v\n" + "a,1\n" * 2000 + "a,l\n")[0]["v"] == "1"
+    assert "line 2002" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("", "it is empty"),
+        ("path,label\n", "no rows"),
+        ("file,label\na,1\n", "'file,label'.*file_columns="),
+        ("file\na.jpg\n", "file_columns="),
+        ("a.jpg 1\nb.jpg 2\n", "add a header"),
+        ("title\n\npath,n\na,1\n\nb,2,3\n", "line 6 has 3 cells"),
+        ("path,n\na,1\nb\n", "line 3 has 1 cell"),
+        ('path,n\na,"x\ny"\n\n,2\n', "line 5, column 'path' has no path"),
+        ('path,n\na,"x\nb,y\nc,"z\n', "line 2 has a quotation mark"),
+        ('path,n\na,1\nb,"1,234"\n', "line 3, column 'n': '1,234'"),
+        ("path,n,n\na,1,2\n", "two columns"),
+        ("path\né\n".encode() + b"\xe9\n", "line 3 is not UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "cut short"),
+        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (SPELLINGS["parquet"][:-9], "cut short"),
+        (b"PK\x03\x04", "Excel"),
+        (b"\x89PNG\n\0\0\0", "not text"),
+        (JSON_LINES + '\n{"path": ', "line 4 is not valid JSON"),
+        (JSON_LINES + '\n{"label": 1}', "line 4, column 'path' has no path"),
+        ('{"file": "a"}', r"\['file'\]"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(read, data, words):
+    with pytest.raises(DecodeError, match=r"m\.csv: .*" + words):
+        read(data)
+
+
+def test_inflation_has_a_limit(read, monkeypatch):
+    monkeypatch.setattr(text, "_ALWAYS_ALLOWED", 1000)
+    with pytest.raises(DecodeError, match="inflates to over"):
+        read(gzip.compress(b"a" * 10**6))
+
+
+def test_quotes_in_a_tsv_are_text(read):
+    source = read('path\ttext\na\t"Hi, he said\nb\t5" nail\n', "m.tsv")
+    assert list(source.column("text")) == ['"Hi, he said', '5" nail']
+
+
+def test_names_answer_as_the_file_spells_them(read):
+    source = read("Image,Mask Path,ClassID,x,X\na,b,1,2,3\n", file_columns=["Image", "mask path"])
+    row = pickle.loads(pickle.dumps(source[0]))
+    assert list(row) == ["Image", "mask path", "classid", "x", "X"]
+    assert (row["ClassID"], row.get("ClassID"), row["X"], row.pop("ClassID")) == (1, 1, 3, 1)
+    assert "ClassID" not in row
+    assert_paths_agree(source)
+
+
+def test_columns(read):
+    source = read("path,n,gaps\na,1,\nb,2,5\n")
+    assert source.column("N").dtype == np.int64
+    assert (source[::-1] + source).column("n").tolist() == [2, 1, 1, 2]
+    np.testing.assert_equal(source.column("gaps"), [np.nan, 5])
+    with pytest.raises(ValueError, match=r"'nope'.*'gaps'"):
+        source.column("nope")
+
+
+def test_nested_values_and_lists_of_paths(read):
+    rows = [
+        {"path": ["a", "b"], "day": "2024-01-02", "box": {"at": [1.5], "ok": True}},
+        {"path": [], "day": None, "box": None},
+    ]
+    expected = [row | {"path": [File(f"/r/{name}") for name in row["path"]]} for row in rows]
+    for data in (
+        "\n".join(map(json.dumps, rows)),
+        json.dumps(rows),
+        parquet(pa.Table.from_pylist(rows)),
+    ):
+        assert list(read(data)) == expected
+        assert_paths_agree(read(data))
+
+
+def test_json_values_that_arrow_cannot_hold(read):
+    assert read(f'{{"path": 7, "id": {2**64 - 1}}}')[0] == {"path": File("/r/7"), "id": 2**64 - 1}
+    assert list(read('{"path": "a", "v": 1}\n{"path": "b", "v": "x"}').column("v")) == [1, "x"]
+
+
+@pytest.mark.parametrize(
+    ("root", "paths", "expected"),
+    [
+        ("/r/", ["./a", "/b", "s3://x/c", "d:e"], ["/r/a", "/b", "s3://x/c", "/r/d:e"]),
+        ("s3://b/m", ["../a", "./b #1"], ["s3://b/a", "s3://b/m/b #1"]),
+        ("https://h/m?sig=1", ["a #?%.jpg"], ["https://h/m/a%20%23%3F%25.jpg?sig=1"]),
+    ],
+)
+def test_paths_resolve_against_the_root(read, root, paths, expected):
+    for source in read("\n".join(["path", *paths]), root=root), manifest(paths, root=root):
+        assert list(source.column("path")) == expected
+
+
+def test_paths_resolve_against_the_manifests_folder(s3):
+    url = s3.put("set/m.csv.gz", SPELLINGS["gzip"])
+    assert manifest(url, storage_options=s3.storage_options)[0]["path"].url == "s3://data/set/007"
+    assert manifest(f"{s3.url}/data/set/m.csv.gz?a=b/c")[0]["path"].url == f"{s3.url}/data/set/007"
+    with pytest.raises(ReadError, match="nope"):
+        manifest("s3://data/nope.csv", storage_options=s3.storage_options)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.text('ab,;"\t\n é', max_size=6).map(lambda inner: f"<{inner}>"),
+            st.integers(-(2**63), 2**63 - 1),
+            st.floats(allow_nan=False),
+        ),
+        min_size=1,
+        max_size=5,
+    ),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_what_the_csv_module_writes_comes_back(read, rows, delimiter, quoting):
+    out = io.StringIO()
+    writer = csv.writer(out, delimiter=delimiter, quoting=quoting)
+    writer.writerows([("path", "whole", "real", "text"), *((*row, row[0]) for row in rows)])
+    found = [tuple(row.values()) for row in read(out.getvalue())]
+    assert found == [(File("/r/" + row[0]), *row[1:], row[0]) for row in rows]
