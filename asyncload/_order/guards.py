@@ -79,11 +79,12 @@ def _check_accelerate(schedule: Schedule, wrapper: Any) -> None:
 
 def _check_lightning(schedule: Schedule, loop: Any, fetcher: Any) -> None:
     """Lightning counts off the batches from before a checkpoint, whether or not we skip them."""
-    done, length = getattr(fetcher, "fetched", 0), getattr(fetcher, "length", None)
-    if not done or length is None or schedule.started:
+    done = getattr(fetcher, "fetched", 0)
+    if not done or getattr(fetcher, "length", None) is None or schedule.started:
         return
-    if not _leads_to(loop.trainer.train_dataloader, schedule):
+    if not schedule.batched or not _leads_to(loop.trainer.train_dataloader, schedule):
         return
+    length = len(schedule)
     if (left := schedule.steps_left()) is not None and left != max(0, length - done):
         raise AsyncloadError(
             f"Lightning is resuming with {length - done} batches left in this epoch, but the "

@@ -112,8 +112,8 @@ class Schedule:
 
     @property
     def started(self) -> bool:
-        """Whether any pass but a first peek has begun."""
-        return self._pass is not None and not self._peeked()
+        """Whether any pass but a first peek has begun, since any state was loaded."""
+        return self._pass is not None and not self._intent.loaded and not self._peeked()
 
     def set_epoch(self, n: int, start_batch: int | None = None) -> None:
         request = _Request(whole("the epoch", n, least=0))

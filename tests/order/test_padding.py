@@ -1,0 +1,56 @@
+import collections
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from asyncload import pad_collate
+
+
+def test_arrays_are_padded_as_torch_pads_them():
+    arrays = [np.full((n, 2), n, np.float32) for n in (3, 1, 0)]
+    batch, lengths = pad_collate(arrays, value=-1)
+    expected = pad_sequence([torch.from_numpy(a) for a in arrays], True, -1)
+    assert batch.dtype == torch.float32
+    assert torch.equal(batch, expected)
+    assert lengths.tolist() == [3, 1, 0]
+
+
+def test_lengths_are_nested_like_the_batch():
+    Pair = collections.namedtuple("Pair", "wave label")
+    samples = [{"pair": Pair(torch.ones(n), n), "more": ([7] * (n - 1), "name")} for n in (1, 3)]
+    batch, lengths = pad_collate(samples)
+    assert batch["pair"].wave.tolist() == [[1, 0, 0], [1, 1, 1]]
+    assert batch["pair"].label.tolist() == [1, 3]
+    assert batch["more"][0].tolist() == [[0, 0], [7, 7]]
+    assert batch["more"][0].dtype == torch.int64
+    assert list(batch["more"][1]) == ["name", "name"]
+    assert (lengths["pair"].wave.tolist(), lengths["pair"].label) == ([1, 3], None)
+    assert (lengths["more"][0].tolist(), lengths["more"][1]) == ([0, 2], None)
+
+
+def test_every_dimension_is_padded_and_one_is_measured():
+    frozen = np.frombuffer(bytes([1] * 6), np.uint8).reshape(2, 3)
+    batch, lengths = pad_collate([frozen, np.ones((1, 4), np.uint8)[:, ::-1]], dim=-1)
+    assert batch.tolist() == [[[1, 1, 1, 0]] * 2, [[1, 1, 1, 1], [0, 0, 0, 0]]]
+    assert lengths.tolist() == [3, 4]
+
+
+def test_arrays_that_happen_to_match_still_get_lengths():
+    assert pad_collate([np.ones(2), np.ones(2)])[1].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("samples", "value", "text"),
+    [
+        ([{"a": np.ones(2)}, {"a": np.ones((2, 2))}], 0, r"sample\['a'\].*dimensions"),
+        ([{"a": 1}, {"b": 1}], 0, "keys"),
+        ([["a"], ["a", "b"]], 0, "1 parts"),
+        ([np.ones(1, np.uint8), np.ones(2, np.uint8)], -100, "does not fit"),
+        ([], 0, "at least one"),
+    ],
+)
+def test_what_cannot_be_padded_is_named(samples, value, text):
+    with pytest.raises(ValueError, match=text):
+        pad_collate(samples, value=value)
