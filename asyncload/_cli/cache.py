@@ -1,0 +1,159 @@
+"""`asyncload cache info | warm URL | verify | clear`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from asyncload._cache import layout, upkeep
+from asyncload._cache.options import cache_folders
+from asyncload._cache.store import Cache
+from asyncload._cache.warming import Warmer
+from asyncload._errors import AsyncloadError, printable
+from asyncload._sources.items import files_in
+from asyncload._sources.source import Source
+from asyncload._storage import sync
+from asyncload._storage.base import Read
+from asyncload._units import format_size, parse_size
+
+Report = dict[str, Any]
+
+_ACTIONS = {
+    "info": "show what the cache holds",
+    "warm": "fetch files into the cache before training",
+    "verify": "check every entry, drop the damaged, and rebuild a lost index",
+    "clear": "remove every entry, and nothing else in the folder",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name, summary in _ACTIONS.items():
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_argument(
+            "--cache-dir",
+            action="append",
+            metavar="FOLDER",
+            help="repeat it for several folders (default: $ASYNCLOAD_CACHE_DIR)",
+        )
+        action.add_argument("--json", action="store_true", help="print the result as JSON")
+    warm = actions.choices["warm"]
+    warm.add_argument("url", metavar="URL", help="a folder, prefix or glob")
+    kind = warm.add_mutually_exclusive_group()
+    kind.add_argument("--saved", action="store_true", help="URL is a saved Source: warm its items")
+    kind.add_argument("--archives", action="store_true", help="warm the members of tars or zips")
+    warm.add_argument("--cache-size", metavar="SIZE", help="such as 200GB (default: half the free)")
+    warm.add_argument("--io-concurrency", type=int, default=128, metavar="N", help="default: 128")
+    warm.add_argument("--storage-options", metavar="JSON", help="such as '{\"anon\": true}'")
+
+
+def run(args: argparse.Namespace) -> int:
+    folders = cache_folders(args.cache_dir)
+    if not folders:
+        raise ValueError("name the cache with --cache-dir or $ASYNCLOAD_CACHE_DIR")
+    if args.action == "warm":
+        report = _warm(args, folders)
+    else:
+        for folder in folders:
+            if not os.path.isdir(folder):
+                raise ValueError(f"there is no folder {folder!r}")
+        present = [folder for folder in folders if os.path.lexists(layout.home(folder))]
+        with contextlib.closing(_open(present, None)) as cache:
+            report = {"info": _info, "verify": _verify, "clear": _clear}[args.action](cache)
+    report = {"folders": folders, **report}
+    print(json.dumps(report, indent=2) if args.json else _text(report))
+    return int(bool(report.get("damaged") or report.get("errors")))
+
+
+def _open(folders: list[str], size: int | None) -> Cache:
+    cache = Cache(folders, size, _warn)
+    for shelf in cache.shelves:
+        if shelf.locks is None:
+            cache.close()
+            raise AsyncloadError(f"cannot open the cache in {shelf.folder!r}")
+    return cache
+
+
+def _info(cache: Cache) -> Report:
+    parts = [dataclasses.asdict(upkeep.summarise(shelf)) for shelf in cache.shelves]
+    names = dataclasses.asdict(upkeep.Summary())
+    return {"format": layout.FORMAT, **{name: sum(part[name] for part in parts) for name in names}}
+
+
+def _verify(cache: Cache) -> Report:
+    with _byte_bar(cache, "verify") as bar:
+        counts = [upkeep.verify(filler, bar.update) for filler in cache.fillers]
+    return {"sound": sum(sound for sound, _ in counts), "damaged": sum(bad for _, bad in counts)}
+
+
+def _clear(cache: Cache) -> Report:
+    before = _info(cache)
+    with _byte_bar(cache, "clear") as bar:
+        for filler in cache.fillers:
+            upkeep.clear(filler, bar.update)
+    return {"removed": before["entries"], "freed_bytes": before["bytes"] - _info(cache)["bytes"]}
+
+
+def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
+    size = None if args.cache_size is None else parse_size("--cache-size", args.cache_size)
+    if args.io_concurrency < 1:
+        raise ValueError(f"--io-concurrency must be at least 1, got {args.io_concurrency}")
+    options = _storage_options(args.storage_options)
+    if args.saved:
+        source = Source.load(args.url, storage_options=options)
+    elif args.archives:
+        from asyncload import archives
+
+        source = archives(args.url, storage_options=options)
+    else:
+        source = Source(args.url, storage_options=options)
+
+    def reads() -> Iterator[Read]:
+        for item in source:
+            files = files_in(item)
+            bar.total += len(files) - 1  # each item was counted as one file
+            yield from (Read(*file._span()) for file in files)
+
+    with (
+        contextlib.closing(_open(folders, size)) as cache,
+        tqdm(total=len(source), desc="warm", unit="file", disable=None, leave=False) as bar,
+    ):
+        warmer = Warmer(cache, _warn, bar.update)
+        outcome = sync.run(lambda s: warmer.run(s, reads(), args.io_concurrency), options)
+    return dataclasses.asdict(outcome)
+
+
+def _storage_options(text: str | None) -> dict[str, Any] | None:
+    """The text is never quoted back, as it may hold a secret."""
+    with contextlib.suppress(ValueError):
+        options = None if text is None else json.loads(text)
+        if text is None or isinstance(options, dict):
+            return options
+    raise ValueError("--storage-options must be a JSON object, such as '{\"anon\": true}'")
+
+
+def _byte_bar(cache: Cache, name: str) -> "tqdm[Any]":
+    total = sum(segment.size for shelf in cache.shelves for segment in shelf.segments())
+    return tqdm(total=total, desc=name, unit="B", unit_scale=True, disable=None, leave=False)
+
+
+def _warn(text: str) -> None:
+    tqdm.write(f"asyncload cache: {text}", file=sys.stderr)
+
+
+def _text(report: Report) -> str:
+    lines = []
+    for name, value in report.items():
+        if isinstance(value, list):
+            shown = [printable(text) for text in value[:10]] or ["0"]
+            shown += [f"and {len(value) - 10:,} more"] if value[10:] else []
+        else:
+            shown = [format_size(value) if "bytes" in name else f"{value:,}"]
+        lines.append(f"{name.replace('_', ' '):16}" + f"\n{'':16}".join(shown))
+    return "\n".join(lines)

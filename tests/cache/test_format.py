@@ -1,0 +1,32 @@
+"""Version 0.1.0 wrote `fixtures/v1`. Never write it again: add a folder for a new format."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from asyncload._cache.decoded import DecodedCache
+from asyncload._cache.layout import file_key
+from asyncload._storage.base import HeapBlock
+from tests.cache.helpers import home
+
+
+@pytest.mark.parametrize("index", [True, False], ids=["whole", "segments alone"])
+def test_a_version_1_cache_opens(open_cache, folder, warned, index):
+    home(folder).mkdir(0o700, parents=True)
+    for path in (Path(__file__).parent / "fixtures/v1").iterdir():
+        if index or path.name != "index":
+            shutil.copyfile(path, home(folder) / path.name).chmod(0o600)
+    cache = open_cache()
+    cache.put("new", None, b"entry")
+
+    def file(start, length):
+        block, version = cache.load(file_key("/mnt/data/é.bin", start, length), None, HeapBlock)
+        return bytes(block.view), version
+
+    assert file(0, None) == (bytes(range(256)), "etag-1")
+    assert file(16, 4) == (bytes(range(16, 20)), "etag-1")
+    assert cache.get("name", "2") == b"second"
+    pickled, buffers = DecodedCache(cache, "v1", "code", warned.append).load(b"item", "etag-1")
+    assert [bytes(part) for part in (pickled, *buffers)] == [b"pickle", b"one", b"two"]
+    assert len(warned) == (not index)

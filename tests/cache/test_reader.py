@@ -1,0 +1,301 @@
+import asyncio
+import contextlib
+import os
+import threading
+
+import pytest
+import uvloop
+
+from asyncload._cache import backlog, policy
+from asyncload._cache.reader import CachedStorage
+from asyncload._storage.base import HeapBlock, Read, StorageError
+from asyncload._storage.router import Storage
+from tests.cache.helpers import content, flip, segments
+
+DATA = content("data", 5000)
+
+
+class Counted(HeapBlock):
+    live = 0
+    lock = threading.Lock()
+
+    def __init__(self, size):
+        super().__init__(size)
+        self.retain()
+
+    def retain(self):
+        with self.lock:
+            Counted.live += 1
+
+    def release(self):
+        with self.lock:
+            Counted.live -= 1
+
+
+async def get(cached, url, *span, **fields):
+    read = Read(url, *span, allocate=Counted)
+    for name, value in fields.items():
+        setattr(read, name, value)
+    if not cached.read_now(read):
+        await cached.read(read)
+    read.block.release()
+    return bytes(read.block.view), read.cached
+
+
+@pytest.fixture
+def run(s3, open_cache, warned):
+    """Run `fn` with some readers of one cache, then check that every block was released."""
+
+    async def main(fn, readers, validate, size):
+        async with contextlib.AsyncExitStack() as stack:
+            opened = []
+            for _ in range(readers):
+                storage, cache = Storage(s3.storage_options), open_cache(size)
+                opened.append(CachedStorage(storage, cache, validate=validate, warn=warned.append))
+                stack.callback(cache.close)
+                stack.push_async_callback(storage.close)
+                stack.push_async_callback(opened[-1].close, 60)
+            return await fn(*opened)
+
+    def run(fn, readers=1, validate=True, size=10**9):
+        s3.reset()
+        Counted.live = 0
+        result = uvloop.run(main(fn, readers, validate, size))
+        assert Counted.live == 0
+        return result
+
+    return run
+
+
+def requests(s3):
+    stats = s3.stats()
+    return stats["get"] + stats["head"]
+
+
+@pytest.mark.parametrize("size", [0, 5000, 2_000_000])
+def test_a_listed_version_costs_no_request(run, s3, warned, size):
+    data = content(size, size)
+    url = s3.put("a", data)
+    version = run(lambda cached: cached.version(url, None))
+    assert run(lambda cached: get(cached, url, listed=version)) == (data, False)
+
+    async def twice(cached):
+        return [await get(cached, url, listed=version) for _ in range(2)]
+
+    assert run(twice) == [(data, True)] * 2
+    assert requests(s3) == 0 and not warned
+
+
+def test_a_small_hit_needs_no_await(run, s3):
+    url = s3.put("a", DATA)
+
+    async def check(cached):
+        assert not cached.read_now(Read(url))
+        await get(cached, url)
+        await get(cached, url)
+        read = Read(url)
+        assert cached.read_now(read)
+        return bytes(read.block.view), read.cached, read.version == await cached.version(url, None)
+
+    assert run(check) == (DATA, True, True)
+    assert requests(s3) == 1
+
+
+def test_ranges_of_a_file_share_one_validation(run, s3):
+    url = s3.put("a", DATA)
+
+    async def ranges(cached):
+        return await asyncio.gather(*(get(cached, url, at, 100) for at in range(0, 5000, 100)))
+
+    run(ranges)
+    assert run(ranges) == [(DATA[at : at + 100], True) for at in range(0, 5000, 100)]
+    assert requests(s3) == 1 and s3.stats()["bytes"] == 0
+
+
+def test_an_overwrite_at_the_same_size_is_seen_unless_validation_is_off(run, s3):
+    url = s3.put("a", DATA)
+    run(lambda cached: get(cached, url))
+    s3.put("a", DATA[::-1])
+    assert run(lambda cached: get(cached, url), validate=False) == (DATA, True)
+    assert requests(s3) == 0
+    assert run(lambda cached: get(cached, url)) == (DATA[::-1], False)
+    assert requests(s3) == 1
+    assert run(lambda cached: get(cached, url)) == (DATA[::-1], True)
+
+
+def test_a_file_that_changed_after_the_listing_is_fetched_once(run, s3):
+    url = s3.put("a", DATA)
+
+    async def twice(cached):
+        return [await get(cached, url, listed="older") for _ in range(2)]
+
+    assert run(twice) == [(DATA, False), (DATA, True)]
+
+
+def test_a_deleted_file_is_missing_and_a_pinned_one_changed(run, s3):
+    url = s3.put("a", DATA)
+    version = run(lambda cached: cached.version(url, None))
+    run(lambda cached: get(cached, url, 0, 10, pinned=version))
+    s3.put("a", DATA[::-1])
+    with pytest.raises(StorageError) as caught:
+        run(lambda cached: get(cached, url, 0, 10, pinned=version))
+    assert caught.value.kind == "changed"
+    (s3.root / "data/a").unlink()
+    with pytest.raises(StorageError) as caught:
+        run(lambda cached: get(cached, url, 0, 10))
+    assert caught.value.kind == "missing" and Counted.live == 0
+
+
+def test_joined_ranges_are_kept_alone_and_joined_again(run, s3):
+    url = s3.put("a", DATA)
+    run(lambda cached: get(cached, url, 100, 300, pieces=[(100, 50), (150, 50), (350, 50)]))
+    assert run(lambda cached: get(cached, url, 350, 50)) == (DATA[350:400], True)
+    data, hit = run(lambda cached: get(cached, url, 150, 250, pieces=[(150, 50), (350, 50)]))
+    assert hit and (data[:50], data[200:]) == (DATA[150:200], DATA[350:400])
+    partly = {"pieces": [(350, 50), (400, 50)]}
+    assert run(lambda cached: get(cached, url, 350, 100, **partly)) == (DATA[350:450], False)
+    assert run(lambda cached: get(cached, url, 350, 100, **partly)) == (DATA[350:450], True)
+
+
+def test_pieces_of_different_versions_are_never_mixed(run, s3):
+    url = s3.put("a", DATA)
+    run(lambda cached: get(cached, url, 0, 50))
+    s3.put("a", DATA[::-1])
+    run(lambda cached: get(cached, url, 50, 50))
+    joined = run(lambda c: get(c, url, 0, 100, pieces=[(0, 50), (50, 50)]), validate=False)
+    assert joined == (DATA[::-1][:100], False)
+
+
+def test_readers_that_want_the_same_files_fetch_them_once(run, s3):
+    files = {s3.put(str(n), content(n)): content(n) for n in range(40)}
+    s3.set(latency_ms=50)
+
+    async def together(*readers):
+        return await asyncio.gather(*(get(r, url) for r in readers * 2 for url in files))
+
+    assert [data for data, _ in run(together, readers=3)] == list(files.values()) * 6
+    assert s3.stats()["bytes"] == 40 * 3000
+
+
+@pytest.mark.parametrize("end", ["racing", "killed", "stopped", "cancelled"])
+def test_waiting_for_another_process_ends(run, s3, spawn, folder, monkeypatch, end):
+    url = s3.put("a", DATA)
+    monkeypatch.setattr(policy, "patience", lambda _: 0.1 if end == "stopped" else 1000)
+    code = """
+import sys, time
+from asyncload._cache import claims, layout, store
+cache = store.Cache([sys.argv[1]], None, print)
+mine, other = claims.Claims(cache.shelves), claims.Claims(cache.shelves)
+print(mine.take(layout.file_key(sys.argv[2], 0, None)), flush=True)
+sys.stdin.readline()
+"""
+
+    async def wait(cached):
+        child = spawn(code, folder, cached.identity(url))
+        assert child.stdout.readline() == "True\n"
+        read = Read(url)
+        read.racing = end == "racing"
+        task = asyncio.create_task(cached.read(read))
+        if end in ("killed", "cancelled"):
+            while not read.waiting:
+                await asyncio.sleep(0.001)
+            child.kill() if end == "killed" else task.cancel()
+        await asyncio.wait([task])
+        assert not read.waiting
+        return read.block and bytes(read.block.view)
+
+    assert run(wait) == (None if end == "cancelled" else DATA)
+
+
+def test_cancelling_at_any_step_leaves_no_block_or_claim(run, s3, monkeypatch):
+    monkeypatch.setattr(policy, "patience", lambda _: 1000)
+    data = content("big", 600_000)
+    url = s3.put("a", data)
+
+    async def cancel(cached):
+        for steps in range(40):
+            task = asyncio.create_task(get(cached, url))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+        return (await get(cached, url))[0]
+
+    assert run(cancel) == run(cancel) == data
+
+
+def test_a_flipped_entry_is_fetched_and_stored_again(run, s3, folder, warned):
+    url = s3.put("a", DATA)
+    run(lambda cached: get(cached, url))
+    flip(segments(folder)[0], 1000)
+    assert run(lambda cached: get(cached, url)) == (DATA, False)
+    assert run(lambda cached: get(cached, url)) == (DATA, True)
+    assert len(warned) == 1
+
+
+def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monkeypatch):
+    urls = [s3.put(str(n), DATA) for n in range(30)]
+    go = threading.Event()
+    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
+
+    async def read_all(cached):
+        try:
+            assert [await get(cached, url) for url in urls] == [(DATA, False)] * 30
+            return Counted.live
+        finally:
+            go.set()
+
+    assert run(read_all) == 5
+    assert len(warned) == 1 and "keep up" in warned[0]
+
+
+def test_storage_without_versions_is_cached_for_one_run(run, s3, monkeypatch):
+    url, real = s3.put("a", DATA), Storage.read
+
+    async def unversioned(self, read):
+        assert read.unless is None
+        await real(self, read)
+        read.version = None
+
+    monkeypatch.setattr(Storage, "read", unversioned)
+
+    async def twice(cached):
+        return [(await get(cached, url))[1] for _ in range(2)], await cached.version(url, None)
+
+    assert run(twice) == run(twice) == ([False, True], None)
+
+
+def test_version_asks_once_a_file(run, s3):
+    url = s3.put("a", DATA)
+
+    async def ask(cached):
+        return set(await asyncio.gather(*(cached.version(url, None) for _ in range(9))))
+
+    assert len(run(ask) - {None}) == 1 == requests(s3)
+    assert run(ask, validate=False) == {None}
+    assert run(lambda cached: cached.version(url, "listed")) == "listed"
+    assert requests(s3) == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "cache", "copied"),
+    [
+        ("fast", "fast", False),
+        ("spinning", "fast", True),
+        ("spinning", "spinning", False),
+        ("network", "spinning", True),
+    ],
+)
+def test_local_files_are_copied_only_from_slower_disks(
+    run, tmp_path, monkeypatch, source, cache, copied
+):
+    monkeypatch.setattr("asyncload._storage.mounts.disk_kind", lambda _: source)
+    monkeypatch.setattr("asyncload._cache.store.disk_kind", lambda _: cache)
+    path = tmp_path / "file"
+    path.write_bytes(DATA)
+    os.utime(path, (0, 1000))
+    run(lambda cached: get(cached, str(path)))
+    assert run(lambda cached: get(cached, str(path))) == (DATA, copied)
+    path.write_bytes(DATA[::-1])
+    assert run(lambda cached: get(cached, str(path))) == (DATA[::-1], False)
