@@ -65,6 +65,9 @@ class Texts(Column):
     def get(self, index: int) -> str:
         return self.texts[index]
 
+    def fill(self, index: int, payloads: Iterator[bytes]) -> str:
+        return self.texts[index]
+
     def digest(self, hasher: Hasher) -> None:
         self.texts.digest(hasher)
 
@@ -117,6 +120,9 @@ class Numbers(Arrays):
         self._values = scalars(values)
 
     def get(self, index: int) -> Any:
+        return self._values[index]
+
+    def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
         return self._values[index]
 
 

@@ -1,7 +1,7 @@
 """Items held as columns, and the turning of a list of items into them."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import PosixPath
 from typing import Any
@@ -98,7 +98,7 @@ def column_of(values: Sequence[Any], *, whole: bool = False) -> Column:
         return Nothing()
     if len(types) == 1 and not types & {dict, np.ndarray}:
         return _alike(values, whole)
-    tags: dict[Hashable, int] = {}
+    tags: dict[int] = {}
     tagged = np.array([tags.setdefault(_shape(value), len(tags)) for value in values])
     if len(tags) == 1:
         return _alike(values, whole)
@@ -115,7 +115,7 @@ def column_of(values: Sequence[Any], *, whole: bool = False) -> Column:
     return Choices(options, tagged.astype(np.uint8), places)
 
 
-def _shape(value: Any) -> Hashable:
+def _shape(value: Any) -> object:
     if type(value) is dict:
         return dict, *value
     if type(value) is np.ndarray:

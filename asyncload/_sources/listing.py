@@ -128,7 +128,8 @@ class Search:
         web = pattern.lower().startswith(_WEB)
         if pattern.startswith("~"):
             pattern = os.path.expanduser(pattern)
-        names, globs = [], []
+        names: list[str] = []
+        globs: list[str] = []
         for text in expand(pattern):
             wild = redact(text) if web else text
             (names if literal_start(wild) == wild else globs).append(text)

@@ -1,5 +1,6 @@
 """`mix`: sources drawn by weight, as a pure function of the seed, the epoch and the index."""
 
+import functools
 import logging
 import math
 import numbers
@@ -154,11 +155,16 @@ class _Draws:
         seed, epoch = turn
         size = self.sizes[part]
         whole, rest = divmod(self.counts[part], size)
-        key = derive(_TAG, seed, part, epoch, lap)
+        key = _key(seed, part, epoch, lap)
         if lap < whole:
             return _permuted(steps, size, key)
-        onward = [(epoch * rest + step) % size for step in _permuted(steps, rest, key)]
-        return _permuted(onward, size, derive(_TAG, seed, part))
+        onward = [(epoch * rest + (step + key) % rest) % size for step in steps]
+        return _permuted(onward, size, _key(seed, part))
+
+
+@functools.lru_cache(maxsize=1024)
+def _key(*values: int) -> int:
+    return derive(_TAG, *values)
 
 
 def _permuted(positions: list[int], size: int, key: int) -> list[int]:

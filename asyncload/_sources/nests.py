@@ -48,6 +48,7 @@ class Records(Column):
         self.keys = keys
         self.folded = folded
         self._dict = Row if folded else dict
+        self._fills = [(key, field.fill) for key, field in zip(keys or (), fields, strict=False)]
 
     def state(self) -> dict[str, Any]:
         return {"fields": self.fields, "keys": self.keys, "folded": self.folded}
@@ -59,10 +60,10 @@ class Records(Column):
         )
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
-        values = [field.fill(index, payloads) for field in self.fields]
-        return (
-            tuple(values) if self.keys is None else self._dict(zip(self.keys, values, strict=True))
-        )
+        if self.keys is None:
+            return tuple([field.fill(index, payloads) for field in self.fields])
+        row = {key: fill(index, payloads) for key, fill in self._fills}
+        return Row(row) if self.folded else row
 
     def files_only(self) -> Column | None:
         fields = [files for field in self.fields if (files := field.files_only())]

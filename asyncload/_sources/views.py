@@ -101,7 +101,8 @@ class Routed(Table):
         return fingerprint_of(self.route.fingerprint(), [p.fingerprint() for p in self.parts])
 
     def unlisted(self) -> Table:
-        return type(self)(**self.state() | {"parts": [part.unlisted() for part in self.parts]})
+        state: dict[str, Any] = self.state() | {"parts": [part.unlisted() for part in self.parts]}
+        return type(self)(**state)
 
     def class_names(self) -> list[str] | None:
         first, *others = (part.class_names() for part in self.parts)

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload import DecodeError, File, ReadError, manifest
-from asyncload._sources.manifest import text
+from asyncload._sources.manifest import delimited, text
 from tests.sources.test_source import assert_paths_agree
 
 CLEAN = 'path,label,seconds,caption\n007,0,1.5,"café, noir"\nb.jpg,12,2.25,x\n'
@@ -127,6 +127,7 @@ def test_what_works_without_pyarrow(read, monkeypatch):
         ("1,234|0,5", [1.234, 0.5]),
         ("1.234,5|\u22122", [1234.5, -2.0]),
         ("1,234.5|2", [1234.5, 2.0]),
+        ("1.234|2.500", [1.234, 2.5]),
         ("TRUE|false", [True, False]),
     ],
 )
@@ -148,11 +149,14 @@ def test_one_word_among_numbers_is_reported(read, caplog):
         ("file,label\na,1\n", "'file,label'.*file_columns="),
         ("file\na.jpg\n", "file_columns="),
         ("a.jpg 1\nb.jpg 2\n", "add a header"),
-        ("title\n\npath,n\na,1\n\nb,2,3\n", "line 6 has 3 cells"),
+        ("title\n\npath,n\na,1\n\nb,2,3\n", "line 6 has 3 cell"),
         ("path,n\na,1\nb\n", "line 3 has 1 cell"),
         ('path,n\na,"x\ny"\n\n,2\n', "line 5, column 'path' has no path"),
         ('path,n\na,"x\nb,y\nc,"z\n', "line 2 has a quotation mark"),
         ('path,n\na,1\nb,"1,234"\n', "line 3, column 'n': '1,234'"),
+        ("path;n\na;7\nb;1.200\n", "line 3, column 'n': '1.200'"),
+        ("path;n;s\nb;1.200;0,5\n", "line 2, column 'n': '1.200'"),
+        ("path,n\na.jpg,1\nTotal,1\n", "line 3 is a total"),
         ("path,n,n\na,1,2\n", "two columns"),
         ("path\né\n".encode() + b"\xe9\n", "line 3 is not UTF-8"),
         (CLEAN.encode("utf-16")[:-1], "cut short"),
@@ -168,6 +172,16 @@ def test_one_word_among_numbers_is_reported(read, caplog):
 def test_a_fault_is_named_with_its_line(read, data, words):
     with pytest.raises(DecodeError, match=r"m\.csv: .*" + words):
         read(data)
+
+
+def test_a_file_of_many_blocks(read, monkeypatch):
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    rows = [
+        (f"{n}.jpg", n or None, f"t{n}", f"{n:02}" if n == 9 else str(n)) for n in range(99, -1, -1)
+    ]
+    lines = "".join(f"{path},{n or ''},{note},{code}\n" for path, n, note, code in rows)
+    found = [tuple(row.values()) for row in read("path,n,note,code\n" + lines)]
+    assert found == [(File(f"/r/{path}"), *rest) for path, *rest in rows]
 
 
 def test_inflation_has_a_limit(read, monkeypatch):

@@ -12,10 +12,11 @@ from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, check_options
 from asyncload._sources.manifest import readers
 from asyncload._sources.manifest.paths import Root, files_of
-from asyncload._sources.manifest.sheet import Malformed, Sheet
+from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
 from asyncload._sources.nests import Records
 from asyncload._sources.source import Source
 from asyncload._storage import sync
+from asyncload._storage.base import Read
 
 
 def manifest(
@@ -44,11 +45,20 @@ def manifest(
     text = url_text("url", url)
     name = re.split("[?#]", text)[0] if text.lower().startswith(("http://", "https://")) else text
     try:
-        sheet = readers.of_bytes(sync.read_bytes(text, options), name, wanted)
+        sheet = readers.of_bytes(_read(text, options), name, wanted)
         table = _table(sheet, wanted, base or Root(name[: name.rfind("/") + 1] or "."))
     except Malformed as error:
         raise DecodeError(f"cannot use {show(text)}: {error}", url=redact(text)) from None
     return Source._of(table, options)
+
+
+def _read(url: str, options: Options) -> Data:
+    """As `sync.read_bytes`, without its copy, which is a tenth of the time on a large file."""
+    read = Read(url)
+    sync.run(lambda storage: storage.read(read), options)
+    assert read.block is not None
+    view = read.block.view
+    return view.obj if type(view.obj) is bytearray and len(view.obj) == len(view) else bytes(view)
 
 
 def _checked_columns(file_columns: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """From Arrow's arrays to ours, so that helpers need no pyarrow."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,14 @@ from numpy.typing import NDArray
 
 from asyncload._sources.columns import Blobs, Column, Nothing, Numbers, Texts
 from asyncload._sources.compact import column_of
-from asyncload._sources.manifest.sheet import Malformed
+from asyncload._sources.manifest.sheet import Data, Malformed
 from asyncload._sources.nests import Choices, Lists, Records
 from asyncload._sources.strings import Strings, offsets_of
 
 _is = pa.types
 
 
-def read_parquet(data: bytes) -> Any:
+def read_parquet(data: Data) -> Any:
     import pyarrow.parquet
 
     try:
@@ -25,7 +26,7 @@ def read_parquet(data: bytes) -> Any:
         raise Malformed(f"this Parquet file is cut short or damaged ({error})") from None
 
 
-def read_json_lines(data: bytes) -> Any:
+def read_json_lines(data: Data) -> Any:
     """A table, or None where pyarrow fails or would change a value."""
     import pyarrow.json
 
@@ -58,30 +59,38 @@ def is_list(kind: Any) -> bool:
     return bool(_is.is_list(kind) or _is.is_large_list(kind) or _is.is_fixed_size_list(kind))
 
 
-def whole(values: Any) -> Any:
-    """One array, with text in the one layout that we read."""
+def plain(values: Any) -> Any:
+    """The values in one of the few layouts that we read."""
     if _is.is_dictionary(values.type):
         values = values.cast(values.type.value_type)
-    if is_text(values.type) or _is.is_temporal(values.type):
-        values = values.cast(pa.large_string())
-    elif _is.is_binary(values.type):
-        values = values.cast(pa.large_binary())
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if str(values.type) == "string_view" or _is.is_temporal(values.type):
+        return values.cast(pa.large_string())
+    if isinstance(values, pa.ChunkedArray) and not _is_bytes(values.type):
+        return values.combine_chunks()
+    return values
+
+
+def _is_bytes(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "binary", "large_binary")
+
+
+def chunks(values: Any) -> list[Any]:
+    return list(values.chunks) if isinstance(values, pa.ChunkedArray) else [values]
 
 
 def column_from(values: Any) -> Column:
-    values = whole(values)
+    values = plain(values)
     kind = values.type
     if values.null_count == len(values):
         return Nothing()
     if values.null_count:
-        valid = values.is_valid().to_numpy(zero_copy_only=False)
+        valid = plain(values.is_valid()).to_numpy(zero_copy_only=False)
         options = [Nothing(), column_from(values.drop_null())]
         return Choices(options, valid.astype(np.uint8), np.cumsum(valid) - 1)
     if is_text(kind):
         return Texts(strings_from(values))
-    if _is.is_large_binary(kind):
-        return Blobs(*_buffers(values))
+    if _is_bytes(kind):
+        return Blobs(*_joined(values))
     if _is.is_float16(kind) or _is.is_decimal(kind):
         return Numbers(np.array(values.to_numpy(zero_copy_only=False), np.float64))
     if _is.is_integer(kind) or _is.is_floating(kind) or _is.is_boolean(kind):
@@ -98,11 +107,34 @@ def list_offsets(lists: Any) -> NDArray[np.int64]:
 
 
 def strings_from(texts: Any, prefix: str = "") -> Strings:
-    return Strings(*_buffers(whole(texts)), prefix)
+    return Strings(*_joined(texts), prefix)
 
 
-def _buffers(values: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    _, ends, data = values.buffers()
-    offsets = np.frombuffer(ends, np.int64, len(values) + 1, values.offset * 8)
+def buffers(chunk: Any) -> tuple[NDArray[np.uint8], NDArray[Any]]:
+    """The bytes of an array of text, and where in them each value starts and ends."""
+    if not len(chunk):
+        return np.empty(0, np.uint8), np.zeros(1, np.int64)
+    _, ends, data = chunk.buffers()
+    width = np.dtype(np.int64 if str(chunk.type).startswith("large") else np.int32)
+    offsets = np.frombuffer(ends, width, len(chunk) + 1, chunk.offset * width.itemsize)
     used = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
     return used, offsets - offsets[0] if offsets[0] else offsets
+
+
+def first_bytes(texts: Any) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
+    """The first and second byte of each text, a chunk at a time. Past a text's end they are 0."""
+    for data, offsets in map(buffers, chunks(texts)):
+        if data.size:
+            starts, lengths = offsets[:-1].astype(np.intp), np.diff(offsets)
+            first, second = (data.take(starts + n, mode="clip") * (lengths > n) for n in (0, 1))
+            yield first, second
+
+
+def _joined(values: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    parts = [buffers(chunk) for chunk in chunks(values)]
+    offsets = np.zeros(len(values) + 1, np.int64)
+    row = 0
+    for _, ends in parts:
+        np.add(ends, offsets[row], out=offsets[row : row + len(ends)], dtype=np.int64)
+        row += len(ends) - 1
+    return np.concatenate([np.empty(0, np.uint8), *(data for data, _ in parts)]), offsets

@@ -1,13 +1,15 @@
 """Decides whether a column of text holds numbers, truth values or text."""
 
 import logging
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncload._sources.manifest.sheet import Malformed
+from asyncload._sources.manifest.arrow import first_bytes
+from asyncload._sources.manifest.sheet import Data, Malformed
 
 _SAMPLE = 1000
 _GAPS = ["", "-", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
@@ -28,32 +30,49 @@ _WITH_COMMA = _number(",", "." + _SPACES)
 _ANY_NUMBER = f"{_WITH_POINT}|{_WITH_COMMA}"
 
 
-def typed(cells: Any, name: str, delimiter: str, where: Callable[[int], str]) -> Any:
+class Habits(NamedTuple):
+    """What the rest of a file says about how its numbers are written."""
+
+    semicolons: bool
+    decimal_commas: bool
+
+    @classmethod
+    def of(cls, head: Data, delimiter: str) -> "Habits":
+        commas = delimiter != "," and re.search(rb"[;\t|]-?\d+,\d+[;\t|\r\n]", head[: 1 << 16])
+        return cls(delimiter == ";", bool(commas))
+
+
+def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) -> Any:
     """The column as integers, floats or bools, with nulls for gaps, if every cell is one."""
     sample = _less_gaps(cells[:_SAMPLE]).drop_null()
     if len(sample) and pc.mean(_match(sample, f"{_ANY_NUMBER}|^(?i:true|false)$")).as_py() < 0.5:
         return cells
-    if (plain := _plain_numbers(cells)) is not None:
+    doubtful = any(habits) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
+    if not doubtful and (plain := _plain_numbers(cells)) is not None:
         return plain
     values = _less_gaps(cells)
     if values.null_count == len(values):
         return cells
     if _all(values, "^(?i:true|false)$"):
         return pc.equal(pc.utf8_lower(values), "true")
-    if values.null_count and (plain := _plain_numbers(values)) is not None:
+    if values.null_count and not doubtful and (plain := _plain_numbers(values)) is not None:
         return plain
     point, comma = _all(values, _WITH_POINT), _all(values, _WITH_COMMA)
     if not (point or comma):
         _warn_if_nearly_numbers(values, name, where)
         return cells
     if point and comma and (row := _first(_match(values, "[.,]"))) >= 0:
-        if delimiter != ";":
+        point = _first(_match(values, ",")) < 0
+        if point:  # 1.200 among whole numbers, or beside 1,5, is likely to be thousands
+            doubtful &= habits.decimal_commas or not _all(values, r"\.")
+        else:
+            doubtful = not habits.semicolons
+        if doubtful:
             raise Malformed(
                 f"{where(row)}, column {name!r}: {cells[row].as_py()!r} may be a fraction or a "
                 "number of thousands. Save numbers with a decimal point and no separators, or "
                 "open the file with pandas and pass the DataFrame"
             )
-        point = _first(_match(values, ",")) < 0
     values = pc.replace_substring_regex(values, rf"^\+|[{',' if point else '.'}{_SPACES}]", "")
     values = pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-")
     numbers = _plain_numbers(values)
@@ -68,14 +87,17 @@ def _plain_numbers(cells: Any) -> Any:
             numbers = cells.cast(kind)
         except pa.ArrowInvalid:
             continue
-        zero = pc.starts_with(cells, "0")
-        fine = pc.or_(pc.equal(cells, "0"), pc.starts_with(cells, "0."))
-        if _first(_match(cells.filter(pc.and_not(zero, fine)), r"^0[\dxX]")) >= 0:
-            return None
+        signed = False
+        for first, second in first_bytes(cells.drop_null()):
+            if second[first == ord("0")].tobytes().translate(None, b"\0.eE"):
+                return None  # 007 or 0x1f
+            signed |= ord("+") in first
         if kind == pa.int64():
             return numbers
-        if pc.any(pc.is_nan(numbers)).as_py() or _first(pc.starts_with(cells, "+")) >= 0:
+        if signed or pc.any(pc.is_nan(numbers)).as_py():
             return None
+        if all(abs(end or 0) < 2.0**53 for end in pc.min_max(numbers).as_py().values()):
+            return numbers
         # Ids that only look like floats: too many digits, or hexadecimal such as 12e4567.
         huge = cells.filter(pc.greater_equal(pc.abs(numbers), 2.0**53))
         return None if _first(_match(huge, r"^-?\d+([eE]\d+)?$")) >= 0 else numbers
@@ -84,7 +106,7 @@ def _plain_numbers(cells: Any) -> Any:
 
 def _warn_if_nearly_numbers(values: Any, name: str, where: Callable[[int], str]) -> None:
     numeric = pc.or_(_match(values, _ANY_NUMBER), _match(values, r"^\d+$"))
-    if pc.mean(numeric).as_py() >= 0.9 and (row := _first(pc.invert(numeric))) >= 0:
+    if pc.mean(numeric).as_py() >= 0.5 and (row := _first(pc.invert(numeric))) >= 0:
         logging.getLogger("asyncload").warning(
             "The manifest's column %r is read as text, because %s is not a number.",
             name,

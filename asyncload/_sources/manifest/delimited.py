@@ -3,23 +3,26 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from asyncload._sources.manifest.cells import typed
+from asyncload._sources.manifest.arrow import buffers
+from asyncload._sources.manifest.cells import Habits, typed
 from asyncload._sources.manifest.header import Header
-from asyncload._sources.manifest.sheet import Malformed, Sheet
+from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
 from asyncload._sources.nests import fold
 
 _BLOCK = 1 << 22  # also the longest row
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
-def read_delimited(data: bytes, header: Header, wanted: list[str]) -> Sheet:
+def read_delimited(data: Data, header: Header, wanted: list[str]) -> Sheet:
     body = pa.py_buffer(data)[header.end :]
     quoted = data.find(b'"', header.end) >= 0
     regular = not quoted or _well_quoted(body, header.delimiter)
@@ -36,10 +39,14 @@ def read_delimited(data: bytes, header: Header, wanted: list[str]) -> Sheet:
             pa.array([row[n] for row in rows], pa.large_string()) for n in range(len(header.names))
         ]
     folded = set(map(fold, wanted))
+    habits = Habits.of(data[header.end : header.end + _BLOCK], header.delimiter)
     columns = {}
     for name, values in _named(header, cells).items():
-        is_file = fold(name) in folded
-        columns[name] = values if is_file else typed(values, name, header.delimiter, where)
+        if fold(name) in folded:
+            _check_for_total(values, where)
+            columns[name] = values
+        else:
+            columns[name] = typed(values, name, habits, where)
     return Sheet(columns, where, any(name and name not in columns for name in header.names))
 
 
@@ -62,13 +69,15 @@ def _read_fast(body: Any, header: Header, quoted: bool) -> list[Any] | None:
                 delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
             ),
             pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False
+                column_types=dict.fromkeys(keys, pa.string()), check_utf8=False
             ),
         )
     except pa.ArrowInvalid:
         return None
-    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    columns = [_trimmed(column) for column in table.columns]
     for filler in [""] * len(keys), header.names:  # blank rows, and the header again
+        if not _has_length(columns[0], len(filler[0].encode())):
+            continue
         same = pc.equal(columns[0], filler[0])
         for column, text in zip(columns[1:], filler[1:], strict=True):
             if pc.any(same).as_py():
@@ -78,7 +87,23 @@ def _read_fast(body: Any, header: Header, quoted: bool) -> list[Any] | None:
     return columns
 
 
-def _rows(data: bytes, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+def _trimmed(cells: Any) -> Any:
+    for data, _ in map(buffers, cells.chunks):
+        if data.size and data.view(np.int8).min() <= ord(" "):  # or not ASCII
+            return pc.utf8_trim_whitespace(cells)
+    return cells
+
+
+def _has_length(cells: Any, length: int) -> bool:
+    return any((np.diff(buffers(chunk)[1]) == length).any() for chunk in cells.chunks)
+
+
+def _check_for_total(paths: Any, where: Callable[[int], str]) -> None:
+    if len(paths) > 1 and _TOTAL.fullmatch(paths[-1].as_py()) and "." in paths[0].as_py():
+        raise Malformed(f"{where(len(paths) - 1)} is a total, and names no file. Remove it")
+
+
+def _rows(data: Data, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row, as wide as the header, and the line that it starts on."""
     stream = io.BytesIO(data)
     stream.seek(header.end)
@@ -98,7 +123,7 @@ def _rows(data: bytes, header: Header, quoted: bool) -> Iterator[tuple[int, list
             if any(cells) and cells != header.names:
                 if len(cells) < named or any(cells[width:]):
                     raise Malformed(
-                        f"line {line} has {len(cells)} cells where the header, on line "
+                        f"line {line} has {len(cells)} cell(s) where the header, on line "
                         f"{header.line}, has {named}. Complete or remove the line, and put quotes "
                         f"round any cell that holds {header.delimiter!r}"
                     )

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from asyncload._errors import show
-from asyncload._sources.manifest.sheet import Malformed
+from asyncload._sources.manifest.sheet import Data, Malformed
 from asyncload._sources.nests import fold
 
 MOST_LINES = 100
@@ -22,7 +22,7 @@ class Header(NamedTuple):
     end: int  # the offset of the line after it
 
 
-def find_header(data: bytes, wanted: list[str], *, is_table: bool) -> Header | None:
+def find_header(data: Data, wanted: list[str], *, is_table: bool) -> Header | None:
     """The first line that names all the file columns, or None for a plain list of paths."""
     lines = data[:MOST_BYTES].splitlines(keepends=True)[:MOST_LINES]
     texts = [line.decode(errors="ignore") for line in lines]

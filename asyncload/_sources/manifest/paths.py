@@ -81,21 +81,29 @@ def _from_arrow(values: Any, root: Root, where: Where) -> Column:
 
     from asyncload._sources.manifest import arrow
 
-    paths = arrow.whole(values)
+    paths = arrow.plain(values)
     if arrow.is_list(paths.type) and not paths.null_count:
         offsets = arrow.list_offsets(paths)
         return Lists(_from_arrow(paths.flatten(), root, _within(where, offsets)), offsets)
-    if (
-        not arrow.is_text(paths.type)
-        or paths.null_count
-        or not pc.min(pc.binary_length(paths)).as_py()
-    ):
+    if not arrow.is_text(paths.type) or paths.null_count:
         return _from_list(paths.to_pylist(), root, where)
+    strings = arrow.strings_from(paths, root.folder)
+    if not len(strings) or (strings.offsets[1:] == strings.offsets[:-1]).any():
+        return _from_list(paths.to_pylist(), root, where)
+    first = strings.data.take(strings.offsets[:-1])
+    if (first == ord("/")).all():
+        return Files(strings.replace(prefix=""))
+    colons = strings.replace(prefix="").holds_any(":")
+    if not (root.is_web or colons or (first == ord("/")).any() or (first == ord(".")).any()):
+        return Files(strings)
     complete = pc.starts_with(paths, "/")
-    if arrow.strings_from(paths).holds_any(":"):
+    if colons:
+        scheme = "".join(paths[0].as_py().partition("://")[:2])
+        if "://" in scheme and pc.all(pc.starts_with(paths, scheme)).as_py():
+            return Files(strings.replace(prefix=""))
         complete = pc.or_(complete, pc.match_substring(paths, "://"))
     if pc.all(complete).as_py():
-        return Files(arrow.strings_from(paths))
+        return Files(strings.replace(prefix=""))
     if root.is_web or (root.is_url and pc.any(pc.starts_with(paths, "../")).as_py()):
         return _from_list(paths.to_pylist(), root, where)
     if pc.any(dotted := pc.starts_with(paths, "./")).as_py():

@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncload._sources.file import File
 from asyncload._sources.manifest.header import find_header
-from asyncload._sources.manifest.sheet import Malformed, Sheet, import_arrow
+from asyncload._sources.manifest.sheet import Data, Malformed, Sheet, import_arrow
 from asyncload._sources.manifest.text import as_utf8, inflated
 
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
@@ -74,7 +74,7 @@ def _by_column(rows: Any, wanted: list[str]) -> dict[str, Any]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def of_bytes(data: bytes, name: str, wanted: list[str]) -> Sheet:
+def of_bytes(data: Data, name: str, wanted: list[str]) -> Sheet:
     data = inflated(data)
     if data.startswith(b"PAR1"):
         import_arrow()
@@ -98,17 +98,17 @@ def of_bytes(data: bytes, name: str, wanted: list[str]) -> Sheet:
     return read_delimited(data, header, wanted)
 
 
-def _path_list(data: bytes, name: str) -> Sheet:
+def _path_list(data: Data, name: str) -> Sheet:
     lines = re.split(r"\r\n?|\n", data.decode()) if b"\r" in data else data.decode().split("\n")
     return Sheet({name: [path for line in lines if (path := line.strip())]})
 
 
-def _json_list(data: bytes, wanted: list[str]) -> Sheet:
+def _json_list(data: Data, wanted: list[str]) -> Sheet:
     return Sheet(_by_column(_parse_json(data, 1), wanted))
 
 
-def _json_lines(data: bytes, wanted: list[str]) -> Sheet:
-    def lines() -> list[tuple[int, bytes]]:
+def _json_lines(data: Data, wanted: list[str]) -> Sheet:
+    def lines() -> list[tuple[int, Data]]:
         return [(n, line) for n, line in enumerate(data.splitlines(), 1) if line.strip()]
 
     def where(row: int) -> str:
@@ -130,7 +130,7 @@ def _json_lines(data: bytes, wanted: list[str]) -> Sheet:
     return Sheet(_by_column(rows, wanted), where)
 
 
-def _parse_json(data: bytes, first_line: int) -> Any:
+def _parse_json(data: Data, first_line: int) -> Any:
     try:
         return json.loads(data)
     except json.JSONDecodeError as error:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+Data = bytes | bytearray
+
 
 class Malformed(Exception):
     """Says where in a manifest the fault is, and what to do. The caller adds which manifest."""

@@ -8,7 +8,7 @@ import lzma
 import re
 import zlib
 
-from asyncload._sources.manifest.sheet import Malformed
+from asyncload._sources.manifest.sheet import Data, Malformed
 
 # Lists of numbered names shrink about 10 times under gzip, and a few hundred times under xz.
 MOST_INFLATED = 32 << 30
@@ -24,7 +24,7 @@ _MARKS = (
 _TWO_BYTE_UTF8 = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 
 
-def inflated(data: bytes) -> bytes:
+def inflated(data: Data) -> Data:
     stream: io.BufferedIOBase
     if data.startswith(b"\x1f\x8b"):
         stream = gzip.GzipFile(fileobj=io.BytesIO(data))
@@ -47,7 +47,7 @@ def inflated(data: bytes) -> bytes:
     return out.getvalue()
 
 
-def as_utf8(data: bytes) -> bytes:
+def as_utf8(data: Data) -> Data:
     """UTF-8 without a byte order mark, from that, UTF-16, UTF-32 or Windows-1252."""
     if encoding := _wide_encoding(data):
         try:
@@ -59,7 +59,8 @@ def as_utf8(data: bytes) -> bytes:
             f"line {line_at(data, at)} holds a zero byte, so this is not text. "
             "Save it as CSV, TSV, JSON Lines or Parquet"
         )
-    data = data.removesuffix(b"\x1a")  # how some Windows tools end a file
+    if data.endswith(b"\x1a"):  # how some Windows tools end a file
+        data = data[:-1]
     if data.isascii():
         return data
     try:
@@ -69,7 +70,7 @@ def as_utf8(data: bytes) -> bytes:
     return data.replace(codecs.BOM_UTF8, b"")  # files joined end to end have several
 
 
-def _wide_encoding(data: bytes) -> str | None:
+def _wide_encoding(data: Data) -> str | None:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding
@@ -80,7 +81,7 @@ def _wide_encoding(data: bytes) -> str | None:
     return None
 
 
-def _from_windows(data: bytes, fault: int) -> bytes:
+def _from_windows(data: Data, fault: int) -> Data:
     if not data.startswith(codecs.BOM_UTF8) and not _TWO_BYTE_UTF8.search(data):
         try:
             return data.decode("cp1252").encode()
@@ -92,5 +93,5 @@ def _from_windows(data: bytes, fault: int) -> bytes:
     )
 
 
-def line_at(data: bytes, offset: int) -> int:
+def line_at(data: Data, offset: int) -> int:
     return 1 + max(data.count(b"\n", 0, offset), data.count(b"\r", 0, offset))
