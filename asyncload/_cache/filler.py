@@ -42,6 +42,8 @@ class Filler:
         self._end = 0
         self._stuck = False
         self._lost_index = False
+        self._inherited: set[int] | None = None  # the segments that were there at the first write
+        self._reprieve = policy.Reprieve()
         self._refused = (0.0, 0)  # until when entries of what size are not worth offering
 
     def close(self) -> None:
@@ -153,6 +155,13 @@ class Filler:
             for entry in entries
         ]
         with self.locked() as locks:
+            if self.limit is None:
+                free = shutil.disk_usage(self.shelf.path).free
+                self.limit = (free // self._sharing + self._count()) // 2
+            if self._inherited is None:
+                self._inherited = self.shelf.numbers()
+            if self._too_soon_to_evict(locks, entries, sizes):
+                return len(entries)
             count = self._reserve(locks, sizes)
         if not count or not self._tail:
             return 0 if count or sizes[0] <= policy.segment_size(self.limit or 0) else 1
@@ -176,12 +185,17 @@ class Filler:
             self.publish(slots)
         return count
 
+    def _too_soon_to_evict(self, locks: Handle, entries: Sequence[Entry], sizes: list[int]) -> bool:
+        usage, inherited = _read_usage(locks) or 0, self._inherited or set()
+        if self.limit is None or not usage <= self.limit < usage + sum(sizes):
+            return False
+        found = len(inherited & self.shelf.used)
+        return found < len(inherited) and self._reprieve.holds(found, [e.key for e in entries])
+
     def _reserve(self, locks: Handle, sizes: list[int]) -> int:
         """Make room in the tail segment for the first few records, and say how many."""
         shelf = self.shelf
-        if self.limit is None:
-            free = shutil.disk_usage(shelf.path).free
-            self.limit = (free // self._sharing + self._count()) // 2
+        assert self.limit is not None
         capacity = policy.segment_size(self.limit)
         tail = self._tail
         if tail and not (tail[0].in_place() and os.fstat(tail[0].fd).st_size == self._end):

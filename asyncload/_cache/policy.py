@@ -1,6 +1,6 @@
 """How big things may be, and what makes room."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -31,6 +31,30 @@ def victims(
             chosen.append(segment)
             needed -= segment.size
     return chosen
+
+
+class Reprieve:
+    """Puts off eviction while a job is still finding its own data among what earlier ones left.
+
+    Until then that data looks unused. The search is taken to be over when many misses in a row
+    have turned up no more, or when a miss comes round again, as it does in the next epoch.
+    """
+
+    MISSES = 64
+
+    def __init__(self) -> None:
+        self._found = 0
+        self._missed: set[bytes] | None = None
+
+    def holds(self, found: int, keys: Sequence[bytes]) -> bool:
+        """Whether to turn these entries away, now that `found` older segments have had hits."""
+        if found != self._found:
+            self._found, self._missed = found, set()
+        if self._missed is None or len(self._missed) >= self.MISSES or self._missed & set(keys):
+            self._missed = None
+            return False
+        self._missed.update(keys)
+        return True
 
 
 def patience(size: int | None) -> float:

@@ -171,7 +171,9 @@ class CachedStorage:
             _deliver(read, found)
         else:
             block.release()
-            self._keep(read, keys, None)
+            claim = keys[0] if self._claims.take(keys[0]) else None
+            if not self._keep(read, keys, claim) and claim:
+                self._claims.release(claim)
         return True
 
     @contextlib.contextmanager

@@ -35,7 +35,7 @@ class Shelf:
         self._warn = warn
         self._warned: set[str] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = min(max(descriptors // 8, 8), 4096)
+        self._most_open = min(max(descriptors // 16, 8), 4096)
 
     def open(self) -> Handle:
         """Start afresh, making the folder if need be. Returns the lock file."""

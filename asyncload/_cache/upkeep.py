@@ -65,12 +65,13 @@ def verify(filler: Filler, progress: Callable[[int], object]) -> tuple[int, int]
 def clear(filler: Filler, progress: Callable[[int], object]) -> None:
     """Remove every entry. The empty lock files stay, since running jobs hold them."""
     shelf = filler.shelf
-    with filler.locked():
+    with filler.locked() as locks:
         Index.create(os.path.join(shelf.path, "index"), shelf.mode)
         for segment in shelf.segments():
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(shelf.segment_path(segment.number))
             progress(segment.size)
+        os.ftruncate(locks.fd, 0)  # the running total, which the next writer counts afresh
 
 
 def _whole(file: Handle, slot: Slot) -> bool:

@@ -15,6 +15,7 @@ from asyncload._cache import layout, upkeep
 from asyncload._cache.options import cache_folders
 from asyncload._cache.store import Cache
 from asyncload._cache.warming import Warmer
+from asyncload._cli.arguments import add_storage_options
 from asyncload._errors import AsyncloadError, printable
 from asyncload._sources.items import files_in
 from asyncload._sources.source import Source
@@ -50,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     kind.add_argument("--archives", action="store_true", help="warm the members of tars or zips")
     warm.add_argument("--cache-size", metavar="SIZE", help="such as 200GB (default: half the free)")
     warm.add_argument("--io-concurrency", type=int, default=128, metavar="N", help="default: 128")
-    warm.add_argument("--storage-options", metavar="JSON", help="such as '{\"anon\": true}'")
+    add_storage_options(warm)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -104,7 +105,7 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
     size = None if args.cache_size is None else parse_size("--cache-size", args.cache_size)
     if args.io_concurrency < 1:
         raise ValueError(f"--io-concurrency must be at least 1, got {args.io_concurrency}")
-    options = _storage_options(args.storage_options)
+    options = args.storage_options
     if args.saved:
         source = Source.load(args.url, storage_options=options)
     elif args.archives:
@@ -117,7 +118,7 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
     def reads() -> Iterator[Read]:
         for item in source:
             files = files_in(item)
-            bar.total += len(files) - 1  # each item was counted as one file
+            bar.total = (bar.total or 0) + len(files) - 1  # each item was counted as one file
             yield from (Read(*file._span()) for file in files)
 
     with (
@@ -127,15 +128,6 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
         warmer = Warmer(cache, _warn, bar.update)
         outcome = sync.run(lambda s: warmer.run(s, reads(), args.io_concurrency), options)
     return dataclasses.asdict(outcome)
-
-
-def _storage_options(text: str | None) -> dict[str, Any] | None:
-    """The text is never quoted back, as it may hold a secret."""
-    with contextlib.suppress(ValueError):
-        options = None if text is None else json.loads(text)
-        if text is None or isinstance(options, dict):
-            return options
-    raise ValueError("--storage-options must be a JSON object, such as '{\"anon\": true}'")
 
 
 def _byte_bar(cache: Cache, name: str) -> "tqdm[Any]":

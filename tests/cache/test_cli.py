@@ -90,11 +90,10 @@ def test_looking_at_a_folder_makes_no_cache(action, tmp_path, capsys, monkeypatc
         (["info", "--cache-dir", "typo"], "no folder"),
         (["warm", "x", "--cache-dir", "c", "--cache-size", "lots"], "'lots'"),
         (["warm", "x", "--cache-dir", "c", "--io-concurrency", "0"], "at least 1"),
-        (["warm", "x", "--cache-dir", "c", "--storage-options", "hunter2"], "JSON object"),
     ],
 )
 def test_mistakes_get_one_line(args, message, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["cache", *args]) == 1
     error = capsys.readouterr().err
-    assert message in error and "hunter2" not in error and not list(tmp_path.iterdir())
+    assert message in error and not list(tmp_path.iterdir())

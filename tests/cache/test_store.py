@@ -60,17 +60,17 @@ def test_a_reader_follows_the_index_as_it_grows(open_cache, warned):
 def test_room_for_two_fifths_hits_two_fifths_of_a_shuffled_epoch(open_cache, folder, warned):
     names, size = list(range(500)), 16_000
     limit = len(names) * size * 2 // 5
-    for _run in range(2):
+    for run in range(2):
         cache = open_cache(limit)
         for epoch in range(2):
-            random.Random(f"{_run} {epoch}").shuffle(names)
+            random.Random(f"{run} {epoch}").shuffle(names)
             count = 0
             for name in names:
                 if hits(cache, [name], size):
                     count += 1
                 else:
                     fill(cache, [name], size)
-            assert count >= 0.36 * len(names) or (_run, epoch) == (0, 0)
+            assert count >= 0.36 * len(names) or (run, epoch) == (0, 0)
             assert disk_use(folder) <= limit * 1.01
         cache.close()
     assert len(set(warned)) == 1 and "is full" in warned[0]
@@ -193,6 +193,13 @@ def test_victims_stop_once_there_is_room():
     all_ = [policy.Segment(used_at, used_at, 10) for used_at in (4, 1, 3, 2)]
     assert [v.number for v in policy.victims(all_, 11, lambda number: number == 2)] == [1, 3]
     assert policy.victims(all_, 0, lambda _: False) == []
+
+
+def test_a_reprieve_lasts_only_while_old_data_keeps_turning_up():
+    reprieve = policy.Reprieve()
+    assert not reprieve.holds(0, [b"nothing found yet"])
+    assert [reprieve.holds(1, [bytes([n])]) for n in range(66)] == [True] * 64 + [False] * 2
+    assert [reprieve.holds(2, [key]) for key in (b"a", b"b", b"a", b"c")] == [1, 1, 0, 0]
 
 
 def test_cache_dir_forms(monkeypatch):
