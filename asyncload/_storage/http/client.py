@@ -11,7 +11,6 @@ from asyncload._storage.context import Context, changed, out_of_range, wanted_le
 from asyncload._storage.http import download
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.download import Download, Part, Replaced, extent, version_of
-from asyncload._storage.http.pool import Pool
 from asyncload._storage.retry import Retry, Transient
 
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -36,8 +35,8 @@ def failure(url: str, status: int, code: str = "", retry_after: str = "") -> Exc
 
 
 class Client(ABC):
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context, self._pool = context, pool
+    def __init__(self, context: Context) -> None:
+        self._context = context
 
     @abstractmethod
     async def _send(self, url: str, headers: str, exchange: Exchange) -> None:
@@ -64,7 +63,7 @@ class Client(ABC):
                     raise Transient("the reply is shorter than its Content-Range")
                 elif first.got < len(first.block.view):
                     if not download.condition("If-Match", first.version):
-                        in_parts = False  # nothing would show that the parts belong together
+                        # Nothing would show that the parts belong together.
                         raise Transient("the server sent only part of the range", wait=0)
                     await self._remaining_parts(first, first.block.view)
                 read.block, first.block = first.block, None
@@ -72,6 +71,8 @@ class Client(ABC):
                 return
             except Transient as error:
                 problem = error.with_traceback(None)
+                if first.opening and first.status == 206:
+                    in_parts = False  # the next reply's head may still start them
             finally:
                 if first.block is not None:
                     first.block.release()

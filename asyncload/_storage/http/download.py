@@ -51,7 +51,7 @@ def extent(reply: Exchange, length: int | None) -> tuple[int, int | None, int | 
 class Download(Exchange):
     """The first request of a read, and for all but the longest the only one."""
 
-    __slots__ = ("block", "expected", "got", "read", "unchanged", "version")
+    __slots__ = ("block", "expected", "got", "opening", "read", "unchanged", "version")
 
     def __init__(self, retry: Retry, read: Read) -> None:
         super().__init__(retry)
@@ -59,6 +59,7 @@ class Download(Exchange):
         self.block: Block | None = None
         self.version: str | None = None
         self.unchanged = False
+        self.opening = False  # it asks for the first part alone
         self.expected = self.got = 0
 
     def request_headers(self, in_parts: bool) -> str:
@@ -66,7 +67,7 @@ class Download(Exchange):
         length = read.length
         hint = (read.size or 0) - read.start if length is None else length
         if in_parts and hint > PARTS_ABOVE:
-            length = FIRST_PART_BYTES
+            length, self.opening = FIRST_PART_BYTES, True
         if length is not None:
             lines = f"Range: bytes={read.start}-{read.start + length - 1}\r\n"
         elif read.start:
@@ -88,12 +89,14 @@ class Download(Exchange):
         if version is not None and version == read.unless:
             self.unchanged, self.keep = True, 0
             return
-        if start > read.start:
+        if start > read.start or (self.status == 206 and read.start >= (stop or 0)):
             raise Transient("the reply holds another range than was asked for")
         self.skip = read.start - start  # more than none if the server ignores Range
         if stop is None:
             self.keep = _MEMORY // 4 if read.length is None else read.length
             return
+        if size is None and self.opening and read.length is None:
+            raise Transient("the server does not say how large it is", wait=0)
         if size is None:
             size = stop if read.length is None else read.start + read.length
         wanted = wanted_length(read, size)

@@ -113,7 +113,8 @@ class WebBackend(Client):
     def __init__(
         self, context: Context, pool: Pool, headers: Mapping[str, str], verify: Verify
     ) -> None:
-        super().__init__(context, pool)
+        super().__init__(context)
+        self._pool = pool
         self._verify = verify
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._invalid = [k for k, v in headers.items() if not _HEADER.fullmatch(f"{k}: {v}")]

@@ -50,7 +50,8 @@ class _Bucket:
 
 class S3Backend(Client):
     def __init__(self, context: Context, pool: Pool, settings: Settings) -> None:
-        super().__init__(context, pool)
+        super().__init__(context)
+        self._pool = pool
         self._settings = settings
         self._credentials = Credentials(context, settings)
         self._buckets: dict[str, _Bucket] = {}

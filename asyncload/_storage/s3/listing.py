@@ -44,7 +44,7 @@ def list_folder(
     fetch: Callable[[Piece], Awaitable[Page]],
     ordered: bool = True,
 ) -> AsyncIterator[list[Info]]:
-    """Without `ordered`, as for a directory bucket, it asks only for whole folders, page by page."""
+    """Without `ordered`, as for a directory bucket, it asks for whole folders, page by page."""
     url = as_folder(url)
     folder = split_url(url)[1]
     root = url[: len(url) - len(folder)]

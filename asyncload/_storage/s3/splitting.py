@@ -5,7 +5,6 @@ there are large folders, and otherwise by guessing the next characters of the na
 cover everything exactly once whatever the guesses; a bad guess costs one empty request.
 """
 
-import os
 from typing import NamedTuple
 
 _LAST = "\U0010ffff"
@@ -48,7 +47,7 @@ def rest(piece: Piece, names: list[str], token: str, split: bool) -> list[Piece]
 
 def _by_character(piece: Piece, names: list[str]) -> list[Piece]:
     last, delimited = names[-1], piece.delimited
-    varies = len(os.path.commonprefix([names[0], last]))
+    varies = next((i for i, c in enumerate(last) if names[0][i : i + 1] != c), len(last) - 1)
     seen = {c for name in names for c in name[varies : varies + 2] if c.isascii() and c.isalnum()}
     # One step of the character before the first that varies is worth a page or more.
     at = max(varies - 1, len(piece.prefix))
