@@ -1,6 +1,7 @@
 """Video, through FFmpeg by way of PyAV."""
 
 import io
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from asyncload.decoders._checks import (
     require,
 )
 from asyncload.decoders._resize import Pixels, resize
+
+_DURATION = re.compile(r"(\d+):(\d+):(\d+\.?\d*)")  # Matroska's tag on each track
 
 
 def video(
@@ -38,30 +41,43 @@ class _Video:
     size: Size | None
 
     def __call__(self, data: bytes) -> Pixels:
+        data = contents("video", data)
+        clip = self._decode(data, None)
+        if isinstance(clip, int) and clip:
+            # A clip cut from a longer video may begin with packets that give no frame.
+            clip = self._decode(data, clip)
+        if isinstance(clip, int):
+            raise DecodeError("the video is truncated or malformed: its frames do not decode")
+        return clip
+
+    def _decode(self, data: bytes, count: int | None) -> Pixels | int:
+        """The clip, or else how many frames there proved to be."""
         import av
 
         # A playlist posing as a video must not open the files and hosts that it names.
         closed = {"protocol_whitelist": "none"}
         try:
-            with av.open(io.BytesIO(contents("video", data)), "r", options=closed) as container:
+            with av.open(
+                io.BytesIO(data), "r", options=closed, metadata_errors="ignore"
+            ) as container:
                 if not container.streams.video:
                     raise DecodeError("the file has no video stream")
                 stream = container.streams.video[0]
                 check_pixels(stream.height, stream.width)
                 stream.codec_context.thread_count = 1  # the workers are the parallelism
                 packets = list(container.demux(stream))
-                count = _count_frames(container, stream, packets)
+                count = count or _count_frames(container, stream, packets)
                 decoded = (frame for packet in packets for frame in packet.decode())
                 return self._pick(decoded, count, self.size or (stream.height, stream.width))
         except av.FFmpegError as error:
             raise DecodeError(f"the video is truncated or malformed: {error.strerror}") from error
 
-    def _pick(self, decoded: Iterable[Any], count: int, size: Size) -> Pixels:
+    def _pick(self, decoded: Iterable[Any], count: int, size: Size) -> Pixels | int:
         total = self.frames or count
         check_inflated("the video", total * 3 * size[0] * size[1])
         wanted = np.linspace(0, count - 1, total).round().astype(int).tolist()
         clip = np.empty((total, 3, *size), np.uint8)
-        done = 0
+        done, number = 0, -1
         for number, frame in enumerate(decoded):
             if number < wanted[done]:
                 continue
@@ -74,7 +90,7 @@ class _Video:
                 done += 1
                 if done == total:
                     return clip
-        raise DecodeError(f"the video is truncated or malformed: not all {count} frames decode")
+        return number + 1
 
 
 def _count_frames(container: Any, stream: Any, packets: list[Any]) -> int:
@@ -98,6 +114,8 @@ def _count_frames(container: Any, stream: Any, packets: list[Any]) -> int:
 def _seconds(container: Any, stream: Any) -> float | None:
     if stream.duration:
         return float(stream.duration * stream.time_base)
+    if tag := _DURATION.match(stream.metadata.get("DURATION", "")):
+        return int(tag[1]) * 3600 + int(tag[2]) * 60 + float(tag[3])
     if container.duration and len(container.streams) == 1:
         return float(container.duration / 1e6)
     return None

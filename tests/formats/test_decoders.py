@@ -189,6 +189,17 @@ def test_video(tmp_path, name, codec, options):
         decoders.video(frames=1000, size=4000)(data)
 
 
+def test_video_that_begins_between_key_frames(tmp_path):
+    with av.open(str(tmp_path / "a.ts"), "w") as container:
+        options = {"g": "10", "bf": "0", "x264-params": "scenecut=0"}
+        stream = container.add_stream("h264", rate=10, width=64, height=48, options=options)
+        pictures = (np.full((48, 64, 3), 8 * number, np.uint8) for number in range(25))
+        frames = [*(av.VideoFrame.from_ndarray(pixels, "rgb24") for pixels in pictures), None]
+        container.mux([packet for frame in frames for packet in stream.encode(frame)][4:])
+    found = decoders.video(frames=3)((tmp_path / "a.ts").read_bytes())
+    assert np.round(found.mean((1, 2, 3)) / 8).tolist() == [10, 17, 24]
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     clip(tmp_path / "a.mp4", "h264")
