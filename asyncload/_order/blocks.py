@@ -82,6 +82,10 @@ class BlockPlan(ABC):
         start, end = block[0][offset], block[0][offset + 1]
         return block[1][start:end], block[2][start:end]
 
+    def count_samples(self) -> int:
+        """How many samples this rank takes from step 0 on."""
+        return sum(len(self.batch(step)[1]) for step in range(self.stop))
+
     def from_step(self, step: int) -> Self:
         return dataclasses.replace(self, first=step)
 
@@ -99,4 +103,5 @@ class BlockPlan(ABC):
 def runs(starts: Ints, counts: Ints, stride: int = 1) -> Ints:
     """The ranges that begin at `starts` and have `counts` members, end to end."""
     before = np.cumsum(counts) - counts
-    return np.repeat(starts - before * stride, counts) + np.arange(counts.sum()) * stride
+    members: Ints = np.repeat(starts - before * stride, counts) + np.arange(counts.sum()) * stride
+    return members

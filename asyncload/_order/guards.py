@@ -55,7 +55,8 @@ def _leads_to(wrapper: Any, schedule: Schedule) -> bool:
 
 
 def _check_batching(schedule: Schedule, fetcher: Any) -> None:
-    if schedule.batched and getattr(fetcher, "auto_collation", 0) and _leads_to(fetcher, schedule):
+    batching = getattr(fetcher, "auto_collation", False)
+    if batching and schedule.batched and _leads_to(fetcher, schedule):
         raise AsyncloadError(
             "this AsyncDataset already yields batches, and a DataLoader would stack them into "
             "batches of batches. Iterate it directly, or use DataLoader(dataset, "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from asyncload._order.blocks import BlockPlan
 from asyncload._order.samplers import tell_epoch
 
 if TYPE_CHECKING:
@@ -19,12 +20,16 @@ class OwnSampler:
         self._schedule.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
-        if (plan := self._schedule.upcoming()) is None:
-            raise TypeError("the indices come from the batch_sampler: iterate that")
+        plan = self._plan()
         return (index for step in range(plan.stop) for index in plan.batch(step)[1])
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return self._plan().count_samples()
+
+    def _plan(self) -> BlockPlan:
+        if (plan := self._schedule.upcoming()) is None:
+            raise TypeError("the indices come from the batch_sampler: use that")
+        return plan
 
     def __bool__(self) -> bool:
         return True
@@ -55,7 +60,7 @@ class GivenSampler:
         return _same, (self._sampler,)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._sampler)
+        yield from self._sampler
 
     def __len__(self) -> int:
         return len(self._sampler)

@@ -102,7 +102,8 @@ class LengthPlan(BlockPlan):
         steps, seats = np.divmod(turns, world)
         moves = steps < moving
         steps[moves] = permute(steps[moves], moving, derive(self.seed, self.epoch, 0))
-        return steps * world + seats
+        batches: Ints = steps * world + seats
+        return batches
 
     def _deal(self, slots: Ints, batches: Ints) -> Ints:
         """Whose item each slot holds this epoch."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,8 +44,11 @@ class LengthBatches:
 
     __module__ = "asyncload"
 
+    max_total: float
+    _layout: Layout
+
     def __init__(self, lengths: ArrayLike, max_total: float) -> None:
-        if isinstance(max_total, bool) or not isinstance(max_total, numbers.Real):
+        if isinstance(max_total, bool) or not isinstance(max_total, int | float | np.number):
             raise TypeError(f"max_total must be a number, got {max_total!r}")
         if not 0 < max_total < math.inf:
             raise ValueError(f"max_total must be positive and finite, got {max_total!r}")

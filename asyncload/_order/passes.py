@@ -18,6 +18,8 @@ from asyncload._order.plan import Draw, Plan
 from asyncload._order.ranks import Place
 from asyncload._order.state import Mark
 
+_log = logging.getLogger("asyncload")
+
 
 class Pass(ABC):
     """With a `plan` the batches are known ahead. Without one they come from `draw`."""
@@ -183,12 +185,19 @@ class SampledPass(Pass):
         return indices
 
     def _check_length(self) -> None:
+        if not self._yielded and self._stream is self._options.given:
+            _log.warning(
+                "Epoch %d is empty: the %s is an iterator, and is used up. Pass an object whose "
+                "__iter__ starts again.",
+                self.epoch,
+                self._name,
+            )
         try:
             promised = len(self._options.given)
         except (TypeError, NotImplementedError):
             return
         if promised != self._yielded:
-            logging.getLogger("asyncload").warning(
+            _log.warning(
                 "The %s's len() is %d but it yielded %d, so len(dataset) is wrong too. Frameworks "
                 "that trust it may cut the epoch short or hang.",
                 self._name,

@@ -56,7 +56,7 @@ def permute(positions: NDArray[Any], size: int, key: int) -> NDArray[np.int64]:
     if positions.size and not 0 <= int(positions.min()) <= int(positions.max()) < size:
         raise IndexError(f"positions must be in range({size})")
     if size <= _SMALL:
-        return np.array(_small_table(size, key), dtype=np.int64)[positions]
+        return np.take(np.array(_small_table(size, key), dtype=np.int64), positions)
     flat = positions.ravel()
     result = np.empty(flat.size, dtype=np.int64)
     for start in range(0, flat.size, _CHUNK):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
+from asyncload._order.blocks import BlockPlan
 from asyncload._order.habit import Habit
 from asyncload._order.handles import GivenSampler, OwnSampler
 from asyncload._order.options import Options, whole
@@ -153,10 +154,10 @@ class Schedule:
             self._habit = Habit()
         self._habit.record(start.epoch, named=intent.request is not None)
         self._first = intent if self._pass is None else None
-        self._seed, self._intent, self._pass = start.seed, _Intent(), begun
+        self._intent, self._pass = _Intent(), begun
         return begun
 
-    def upcoming(self) -> Plan | None:
+    def upcoming(self) -> BlockPlan | None:
         """The plan that `begin` would give now. `None` with a sampler that has to be run."""
         return self._plan(self._pending())
 
@@ -240,7 +241,7 @@ class Schedule:
             )
         return PlannedPass(start, self.order.plan(start, place, start_batch)).mark()
 
-    def _plan(self, intent: _Intent) -> Plan | None:
+    def _plan(self, intent: _Intent) -> BlockPlan | None:
         if not self.order.planned:
             return None
         place = self.order.place()

@@ -36,6 +36,10 @@ class SlicePlan(BlockPlan):
     def cursor(self, step: int) -> int:
         return int(self._edges(np.array([step]))[0])
 
+    def count_samples(self) -> int:
+        full = max(0, self.steps - 2)
+        return full * self.batch_size + int(self._slices(np.arange(full, self.steps))[1].sum())
+
     def _block_steps(self) -> int:
         return BLOCK_SAMPLES // self.batch_size or 1
 

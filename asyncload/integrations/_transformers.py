@@ -62,7 +62,7 @@ class HFTrainer(Trainer):  # type: ignore[misc]
         accelerator = self.accelerator
 
         def gather(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = torch.atleast_1d(tensor)
+            tensor = tensor if tensor.ndim else tensor[None]
             counts = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device))
             parts = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(len(counts))
             return torch.cat([part[:n] for part, n in zip(parts, counts.tolist(), strict=True)])

@@ -81,3 +81,11 @@ def test_node_shuffle_refuses_unequal_machines(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(AsyncloadError, match="same number of ranks"):
         make(9, shuffle="node", rank=0, world_size=3).begin()
+
+
+def test_a_peek_before_the_launch_leaves_ranks_in_step(monkeypatch):
+    peeked, fresh = make(30, shuffle=True), make(30, shuffle=True)
+    take(peeked, 1)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    assert take(peeked) == take(fresh)

@@ -24,6 +24,7 @@ def test_an_epoch_covers_the_source(size, batch, world, shuffle, drop_last, even
     epoch = [take(rank) for rank in ranks]
     seen = flat(epoch)
     assert [len(rank) for rank in ranks] == [len(batches) for batches in epoch]
+    assert [len(rank.sampler) for rank in ranks] == [len(flat(batches)) for batches in epoch]
     assert all(1 <= len(indices) <= batch for batches in epoch for indices in batches)
     assert all(saved(rank) == saved(ranks[0]) for rank in ranks)
     if even or drop_last:

@@ -181,3 +181,9 @@ def test_a_wrong_length_is_a_warning(caplog):
 
     assert take(make(5, batch_sampler=Boastful([[0], [1]]))) == [[0], [1]]
     assert "len() is 3 but it yielded 2" in caplog.text
+
+
+def test_a_used_up_iterator_is_a_warning(caplog):
+    schedule = make(5, sampler=iter([1, 2]))
+    assert (take(schedule), take(schedule)) == ([[1], [2]], [])
+    assert "Epoch 1 is empty" in caplog.text
