@@ -29,7 +29,7 @@ class Settings:
 class Traits(NamedTuple):
     """What the I/O process learns once the user's code is loaded."""
 
-    size: int | None
+    size: bytes  # what the program's `load` returned, pickled for the trainer
     whole_batches: bool
     overlap: bool
     default_collate: bool

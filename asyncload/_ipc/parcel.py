@@ -165,9 +165,7 @@ def loads(pickled: bytes | memoryview, buffers: Sequence[Any], classes: Any) -> 
     return unpickler.load()
 
 
-def unpack(
-    view: memoryview, classes: Any, copy: Callable[[int, int], bool] | None = None
-) -> Any:
+def unpack(view: memoryview, classes: Any, copy: Callable[[int, int], bool] | None = None) -> Any:
     """Arrays point into `view`, but for those where `copy(size, largest size)` holds."""
     length, count = _HEADER.unpack_from(view)
     table = struct.unpack_from(f"{2 * count}Q", view, _HEADER.size)

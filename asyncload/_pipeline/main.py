@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import pickle
 import signal
 import socket
 import time
@@ -34,7 +35,7 @@ from asyncload._report.meter import Meter
 from asyncload._storage.router import Storage
 
 _MOST_READS = 2048
-_OTHER_DESCRIPTORS = 96  # the cache's files, the loop's own, DNS
+_OTHER_DESCRIPTORS = 64  # the loop's own, DNS, credentials
 
 
 class Pipeline:
@@ -49,9 +50,11 @@ class Pipeline:
         sizing = Sizing(settings.num_workers, _machine.cpus(settings.local_ranks))
 
         reserved = _OTHER_DESCRIPTORS + sizing.most
-        wanted = (settings.io_concurrency or _MOST_READS) * 9 // 8 + 8
-        sockets_left = max(4, _machine.raise_descriptor_limit(wanted + reserved) - reserved)
-        spare = max(1, sockets_left // 10)
+        wanted = (settings.io_concurrency or _MOST_READS) * 9 // 8 + 16
+        descriptors = _machine.raise_descriptor_limit(2 * (wanted + reserved))
+        reserved += len(settings.cache_folders) * (10 + descriptors // 16)
+        sockets_left = max(4, min(wanted, descriptors - reserved))
+        spare = max(1, sockets_left // 10, sockets_left - (settings.io_concurrency or _MOST_READS))
         self._concurrency = Concurrency(settings.io_concurrency, sockets_left - spare)
         self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
         storage.limit_connections(sockets_left)
@@ -201,8 +204,8 @@ def _first_message(sock: socket.socket) -> Settings:
     channel = Channel(sock)
     while not (messages := channel.receive()):
         wait([channel], None)
-    channel.send(("started",))
-    settings: Settings = messages[0][0]
+    channel.send(("started", True))
+    settings: Settings = pickle.loads(messages[0][0])
     return settings
 
 

@@ -8,6 +8,12 @@ from asyncload._units import format_size
 
 Bottleneck = Literal["storage", "decode", "sampler", "training"]
 
+# The I/O process's figures that add up over its restarts.
+TOTALS = (
+    *("bytes_read", "requests", "retries", "throttled", "hedges"),
+    *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
+)
+
 _NEGLIGIBLE = 0.05  # a smaller share of time spent waiting is not worth a change
 
 

@@ -1,5 +1,6 @@
 """torch's default collation, without importing torch for the usual kinds of sample."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,8 +35,10 @@ def deferred_collate(samples: Sequence[Any]) -> Any:
         return Stack(np.array(samples, _SCALARS[kind]), _SCALARS[kind], ())  # type: ignore[arg-type]
     elif kind is str or kind is bytes:
         return samples
-    elif kind is dict:
-        return {key: deferred_collate([sample[key] for sample in samples]) for key in first}
+    elif kind is dict or (issubclass(kind, dict) and kind.__setitem__ is dict.__setitem__):
+        batch = copy.copy(first)
+        batch.update({key: deferred_collate([sample[key] for sample in samples]) for key in first})
+        return batch
     elif kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         if all(len(sample) == len(first) for sample in samples):
             columns = [deferred_collate(column) for column in zip(*samples, strict=True)]

@@ -30,6 +30,9 @@ class NativeProgram(Program):
         self.decode = decode
         self.transform = transform
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeProgram, (self.table, self.decode, self.transform)
+
     def start(self, host: Host) -> None:
         self._host = host
         # Items outlive this process in cache keys, so their classes go by name.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import pickle
 import sys
 import time
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ _TORCH_WORKER = "torch.utils.data._utils.worker"
 def load(recipe: Recipe, host: ChannelHost) -> Traits:
     host.settings = recipe.settings
     program = recipe.program
-    size = program.load(host)
+    size = pickle.dumps(program.load(host))
     default = recipe.collate_fn is None
     return Traits(size, program.whole_batches, program.overlap, default, program.stall_advice)
 

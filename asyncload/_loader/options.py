@@ -1,0 +1,135 @@
+"""Checks the dataset's options, but for those about order, which the schedule checks."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from asyncload._cache.options import cache_folders
+from asyncload._ipc.arena import MAX_WORKERS
+from asyncload._ipc.messages import Settings
+from asyncload._order.ranks import local_ranks
+from asyncload._units import parse_size
+
+
+def check_function(name: str, value: Any) -> Callable[[Any], Any] | None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, got {value!r}")
+    return value  # type: ignore[no-any-return]
+
+
+def _count(name: str, value: Any, least: int, most: float = math.inf, auto: str = "") -> int:
+    bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+    advice = f"{name} must be {auto}a whole number, {bounds}, got {value!r}"
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise (ValueError if auto and isinstance(value, str) else TypeError)(advice)
+    if not least <= operator.index(value) <= most:
+        raise ValueError(advice)
+    return operator.index(value)
+
+
+def _auto_count(name: str, value: Any, least: int, most: float = math.inf) -> int | None:
+    return None if _is_auto(value) else _count(name, value, least, most, '"auto" or ')
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _device(value: Any) -> torch.device | None:
+    try:
+        return None if value is None else torch.device(value)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"device must name a torch device, such as 'cuda', got {value!r}"
+        ) from error
+
+
+class Options:
+    def __init__(
+        self,
+        *,
+        transform: Any = None,
+        collate_fn: Any = None,
+        worker_init_fn: Any = None,
+        io_concurrency: Any = "auto",
+        num_workers: Any = "auto",
+        prefetch_bytes: Any = "auto",
+        cache_dir: Any = None,
+        cache_size: Any = None,
+        cache_validate: Any = True,
+        cache_decoded: Any = None,
+        storage_options: Any = None,
+        on_error: Any = "raise",
+        max_errors: Any = 100,
+        timeout: Any = 300,
+        pin_memory: Any = False,
+        device: Any = None,
+    ) -> None:
+        self.transform = check_function("transform", transform)
+        self.collate_fn = check_function("collate_fn", collate_fn)
+        self.worker_init_fn = check_function("worker_init_fn", worker_init_fn)
+        self.io_concurrency = _auto_count("io_concurrency", io_concurrency, 1)
+        self.num_workers = _auto_count("num_workers", num_workers, 0, MAX_WORKERS // 4)
+        self.prefetch_bytes = (
+            None if _is_auto(prefetch_bytes) else parse_size("prefetch_bytes", prefetch_bytes)
+        )
+        self.cache_folders = cache_folders(cache_dir)
+        self.cache_size = None if cache_size is None else parse_size("cache_size", cache_size)
+        self.cache_validate = _flag("cache_validate", cache_validate)
+        if cache_decoded is not None and not (isinstance(cache_decoded, str) and cache_decoded):
+            raise TypeError(f"cache_decoded must be a label such as 'v1', got {cache_decoded!r}")
+        if cache_decoded and not self.cache_folders:
+            raise ValueError(
+                f"cache_decoded={cache_decoded!r} needs a cache: pass cache_dir, or set "
+                "ASYNCLOAD_CACHE_DIR"
+            )
+        self.cache_decoded: str | None = cache_decoded
+        if storage_options is not None and not isinstance(storage_options, Mapping):
+            # The value is not quoted: it may be a secret.
+            raise TypeError(f"storage_options must be a dict, got {type(storage_options).__name__}")
+        self.storage_options = None if storage_options is None else dict(storage_options)
+        if on_error not in ("raise", "replace", "skip"):
+            raise ValueError(f"on_error must be 'raise', 'replace' or 'skip', got {on_error!r}")
+        self.on_error: str = on_error
+        self.max_errors = _count("max_errors", max_errors, 0)
+        advice = f"timeout must be a positive number of seconds, got {timeout!r}"
+        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+            raise TypeError(advice)
+        if not float(timeout) > 0:
+            raise ValueError(advice)
+        self.timeout = min(float(timeout), 1e8)
+        self.pin_memory = _flag("pin_memory", pin_memory)
+        self.device = _device(device)
+
+    def settings(self, reads_itself: bool) -> Settings:
+        return Settings(
+            io_concurrency=self.io_concurrency,
+            num_workers=self.num_workers,
+            prefetch_bytes=self.prefetch_bytes,
+            cache_folders=self.cache_folders,
+            cache_size=self.cache_size,
+            cache_validate=self.cache_validate,
+            cache_decoded=self.cache_decoded,
+            storage_options=self.storage_options,
+            on_error=self.on_error,
+            max_errors=self.max_errors,
+            timeout=self.timeout,
+            local_ranks=local_ranks(),
+            reads_itself=reads_itself,
+        )
+
+    def fixed(self) -> frozenset[str]:
+        """The options that the user set, of those that a report may advise on."""
+        names = ("io_concurrency", "num_workers", "prefetch_bytes")
+        given = {name for name in names if getattr(self, name) is not None}
+        return frozenset(given | ({"cache_dir"} if self.cache_folders else set()))

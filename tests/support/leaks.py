@@ -1,0 +1,60 @@
+"""Fails any test that leaves a process or a descriptor behind."""
+
+import contextlib
+import gc
+import os
+import time
+
+import psutil
+import pytest
+
+
+def descriptors():
+    found = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
+    return found
+
+
+def processes():
+    return set(psutil.Process().children(recursive=True))
+
+
+def _describe(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline()) or f"zombie {process.pid}"
+    return None
+
+
+def _leaks(before):
+    # torch's DataLoader, which tests compare with, starts multiprocessing's lasting tracker.
+    started = [text for p in processes() - before[0] if (text := _describe(p))]
+    started = [text for text in started if "minio server" not in text]  # the fixture's, restarted
+    if any("resource_tracker" in text for text in started):
+        return [text for text in started if "resource_tracker" not in text]
+    return started + sorted(descriptors() - before[1])
+
+
+@pytest.fixture(autouse=True)
+def no_leaks(request):
+    """Servers are wider-scoped fixtures, and so are running before this looks."""
+    if not os.path.isdir("/proc/self/fd"):
+        yield
+        return
+    before = processes(), descriptors()
+    yield
+    if getattr(request.node, "failed", False):  # the traceback holds the test's objects
+        return
+    deadline = time.monotonic() + 5
+    while (leaks := _leaks(before)) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.02)
+    assert not leaks
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.failed = getattr(item, "failed", False) or report.failed
+    return report
