@@ -1,10 +1,9 @@
 """`asyncload index`: list once, and save the result for `Source.load`."""
 
 import argparse
-import json
-from typing import Any
 
 import asyncload
+from asyncload._cli.arguments import add_storage_options
 from asyncload._errors import show
 
 _KINDS = ("files", "image_folder", "archives")
@@ -18,22 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kind", choices=_KINDS, default="files", help="the source to build (default: files)"
     )
-    parser.add_argument(
-        "--storage-options",
-        metavar="JSON",
-        type=_options,
-        help="""such as '{"anon": true}'. Keep secrets in the environment or a profile""",
-    )
-
-
-def _options(text: str) -> dict[str, Any]:
-    try:
-        options = json.loads(text)
-    except ValueError:
-        options = None
-    if not isinstance(options, dict):
-        raise argparse.ArgumentTypeError("""must be a JSON object, such as '{"anon": true}'""")
-    return options
+    add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload import DecodeError, File, ReadError, manifest
-from asyncload._sources.manifest import delimited, text
+from asyncload._sources.manifest import blocks, text
 from tests.sources.test_source import assert_paths_agree
 
 CLEAN = 'path,label,seconds,caption\n007,0,1.5,"café, noir"\nb.jpg,12,2.25,x\n'
@@ -175,13 +175,35 @@ def test_a_fault_is_named_with_its_line(read, data, words):
 
 
 def test_a_file_of_many_blocks(read, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    monkeypatch.setattr(blocks, "BLOCK", 64)
     rows = [
         (f"{n}.jpg", n or None, f"t{n}", f"{n:02}" if n == 9 else str(n)) for n in range(99, -1, -1)
     ]
     lines = "".join(f"{path},{n or ''},{note},{code}\n" for path, n, note, code in rows)
     found = [tuple(row.values()) for row in read("path,n,note,code\n" + lines)]
     assert found == [(File(f"/r/{path}"), *rest) for path, *rest in rows]
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ("7,x", (7, "x")),
+        ("7.5,x", (7.5, "x")),
+        (",x", (None, "x")),
+        ('7,"' + "a,1,b\n" * 30 + '."', None),
+    ],
+)
+def test_what_a_late_block_holds_counts(read, monkeypatch, last, expected):
+    monkeypatch.setattr(blocks, "BLOCK", 64)
+    source = read("path,n,note\n" + "a,1,b\n" * 50 + ",,\n" * 50 + f"z,{last}\n")
+    assert len(source) == 51
+    assert (source[-1]["n"], source[-1]["note"]) == (expected or (7, "a,1,b\n" * 30 + "."))
+    assert type(source[0]["n"]) is (float if "7.5" in last else int)
+
+
+def test_text_above_json_lines_is_not_taken_for_paths(read):
+    with pytest.raises(DecodeError, match="line 1 is not valid JSON"):
+        read("```jsonl\n" + JSON_LINES + "```\n", "m.jsonl")
 
 
 def test_inflation_has_a_limit(read, monkeypatch):

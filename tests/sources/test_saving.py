@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asyncload import DecodeError, File, Source, files, image_folder, manifest, mix
+from asyncload import (
+    DecodeError,
+    File,
+    Source,
+    archives,
+    arrays,
+    files,
+    image_folder,
+    manifest,
+    mix,
+)
 from asyncload._cli import main
 
 FIXTURE = Path(__file__).parent / "source-v1.index"
@@ -98,3 +108,18 @@ def test_the_index_command(tmp_path, capsys):
     assert main(["index", folder + "/*.png", "-o", out]) == 1
     assert "no files match" in capsys.readouterr().err
     assert Source.load(out).classes == ["cat"]
+
+
+def test_arrays_and_archives_are_saved_too(tmp_path):
+    np.save(tmp_path / "rows.npy", np.arange(6).reshape(3, 2))
+    with zipfile.ZipFile(tmp_path / "shard.zip", "w", zipfile.ZIP_DEFLATED) as shard:
+        shard.writestr("a.txt", b"text" * 9)
+    source = arrays(tmp_path / "rows.npy") + archives(tmp_path / "shard.zip")
+    source.save(tmp_path / "saved")
+    for table in Source.load(tmp_path / "saved")._table, Source(list(source))._table:
+        found = []
+        for index, spans in enumerate(table.span_table().spans([0, 1, 2, 3], (0, 0))):
+            payloads = [Path(url).read_bytes()[start:][:length] for url, start, length, *_ in spans]
+            found.append(table.filled(index, (0, 0), payloads))
+        assert found[2].tolist() == [4, 5]
+        assert found[3]["txt"] == b"text" * 9

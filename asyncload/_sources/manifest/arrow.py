@@ -132,6 +132,8 @@ def first_bytes(texts: Any) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint
 
 def _joined(values: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     parts = [buffers(chunk) for chunk in chunks(values)]
+    if len(parts) == 1:
+        return parts[0][0], parts[0][1].astype(np.int64, copy=False)
     offsets = np.zeros(len(values) + 1, np.int64)
     row = 0
     for _, ends in parts:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -38,7 +38,7 @@ class Habits(NamedTuple):
 
     @classmethod
     def of(cls, head: Data, delimiter: str) -> "Habits":
-        commas = delimiter != "," and re.search(rb"[;\t|]-?\d+,\d+[;\t|\r\n]", head[: 1 << 16])
+        commas = delimiter != "," and re.search(rb"[;\t|]-?\d+,\d+[;\t|\r\n]", head)
         return cls(delimiter == ";", bool(commas))
 
 
@@ -47,15 +47,15 @@ def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) ->
     sample = _less_gaps(cells[:_SAMPLE]).drop_null()
     if len(sample) and pc.mean(_match(sample, f"{_ANY_NUMBER}|^(?i:true|false)$")).as_py() < 0.5:
         return cells
-    doubtful = any(habits) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
-    if not doubtful and (plain := _plain_numbers(cells)) is not None:
+    if (plain := evident_numbers(cells, habits)) is not None:
         return plain
+    doubtful = _is_doubtful(sample, habits)
     values = _less_gaps(cells)
     if values.null_count == len(values):
         return cells
     if _all(values, "^(?i:true|false)$"):
         return pc.equal(pc.utf8_lower(values), "true")
-    if values.null_count and not doubtful and (plain := _plain_numbers(values)) is not None:
+    if values.null_count and not doubtful and (plain := plain_numbers(values)) is not None:
         return plain
     point, comma = _all(values, _WITH_POINT), _all(values, _WITH_COMMA)
     if not (point or comma):
@@ -75,13 +75,23 @@ def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) ->
             )
     values = pc.replace_substring_regex(values, rf"^\+|[{',' if point else '.'}{_SPACES}]", "")
     values = pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-")
-    numbers = _plain_numbers(values)
+    numbers = plain_numbers(values)
     return cells if numbers is None else numbers
 
 
-def _plain_numbers(cells: Any) -> Any:
+def _is_doubtful(sample: Any, habits: Habits) -> bool:
+    """Whether the points in these cells could separate thousands."""
+    return any(habits) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
+
+
+def evident_numbers(cells: Any, habits: Habits) -> Any:
+    doubtful = _is_doubtful(_less_gaps(cells[:_SAMPLE]).drop_null(), habits)
+    return None if doubtful else plain_numbers(cells)
+
+
+def plain_numbers(cells: Any, kinds: Sequence[Any] = (pa.int64(), pa.float64())) -> Any:
     """The usual case, without a regular expression. None unless the numbers lose nothing."""
-    for kind in pa.int64(), pa.float64():
+    for kind in kinds:
         try:
             cells[:_SAMPLE].cast(kind)
             numbers = cells.cast(kind)

@@ -1,101 +1,60 @@
 """CSV and TSV. pyarrow reads a regular file; the csv module reads the rest, and finds lines."""
 
 import csv
+import functools
 import io
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
-from asyncload._sources.manifest.arrow import buffers
+from asyncload._sources.manifest.arrow import is_text
+from asyncload._sources.manifest.blocks import read_blocks, read_text, well_quoted
 from asyncload._sources.manifest.cells import Habits, typed
 from asyncload._sources.manifest.header import Header
 from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
 from asyncload._sources.nests import fold
 
-_BLOCK = 1 << 22  # also the longest row
+_HEAD = 1 << 16
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 def read_delimited(data: Data, header: Header, wanted: list[str]) -> Sheet:
     body = pa.py_buffer(data)[header.end :]
-    quoted = data.find(b'"', header.end) >= 0
-    regular = not quoted or _well_quoted(body, header.delimiter)
-    if not regular and header.delimiter == "\t":
-        quoted, regular = False, True  # most TSV writers know no quoting: these marks are text
+    folded = set(map(fold, wanted))
+    habits = Habits.of(data[header.end : header.end + _HEAD], header.delimiter)
+
+    @functools.cache
+    def quoting() -> tuple[bool, bool]:
+        """Whether quotation marks quote, and whether pyarrow can be trusted with them."""
+        if data.find(b'"', header.end) < 0:
+            return False, True
+        if well_quoted(body, header.delimiter):
+            return True, True
+        is_tsv = header.delimiter == "\t"  # most TSV writers know no quoting: these marks are text
+        return not is_tsv, is_tsv
 
     def where(row: int) -> str:
-        return f"line {next(islice(_rows(data, header, quoted), row, None))[0]}"
+        return f"line {next(islice(_rows(data, header, quoting()[0]), row, None))[0]}"
 
-    cells = _read_fast(body, header, quoted) if regular else None
+    cells = read_blocks(data, header, [not n or fold(n) in folded for n in header.names], habits)
+    if cells is None and quoting()[1]:
+        cells = read_text(body, header, quoting()[0])
     if cells is None:
-        rows = [row for _, row in _rows(data, header, quoted)]
-        cells = [
-            pa.array([row[n] for row in rows], pa.large_string()) for n in range(len(header.names))
-        ]
-    folded = set(map(fold, wanted))
-    habits = Habits.of(data[header.end : header.end + _BLOCK], header.delimiter)
+        rows = [row for _, row in _rows(data, header, quoting()[0])]
+        width = len(header.names)
+        cells = [pa.array([row[n] for row in rows], pa.large_string()) for n in range(width)]
     columns = {}
     for name, values in _named(header, cells).items():
         if fold(name) in folded:
             _check_for_total(values, where)
-            columns[name] = values
-        else:
-            columns[name] = typed(values, name, habits, where)
+        elif is_text(values.type):
+            values = typed(values, name, habits, where)
+        columns[name] = values
     return Sheet(columns, where, any(name and name not in columns for name in header.names))
-
-
-def _well_quoted(body: Any, delimiter: str) -> bool:
-    """pyarrow lets a stray quote swallow the rows after it, so check that there is none."""
-    ends = re.escape(delimiter).replace("\\\t", r"\t") + r"\r\n"
-    cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
-    offsets = pa.array([0, body.size], pa.int64()).buffers()[1]
-    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
-    return bool(pc.match_substring_regex(whole, rf"\A{cell}(?:[{ends}]{cell})*\z")[0].as_py())
-
-
-def _read_fast(body: Any, header: Header, quoted: bool) -> list[Any] | None:
-    keys = [str(number) for number in range(len(header.names))]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(body),
-            pyarrow.csv.ReadOptions(column_names=keys, block_size=_BLOCK),
-            pyarrow.csv.ParseOptions(
-                delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(keys, pa.string()), check_utf8=False
-            ),
-        )
-    except pa.ArrowInvalid:
-        return None
-    columns = [_trimmed(column) for column in table.columns]
-    for filler in [""] * len(keys), header.names:  # blank rows, and the header again
-        if not _has_length(columns[0], len(filler[0].encode())):
-            continue
-        same = pc.equal(columns[0], filler[0])
-        for column, text in zip(columns[1:], filler[1:], strict=True):
-            if pc.any(same).as_py():
-                same = pc.and_(same, pc.equal(column, text))
-        if pc.any(same).as_py():
-            columns = [column.filter(pc.invert(same)) for column in columns]
-    return columns
-
-
-def _trimmed(cells: Any) -> Any:
-    for data, _ in map(buffers, cells.chunks):
-        if data.size and data.view(np.int8).min() <= ord(" "):  # or not ASCII
-            return pc.utf8_trim_whitespace(cells)
-    return cells
-
-
-def _has_length(cells: Any, length: int) -> bool:
-    return any((np.diff(buffers(chunk)[1]) == length).any() for chunk in cells.chunks)
 
 
 def _check_for_total(paths: Any, where: Callable[[int], str]) -> None:

@@ -12,6 +12,7 @@ from asyncload._sources.manifest.sheet import Data, Malformed, Sheet, import_arr
 from asyncload._sources.manifest.text import as_utf8, inflated
 
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
 _JSON_START = re.compile(rb'\s*(?:(\{\s*")|\[\s*[{"\]])')
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
@@ -89,6 +90,8 @@ def of_bytes(data: Data, name: str, wanted: list[str]) -> Sheet:
         raise Malformed("it is empty")
     if match := _JSON_START.match(data):
         return _json_lines(data, wanted) if match[1] else _json_list(data, wanted)
+    if _JSON_NAME.search(name):
+        return _json_lines(data, wanted)
     header = find_header(data, wanted, is_table=bool(_TABLE_NAME.search(name)))
     if header is None:
         return _path_list(data, wanted[0])
