@@ -236,8 +236,8 @@ def _info(url: str, entry: Mapping[str, Any]) -> Info:
 def _translate(url: str, error: BaseException, options: Mapping[str, Any]) -> Exception:
     if isinstance(error, FileNotFoundError) and scheme_of(url) in ("http", "https"):
         error = error.__cause__ or error  # fsspec reports every web failure as a missing file
-    status = getattr(error, "status", None) or getattr(error, "status_code", None)
-    status = status or getattr(error, "code", None)
+    names = ("status", "status_code", "code")
+    status = next((getattr(error, name) for name in names if hasattr(error, name)), None)
     if isinstance(status, int) and 400 <= status < 600:
         return failure(url, status)
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | KeyError):

@@ -193,15 +193,15 @@ async def test_an_11_mb_object_is_one_request(s3):
 
 @on_loop
 async def test_cancelling_closes_the_connection_and_frees_the_block():
-    async with Scripted(lambda _: reply(200, DATA, length=2 * len(DATA))) as server:
-        async with opened() as storage:
-            read = Read(server.url, allocate=(blocks := Blocks()))
-            task = asyncio.ensure_future(storage.read(read))
-            await until(lambda: read.received == len(DATA))
-            server.requests[0].writer.write(DATA)
-            task.cancel()
-            await until(lambda: not server.open)
-            assert (task.cancelled(), read.block, blocks.alive) == (True, None, 0)
+    server = Scripted(lambda _: reply(200, DATA, length=2 * len(DATA)))
+    async with server, opened() as storage:
+        read = Read(server.url, allocate=(blocks := Blocks()))
+        task = asyncio.ensure_future(storage.read(read))
+        await until(lambda: read.received == len(DATA))
+        server.requests[0].writer.write(DATA)
+        task.cancel()
+        await until(lambda: not server.open)
+        assert (task.cancelled(), read.block, blocks.alive) == (True, None, 0)
 
 
 @on_loop

@@ -14,6 +14,7 @@ from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 
 MOST_HEAD_BYTES = 64 * 1024
 MOST_ERROR_BYTES = 64 * 1024
+_MOST_INTERIM_REPLIES = 16
 _EMPTY = memoryview(b"")
 
 
@@ -122,6 +123,7 @@ class Connection(asyncio.BufferedProtocol):
         self._exchange: Exchange | None = None
         self._parser: httptools.HttpResponseParser | None = None  # only for a chunked body
         self._head = b""
+        self._interim = 0
         self._left: int | None = None  # bytes of the body still to come, if its length is known
         self._direct = self._keep_alive = False
         self.satisfied = False
@@ -131,6 +133,7 @@ class Connection(asyncio.BufferedProtocol):
     def start(self, exchange: Exchange, request: bytes) -> None:
         assert self._transport is not None
         self._exchange, exchange.connection = exchange, self
+        self._interim = 0
         self.satisfied = False
         if self._transport.is_closing():
             self.fail(Transient("the server closed the connection", wait=0))
@@ -215,7 +218,8 @@ class Connection(asyncio.BufferedProtocol):
         parser.feed_data(data[:end])
         status, headers = parser.get_status_code(), exchange.headers
         if status < 200:  # an interim reply, such as 103 Early Hints
-            if exchange.received > MOST_HEAD_BYTES + len(self._scratch):
+            self._interim += 1
+            if self._interim > _MOST_INTERIM_REPLIES:
                 raise Transient("the server sends interim replies without end")
             headers.clear()
             return self._start_of_reply(exchange, memoryview(bytes(data[end:])))

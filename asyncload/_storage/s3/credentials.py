@@ -34,17 +34,18 @@ class Credentials:
     def __init__(self, context: Context, settings: Settings) -> None:
         self._context, self._settings = context, settings
         self._keys: Keys | None = None
-        self._loaded_at = 0.0
+        self._loaded_at = self._tried_at = 0.0
+        self._distrusted = False  # the provider may think refused keys good for a while yet
         self._provider: Any = None
         self._loading = Shared(self._load)
 
     def current(self) -> Keys | None:
         """The keys, if they can be had without waiting."""
         if self._keys is not None and self._settings.keys is None:
-            age = self._context.now() - self._loaded_at
-            if age > _TRUST_SECONDS:
+            now = self._context.now()
+            if now - self._loaded_at > _TRUST_SECONDS:
                 return None
-            if age > _RENEW_SECONDS:
+            if now - self._tried_at > _RENEW_SECONDS:
                 self._loading.start()
         return self._keys
 
@@ -65,8 +66,12 @@ class Credentials:
 
     async def replace(self, url: str, refused: Keys) -> bool:
         """The server has refused these keys. True if there are others to try."""
+        if self._settings.keys is not None:
+            return False
         if self._keys == refused:
-            self._provider = None  # which may think them good for a while yet
+            self._distrusted = True
+            await self.load(url)
+        if self._keys == refused and self._distrusted:  # that was a renewal already under way
             await self.load(url)
         return self._keys != refused
 
@@ -74,6 +79,9 @@ class Credentials:
         await self._loading.close()
 
     async def _load(self) -> Keys:
+        self._tried_at = self._context.now()
+        if self._distrusted:
+            self._provider, self._distrusted = None, False
         self._provider, self._keys = await self._context.threads.call(self._ask_botocore)
         self._loaded_at = self._context.now()
         return self._keys
