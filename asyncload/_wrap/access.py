@@ -33,6 +33,7 @@ class Access:
         self.serial: Sample | None = None  # a sample that is being run outside the scheduler
         self._owner = (os.getpid(), threading.get_ident())
         self._large: dict[str, Reply] = {}
+        self._small: dict[str, bool] = {}  # by extension: whether all so far were
 
     def sample(self) -> Sample | None:
         """The sample whose code is calling."""
@@ -43,16 +44,14 @@ class Access:
     def is_hosted(self) -> bool:
         return self.host is not None and self._owner == (os.getpid(), threading.get_ident())
 
-    def whole(self, url: str) -> Reply:
+    def whole(self, url: str, *, park: bool = True) -> Reply:
         """A file's bytes, or only its size if it is large."""
         sample = self.sample()
         reply = self._large.get(url)
         if sample is not None and sample.url == url and sample.last is not None:
             reply = sample.last
         if reply is None:
-            reply = self._ask("read", (url, 0, None, WHOLE_LIMIT, None), sample, park=True)
-            if reply[0] is None:
-                self._large[url] = reply
+            reply = self._read_unless_large(url, sample, park)
         elif sample is not None:
             ambient.touch()
         if sample is not None:
@@ -93,6 +92,35 @@ class Access:
     def warn(self, text: str) -> None:
         if self.host is not None and self.is_hosted():
             self.host.warn(text)
+
+    def _read_unless_large(self, url: str, sample: Sample | None, park: bool) -> Reply:
+        """Asking a server for the size first doubles the wait, and not asking starts to download
+        a large file. So ask, until files with this extension have proved to be small."""
+        extension = url.rpartition(".")[2]
+        kind = extension if extension.isalnum() and extension[0].isalpha() else ""
+        info = None
+        trusted = self.host is None or not self.host.settings.cache_validate  # it may be offline
+        if url[0] != "/" and not self._small.get(kind) and not trusted:
+            info = self._size_up(url, sample, park)
+        if info is None or info.size <= WHOLE_LIMIT:
+            reply: Reply = self._ask("read", (url, 0, None, WHOLE_LIMIT, None), sample, park)
+            if reply[0] is not None:
+                self._small.setdefault(kind, True)
+                return reply
+            info = self._size_up(url, sample, park) or Info(url, reply[1] or 0, None)
+        self._small[kind] = False
+        self._large[url] = None, info.size, info.version  # its ranges are pinned to this version
+        return self._large[url]
+
+    def _size_up(self, url: str, sample: Sample | None, park: bool) -> Info | None:
+        """None where only a read will tell: a presigned URL, for one, refuses anything else."""
+        if sample is None:
+            reply = self._call("stat", (url,), None)
+        else:
+            reply = self._ask_for(sample, "stat", (url,), park)
+        if isinstance(reply, StorageError) and reply.kind == "unavailable":
+            raise self._translate(reply, "stat", url, sample)
+        return reply if isinstance(reply, Info) else None
 
     def _ask(
         self, op: str, args: tuple[Any, ...], sample: Sample | None, park: bool = False

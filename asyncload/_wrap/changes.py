@@ -1,5 +1,6 @@
 """Noticing that the dataset in the training process is no longer the one the workers have."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,21 +48,44 @@ def spell(path: Path) -> str:
     return "dataset" + "".join(steps)
 
 
-class Snapshot:
-    """What each attribute was bound to. It keeps those values alive, so identity is reliable."""
+class Watch:
+    """Remembers what each attribute was bound to, and keeps it alive so that identity is sound."""
 
     def __init__(self, dataset: object) -> None:
-        self._parts = {path: (value, _glance(value)) for path, value in walk(dataset)}
+        self._dataset = dataset
+        self._parts = self._look()
+        self._changed: set[Path] = set()
 
-    def differences(self, later: "Snapshot") -> list[Path]:
-        old, new = self._parts, later._parts
-        changed = list(old.keys() ^ new.keys())
+    def take(self) -> set[Path]:
+        """What has changed since the last call."""
+        self._compare()
+        changed, self._changed = self._changed, set()
+        return changed
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """What the dataset does to itself, when it runs in this process, is not a change."""
+        self._compare()
+        try:
+            yield
+        finally:
+            self._parts = self._look()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_dataset": self._dataset, "_changed": set(), "_parts": None}
+
+    def _look(self) -> dict[Path, tuple[Any, object]]:
+        return {path: (value, _glance(value)) for path, value in walk(self._dataset)}
+
+    def _compare(self) -> None:
+        new = self._look()
+        old, self._parts = self._parts or new, new
+        self._changed |= old.keys() ^ new.keys()
         for path in old.keys() & new.keys():
             (a, seen_a), (b, seen_b) = old[path], new[path]
             equal = a is b or (type(a) is type(b) and type(a) in ATOMS and a == b)
             if not equal or seen_a != seen_b:
-                changed.append(path)
-        return changed
+                self._changed.add(path)
 
 
 def _glance(value: Any) -> object:

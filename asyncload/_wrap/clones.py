@@ -8,11 +8,14 @@ containers. Everything else is shared, which keeps a copy small and quick.
 import copy
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from functools import cache, partial
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 ROOM = 256  # the items that one attribute may hold, nested ones included, and still be small
 SMALL_ARRAY = 4096  # bytes
@@ -26,14 +29,19 @@ _LIBRARIES = sys.stdlib_module_names | {
 _NAMESPACES = ("SimpleNamespace", "Namespace")
 
 
-@cache
+def _by_type(function: Callable[[type], T]) -> Callable[[type], T]:
+    """`cache`, typed so that mypy lets a class be the key."""
+    return cache(function)
+
+
+@_by_type
 def is_dataset(kind: type) -> bool:
     return any(
         base.__name__ == "Dataset" and base.__module__.startswith("torch.") for base in kind.__mro__
     )
 
 
-@cache
+@_by_type
 def is_plain(kind: type) -> bool:
     """Whether instances are only their attributes, and own no file, lock or C state."""
     if is_dataset(kind) or kind.__name__ in _NAMESPACES:
@@ -47,7 +55,7 @@ def is_plain(kind: type) -> bool:
     )
 
 
-@cache
+@_by_type
 def _slots(kind: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
@@ -107,7 +115,7 @@ class Cloner:
         if kind is FunctionType:
             return self._function(value)
         if kind is np.ndarray:
-            small = value.nbytes <= SMALL_ARRAY and value.base is None and value.flags.writeable
+            small = value.nbytes <= SMALL_ARRAY and value.flags.writeable
             return self._keep(value, value.copy(order="K")) if small else value
         if kind in (set, bytearray):
             return self._keep(value, copy.copy(value)) if len(value) <= room else value

@@ -58,7 +58,7 @@ class Copies:
         waiters: list[Callable[[Any], None]] = []
         first = self._access.is_hosted() and self._coming.setdefault(url, waiters) is waiters
         try:
-            copy = self._download(url)
+            copy = self._download(url, park)
         finally:
             if first:
                 for wake in self._coming.pop(url):
@@ -76,10 +76,10 @@ class Copies:
         self._held[url] = copy
         return copy
 
-    def _download(self, url: str) -> spool.Copy | None:
+    def _download(self, url: str, park: bool) -> spool.Copy | None:
         """None for a path that is too large to copy, and can be used where it is."""
         access = self._access
-        data, size, version = access.whole(url)
+        data, size, version = access.whole(url, park=park)
         length = len(data) if data is not None else size or 0
 
         def chunks() -> Iterator[bytes]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
-import xxhash
 
 from asyncload._loader.dataset import AsyncDataset
 from asyncload._workers.collate import default_collate
@@ -61,7 +60,9 @@ class WrappedDataset(AsyncDataset):
             options["collate_fn"] = shapes.CollateWhole(collate_fn or default_collate)
             program.unwraps = True
         self._wrapped = program
-        self._snapshot = None if factory else changes.Snapshot(dataset)
+        self._watch = None if factory else changes.Watch(dataset)
+        if options.get("num_workers") == 0:
+            program.watch = self._watch
         self._setup(program, self._count, self._identify, **options)
 
     @property
@@ -91,20 +92,15 @@ class WrappedDataset(AsyncDataset):
 
     def _identify(self) -> str:
         """Nothing but the length can be known of the samples without reading them."""
-        return xxhash.xxh3_64_hexdigest(f"wrap {self._count()}")
+        return f"a wrapped dataset of {self._count()} samples"
 
     def _before_pass(self) -> None:
-        if self._snapshot is None:
-            return
-        dataset, earlier = self._wrapped.dataset, self._snapshot
-        self._snapshot = changes.Snapshot(dataset)
-        changed = earlier.differences(self._snapshot)
-        if changed:
-            if _is_work_of_set_epoch(dataset, changed):
+        if self._watch and (changed := self._watch.take()):
+            if _is_work_of_set_epoch(self._wrapped.dataset, changed):
                 self._wrapped.sets_epoch = False
             self.refresh()
 
-    def _explain_unpicklable(self, error: BaseException) -> str:
+    def _explain_unpicklable(self, error: Exception) -> str:
         found = changes.find_unpicklable(self._wrapped.dataset, _try_pickle)
         if found is None:
             return super()._explain_unpicklable(error)
@@ -150,14 +146,13 @@ def _translate(options: dict[str, Any]) -> dict[str, Any]:
         )
     if (generator := options.pop("generator", None)) is not None:
         options.setdefault("seed", generator.initial_seed())
-    for name, unset in (("timeout", 0), ("shuffle", None)):
-        if name in options and options[name] == unset:
-            del options[name]
+    if options.get("timeout") == 0:  # DataLoader's default
+        del options["timeout"]
     options.setdefault("shard", None)
     return options
 
 
-def _is_work_of_set_epoch(dataset: Any, changed: list[changes.Path]) -> bool:
+def _is_work_of_set_epoch(dataset: Any, changed: set[changes.Path]) -> bool:
     """If the user calls the dataset's `set_epoch`, the workers must not overrule the number."""
     names = {step for path in changed for step in path[-1:] if isinstance(step, str)}
     codes = [getattr(setter, "__code__", None) for setter in shapes.epoch_setters(dataset)]

@@ -1,6 +1,7 @@
 """Runs a map-style dataset in a worker, many samples at a time."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from asyncload._workers.recipe import Failure, Host, Program, Task
 from asyncload._workers.seeding import DECODE, seed_sample
 from asyncload._wrap import shapes, spool
 from asyncload._wrap.access import Access
+from asyncload._wrap.changes import Watch
 from asyncload._wrap.clones import attributes
 from asyncload._wrap.copies import Copies
 from asyncload._wrap.digest import digest
@@ -42,6 +44,7 @@ class DatasetProgram(Program):
         self.remote = remote
         self.overlap = overlap
         self.batched = True
+        self.watch: Watch | None = None  # only with `num_workers=0`
         self.unwraps = False  # collate_fn is a `CollateWhole`
         self.sets_epoch = True  # False once the user has been seen to do it
         if overlap:
@@ -134,7 +137,9 @@ class _Worker:
             self._jobs[task.id] = _Job(samples, done, count)
             self._access.scheduler.submit(samples)
             return
-        with _hooked(self._patch, self._access, self._copies):
+        watch = self._program.watch
+        excused = watch.excusing() if watch else contextlib.nullcontext()
+        with excused, _hooked(self._patch, self._access, self._copies):
             if task.epoch != self._epoch:
                 self.enter_epoch(task.epoch)
             for sample in samples:
@@ -167,14 +172,20 @@ class _Worker:
             sample.replies = {}
         self._host.mark(task, slot)
         seed_sample(task.seed, task.epoch, task.positions[slot], DECODE)
+        had_torch = "torch" in sys.modules
         try:
             if self._program.whole_batches:
-                return dataset.__getitems__(list(task.indices))
-            return dataset[task.indices[slot]]
+                result = dataset.__getitems__(list(task.indices))
+            else:
+                result = dataset[task.indices[slot]]
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._host.inline:
                 raise
             return None if sample.cancelled else _failure(sample, error)
+        if had_torch or "torch" not in sys.modules:
+            return result
+        sample.raised.clear()
+        return self.compute(sample, dataset)  # it imported torch, which was then not seeded
 
     def finish(self, sample: Sample, dataset: Any) -> None:
         if sample.cancelled:

@@ -1,0 +1,236 @@
+"""Hooked files, folders and errors behave as real ones."""
+
+import builtins
+import glob
+import io
+import os
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import asyncload
+from asyncload._wrap.access import WHOLE_LIMIT
+from asyncload._wrap.files import MemoryFile, RangeFile
+from asyncload._wrap.routes import Routes, as_url
+from tests.wrap.support import Calls, flat, in_worker, loader, npy, numbered, read, samples
+
+
+def test_modes_names_and_descriptors(s3):
+    text = s3.put("a b#?.txt", "é\r\nb\n".encode())
+    array = s3.put("a.npy", npy(np.arange(6)))
+    raw = s3.put("a.bin", np.arange(6, dtype=np.int32).tobytes())
+    table = s3.put("t.txt", b"1 2\n3 4\n")
+
+    def probe():
+        with open(text, encoding="utf-8") as file:
+            assert (list(file), file.name, file.mode) == (["é\n", "b\n"], text, "r")
+        with open(text, encoding="latin-1", newline="") as file:
+            assert file.read() == "Ã©\r\nb\n"
+        assert Path(text).read_bytes() == "é\r\nb\n".encode()
+        with open(raw, "rb") as file:
+            file.seek(4)
+            assert np.fromfile(file, np.int32, 2).tolist() == [1, 2]
+            assert (file.tell(), file.read(1)) == (12, b"\3")
+            assert os.fstat(file.fileno()).st_size == 24
+            assert not file.writable()
+        assert np.fromfile(raw, np.int32).tolist() == list(range(6))
+        assert np.load(array).flags.writeable
+        assert np.loadtxt(table).tolist() == [[1, 2], [3, 4]]
+        return np.load(array, mmap_mode="r")[2:].tolist()
+
+    assert in_worker(probe, s3) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", ["memory", "range"])
+def test_any_sequence_of_calls_matches_a_real_file(kind, tmp_path):
+    draw = random.Random(0)
+    data = draw.randbytes(700_000)
+    path = tmp_path / "file"
+    path.write_bytes(data)
+    if kind == "memory":
+        ours = MemoryFile(data)
+    else:
+        fetch = lambda start, length: data[start : start + length]  # noqa: E731
+        ours = io.BufferedReader(RangeFile("f", len(data), fetch, lambda: io.FileIO(path)))
+    with ours, path.open("rb") as real:
+        for step in range(400):
+            name, *args = draw.choice(
+                [
+                    ("seek", draw.randrange(800_000)),
+                    ("seek", -draw.randrange(1000), os.SEEK_END),
+                    ("read", draw.randrange(400_000)),
+                    ("read",),
+                    ("readline",),
+                    ("tell",),
+                ]
+            )
+            assert getattr(ours, name)(*args) == getattr(real, name)(*args)
+            if step == 200:
+                assert os.pread(ours.fileno(), 5, 9) == data[9:14]
+    with pytest.raises(ValueError, match="closed"):
+        ours.read()
+
+
+def test_a_large_file_is_read_by_range(s3):
+    url = s3.put("large", bytes(4 * WHOLE_LIMIT) + b"end")
+
+    def probe():
+        with open(url, "rb") as file:
+            return file.read(2), file.seek(-3, os.SEEK_END), file.read()
+
+    assert in_worker(probe, s3) == (b"\0\0", 4 * WHOLE_LIMIT, b"end")
+    assert s3.stats()["bytes"] < WHOLE_LIMIT
+
+
+def test_a_large_file_still_has_a_descriptor(s3, caplog):
+    url = s3.put("large.npy", npy(np.arange(WHOLE_LIMIT // 8 + 1)))
+    assert in_worker(lambda: int(np.load(url, mmap_mode="r")[-1]), s3) == WHOLE_LIMIT // 8
+    assert "asyncload.arrays" in caplog.text
+
+
+def test_writes_and_other_paths_pass_through(tmp_path):
+    remote, local = tmp_path / "remote", tmp_path / "local"
+    remote.mkdir()
+    local.write_text("local")
+    (remote / "file").write_text("old")
+
+    def probe():
+        with open(local, "rb") as plain, open(remote / "file", "rb") as hooked:
+            kinds = type(plain).__name__, type(hooked).__name__
+        (remote / "file").write_text("new")
+        try:
+            read(remote)
+        except IsADirectoryError:
+            return kinds, (remote / "file").read_text(), os.stat(remote / "file").st_mtime
+
+    result = in_worker(probe, remote=remote, cache_dir=tmp_path / "cache", sampler=[0])
+    assert result[0][0] == "BufferedReader"
+    assert result[1] == "new"
+    assert result[2] > 0
+
+
+def test_urls_can_be_listed_and_described(s3):
+    for key in ("top/a/1.jpg", "top/a/2.txt", "top/b/c/3.jpg", "top/4.jpg"):
+        s3.put(key, b"abc")
+    listdir = os.listdir  # as `from os import listdir` would bind it
+
+    def probe():
+        root = "s3://data/top"
+        assert os.listdir(root) == os.listdir(Path(root)) == ["4.jpg", "a", "b"]
+        assert [os.path.exists(f"{root}/{n}") for n in ("a", "4.jpg", "4")] == [True, True, False]
+        assert os.path.isdir("s3://data") and os.path.isfile(f"{root}/4.jpg")
+        assert os.stat(f"{root}/4.jpg").st_size == os.path.getsize(f"{root}/4.jpg") == 3
+        assert Path(root).is_dir() and not (Path(root) / "none").exists()
+        assert read(os.path.realpath(f"{root}/4.jpg")) == b"abc"
+        assert [e.name for e in os.scandir(root) if e.is_dir()] == ["a", "b"]
+        for path, error in (("none", FileNotFoundError), ("4.jpg", NotADirectoryError)):
+            try:
+                os.listdir(f"{root}/{path}")
+            except error:
+                continue
+            raise AssertionError(path)
+        return (
+            sorted(glob.glob(f"{root}/**/*.jpg", recursive=True)),
+            sorted(map(str, Path(root).rglob("*.jpg"))),
+        )
+
+    names = ["4.jpg", "a/1.jpg", "b/c/3.jpg"]
+    expected = [f"s3://data/top/{n}" for n in names], [f"s3:/data/top/{n}" for n in names]
+    assert in_worker(probe, s3) == expected
+    assert os.listdir is listdir
+
+
+def test_a_factory_lists_with_names_imported_earlier(s3, tmp_path, monkeypatch):
+    numbered(s3, 3)
+    (tmp_path / "early.py").write_text(
+        "from os import listdir\ndef build():\n    return listdir('s3://data/n')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import early
+
+    try:
+        assert samples(early.build, s3) == ["0", "1", "2"]
+    finally:
+        del sys.modules["early"]
+
+
+def test_threads_that_the_dataset_starts_can_read(s3):
+    urls = numbered(s3, 3)
+
+    def probe():
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(read, urls))
+
+    assert in_worker(probe, s3) == [b"0", b"1", b"2"]
+
+
+def test_a_swallowed_missing_file_is_recorded(s3):
+    numbered(s3, 3)
+
+    def get(self, index):
+        try:
+            return read(f"s3://data/n/{index}")
+        except FileNotFoundError as error:
+            return error.filename
+
+    with loader(Calls(get, 4), s3) as wrapped:
+        assert flat(wrapped) == [b"0", b"1", b"2", "s3://data/n/3"]
+        assert [(error.index, error.url) for error in wrapped.errors] == [(3, "s3://data/n/3")]
+
+
+def test_a_missing_file_follows_on_error(s3):
+    numbered(s3, 3)
+    dataset = Calls(lambda _, index: read(f"s3://data/n/{index}"), 4)
+    with pytest.raises(asyncload.ReadError, match="n/3") as caught:
+        samples(dataset, s3)
+    assert caught.value.index == 3
+    assert samples(dataset, s3, on_error="skip") == [b"0", b"1", b"2"]
+
+
+def test_an_outage_cannot_be_swallowed(s3):
+    urls = numbered(s3, 2)
+    s3.set(reset_rate=1)
+
+    def get(self, index):
+        try:
+            return read(urls[index])
+        except BaseException:
+            return b"blank"
+
+    with pytest.raises(asyncload.ReadError):
+        samples(Calls(get, 2), s3, timeout=2, on_error="skip")
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_the_training_process_keeps_its_own_functions(s3, num_workers):
+    urls = numbered(s3, 9)
+    before = builtins.open, io.open, os.stat, os.scandir, os.path.exists
+    with loader(Calls(lambda _, i: read(urls[i]), 9), s3, num_workers=num_workers) as wrapped:
+        for batch in wrapped:
+            assert (builtins.open, io.open, os.stat, os.scandir, os.path.exists) == before
+            assert batch[0] in (b"0", b"8")
+
+
+def test_which_names_are_remote(tmp_path, monkeypatch):
+    assert as_url("s3:/b/k") == as_url("/cwd/s3:/b/k") == "s3://b/k"
+    assert as_url("s3://b//k:/x") == "s3://b//k:/x"
+    assert as_url("/data/notes:/k") is None
+    monkeypatch.chdir(tmp_path)
+    routes = Routes([str(tmp_path / "data")])
+    assert routes.resolve("data/a") == f"{tmp_path}/data/a"
+    assert [routes.resolve(name) for name in ("data2/a", "data/../a", "", "/")] == [None] * 4
+
+
+def test_remote_prefixes_are_cached(tmp_path):
+    (tmp_path / "data").mkdir()
+    path = tmp_path / "data/file"
+    path.write_bytes(b"kept")
+    options = {"remote": path.parent, "cache_dir": tmp_path / "cache"}
+    assert in_worker(lambda: read(path), **options) == b"kept"
+    path.unlink()
+    assert in_worker(lambda: read(path), cache_validate=False, **options) == b"kept"

@@ -1,0 +1,168 @@
+"""Samples run in between one another, and none can tell."""
+
+import os
+import random
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import asyncload
+from tests.wrap.support import Calls, flat, loader, numbered, read, samples
+
+
+@pytest.fixture
+def urls(s3):
+    s3.set(latency_ms=10)
+    return numbered(s3, 24)
+
+
+def with_global(urls):
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        STATE["label"] = index
+        read(urls[index])
+        return STATE["label"]
+
+    return Calls(get, len(urls))
+
+
+def with_lock(urls):
+    def get(self, index):
+        with self.lock:
+            return int(read(urls[index]))
+
+    return lambda: Calls(get, len(urls), lock=threading.Lock())
+
+
+def test_state_set_before_an_open_survives_it(s3, urls, caplog):
+    def get(self, index):
+        self.label = self.inner.label = self.notes["label"] = self.buffer[0] = index
+        self.seen.clear()
+        self.seen.append(index)
+        data = int(read(urls[index]))
+        return {self.label, self.inner.label, self.notes["label"], self.buffer[0], *self.seen, data}
+
+    dataset = Calls(get, 24, inner=Calls(None), notes={}, seen=[], buffer=np.zeros(1, int))
+    assert samples(dataset, s3) == [{i} for i in range(24)]
+    assert "overlap=False" not in caplog.text
+
+
+def test_a_module_global_is_reported(s3, urls, caplog):
+    assert samples(with_global(urls), s3) != list(range(24))
+    assert "overlap=False" in caplog.text
+
+
+def test_overlap_false_serves_globals_and_locks(s3, urls):
+    assert samples(with_global(urls), s3, overlap=False) == list(range(24))
+    assert samples(with_lock(urls), s3, overlap=False) == list(range(24))
+
+
+def test_a_dataset_that_never_repeats_itself_is_not_blamed(s3, urls, caplog):
+    assert len(samples(Calls(lambda _, i: (read(urls[i]), os.urandom(8)), 24), s3)) == 24
+    assert "overlap=False" not in caplog.text
+
+
+def test_a_deadlock_names_the_option(s3, urls):
+    with pytest.raises(asyncload.AsyncloadError, match="overlap=False"):
+        samples(with_lock(urls), s3, timeout=3)
+
+
+def test_draws_and_grad_mode_do_not_depend_on_timing(s3, urls, tmp_path):
+    import torch
+
+    def get(self, index):
+        draws = []
+        with torch.set_grad_enabled(index % 2 == 0):
+            for url in (urls[index], urls[index], urls[-index]):
+                draws += [random.gauss(0, 1), np.random.normal(), torch.randn(1).item()]
+                read(url)
+            with torch.inference_mode(index % 3 == 0):
+                read(urls[0])
+                assert torch.is_inference_mode_enabled() == (index % 3 == 0)
+            return draws, torch.is_grad_enabled()
+
+    dataset = Calls(get, 24)
+    alone = samples(dataset, s3, seed=1, num_workers=0)
+    assert [grad for _, grad in alone] == [i % 2 == 0 for i in range(24)]
+    assert len({draws[4] for draws, _ in alone}) == 24
+    with loader(dataset, s3, seed=1, num_workers=2, cache_dir=tmp_path) as wrapped:
+        for _ in ("cold", "warm"):
+            wrapped.set_epoch(0)
+            assert flat(wrapped) == alone
+
+
+def test_an_import_that_reads_is_never_seen_half_done(s3, urls, tmp_path):
+    (tmp_path / "late.py").write_text(f"with open({urls[7]!r}) as f:\n    VALUE = f.read()\n")
+
+    def get(self, index):
+        if index == 0:
+            return "7"
+        sys.path.append(str(tmp_path))
+        import late
+
+        return late.VALUE
+
+    assert samples(Calls(get, 16), s3) == ["7"] * 16
+
+
+def test_a_large_shared_handle_is_not_moved_between_seek_and_read(s3, urls):
+    step = 3 * 2**19
+    url = s3.put("large", b"".join(bytes([i]) * step for i in range(24)))
+
+    def get(self, index):
+        if self.file is None:
+            self.file = open(url, "rb")  # noqa: SIM115
+        read(urls[index])
+        self.file.seek(index * step)
+        return self.file.read(1)[0]
+
+    assert samples(Calls(get, 24, file=None), s3) == list(range(24))
+
+
+def test_what_is_loaded_on_first_use_is_loaded_once(s3, urls):
+    def get(self, index):
+        if self.table is None:
+            self.table = os.urandom(8)
+        read(urls[index])
+        return self.table
+
+    assert len(set(samples(Calls(get, 24, table=None), s3))) == 1
+
+
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+def test_cancelling_gets_past_a_retry_loop(s3, urls, caught):
+    def get(self, index):
+        while True:
+            try:
+                return [int(read(url)) for url in urls[index::-6]][0]  # noqa: RUF015
+            except caught:
+                continue
+
+    with loader(Calls(get, 24), s3, batch_size=2) as wrapped:
+        for epoch in (0, 5, 9):
+            wrapped.set_epoch(epoch)
+            assert next(iter(wrapped)) == [0, 1]
+        wrapped.set_epoch(20)
+        assert flat(wrapped) == list(range(24))
+
+
+def test_parked_samples_count_toward_prefetch_bytes(s3):
+    urls = [s3.put(f"big/{i}", bytes(2**20)) for i in range(8)]
+    s3.set(latency_ms=10)
+
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        STATE["open"] = STATE.get("open", 0) + 1
+        most = STATE["open"]
+        read(urls[index % 8]), read(urls[-index % 8])
+        STATE["open"] -= 1
+        return most
+
+    options = {"batch_size": 2, "io_concurrency": 64}
+    tight = samples(Calls(get, 120), s3, prefetch_bytes="8MB", **options)
+    loose = samples(Calls(get, 120), s3, prefetch_bytes="1GB", **options)
+    assert max(tight[80:]) <= 12 < max(loose)
