@@ -11,11 +11,10 @@ from tests.formats.helpers import put, saved, tar_of, written, zip_of
 
 
 @pytest.fixture(params=["local", "s3"])
-def store(request, tmp_path):
+def store(request, tmp_path, s3):
     """A function that stores a file and gives its URL, and the options that read it."""
     if request.param == "local":
         return lambda name, data: str(put(tmp_path, name, data)), None
-    s3 = request.getfixturevalue("s3")
     return s3.put, s3.storage_options
 
 
