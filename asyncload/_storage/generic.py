@@ -8,6 +8,7 @@ import re
 import ssl
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,10 @@ def _version(entry: Mapping[str, Any]) -> str | None:
     for name in _TAGS:
         if entry.get(name):
             return str(entry[name]).strip('"')
-    return next((f"{entry[name]} {entry['size']}" for name in _TIMES if entry.get(name)), None)
+    when = next((entry[name] for name in _TIMES if entry.get(name)), None)
+    if isinstance(when, datetime):  # some list a time in one form and describe it in another
+        when = when.timestamp()
+    return None if when is None else f"{when} {entry.get('size')}"
 
 
 class FsspecBackend:

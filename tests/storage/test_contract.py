@@ -31,7 +31,7 @@ class Store(NamedTuple):
 
 
 @pytest.fixture
-def store(request, tmp_path):
+def store(request, tmp_path, s3):
     kind, _, client = request.param.partition("-")
 
     def into(folder):
@@ -51,10 +51,9 @@ def store(request, tmp_path):
         yield Store(root, lambda key, data: fs.pipe_file(root + key, data))
         fs.rm(root, recursive=True)
     elif kind == "http":
-        s3 = request.getfixturevalue("s3")
         yield Store(f"{s3.url}/data/", s3.put, {"block_size": 0} if client else None)
     else:
-        server = request.getfixturevalue("minio" if kind == "minio" else "s3")
+        server = request.getfixturevalue("minio") if kind == "minio" else s3
         options = server.storage_options | ({"client": "s3fs"} if "s3fs" in request.param else {})
         yield Store(f"s3://{getattr(server, 'bucket', 'data')}/", server.put, options)
 

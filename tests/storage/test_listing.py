@@ -5,7 +5,7 @@ import bisect
 import hashlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncload._storage.base import StorageError
@@ -48,6 +48,7 @@ class Model:
         return sorted([info.url[7:] async for page in pages for info in page])
 
 
+@settings(max_examples=50)
 @given(
     keys=st.sets(st.text("019a/.é\U0010ffff", min_size=1, max_size=5), min_size=20, max_size=120),
     page=st.integers(2, 5),

@@ -214,7 +214,7 @@ class Connection(asyncio.BufferedProtocol):
                 raise httptools.HttpParserError
             return
         self._head = b""
-        parser = httptools.HttpResponseParser(exchange)  # type: ignore[arg-type]
+        parser = httptools.HttpResponseParser(exchange)
         parser.feed_data(data[:end])
         status, headers = parser.get_status_code(), exchange.headers
         if status < 200:  # an interim reply, such as 103 Early Hints
