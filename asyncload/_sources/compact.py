@@ -98,7 +98,7 @@ def column_of(values: Sequence[Any], *, whole: bool = False) -> Column:
         return Nothing()
     if len(types) == 1 and not types & {dict, np.ndarray}:
         return _alike(values, whole)
-    tags: dict[int] = {}
+    tags: dict[object, int] = {}
     tagged = np.array([tags.setdefault(_shape(value), len(tags)) for value in values])
     if len(tags) == 1:
         return _alike(values, whole)

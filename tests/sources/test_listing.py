@@ -2,11 +2,12 @@ import asyncio
 import fnmatch
 import logging
 
+import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncload import ReadError, files, image_folder
+from asyncload import File, ReadError, Source, files, image_folder, manifest
 from asyncload._sources import listing
 from asyncload._sources.patterns import expand, matcher
 from asyncload._storage import sync
@@ -23,11 +24,10 @@ def write(root, names):
 
 
 @pytest.fixture(params=["local", "s3"])
-def place(request, tmp_path):
+def place(request, tmp_path, s3):
     """A folder on disk, its URL and the options that reach it."""
     if request.param == "local":
         return tmp_path, f"{tmp_path}/", None
-    s3 = request.getfixturevalue("s3")
     return s3.root / "data" / "set", "s3://data/set/", s3.storage_options
 
 
@@ -167,3 +167,20 @@ def test_braces():
 )
 def test_a_name_matches_as_fnmatch_says(pattern, name):
     assert bool(matcher([pattern]).fullmatch(name)) == fnmatch.fnmatchcase(name, pattern)
+
+
+def test_any_fsspec_scheme():
+    memory = fsspec.filesystem("memory")
+    memory.pipe(
+        {"/sources/cat/1.jpg": b"1", "/sources/cat/.DS_Store": b"", "/sources/m": b"cat/1.jpg"}
+    )
+    try:
+        expected = [File("memory://sources/cat/1.jpg")]
+        assert (
+            list(files("memory://sources/*/*")) == list(files("memory://sources/cat")) == expected
+        )
+        assert [row["path"] for row in manifest("memory://sources/m")] == expected
+        image_folder("memory://sources").save("memory://sources/saved")
+        assert list(Source.load("memory://sources/saved")) == [(expected[0], 0)]
+    finally:
+        memory.rm("/sources", recursive=True)

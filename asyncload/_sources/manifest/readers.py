@@ -111,8 +111,8 @@ def _json_list(data: Data, wanted: list[str]) -> Sheet:
 
 
 def _json_lines(data: Data, wanted: list[str]) -> Sheet:
-    def lines() -> list[tuple[int, Data]]:
-        return [(n, line) for n, line in enumerate(data.splitlines(), 1) if line.strip()]
+    def lines() -> list[tuple[int, bytes]]:
+        return [(n, line) for n, line in enumerate(bytes(data).splitlines(), 1) if line.strip()]
 
     def where(row: int) -> str:
         found = lines()
