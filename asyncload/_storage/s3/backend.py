@@ -70,14 +70,7 @@ class S3Backend(Client):
         await self._credentials.close()
 
     async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
-        query = {"list-type": "2", "encoding-type": "url", "prefix": piece.prefix}
-        query["max-keys"] = str(listing.page_size(piece))
-        if piece.delimited:
-            query["delimiter"] = "/"
-        if piece.token is not None:
-            query["continuation-token"] = piece.token
-        elif piece.after:
-            query["start-after"] = piece.after
+        query = {"list-type": "2", "encoding-type": "url", **listing.query(piece)}
         reply = Exchange(retry, most=listing.MOST_PAGE_BYTES)
         await self._send(url, "", reply, encode_query(query))
         if reply.status != 200:

@@ -73,13 +73,10 @@ class S3fsBackend(Client):
         return fs
 
     async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
-        query: dict[str, Any] = {"Prefix": piece.prefix, "MaxKeys": listing.page_size(piece)}
-        if piece.delimited:
-            query["Delimiter"] = "/"
-        if piece.token is not None:
-            query["ContinuationToken"] = piece.token
-        elif piece.after:
-            query["StartAfter"] = piece.after
+        query: dict[str, Any] = {
+            name.title().replace("-", ""): value for name, value in listing.query(piece).items()
+        }
+        query["MaxKeys"] = int(query["MaxKeys"])
         reply = await self._guard(url, retry, lambda _: self._call(url, "list_objects_v2", query))
         if "Error" in reply:
             status = reply["ResponseMetadata"]["HTTPStatusCode"]

@@ -37,6 +37,17 @@ def page_size(piece: Piece) -> int:
     return 10 if piece.before is not None and piece.token is None else 1000
 
 
+def query(piece: Piece) -> dict[str, str]:
+    parameters = {"prefix": piece.prefix, "max-keys": str(page_size(piece))}
+    if piece.delimited:
+        parameters["delimiter"] = "/"
+    if piece.token is not None:
+        parameters["continuation-token"] = piece.token
+    elif piece.after:
+        parameters["start-after"] = piece.after
+    return parameters
+
+
 def list_folder(
     url: str,
     recursive: bool,
