@@ -8,7 +8,7 @@ import functools
 import os
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from benchmarks import data, work
 from benchmarks.job import Job
@@ -96,6 +96,9 @@ class ObstoreObjects(_Objects):
     async def fetch_async(self, index: int):
         return await (await self.store.get_async(self.keys[index])).bytes_async(), index
 
+    async def gather(self, indices: list[int]) -> list:
+        return await asyncio.gather(*map(self.fetch_async, indices))
+
 
 class GatheredObjects(ObstoreObjects):
     @functools.cached_property
@@ -103,10 +106,7 @@ class GatheredObjects(ObstoreObjects):
         return asyncio.new_event_loop()
 
     def __getitems__(self, indices: list[int]) -> list:
-        async def gather():
-            return await asyncio.gather(*map(self.fetch_async, indices))
-
-        return [self.decode(item) for item in self.loop.run_until_complete(gather())]
+        return [self.decode(item) for item in self.loop.run_until_complete(self.gather(indices))]
 
 
 def boto(job: Job, workers: int, epochs: bool = False):
@@ -127,20 +127,21 @@ def _stack(samples: list) -> tuple:
     return np.stack([array for array, _ in samples]), np.array([index for _, index in samples])
 
 
-def spdl(job: Job, reads: int, threads: int = 2, subprocess: bool = False):
+def spdl(job: Job, reads: int = 0, gathers: int = 0, threads: int = 2, subprocess: bool = False):
     """In completion order, which is SPDL's default and its fastest."""
     from spdl.pipeline import PipelineBuilder, run_pipeline_in_subprocess
-    from torch.utils.data import default_collate
 
-    builder = (
-        PipelineBuilder()
-        .add_source(job.order())
-        .pipe(ObstoreObjects(job).fetch_async, concurrency=reads)
-        .pipe(job.function, concurrency=threads)
-        .aggregate(job.batch_size)
-        .pipe(default_collate if subprocess else _stack)  # tensors cross in shared memory
-        .add_sink(8)
-    )
+    def decode(items: list):  # a batch at a time, as each hop to a thread costs much
+        collate = default_collate if subprocess else _stack  # tensors cross in shared memory
+        return collate([job.function(item) for item in items])
+
+    objects, size = ObstoreObjects(job), job.batch_size
+    builder = PipelineBuilder().add_source(job.order())
+    if gathers:  # several batches' reads at once, at less cost a read
+        builder = builder.aggregate(size).pipe(objects.gather, concurrency=gathers)
+    else:
+        builder = builder.pipe(objects.fetch_async, concurrency=reads).aggregate(size)
+    builder = builder.pipe(decode, concurrency=threads).add_sink(8)
     if subprocess:
         return lambda: run_pipeline_in_subprocess(builder.get_config(), num_threads=threads + 1)
 
@@ -217,6 +218,4 @@ def webdataset(job: Job, workers: int):
     urls = [f"{folder}/{shards.key(index)}" for index in range(shards.count)]
     dataset = webdataset.WebDataset(urls, shardshuffle=len(urls), detshuffle=True, seed=0)
     dataset = dataset.shuffle(1000).map(decode).batched(job.batch_size, collation_fn=None)
-    from torch.utils.data import default_collate
-
     return lambda: DataLoader(dataset, None, num_workers=workers, collate_fn=default_collate)

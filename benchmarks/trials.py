@@ -4,14 +4,11 @@ import itertools
 import multiprocessing
 import os
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 
 from benchmarks import loaders
 from benchmarks.harness import meter
 from benchmarks.job import Job, Receipt
-
-warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 def endless(loader: Iterable) -> Iterator:

@@ -23,8 +23,9 @@ def strided(item):
 
 
 def sleeping(item):
+    start = time.monotonic()
     time.sleep(SLEEP)
-    return raw(item)
+    return *raw(item), start, time.monotonic()
 
 
 def load_image(file):
@@ -45,7 +46,7 @@ def _our_decoder():
 
 
 def turbo(item):
-    return _our_decoder()(item[0]), item[1]
+    return _our_decoder()(bytes(item[0])), item[1]
 
 
 def npy(item):

@@ -14,7 +14,7 @@ from benchmarks.data import CHECKOUT
 
 PEERS = CHECKOUT / ".venv-peers"
 _BASE = ["torch", "numpy", "pillow", "psutil", "boto3", "obstore"]
-_OUR_DECODER = ["simplejpeg", "cykooz.resizer"]
+_OUR_DECODER = ["simplejpeg", "cykooz.resizer", "xxhash", "uvloop"]
 _LOADERS = ["spdl", "grain", "s3torchconnector", "webdataset"]
 # LitData asks for torchvision, which would replace the CPU build of torch.
 _LITDATA_NEEDS = ["lightning-utilities", "filelock", "requests", "tifffile", "tqdm", "fsspec"]
@@ -37,6 +37,7 @@ def isolate() -> None:
         AWS_ENDPOINT_URL="http://127.0.0.1:9",
         NO_PROXY="127.0.0.1,localhost",
         no_proxy="127.0.0.1,localhost",
+        TQDM_DISABLE="1",
         LITDATA_DISABLE_VERSION_CHECK="1",
     )
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 
 from benchmarks.data import CHECKOUT
 
@@ -75,5 +76,6 @@ if __name__ == "__main__":
     import psutil  # noqa: F401
     import torch.utils.data  # noqa: F401
 
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     for request in sys.stdin:
         print(_run(*json.loads(request)), flush=True)

@@ -1,11 +1,16 @@
 """Whether the defaults need tuning, and what would limit a machine with more cores."""
 
 import math
+import time
 
-from benchmarks import data, work
-from benchmarks.harness.bench import Bench
+import numpy as np
+
+from benchmarks import data
+from benchmarks.harness.bench import Bench, Entry
+from benchmarks.job import Job
 from benchmarks.suites.common import IMAGES, SMALL, rate
 
+SLEEPERS = 32
 _BY_HAND = {
     2: [(64, 1), (256, 1), (64, 2)],
     30: [(512, 1), (1024, 1), (512, 2)],
@@ -24,14 +29,33 @@ def auto(bench: Bench) -> None:
         bench.target(f"Defaults / best, {latency} ms", rows.ratio(default, tuned), ">=", 0.9)
 
 
+def run_sleepers(seconds: float) -> dict:
+    """Add up the time spent inside the decode function, as the workers' own clocks saw it."""
+    from benchmarks import loaders
+
+    job, spans = Job("small", "sleeping"), []
+    with loaders.ours(job, num_workers=SLEEPERS)() as dataset:
+        for _, _, starts, ends in dataset:
+            if not spans:
+                opens = time.monotonic() + 1
+            spans.append(np.array([starts.numpy(), ends.numpy()]))
+            if time.monotonic() > opens + seconds + 1:
+                break
+    starts, ends = np.concatenate(spans, axis=1).clip(opens, opens + seconds)
+    return {
+        "rate": float((ends > starts).sum() / seconds),
+        "busy": (ends - starts).sum() / seconds / SLEEPERS,
+    }
+
+
 def scaling(bench: Bench) -> None:
     sleepers = "asyncload, 32 sleeping workers"
     rows = bench.compare(
-        rate(bench, sleepers, SMALL | {"decode": "sleeping"}, options={"num_workers": 32}),
+        Entry(sleepers, run_sleepers, {"seconds": bench.seconds * 2 / 3}),
         rate(bench, "asyncload, small", SMALL, once=True),
         rate(bench, "asyncload, images", IMAGES, once=True),
     )
-    busy = rows.figure(sleepers) * work.SLEEP / 32
+    busy = rows.figure(sleepers, "busy")
     bench.target("Share of their time that 32 workers decode", busy, ">=", 0.9)
     for bucket in ("small", "images"):
         io, training = (

@@ -148,6 +148,6 @@ def interference(bench: Bench) -> None:
     rows = bench.compare(
         Entry("asyncload", run_steps, shared | {"loader": "ours"}),
         Entry(GATHER, run_steps, shared | {"loader": "gather"}, workers(8), **peer),
-        Entry("spdl-threads", run_steps, shared | {"loader": "spdl"}, [{"reads": 128}], **peer),
+        Entry("spdl-threads", run_steps, shared | {"loader": "spdl"}, [{"gathers": 4}], **peer),
     )
     bench.target("Step / step alone", rows.figure("asyncload", "slowdown"), "<=", 1.1)

@@ -1,4 +1,4 @@
-"""The python blocks of each page run as one script, in a temporary folder, against a test server."""
+"""The python blocks of each page run as one script, in a temporary folder, on a test server."""
 
 import re
 import subprocess
