@@ -61,6 +61,7 @@ class WrappedDataset(AsyncDataset):
             program.unwraps = True
         self._wrapped = program
         self._watch = None if factory else changes.Watch(dataset)
+        self._sent_size = 0 if factory else len(dataset)
         if options.get("num_workers") == 0:
             program.watch = self._watch
         self._setup(program, self._count, self._identify, **options)
@@ -83,6 +84,15 @@ class WrappedDataset(AsyncDataset):
             return torch.utils.data.default_collate
         return collate_fn
 
+    def __len__(self) -> int:
+        if self._watch:
+            self._recount()
+        return super().__len__()
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._recount()
+
     def close(self) -> None:
         super().close()
         spool.sweep()
@@ -90,12 +100,23 @@ class WrappedDataset(AsyncDataset):
     def _count(self) -> int:
         return len(self.dataset)
 
+    def _recount(self) -> None:
+        """The order remembers the length, and a dataset's may change between epochs."""
+        remembered = vars(self._schedule.order)
+        if "size" in remembered and remembered["size"] != self._count():
+            del remembered["size"]
+            remembered.pop("fingerprint", None)
+
     def _identify(self) -> str:
         """Nothing but the length can be known of the samples without reading them."""
         return f"a wrapped dataset of {self._count()} samples"
 
     def _before_pass(self) -> None:
-        if self._watch and (changed := self._watch.take()):
+        if self._watch is None:
+            return
+        size, self._sent_size = self._sent_size, self._count()
+        changed = self._watch.take()
+        if changed or size != self._sent_size:
             if _is_work_of_set_epoch(self._wrapped.dataset, changed):
                 self._wrapped.sets_epoch = False
             self.refresh()

@@ -234,3 +234,29 @@ def test_remote_prefixes_are_cached(tmp_path):
     assert in_worker(lambda: read(path), **options) == b"kept"
     path.unlink()
     assert in_worker(lambda: read(path), cache_validate=False, **options) == b"kept"
+
+
+@pytest.mark.mount
+def test_a_mount_is_read_concurrently_and_cached(mount, tmp_path):
+    for i in range(24):
+        (mount.root / str(i)).mkdir()
+        np.save(mount.root / f"{i}/a.npy", np.full(3, i))
+    root = mount.path
+
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        STATE["open"] = together = STATE.get("open", 0) + 1
+        (name,) = os.listdir(root / str(index))
+        assert os.path.isfile(root / str(index) / name) and not (root / "none").exists()
+        value = int(np.load(root / str(index) / name)[0])
+        STATE["open"] -= 1
+        return value, together
+
+    with loader(Calls(get, 24), cache_dir=tmp_path) as wrapped:
+        values, together = zip(*flat(wrapped), strict=True)
+    assert values == tuple(range(24))
+    assert max(together) > 1
+    (mount.root / "5/a.npy").unlink()
+    offline = {"cache_dir": tmp_path, "cache_validate": False}
+    assert in_worker(lambda: np.load(root / "5/a.npy").tolist(), **offline) == [5, 5, 5]
