@@ -116,6 +116,10 @@ class Schedule:
         """Whether any pass but a first peek has begun, since any state was loaded."""
         return self._pass is not None and not self._intent.loaded and not self._peeked()
 
+    def began_at(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the latest pass started from this state."""
+        return self._pass is not None and vars(self._pass.start).items() <= saved.items()
+
     def set_epoch(self, n: int, start_batch: int | None = None) -> None:
         request = _Request(whole("the epoch", n, least=0))
         earlier = self._intent.request

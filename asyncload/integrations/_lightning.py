@@ -39,10 +39,15 @@ class LightningResume(_Callback):  # type: ignore[misc]
         self._recent: collections.deque[list[dict[str, Any]]] = collections.deque(maxlen=2)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit":
-            own = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
-            found = [s for s in own.get("combined_loader", []) if "source" in s and "cursor" in s]
-            self._loaded = checkpoint.get(_KEY, found)
+        if trainer.state.fn != "fit":
+            return
+        loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+        lightnings = [s for s in loop.get("combined_loader", []) if "source" in s and "cursor" in s]
+        self._loaded = checkpoint.get(_KEY, lightnings)
+        if len(lightnings) == len(self._loaded):
+            # Lightning loads its own copies, and may start reading, before training starts.
+            for theirs, ours in zip(lightnings, self._loaded, strict=True):
+                theirs.update(ours)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # What counts is the batches trained on. Lightning may hold one more: when it saves in the
@@ -62,7 +67,10 @@ class LightningResume(_Callback):  # type: ignore[misc]
                 f"the checkpoint has the states of {len(loaded)} AsyncDatasets, but training "
                 f"uses {len(datasets)}"
             )
-        for dataset, state in zip(datasets, loaded, strict=False):
+        pairs = list(zip(datasets, loaded, strict=False))
+        if _reads_ahead(trainer) and all(d._schedule.began_at(state) for d, state in pairs):
+            loaded, pairs = [], []
+        for dataset, state in pairs:
             dataset.load_state_dict(state)
         self._name_epoch(trainer)
         if loaded and _reads_ahead(trainer):

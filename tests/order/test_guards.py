@@ -1,7 +1,5 @@
 """torch's DataLoader around a dataset that checks its caller."""
 
-from unittest import mock
-
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -44,9 +42,3 @@ def test_a_loader_may_batch_what_the_user_has_taken_apart():
 def test_batches_of_batches_are_refused():
     with pytest.raises(AsyncloadError, match="batch_size=None"):
         iter(DataLoader(Guarded(batch_size=2)))
-
-
-def test_a_loaders_workers_are_refused():
-    in_worker = mock.patch("torch.utils.data.get_worker_info", return_value=object())
-    with in_worker, pytest.raises(AsyncloadError, match="num_workers=0"):
-        iter(Guarded())

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.frameworks.launch import write_samples
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Where one module's jobs find their samples, and leave checkpoints and reports."""
+    path = tmp_path_factory.mktemp("job")
+    write_samples(path / "samples")
+    return path

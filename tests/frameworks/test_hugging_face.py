@@ -1,0 +1,38 @@
+"""An epoch is 6 batches on each of two ranks, so batch 8 is in the middle of the second."""
+
+import pytest
+
+from tests.frameworks.launch import EVERY_ID, check_exact_resume, ids, launch, reports
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def runs(folder):
+    launch("hugging_face", folder, ranks=2)
+
+
+@pytest.mark.parametrize("name", ["accelerate", "trainer"])
+def test_resume_is_exact(folder, name):
+    check_exact_resume(folder, f"{name}-whole", name, done=8)
+
+
+def test_accelerate_may_split_an_unsharded_dataset(folder):
+    assert ids(reports(folder, "unsharded"), 0) == EVERY_ID
+
+
+def test_predictions_from_uneven_last_batches_are_gathered(folder):
+    assert [sorted(labels) for labels in reports(folder, "predicted")] == [EVERY_ID[:11]] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("dispatched", "shard that again"),
+        ("resharded", "shard that again"),
+        ("trainer-plain", "HFTrainer"),
+        ("trainer-smaller", "optimizer steps an epoch"),
+    ],
+)
+def test_a_set_up_that_would_lose_samples_raises_on_every_rank(folder, name, reason):
+    assert [reason in message for message in reports(folder, name)] == [True, True]

@@ -1,0 +1,30 @@
+import itertools
+
+import pytest
+
+from tests.frameworks.jobs.common import dataset
+from tests.frameworks.launch import EVERY_ID
+
+# torchdata calls a function that torch has deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")]
+
+
+@pytest.mark.parametrize("done", [0, 12 + 4, 24])
+def test_resume_is_exact(folder, done):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def steps(loader):
+        return (batch.tolist() for _ in itertools.count() for batch in loader)
+
+    with dataset(str(folder / "samples"), seed=1) as data:
+        loader = StatefulDataLoader(data, batch_size=None)
+        stream = steps(loader)
+        before = list(itertools.islice(stream, done))
+        state = loader.state_dict()
+        after = list(itertools.islice(stream, 36 - done))
+    assert sorted(itertools.chain(*(before + after)[12:24])) == EVERY_ID
+
+    with dataset(str(folder / "samples"), seed=2, num_workers=2) as data:
+        loader = StatefulDataLoader(data, batch_size=None)
+        loader.load_state_dict(state)
+        assert list(itertools.islice(steps(loader), 36 - done)) == after

@@ -1,0 +1,71 @@
+"""The order as users meet it: through an AsyncDataset, with real helpers."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from torch.utils.data import DataLoader
+
+import asyncload
+
+
+@pytest.fixture
+def paths(tmp_path):
+    for n in range(30):
+        (tmp_path / f"{n:02}").write_bytes(bytes([n]) * (n + 1))
+    return sorted(tmp_path.iterdir())
+
+
+def pairs(batches):
+    return [
+        pair for ids, noise in batches for pair in zip(ids.tolist(), noise.tolist(), strict=True)
+    ]
+
+
+def test_resume_on_more_ranks_repeats_the_augmentation_and_reads_nothing_consumed(paths):
+    def build(**options):
+        return asyncload.AsyncDataset(
+            paths, lambda data: (data[0], random.random()), shuffle=True, **options
+        )
+
+    with build(batch_size=4, num_workers=2) as data:
+        batches = iter(data)
+        before = pairs([next(batches), next(batches)])
+        state = json.dumps(data.state_dict())
+        expected = pairs(batches)
+    for n, _ in before:
+        paths[n].unlink()
+    after = []
+    for rank in range(2):
+        with build(batch_size=3, num_workers=rank, rank=rank, world_size=2) as data:
+            data.load_state_dict(json.loads(state))
+            after += pairs(data)
+    assert sorted(after) == sorted(expected)
+
+
+def test_length_batches_are_padded_in_a_worker(paths):
+    with asyncload.AsyncDataset(
+        paths,
+        lambda data: np.frombuffer(data, np.uint8),
+        batch_sampler=asyncload.LengthBatches(range(1, 31), 64),
+        collate_fn=asyncload.pad_collate,
+        shuffle=True,
+        num_workers=1,
+    ) as data:
+        for _ in range(2):
+            batches = list(data)
+            assert len(batches) == len(data)
+            assert all(padded.numel() <= 64 for padded, _ in batches)
+            assert all((padded[:, 0] + 1).tolist() == sizes.tolist() for padded, sizes in batches)
+            assert sorted(n for _, sizes in batches for n in sizes.tolist()) == list(range(1, 31))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_real_dataloader_worker_is_refused(paths):
+    with asyncload.AsyncDataset(paths, len) as data:
+        loader = DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="fork")
+        batches = iter(loader)
+        with pytest.raises(asyncload.AsyncloadError, match="DataLoader workers"):
+            next(batches)
+        batches._shutdown_workers()
