@@ -1,0 +1,126 @@
+import ctypes
+import os
+import resource
+import signal
+import time
+
+import pytest
+
+from asyncload import AsyncloadError, DecodeError, ReadError
+from tests.loader.work import (
+    augmented,
+    bits,
+    first_time,
+    ids,
+    io_process,
+    number,
+    nursery,
+    write_files,
+)
+
+ALL = [list(range(at, at + 4)) for at in range(0, 40, 4)]
+
+
+def accident(kind):
+    def happen():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if kind == "segfault":
+            ctypes.string_at(0)
+        elif kind == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1000)
+
+    return happen
+
+
+@pytest.mark.parametrize("kind", ["segfault", "killed", "frozen"])
+def test_a_lost_worker_is_replaced_and_its_samples_run_again(make, paths, tmp_path, kind):
+    happen, marker = accident(kind), str(tmp_path / "once")
+
+    def decode(data):
+        if number(data) == 17 and first_time(marker):
+            happen()
+        return number(data)
+
+    dataset = make(paths, decode, timeout=2, num_workers=2)
+    assert ids(dataset) == ALL
+    assert dataset.stats().worker_restarts == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [("segfault", "Segmentation fault"), ("killed", "memory"), ("frozen", "no progress for 1 s")],
+)
+def test_a_sample_that_ends_two_workers_is_named(make, paths, kind, cause):
+    happen = accident(kind)
+    dataset = make(paths, lambda d: happen() if number(d) == 17 else number(d), timeout=1)
+    with pytest.raises(DecodeError, match=cause) as caught:
+        list(dataset)
+    assert (caught.value.index, caught.value.url) == (17, paths[17])
+    assert next(iter(dataset)).tolist() == ALL[0]
+
+
+def test_such_a_sample_can_be_skipped(make, paths):
+    happen = accident("segfault")
+    dataset = make(paths, lambda d: happen() if number(d) == 17 else number(d), on_error="skip")
+    assert ids(dataset)[4] == [16, 18, 19]
+
+
+def test_crashes_outside_any_sample_end_in_an_error(make, paths):
+    happen = accident("segfault")
+    with pytest.raises(DecodeError, match="three workers ended on this batch"):
+        list(make(paths, collate_fn=lambda samples: happen()))
+    with pytest.raises(AsyncloadError, match="starting a worker"):
+        list(make(paths, worker_init_fn=lambda worker: happen()))
+
+
+def test_a_worker_stopped_while_idle_is_replaced(make, paths):
+    dataset = make(paths, num_workers=1, timeout=1, sampler=range(40))
+    assert ids(dataset) == ALL
+    nursery(dataset).children()[0].suspend()
+    assert ids(dataset) == ALL
+
+
+@pytest.mark.parametrize(
+    ("victim", "options"),
+    [
+        (io_process, {"shuffle": True}),
+        (io_process, {"sampler": range(39, -1, -1)}),
+        (io_process, {"num_workers": 0}),
+        (nursery, {}),
+    ],
+)
+def test_the_pipeline_restarts_from_the_cursor(make, paths, victim, options, caplog):
+    expected = bits(make(paths, augmented, seed=1, **options))
+    dataset = make(paths, augmented, seed=1, prefetch_bytes=1, **options)
+    batches = []
+    for batch in dataset:
+        batches.append(batch)
+        if len(batches) == 3:
+            victim(dataset).kill()
+    assert bits(batches) == expected
+    assert "Starting it again" in caplog.text
+
+
+def test_a_frozen_io_process_is_replaced(make, paths, monkeypatch):
+    monkeypatch.setattr("asyncload._loader.helpers._SILENCE", 3)
+    dataset = make(paths, prefetch_bytes=1, timeout=3)
+    batches = iter(dataset)
+    first = next(batches)
+    io_process(dataset).suspend()
+    assert ids([first, *batches]) == ALL
+
+
+@pytest.mark.mount
+def test_a_dead_mount_gives_an_error_and_does_not_block_close(make, mount):
+    write_files(mount.root, 40)
+    dataset = make(str(mount.path), prefetch_bytes=1, timeout=2)
+    batches = iter(dataset)
+    next(batches)
+    os.kill(mount.pid, signal.SIGSTOP)
+    try:
+        with pytest.raises(ReadError, match=str(mount.path)):
+            list(batches)
+        dataset.close()
+    finally:
+        os.kill(mount.pid, signal.SIGCONT)

@@ -1,0 +1,101 @@
+import json
+import time
+
+import pytest
+
+from asyncload._report.stats import Stats
+from tests.loader.work import ids, upload
+
+
+class SlowSampler:
+    def __iter__(self):
+        for index in range(40):
+            time.sleep(0.05)
+            yield index
+
+
+def test_the_verdict_on_storage(make, s3):
+    urls = upload(s3, 40)
+    s3.set(latency_ms=300)
+    dataset = make(urls, io_concurrency=4)
+    ids(dataset)
+    stats = dataset.stats()
+    assert stats.bottleneck == "storage"
+    assert "Raise io_concurrency" in str(stats) and "s3://data/" in str(stats)
+    assert stats.samples == 40 and stats.bytes_read >= 40 * 64 and stats.requests >= 40
+    assert stats.latency_p50 <= stats.latency_p90 <= stats.latency_p99 <= stats.slowest_files[0][1]
+
+
+def test_the_verdict_on_decode(make, paths):
+    def spin(data):
+        stop = time.process_time() + 0.03
+        while time.process_time() < stop:
+            pass
+        return 0
+
+    dataset = make(paths, spin, num_workers=1)
+    ids(dataset)
+    assert dataset.stats().bottleneck == "decode"
+    assert "Raise num_workers" in str(dataset.stats())
+
+
+def test_blocked_workers_are_reported_and_more_are_added(make, paths):
+    dataset = make(paths * 10, lambda data: time.sleep(0.05) or 0, batch_size=20)
+    ids(dataset)
+    stats = dataset.stats()
+    assert stats.bottleneck == "decode" and "local_path" in str(stats)
+    assert stats.workers > 4
+
+
+def test_the_verdict_on_the_sampler(make, paths):
+    dataset = make(paths, sampler=SlowSampler())
+    ids(dataset)
+    assert dataset.stats().bottleneck == "sampler"
+
+
+def test_the_verdict_on_training(make, paths):
+    dataset = make(paths)
+    for _ in dataset:
+        time.sleep(0.3)
+    stats = dataset.stats()
+    dataset.close()
+    assert stats.bottleneck == "training" and "keeps up" in str(stats)
+    assert dataset.stats().bytes_read == stats.bytes_read
+    assert json.loads(json.dumps(stats.as_dict()))["batches"] == 10
+
+
+@pytest.mark.parametrize(
+    ("figures", "advice"),
+    [
+        ({"throttled": 50}, "throttling"),
+        ({}, "cache_dir"),
+        ({"_fixed": {"cache_dir"}}, "cache_size"),
+    ],
+)
+def test_the_advice_on_storage(figures, advice):
+    stats = Stats(batches=1, seconds=2, storage_wait_seconds=1, requests=100, **figures)
+    assert advice in str(stats)
+
+
+def test_one_warning_names_what_a_long_wait_is_for(make, s3, caplog, monkeypatch):
+    dataset = make(upload(s3, 8), sampler=range(8), io_concurrency=4)
+    ids(dataset)
+    monkeypatch.setattr("asyncload._loader.session.LONG_WAIT", 0.3)
+    s3.set(latency_ms=1200, jitter=0)
+    ids(dataset)
+    [record] = caplog.records
+    assert "Waiting for storage" in record.message and "s3://data/0000" in record.message
+
+
+def test_the_trace_has_every_stage_and_no_overlap_in_a_row(make, paths, tmp_path):
+    dataset = make(paths)
+    ids(dataset)
+    dataset.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    assert {event["cat"] for event in slices} == {"training", "workers", "reads"}
+    assert {event["name"] for event in slices} >= set(paths)
+    ends = {}
+    for event in slices:
+        assert event["ts"] >= ends.get((event["pid"], event["tid"]), 0)
+        ends[event["pid"], event["tid"]] = event["ts"] + event["dur"]

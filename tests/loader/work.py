@@ -1,0 +1,97 @@
+"""Data and user code for the loader's tests. Workers import this, so it leaves torch alone."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import time
+
+import numpy as np
+import psutil
+
+
+def contents(number, size=64):
+    return number.to_bytes(4, "little") + random.Random(number).randbytes(size - 4)
+
+
+def write_files(folder, count, size=64):
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number:05}.bin" for number in range(count)]
+    for number, path in enumerate(paths):
+        path.write_bytes(contents(number, size))
+    return [str(path) for path in paths]
+
+
+def upload(s3, count, size=64):
+    write_files(s3.root / "data", count, size)
+    return [f"s3://data/{number:05}.bin" for number in range(count)]
+
+
+def number(data):
+    return int.from_bytes(data[:4], "little")
+
+
+def augmented(data):
+    return number(data), np.frombuffer(data, np.uint8), random.random(), np.random.rand()
+
+
+def ids(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def bits(batches):
+    return [[column.numpy().tobytes() for column in batch] for batch in batches]
+
+
+def first_time(marker):
+    """True once, over all processes."""
+    try:
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return value
+
+
+def settled(read, seconds=0.4):
+    """The value, once it has stopped changing."""
+    while True:
+        value = read()
+        time.sleep(seconds)
+        if read() == value:
+            return value
+
+
+def io_process(dataset):
+    return psutil.Process(dataset._session._helpers._io.pid)
+
+
+def nursery(dataset):
+    return psutil.Process(dataset._session._helpers._nursery.pid)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def script(folder, source):
+    path = folder / "train.py"
+    path.write_text(textwrap.dedent(source))
+    return [sys.executable, "-W", "error", str(path)]
+
+
+def run(command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout

@@ -1,0 +1,167 @@
+"""The scheduler's policies, on a fake clock."""
+
+import heapq
+import os
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from asyncload import _machine
+from asyncload._ipc import arena
+from asyncload._pipeline.budget import Budget
+from asyncload._pipeline.concurrency import Concurrency
+from asyncload._pipeline.hedging import Hedging
+from asyncload._pipeline.scheduler import replace_bad
+from asyncload._pipeline.sizing import Sizing, chunk_bounds
+
+
+def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
+    """Keep the policy's limit of reads in flight on a shared link. Returns the late rate."""
+    chance, flight, now, free_at, throttled, ends = random.Random(0), [], start, start, 0, []
+    policy.expect(size)
+    while len(ends) < reads:
+        while len(flight) < policy.limit:
+            throttled += len(flight) >= refuses_above
+            free_at = max(free_at, now) + size / link
+            heapq.heappush(
+                flight, (max(now + latency * chance.lognormvariate(0, 0.25), free_at), now)
+            )
+        policy.starved = True
+        now, began = heapq.heappop(flight)
+        policy.record(now, now - began, size, throttled)
+        ends.append(now)
+    return reads / 2 / (ends[-1] - ends[reads // 2]) * size
+
+
+@pytest.mark.parametrize("latency", [0.002, 0.03, 0.15])
+@pytest.mark.parametrize(("size", "link"), [(16e3, 160e6), (1e6, 1e9), (11e6, 400e6), (11e6, 10e9)])
+def test_concurrency_fills_the_link_and_then_stops_growing(latency, size, link):
+    policy = Concurrency(None, 2048)
+    assert drive(policy, latency, int(size), link, 20_000) > 0.9 * link
+    assert policy.limit <= max(160, 4 * latency * link / size)
+    assert policy.limit * size <= max(200e6, 4 * latency * link)
+
+
+def test_concurrency_follows_storage_that_becomes_slower():
+    policy = Concurrency(None, 2048)
+    drive(policy, 0.002, 16_000, 160e6, 5000)
+    assert drive(policy, 0.1, 16_000, 160e6, 30_000, start=100) > 0.9 * 160e6
+
+
+def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():
+    auto, fixed = Concurrency(None, 2048), Concurrency(200, 150)
+    for policy in (auto, fixed):
+        drive(policy, 0.03, 16_000, 1e10, 5000, refuses_above=20)
+    assert 10 <= auto.limit <= 45
+    assert fixed.limit == 150
+
+
+@given(st.lists(st.tuples(st.floats(0, 0.1), st.integers(0, 50), st.booleans()), max_size=200))
+def test_racing_keeps_to_its_budget_and_stops_while_throttled(events):
+    policy, now, finished, raced, throttled, throttled_at = Hedging(), 0.0, 0, 0, 0, -9.0
+    for elapsed, reads, refused in events:
+        now += elapsed
+        for _ in range(reads):
+            policy.record(1000, 0.03)
+        finished += reads
+        if refused and reads > 45:
+            throttled, throttled_at = throttled + 1, now
+        while policy.allow(now, throttled):
+            raced += 1
+            assert now - throttled_at >= 1.999
+    assert raced <= 4.001 + 0.04 * finished + now
+
+
+def test_lateness_is_judged_among_reads_of_a_size():
+    policy = Hedging()
+    for _ in range(64):
+        policy.record(16_000, 0.03)
+        policy.record(11_000_000, 0.5)
+    assert policy.is_late(16_000, 0.2, moving=False, racers=1)
+    assert policy.is_late(16_000, 0.2, moving=False, racers=2)
+    assert not policy.is_late(16_000, 0.2, moving=True, racers=1)
+    assert not policy.is_late(11_000_000, 0.6, moving=False, racers=1)
+
+
+@given(st.integers(1, 10**9), st.integers(0, 10**8), st.integers(1, 10**8))
+def test_what_the_budget_admits_fits_before_and_after_decoding(limit, raw, decoded):
+    budget = Budget(limit, 10**12)
+    budget.saw_raw(raw)
+    budget.saw_decoded(decoded, 1)
+    count = budget.room()
+    assert count * max(raw, decoded) <= limit
+    budget.raw, budget.undecoded, budget.samples = count * raw, count, count
+    assert budget.room() == 0
+
+
+@given(st.integers(10**8, 10**12), st.integers(1, 10**8), st.integers(1, 512))
+def test_an_automatic_budget_holds_three_batches_where_memory_allows(memory, each, batch):
+    budget = Budget(None, memory)
+    budget.saw_raw(each // 2)
+    budget.saw_decoded(each * batch, batch)
+    budget.handed_over(0, batch, 0.03, 4)
+    assert min(3 * batch * each, memory // 4) <= budget.limit <= memory // 4
+
+
+@given(st.floats(1e-6, 10), st.integers(1, 1024), st.integers(1, 64))
+def test_a_costly_batch_is_split_among_all_workers(seconds, batch, workers):
+    fewest, most = chunk_bounds(seconds, batch, workers)
+    assert 1 <= fewest <= most
+    if seconds * batch > 0.01 * workers:
+        assert most <= -(-batch // workers)
+
+
+@pytest.mark.parametrize(
+    ("blocked", "starved", "expected"), [(0, True, 14), (0, False, 4), (0.9, True, 32)]
+)
+def test_workers_are_added_only_while_the_trainer_waits(blocked, starved, expected):
+    sizing, now = Sizing(None, 16), 0.0
+    sizing.starved = starved
+    for _ in range(2000):
+        now += 0.02 / sizing.wanted
+        sizing.record(now, 0.02, 0.02 * blocked)
+    assert sizing.wanted == expected
+
+
+def test_a_bad_sample_is_replaced_by_the_next_good_one():
+    assert replace_bad([None, "a", None, "b", None]) == ["a", "a", "b", "b", "a"]
+
+
+@given(st.lists(st.one_of(st.integers(0, 300_000), st.none()), max_size=60))
+def test_live_blocks_keep_their_bytes_through_reuse_and_trimming(steps):
+    fd = arena.create()
+    allocator, live = arena.Allocator(arena.Arena(fd)), []
+    os.close(fd)
+    for at, size in enumerate(steps, 1):
+        if size is not None:
+            live.append((allocator.allocate(size), bytes([at]) * size))
+            live[-1][0].view[:] = live[-1][1]
+        elif live:
+            live.pop(at % len(live))[0].release()
+            allocator.trim(0 if at % 2 else 10**9)
+    assert all(block.view == data for block, data in live)
+    assert allocator.used == sum(block.capacity for block, _ in live)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cgroup": "0::/job/step", "job/cpu.max": "800000 100000", "job/step/cpu.max": "max 100000"}
+        | {"job/step/memory.max": "4000000", "job/memory.max": "max"},
+        {"cgroup": "2:memory:/job\n1:cpu,cpuacct:/job", "memory/memory.limit_in_bytes": "4000000"}
+        | {"cpu/job/cpu.cfs_quota_us": "800000", "cpu/job/cpu.cfs_period_us": "100000"},
+    ],
+)
+def test_cgroup_limits_and_affinity_are_shared_among_local_ranks(tmp_path, monkeypatch, files):
+    for name, text in files.items():
+        path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    assert (_machine.cpus(4, tmp_path), _machine.memory(4, tmp_path)) == (2, 1_000_000)
+    assert _machine.cpus(4, tmp_path / "none") == 16
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert _machine.cpus(4, tmp_path / "none") == 8
