@@ -121,7 +121,8 @@ class Cloner:
             return self._keep(value, copy.copy(value)) if len(value) <= room else value
         if is_dataset(kind):
             return self._object(value, ROOM)
-        return self._object(value, room) if is_plain(kind) else value
+        # An object with no attributes may be a sentinel, which only works as itself.
+        return self._object(value, room) if is_plain(kind) and attributes(value) else value
 
     def _keep(self, value: object, twin: Any) -> Any:
         self._copies[id(value)] = twin
@@ -134,10 +135,17 @@ class Cloner:
         if type(value) is tuple:
             return self._keep(value, tuple([self._any(item, each) for item in value]))
         twin = self._keep(value, value.copy())
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in ATOMS:
-                twin[key] = self._any(item, each)
+        if isinstance(value, dict):  # a key that is hashed by identity must be the copy, too
+            twin.clear()
+            for key, item in value.items():
+                twin[self._key(key)] = self._any(item, each)
+        else:
+            for at, item in enumerate(value):
+                twin[at] = self._any(item, each)
         return twin
+
+    def _key(self, key: Any) -> Any:
+        return self._any(key, ROOM) if type(key).__hash__ is object.__hash__ else key
 
     def _object(self, value: object, room: int) -> Any:
         kind = type(value)

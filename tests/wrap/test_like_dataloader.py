@@ -166,6 +166,7 @@ def test_copies_share_data_and_handles_but_not_state():
             self.large, self.lock, self.rng = list(range(1000)), threading.Lock(), random.Random()
             self.slotted = Slotted()
             self.slotted.notes = self.alias = []
+            self.sentinel, self.names = Slotted(), {self.slotted: "found"}
             self.ways = [self.me, lambda: self, functools.partial(Owner.me, self)]
 
         def me(self):
@@ -176,3 +177,5 @@ def test_copies_share_data_and_handles_but_not_state():
     assert all(getattr(twin, name) is getattr(owner, name) for name in ("large", "lock", "rng"))
     assert twin.slotted.notes is twin.alias is not owner.alias
     assert [way() for way in twin.ways] == [twin] * 3
+    assert twin.sentinel is owner.sentinel
+    assert twin.names[twin.slotted] == "found"
