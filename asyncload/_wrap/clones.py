@@ -145,7 +145,8 @@ class Cloner:
         return twin
 
     def _key(self, key: Any) -> Any:
-        return self._any(key, ROOM) if type(key).__hash__ is object.__hash__ else key
+        hasher: object = type(key).__hash__
+        return self._any(key, ROOM) if hasher is object.__hash__ else key
 
     def _object(self, value: object, room: int) -> Any:
         kind = type(value)
