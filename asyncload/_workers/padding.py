@@ -1,12 +1,13 @@
 """Collation for samples whose arrays differ in size."""
 
+import functools
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncload._workers.collate import default_collate
+from asyncload._workers.collate import default_collate, deferred_collate
 
 
 def pad_collate(samples: Sequence[Any], *, value: float = 0, dim: int = 0) -> tuple[Any, Any]:
@@ -16,38 +17,78 @@ def pad_collate(samples: Sequence[Any], *, value: float = 0, dim: int = 0) -> tu
     size in each dimension. `lengths` is nested like `batch`: it holds each array's unpadded sizes
     along `dim`, and `None` for anything else. Set the options with `functools.partial`.
     """
-    if not len(samples):
-        raise ValueError("pad_collate needs at least one sample")
-    return _collate(samples, value, dim, "sample")
+    return _Padder(value, dim, deferred=False)(samples)
 
 
-def _collate(column: Sequence[Any], value: float, dim: int, where: str) -> tuple[Any, Any]:
-    first = column[0]
-    if isinstance(first, Mapping):
-        if any(not isinstance(other, Mapping) or other.keys() != first.keys() for other in column):
-            raise ValueError(f"cannot collate {where}: not every sample has the keys {list(first)}")
-        pairs = {
-            key: _collate([each[key] for each in column], value, dim, f"{where}[{key!r}]")
-            for key in first
-        }
-        return {k: pair[0] for k, pair in pairs.items()}, {k: pair[1] for k, pair in pairs.items()}
-    if all(map(_is_array, column)):
-        return _pad(column, value, dim, where)
-    if isinstance(first, tuple | list):
-        if any(not isinstance(other, tuple | list) or len(other) != len(first) for other in column):
+def for_parcel(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For `pad_collate`, a twin that needs no torch and gives the same once through a parcel."""
+    if collate_fn is pad_collate:
+        return _Padder()
+    if isinstance(collate_fn, functools.partial) and collate_fn.func is pad_collate:
+        options = collate_fn.keywords
+        if not collate_fn.args and options.keys() <= {"value", "dim"}:
+            return _Padder(**options)
+    return collate_fn
+
+
+class _Padder(NamedTuple):
+    value: float = 0
+    dim: int = 0
+    deferred: bool = True
+
+    def __call__(self, samples: Sequence[Any]) -> tuple[Any, Any]:
+        if not len(samples):
+            raise ValueError("pad_collate needs at least one sample")
+        return self._collate(samples, "sample")
+
+    def _collate(self, column: Sequence[Any], where: str) -> tuple[Any, Any]:
+        first = column[0]
+        if isinstance(first, Mapping):
+            if any(not isinstance(x, Mapping) or x.keys() != first.keys() for x in column):
+                raise ValueError(f"cannot collate {where}: not all have the keys {list(first)}")
+            pairs = {k: self._collate([x[k] for x in column], f"{where}[{k!r}]") for k in first}
+            return {k: v[0] for k, v in pairs.items()}, {k: v[1] for k, v in pairs.items()}
+        if all(map(_is_array, column)):
+            return self._pad(column, where)
+        if isinstance(first, tuple | list):
+            if any(not isinstance(x, tuple | list) or len(x) != len(first) for x in column):
+                raise ValueError(
+                    f"cannot collate {where}: not every sample has {len(first)} parts there. Only "
+                    "arrays and lists of numbers are padded, so stack the parts into an array."
+                )
+            columns = enumerate(zip(*column, strict=True))
+            parts = [self._collate(part, f"{where}[{n}]") for n, part in columns]
+            batch, lengths = [part[0] for part in parts], [part[1] for part in parts]
+            if hasattr(first, "_fields"):
+                return type(first)(*batch), type(first)(*lengths)
+            return batch, lengths
+        return self._plain(column), None
+
+    def _plain(self, column: Sequence[Any]) -> Any:
+        return deferred_collate(column) if self.deferred else default_collate(column)
+
+    def _pad(self, column: Sequence[Any], where: str) -> tuple[Any, Any]:
+        shapes = [(len(x),) if isinstance(x, list) else tuple(x.shape) for x in column]
+        rank = len(shapes[0])
+        if any(len(shape) != rank for shape in shapes):
             raise ValueError(
-                f"cannot collate {where}: not every sample has {len(first)} parts there. Only "
-                "arrays and lists of numbers are padded, so stack the parts into an array."
+                f"cannot pad {where}: the number of dimensions varies, in {sorted(set(shapes))}"
             )
-        parts = [
-            _collate(part, value, dim, f"{where}[{n}]")
-            for n, part in enumerate(zip(*column, strict=True))
-        ]
-        batch, lengths = [part[0] for part in parts], [part[1] for part in parts]
-        if hasattr(first, "_fields"):
-            return type(first)(*batch), type(first)(*lengths)
-        return batch, lengths
-    return default_collate(column), None
+        full = tuple(max(sizes) for sizes in zip(*shapes, strict=True))
+        native = all(isinstance(x, list | np.ndarray) for x in column)
+        rows, batch = (_numpy_rows if native else _torch_rows)(column, (len(column), *full))
+        if any(shape != full for shape in shapes):
+            _fill(batch, self.value, where)
+        for n, (row, shape) in enumerate(zip(rows, shapes, strict=True)):
+            batch[(n, *map(slice, shape))] = row
+        if native and self.deferred:
+            batch = deferred_collate(batch)
+        elif native:
+            import torch
+
+            batch = torch.from_numpy(batch)
+        measured = -rank <= self.dim < rank
+        return batch, self._plain([shape[self.dim] for shape in shapes]) if measured else None
 
 
 def _is_array(leaf: Any) -> bool:
@@ -56,39 +97,27 @@ def _is_array(leaf: Any) -> bool:
     return getattr(leaf, "ndim", 0) > 0
 
 
-def _pad(column: Sequence[Any], value: float, dim: int, where: str) -> tuple[Any, Any]:
+def _numpy_rows(column: Sequence[Any], shape: tuple[int, ...]) -> tuple[list[Any], Any]:
+    rows = [np.asarray(x) for x in column]
+    # An empty list says nothing of its type.
+    dtypes = {row.dtype for row, x in zip(rows, column, strict=True) if row.size or row is x}
+    return rows, np.empty(shape, np.result_type(*dtypes or [np.int64]).newbyteorder("="))
+
+
+def _torch_rows(column: Sequence[Any], shape: tuple[int, ...]) -> tuple[list[Any], Any]:
     import torch
 
     # Arrays are copied because torch takes neither read-only ones nor negative strides.
-    tensors = [x if torch.is_tensor(x) else torch.from_numpy(np.array(x)) for x in column]
-    rank = tensors[0].ndim
-    if any(tensor.ndim != rank for tensor in tensors):
-        shapes = sorted({tuple(tensor.shape) for tensor in tensors})
-        raise ValueError(f"cannot pad {where}: the number of dimensions varies, in {shapes}")
-    # An empty list says nothing of its type.
-    dtypes = {t.dtype for t, x in zip(tensors, column, strict=True) if len(x) or t is x} or {
-        torch.int64 if isinstance(column[0], list) else tensors[0].dtype
-    }
-    dtype = dtypes.pop()
-    for other in dtypes:
-        dtype = torch.promote_types(dtype, other)
-    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    batch = torch.empty((len(tensors), *shape), dtype=dtype)
-    if any(list(tensor.shape) != shape for tensor in tensors):
-        _check_value(value, dtype, where)
-        batch.fill_(value)
-    for row, tensor in zip(batch, tensors, strict=True):
-        row[tuple(map(slice, tensor.shape))] = tensor.detach()
-    if not -rank <= dim < rank:
-        return batch, None
-    return batch, torch.tensor([tensor.shape[dim] for tensor in tensors])
+    rows = [x.detach() if torch.is_tensor(x) else torch.from_numpy(np.array(x)) for x in column]
+    dtypes = {row.dtype for row in rows if row.numel()} or {rows[0].dtype}
+    return rows, torch.empty(shape, dtype=functools.reduce(torch.promote_types, dtypes))
 
 
-def _check_value(value: float, dtype: Any, where: str) -> None:
-    import torch
-
-    if dtype.is_floating_point or dtype.is_complex:
-        return
-    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    if not low <= value <= high or value != int(value):
-        raise ValueError(f"cannot pad {where} with value={value!r}: it does not fit {dtype}")
+def _fill(batch: Any, value: float, where: str) -> None:
+    """NumPy and torch would both wrap or truncate a value that an integer type cannot hold."""
+    name = str(batch.dtype).removeprefix("torch.")
+    if name == "bool" or name.startswith(("int", "uint")):
+        low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
+        if not low <= value <= high or value != int(value):
+            raise ValueError(f"cannot pad {where} with value={value!r}: it does not fit {name}")
+    batch[...] = value

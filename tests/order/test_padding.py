@@ -1,4 +1,6 @@
 import collections
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -54,3 +56,15 @@ def test_arrays_that_happen_to_match_still_get_lengths():
 def test_what_cannot_be_padded_is_named(samples, value, text):
     with pytest.raises(ValueError, match=text):
         pad_collate(samples, value=value)
+
+
+def test_a_worker_pads_numpy_samples_without_torch():
+    code = """
+import functools, sys, numpy as np
+from asyncload._workers.padding import for_parcel, pad_collate
+collate = for_parcel(functools.partial(pad_collate, value=9))
+batch, lengths = collate([{"a": np.ones(n, np.uint8), "b": n} for n in (1, 2)])
+print(batch["a"].rows.tolist(), lengths["a"].rows.tolist(), "torch" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == "[[1, 9], [1, 1]] [1, 2] False\n"
