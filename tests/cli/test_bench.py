@@ -7,6 +7,7 @@ import pytest
 
 from asyncload._cli import main
 from asyncload._cli.bench import Level, advice
+from tests.cli.command import asyncload
 
 
 @pytest.fixture
@@ -26,15 +27,14 @@ def bench(s3, *arguments):
     for index in range(5):
         s3.put(f"set/{index}.bin", b"decoded")
     options = ["--storage-options", json.dumps(s3.storage_options), "--seconds", "0.1"]
-    return main(["bench", "s3://data/set", *options, *arguments])
+    return ["bench", "s3://data/set", *options, *arguments]
 
 
-def test_measures_each_level_uncached_then_decodes_and_plots(
-    s3, in_project, tmp_path, capsys, monkeypatch
-):
+def test_measures_each_level_uncached_then_decodes_and_plots(s3, in_project, tmp_path, monkeypatch):
     monkeypatch.setenv("ASYNCLOAD_CACHE_DIR", str(tmp_path / "cache"))
-    assert bench(s3, "--levels", "8,2", "--decode", "users_code:decode", "--plot") == 0
-    out = capsys.readouterr().out
+    done = asyncload(*bench(s3, "--levels", "8,2", "--decode", "users_code:decode", "--plot"))
+    assert done.returncode == 0, done.stderr
+    out = done.stdout
     assert "5 files in s3://data/set" in out
     assert re.findall(r"^(\d+) .* ms", out, re.MULTILINE) == ["2", "8"]
     assert re.search(r"Settings: io_concurrency=[28], num_workers=\d+", out)
@@ -43,11 +43,11 @@ def test_measures_each_level_uncached_then_decodes_and_plots(
     assert not (tmp_path / "cache").exists()
 
 
-def test_a_failing_decode_names_the_file(s3, in_project, capsys):
-    assert bench(s3, "--levels", "2", "--decode", "users_code:broken") == 1
-    err = capsys.readouterr().err
-    assert "s3://data/set/" in err
-    assert "no such field" in err
+def test_a_failing_decode_names_the_file(s3, in_project):
+    done = asyncload(*bench(s3, "--levels", "2", "--decode", "users_code:broken"))
+    assert done.returncode == 1
+    assert "s3://data/set/" in done.stderr
+    assert "no such field" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_failing_decode_names_the_file(s3, in_project, capsys):
     ],
 )
 def test_bad_arguments_are_refused_before_any_request(s3, in_project, capsys, arguments, message):
-    assert bench(s3, *arguments) == 1
+    assert main(bench(s3, *arguments)) == 1
     assert message in capsys.readouterr().err
     assert s3.stats()["connections"] == 0
 

@@ -1,14 +1,13 @@
-import os
-
 from asyncload._cli import main
+from tests.cli.command import asyncload
 
 
-def test_demo_compares_three_runs_whatever_the_users_aws_setup(capsys, monkeypatch):
+def test_demo_compares_three_runs_whatever_the_users_aws_setup(monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "not-in-any-file")
     monkeypatch.setenv("HTTP_PROXY", "http://127.0.0.1:9")
-    environment = dict(os.environ)
-    assert main(["demo", "--images", "70"]) == 0
-    out, err = capsys.readouterr()
+    done = asyncload("demo", "--images", "70")
+    out, err = done.stdout, done.stderr
+    assert done.returncode == 0, err
     requests = {
         line.partition("  ")[0]: int(line.split()[-1]) for line in out.splitlines() if "x  " in line
     }
@@ -17,7 +16,7 @@ def test_demo_compares_three_runs_whatever_the_users_aws_setup(capsys, monkeypat
     assert requests["asyncload, cold"] >= 70
     assert requests["asyncload, cached"] == 0
     assert "70/70" in err
-    assert os.environ == environment
+    assert "Warning" not in err
 
 
 def test_demo_refuses_no_images(capsys):

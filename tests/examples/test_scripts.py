@@ -1,3 +1,4 @@
+import contextlib
 import http.server
 import re
 import runpy
@@ -54,7 +55,7 @@ def witness(minio):
         disable_nagle_algorithm = True
 
         def relay(self):
-            if self.command == "GET" and self.path.endswith(".png"):
+            if self.command == "GET" and self.path.partition("?")[0].endswith(".png"):
                 fetched.append(self.path)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             upstream = HTTPConnection(minio.address)
@@ -69,6 +70,10 @@ def witness(minio):
             self.wfile.write(body)
 
         do_GET = do_PUT = relay
+
+        def handle(self):
+            with contextlib.suppress(ConnectionError):  # the loser of a raced read hangs up
+                super().handle()
 
         def log_message(self, *_):
             pass
