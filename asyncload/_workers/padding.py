@@ -1,9 +1,10 @@
 """Collation for samples whose arrays differ in size."""
 
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,8 @@ def for_parcel(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return collate_fn
 
 
-class _Padder(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Padder:
     value: float = 0
     dim: int = 0
     deferred: bool = True
