@@ -8,7 +8,8 @@ if sys.platform == "win32":
     raise ImportError("asyncload does not run on Windows itself. Run it under WSL 2.")
 
 if TYPE_CHECKING:
-    from asyncload import decoders, integrations
+    import asyncload.decoders as decoders
+    import asyncload.integrations as integrations
     from asyncload._errors import AsyncloadError, DecodeError, ReadError
     from asyncload._loader.dataset import AsyncDataset
     from asyncload._order.lengths import LengthBatches

@@ -21,7 +21,7 @@ def parse_size(name: str, value: object) -> int:
         size = float(value)
     if not 1 <= size < 2**63:
         raise ValueError(advice)
-    return round(size)
+    return int(size + 0.5)
 
 
 def format_size(size: float) -> str:

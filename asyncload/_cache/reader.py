@@ -24,6 +24,7 @@ from asyncload._storage.urls import is_local
 
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
+_DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to fetch
 
 
 class CachedStorage:
@@ -46,7 +47,7 @@ class CachedStorage:
         self._checking: dict[str, asyncio.Event] = {}
         self._behind = False
         slow = all(kind != "fast" for kind in cache.kinds.values())
-        self._not_copied = ("fast", "spinning") if slow else ("fast",)
+        self._not_copied: tuple[str, ...] = ("fast", "spinning") if slow else ("fast",)
 
     def read_now(self, read: Read) -> bool:
         """Serve a small hit from memory, if that needs no waiting. Never raises."""
@@ -112,6 +113,22 @@ class CachedStorage:
         if not self._cache.shelves:
             return False
         return not is_local(url) or await self._storage.disk_kind(url) not in self._not_copied
+
+    def cover_everything(self) -> None:
+        self._not_copied = ()
+
+    async def claim(self, key: bytes, size: int, made: Callable[[], bool]) -> bool:
+        """Wait a while for whoever is making this entry. True if it is now ours to `release`."""
+        loop, pause = asyncio.get_running_loop(), 0.004
+        deadline = loop.time() + _DECODE_SECONDS + policy.patience(size)
+        while not made() and loop.time() < deadline:
+            if self._claims.take(key):
+                return True
+            await asyncio.sleep(pause := min(pause * 1.5, 0.1))
+        return False
+
+    def release(self, key: bytes) -> None:
+        self._claims.release(key)
 
     async def close(self, seconds: float) -> None:
         """Writes still pending after `seconds` are dropped. Safe to repeat."""

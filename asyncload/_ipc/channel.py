@@ -106,5 +106,8 @@ def wait(files: list[Any], timeout: float | None, event: int = select.POLLIN) ->
     """Like `select`, which cannot take descriptors above 1023."""
     poll = select.poll()
     for file in files:
-        poll.register(file, event)
+        fd = file if isinstance(file, int) else file.fileno()
+        if fd < 0:  # closed by another thread, as the caller is about to find
+            return True
+        poll.register(fd, event)
     return bool(poll.poll(None if timeout is None else min(timeout, 1e6) * 1000))

@@ -106,9 +106,13 @@ class Delivery(NamedTuple):
     errors: list[tuple[int, Failure]]  # the bad samples that were passed over, by index
     noted: list[tuple[int, Failure]]  # read errors that user code swallowed
     failure: tuple[int | None, Failure] | None
+    began_at: float  # when work on it began
     started_at: float  # when the workers became ready
     read_at: float  # until when it was waiting for storage
 
+
+# A sampler's first batches are kept: substitutes for a bad last batch come from them.
+KEPT_DRAWS = 128
 
 # A worker's answer for a sample that was promised in the decoded cache and is not there.
 GONE = Failure("cache", "the decoded entry is gone")

@@ -71,7 +71,7 @@ def _reduce_tensor(tensor: Any) -> Any:
     if tensor.numel() and not tensor.is_contiguous():  # keep layouts such as channels-last
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
         tensor, axes = tensor.permute(order), [order.index(axis) for axis in range(len(order))]
-    data = pickle.PickleBuffer(tensor_bytes(tensor))
+    data = pickle.PickleBuffer(tensor_bytes(tensor).data)
     return rebuild_tensor, (data, dtype_name(tensor), tuple(tensor.shape), axes)
 
 

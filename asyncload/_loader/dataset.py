@@ -297,7 +297,7 @@ class AsyncDataset(IterableDataset[Any]):
                 raise
             except BaseException:
                 if session := self._live():
-                    session.close(0.5)
+                    session.close(0)
                 raise
 
     def _look_ahead(self, session: Session) -> None:
@@ -329,7 +329,7 @@ class AsyncDataset(IterableDataset[Any]):
         run = self._current = session.guessed(begun.plan) or Run(
             begun.seed, begun.epoch, begun.plan
         )
-        run.fresh = False
+        run.begun_at = time.monotonic()
         self._passes += 1
         with self._guarded():
             self._look_ahead(self._running())

@@ -106,28 +106,33 @@ class Helpers:
 
     def ask(self, question: str, seconds: float) -> Any:
         """It has a socket to itself, so any thread may ask while another waits for a batch."""
-        with self._asking:
+        deadline = time.monotonic() + seconds
+        if not self._asking.acquire(timeout=seconds):
+            raise Closed
+        try:
             if not self.alive:
                 raise Closed
-            deadline = time.monotonic() + seconds
             if not self._started:
                 self._started = self._await("started", deadline)
             token = next(self._tokens)
             self._questions.send((token, question), None, seconds)
             return self._await(token, deadline)
+        finally:
+            self._asking.release()
 
     def _await(self, token: object, deadline: float) -> Any:
-        while wait([self._questions], max(0, deadline - time.monotonic())):
+        while self.alive and time.monotonic() < deadline:
+            wait([self._questions], min(0.5, max(0, deadline - time.monotonic())))
             for answered, answer in self._questions.receive():
                 if answered == token:
                     return answer
         raise Closed
 
     def stop(self, seconds: float) -> int | None:
-        """Allow this long for cache writes to finish. Returns the I/O process's exit status."""
+        """Allow this long for cache writes to finish. Returns the I/O process's own exit status."""
         if not self.alive:
             return None
-        self.alive = False
+        self.alive, status = False, None
         try:
             if self._io and seconds:
                 with contextlib.suppress(Closed):
@@ -137,6 +142,7 @@ class Helpers:
             for channel in self._channels:
                 channel.close()
             if self._io:
+                status = self._io.poll()
                 self._io.kill()
             if self._nursery:
                 _wait_for_exit(self._nursery, 0.3)  # time to reap its workers
@@ -147,7 +153,7 @@ class Helpers:
                     threading.Thread(target=process.wait, daemon=True).start()
             if hasattr(self, "leases"):
                 self.leases.close()
-        return self._io.returncode if self._io else None
+        return status
 
     def disown(self) -> None:
         """In a forked child: the helpers are the parent's."""

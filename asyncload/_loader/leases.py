@@ -8,6 +8,8 @@ from asyncload._ipc.arena import Arena
 from asyncload._ipc.channel import wait
 from asyncload._ipc.mapping import Owner
 
+_WARM_BATCHES = 8
+
 _everyone: "weakref.WeakSet[Leases]" = weakref.WeakSet()
 
 
@@ -45,10 +47,11 @@ class Leases:
 
     def _return(self, offset: int) -> None:
         size = self._sizes.pop(offset)
+        # Pages are left in place for reuse, unless the user is letting go of a hoard.
+        if os.getpid() == self._pid and (self._closed or len(self._returned) >= _WARM_BATCHES):
+            self._arena.discard(offset, size)
         if not self._closed:
             self._returned.append(offset)
-        elif os.getpid() == self._pid:
-            self._arena.discard(offset, size)
 
 
 # A forked child shares the batches that were alive at the fork, so they are held for it. It has
@@ -59,7 +62,7 @@ _writing_ends: list[int] = []
 
 def _forget_finished_forks() -> None:
     for fd in list(_forks):
-        if wait([fd], 0) and _forks.pop(fd, None):
+        if wait([fd], 0) and _forks.pop(fd, None) is not None:
             os.close(fd)
 
 

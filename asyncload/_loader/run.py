@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 
+from asyncload._ipc.messages import KEPT_DRAWS
 from asyncload._order.plan import Draw, Plan
 from asyncload._order.schedule import Pass
 
@@ -23,13 +24,18 @@ class Run:
         self.plan = plan
         self.step = plan.first if plan else 0  # the next to hand over
         self.draws: deque[Draw] = deque()  # from a sampler, and not yet handed over
+        self.early: list[Draw] = []  # the first that were handed over
         self.ended = False
-        self.fresh = True  # no iterator has begun on it
+        self.begun_at: float | None = None  # when an iterator took it up
         self._ahead = 0
 
     @property
     def finished(self) -> bool:
         return self.step >= self.plan.stop if self.plan else self.ended and not self.draws
+
+    @property
+    def drawn(self) -> int:
+        return self.step + len(self.draws)
 
     def renew(self) -> None:
         """Take a new id, under which the I/O process starts over from our step."""
@@ -53,4 +59,7 @@ class Run:
     def advance(self) -> None:
         self.step += 1
         if self.draws:
-            self._ahead -= len(self.draws.popleft()[0])
+            draw = self.draws.popleft()
+            self._ahead -= len(draw[0])
+            if len(self.early) < KEPT_DRAWS:
+                self.early.append(draw)

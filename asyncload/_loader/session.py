@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from asyncload._errors import AsyncloadError
 from asyncload._ipc import shipping
 from asyncload._ipc.channel import Closed, Message, wait
 from asyncload._ipc.lifetime import describe_exit
-from asyncload._ipc.messages import Delivery, Settings
+from asyncload._ipc.messages import Delivery, Failure, Settings
 from asyncload._ipc.parcel import unpack
 from asyncload._loader.failures import loader_error
 from asyncload._loader.helpers import Helpers, search_path
@@ -62,7 +63,9 @@ class Session:
         self._loaded: tuple[int | None] | None = None
         self._arrived: dict[tuple[int, int], Delivery] = {}
         self._staged: dict[tuple[int, int], Any] = {}
-        self._hungry: set[tuple[int, int]] = set()
+        self._hungry: dict[tuple[int, int], int] = {}  # the step that each wants drawn
+        self._lifecycle = threading.RLock()
+        self._broken: Failure | None = None
         self._restarts = 0
         self._warned_at = float("-inf")
         self._warnings: set[str] = set()
@@ -88,18 +91,22 @@ class Session:
         self._send(("runs", rows))
         for run in runs:
             if run.id not in known and (run.draws or run.ended):
+                self._send(("feed", run.id, 0, run.early, False))
                 self.feed(run, list(run.draws))
         ids = {run.id for run in runs}
         for key in [key for key in self._arrived if key[0] not in ids]:
             self._drop(self._arrived.pop(key))
+        self._tidy()
 
     def guessed(self, plan: Plan | None) -> Run | None:
         """The run that has been reading ahead for this plan, if any."""
-        runs = (r for r in self.runs if r.fresh and r.plan and plan and r.plan.key == plan.key)
+        runs = (
+            r for r in self.runs if not r.begun_at and r.plan and plan and r.plan.key == plan.key
+        )
         return next(runs, None)
 
     def feed(self, run: Run, draws: list[Draw]) -> None:
-        self._send(("feed", run.id, draws, run.ended))
+        self._send(("feed", run.id, run.drawn - len(draws), draws, run.ended))
 
     def size(self) -> int | None:
         """What the program said when it loaded."""
@@ -111,14 +118,17 @@ class Session:
     def take(self, run: Run, draw_more: Callable[[], None]) -> tuple[Delivery, Any]:
         """Wait for the run's next batch. `draw_more` feeds it one more of a sampler's."""
         began = time.monotonic()
-        if self._stager or (run.id, run.step) not in self._arrived:
+        if self._stager or self._broken or (run.id, run.step) not in self._arrived:
             self._wait(began, 0)
         while (key := (run.id, run.step)) not in self._arrived:
-            if key in self._hungry:
-                self._hungry.remove(key)
+            if self._hungry.pop(key, -1) >= run.drawn:
                 draw_more()
             self._wait(began)
         delivery, self._restarts = self._arrived.pop(key), 0
+        if delivery.failure and delivery.began_at < (run.begun_at or 0):
+            # It was read ahead, perhaps long ago, and the cause may have been mended since.
+            self._start_over(self.runs)
+            return self.take(run, draw_more)
         if delivery.failure:
             return delivery, None
         waited = time.monotonic() - began > 0.001
@@ -144,8 +154,10 @@ class Session:
         try:
             if self._stager:
                 self._stager.close()
-            self._log_last_warnings()
-            self._stop(seconds)
+            with self._lifecycle:
+                if seconds:
+                    self._tidy()  # for the last warnings
+                self._stop(seconds)
         finally:
             for shipment in (self._code, self._tables):
                 if isinstance(shipment, shipping.Shipment):
@@ -158,10 +170,17 @@ class Session:
         with contextlib.suppress(Closed):
             self._helpers.send(message, fd)
 
+    def _start_over(self, runs: list[Run]) -> None:
+        for run in runs:
+            run.renew()
+        self.runs = []
+        self.want(runs)
+
     def _load_code(self) -> None:
         """Load the code afresh, and start the wanted runs over from their steps."""
-        runs, self._loaded = self.runs, None
+        runs = self.runs
         self.want([])
+        self._loaded = self._broken = None
         if isinstance(self._code, shipping.Shipment):
             self._generation += 1
             self._classes = self._code.classes
@@ -169,9 +188,7 @@ class Session:
             self._send(message, os.dup(self._code.fd))
         else:
             self._start_inline(self._code)
-        for run in runs:
-            run.renew()
-        self.want(runs)
+        self._start_over(runs)
 
     def _start_inline(self, recipe: Recipe) -> None:
         assert self._helpers
@@ -198,7 +215,7 @@ class Session:
             raise AsyncloadError("the dataset was closed while a batch was awaited")
         try:
             channels = [helpers.channel] + ([helpers.worker_channel] if self._inline else [])
-            if seconds is None and not wait(channels, 0.1):
+            if seconds is None and not self._broken and not wait(channels, 0.1):
                 helpers.send(("waiting",))
                 if not wait(channels, min(LONG_WAIT, helpers.patience)):
                     self._explain_wait(helpers.ask("status", helpers.patience), began)
@@ -209,8 +226,12 @@ class Session:
                 with borrowed_generators():
                     self._inline.catch_up()
         except Closed:
-            if helpers.alive:
-                self._restart()
+            with self._lifecycle:
+                if helpers.alive and not self._broken:
+                    self._restart()
+        if self._broken:
+            self.close(0.5)
+            raise loader_error(self._broken)
 
     def _handle(self, kind: str, *args: Any) -> None:
         if kind == "batch":
@@ -223,19 +244,21 @@ class Session:
             self._warnings.add(args[0])
             _log.warning("%s", args[0])
         elif kind == "hungry":
-            self._hungry.add((args[0], args[1]))
+            self._hungry[args[0], args[1]] = args[2]
         elif kind == "loaded" and args[0] == self._generation:
             self._loaded = (pickle.loads(args[1]),)
-        elif kind == "broken":
-            self.close(0.5)
-            raise loader_error(args[0])
+        elif kind == "broken" and args[1] in (None, self._generation):
+            self._broken = self._broken or args[0]
 
-    def _log_last_warnings(self) -> None:
+    def _tidy(self) -> None:
+        """Between batches: take in what has arrived, and give back the memory that is free."""
+        helpers = self._helpers
         with contextlib.suppress(Closed):
-            while self._helpers and self._helpers.alive and wait([self._helpers.channel], 0):
-                for message in self._helpers.channel.receive():
-                    if message[0] == "warn":
-                        self._handle(*message)
+            while helpers and helpers.alive and wait([helpers.channel], 0):
+                for message in helpers.channel.receive():
+                    self._handle(*message)
+            if helpers and (offsets := helpers.leases.returned()):
+                helpers.send(("release", offsets))
 
     def _explain_wait(self, status: str, began: float) -> None:
         now = time.monotonic()
@@ -246,7 +269,7 @@ class Session:
     def _restart(self) -> None:
         self._restarts += 1
         status = self._stop(0.1)
-        how = "stopped" if status is None else describe_exit(status)
+        how = "stopped answering" if status is None else describe_exit(status)
         if self._restarts > _MOST_RESTARTS:
             self.close(0)
             raise AsyncloadError(

@@ -49,7 +49,7 @@ class Stager:
                 torch.cuda.current_device(), local_rank(), torch.cuda.device_count()
             )
         if on_gpu:
-            device = torch.device("cuda", self._gpu)
+            device = torch.device("cuda", self._gpu or 0)
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pin = pin or on_gpu  # only a copy from pinned memory overlaps with computing
         self._device = device

@@ -101,7 +101,8 @@ class Dispatcher:
             if batch.picks is not None:
                 picks = [sample.part for sample in batch.picks if sample.part]
                 parts = [(part.offset, part.size) for part in batch.parts]
-                out = self._room(len(picks))
+                decoded = sum(size for _, size in parts) * len(picks) // len(set(picks))
+                out = self._allocator.allocate(decoded + 4096)
                 held = Assignment("collate", batch, batch.picks, out)
                 held.parts, batch.parts, batch.picks = batch.parts, [], None
                 place = out.offset, out.capacity
@@ -151,7 +152,8 @@ class Dispatcher:
 
     def _room(self, samples: int) -> Block:
         """A guess. Pages that go unwritten cost nothing, and a worker can ask for more."""
-        return self._allocator.allocate(int(self._largest_each * samples * 1.05) + 4096)
+        each = min(self._largest_each, 2 * (self._budget.decoded_each or 0))
+        return self._allocator.allocate(int(min(each * samples * 1.05, self._budget.limit)) + 4096)
 
     def heard(self, member: Member, kind: str, *args: Any) -> None:
         if kind == "done":

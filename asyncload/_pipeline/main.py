@@ -90,6 +90,8 @@ class Pipeline:
 
         cache = Cache(settings.cache_folders, settings.cache_size, warn)
         cached = CachedStorage(self._storage, cache, validate=settings.cache_validate, warn=warn)
+        if settings.reads_itself:  # it asks only for what it knows to be remote
+            cached.cover_everything()
         label = settings.cache_decoded
         return cached, None if label is None else DecodedCache(cache, label, "", warn)
 
@@ -101,8 +103,8 @@ class Pipeline:
     def loaded(self, generation: int, traits: Traits) -> None:
         self._trainer.send(("loaded", generation, traits.size))
 
-    def broken(self, failure: Failure) -> None:
-        self._trainer.send(("broken", failure))
+    def broken(self, failure: Failure, generation: int | None = None) -> None:
+        self._trainer.send(("broken", failure, generation))
 
     def _from_trainer(self, kind: str, *args: Any) -> None:
         scheduler, fds = self._scheduler, self._trainer.channel.fds
@@ -215,7 +217,9 @@ async def _serve(sockets: list[socket.socket], arena: Arena) -> None:
     except Closed:
         return
     except Exception as error:
-        Channel(sockets[0]).send(("broken", Failure.of(error, stage="starting the I/O process")))
+        Channel(sockets[0]).send(
+            ("broken", Failure.of(error, stage="starting the I/O process"), None)
+        )
         return
     asyncio.get_running_loop().set_exception_handler(pipeline.crashed)
     gc.freeze()

@@ -42,7 +42,7 @@ class Listener(Protocol):
     def heard(self, member: Member, kind: str, *args: Any) -> None: ...
     def lost(self, member: Member, how: str, task: int, slot: int) -> None: ...
     def loaded(self, generation: int, traits: Traits) -> None: ...
-    def broken(self, failure: Failure) -> None: ...
+    def broken(self, failure: Failure, generation: int | None) -> None: ...
     def wake(self) -> None: ...
 
 
@@ -118,8 +118,7 @@ class Pool:
                 self.grow()
         elif kind == "broken":
             if args[0] == self._generation:
-                self._loading = False
-                self.listener.broken(args[1])
+                self._break(args[1])
         elif kind == "forked":
             member = self._members[args[0]]
             member.pid = args[1]
@@ -129,6 +128,10 @@ class Pool:
             self._exited(self._members.pop(args[0]), args[1])
         else:
             self._from_worker(self._parent, kind, *args)
+
+    def _break(self, failure: Failure) -> None:
+        self._loading, self.traits = False, None
+        self.listener.broken(failure, self._generation)
 
     def _parent_gone(self) -> None:
         os._exit(1)  # the trainer starts everything again, from its cursor
@@ -141,8 +144,8 @@ class Pool:
                 self.workers.append(member)
             self.listener.wake()
         elif kind == "broken":
-            self.traits = None
-            self.listener.broken(args[0])
+            if not member.retired:
+                self._break(args[0])
         else:
             self.listener.heard(member, kind, *args)
 
@@ -175,8 +178,7 @@ class Pool:
         self.restarts += 1
         self._failed_starts += not member.ready
         if self._failed_starts >= 2 + self.sizing.wanted or (member.frozen and not member.ready):
-            self.traits = None
-            self.listener.broken(Failure("starting a worker", f"the process {how}"))
+            self._break(Failure("starting a worker", f"the process {how}"))
         self.grow()
 
     def _check(self) -> None:
@@ -184,8 +186,7 @@ class Pool:
         to_start = max(self._timeout, _LEAST_START_SECONDS)
         parent = self._parent
         if self._loading and not parent.requests and now - parent.active_at > to_start:
-            self._loading = False
-            self.listener.broken(Failure("loading your code", f"no progress for {to_start:g} s"))
+            self._break(Failure("loading your code", f"no progress for {to_start:g} s"))
         for member in self._members.values():
             if member.retired or (member.ready and not member.tasks):
                 continue

@@ -1,6 +1,7 @@
 """Gets each sample's files into shared memory, from the cache or from storage."""
 
 import asyncio
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -110,6 +111,15 @@ class Reading:
             for group in join_neighbours(wants):
                 self._submit(batch, _joined(group), group)
 
+    def release(self, sample: Sample) -> None:
+        """Let go of what was held for a sample that needs no more decoding."""
+        for held in sample.inputs:
+            if held:
+                held[0].release()
+        sample.inputs = []
+        if sample.claim and self._cache:
+            self._cache.release(sample.claim)
+
     def cancel(self, batch: Batch) -> None:
         for job in batch.jobs:
             if isinstance(job, Job):
@@ -187,8 +197,12 @@ class Reading:
             self.fetch(sample.batch, [sample])
         else:
             version = _joint_version(found) if self._validate else None
-            known = version is not None or not self._validate
-            hit = known and self._decoded.contains(key.digest(), version)
+            made = functools.partial(self._decoded.contains, key.digest(), version)
+            hit = False
+            if version is not None or not self._validate:
+                if await cache.claim(key.digest(), sample.charge or 0, made):
+                    sample.claim = key.digest()
+                hit = made()
             sample.place = key.digest(), version, hit
             if hit:
                 self._budget.saw_raw(0)

@@ -70,8 +70,8 @@ class Scheduler:
         for key in [key for key in self.batches if key[0] not in self.runs]:
             self._forget(key)
 
-    def feed(self, number: int, draws: list[Any], ended: bool) -> None:
-        self.runs[number].feed(draws, ended)
+    def feed(self, number: int, step: int, draws: list[Any], ended: bool) -> None:
+        self.runs[number].feed(step, draws, ended)
         hungry, self._hungry = self._hungry, []
         for batch in hungry:
             if not batch.over:
@@ -229,7 +229,7 @@ class Scheduler:
             self._budget.raw -= sample.charge
             self._budget.undecoded -= 1
             sample.charge = None
-            sample.release()
+            self._reading.release(sample)
 
     def _substitute(self, batch: Batch) -> None:
         """Nothing in the batch is good: try the next sample of this rank's order."""
@@ -240,7 +240,7 @@ class Scheduler:
             draw = run.draw(step)
         if draw is None and run.stop is None:
             self._hungry.append(batch)
-            self._send(("hungry", run.id, batch.step))
+            self._send(("hungry", run.id, batch.step, step))
         elif not draw or step == batch.step or len(batch.samples) > self._settings.max_errors:
             first = batch.samples[0]
             assert first.failure
@@ -270,10 +270,20 @@ class Scheduler:
         errors = [(s.index, s.failure) for s in batch.samples[: batch.size] if s.failure]
         if self.reads_itself:  # its reads are inside its tasks, so idle workers are the sign
             batch.read_at = monotonic() if self._pool.sizing.use < 0.7 else 0.0
-        place = (block.offset, block.size) if block else (0, 0)
-        times = self._pool.started_at, batch.read_at
-        about = samples, errors, batch.noted, failure
-        self._send(("batch", Delivery(batch.run.id, batch.step, *place, *about, *times)))
+        delivery = Delivery(
+            run=batch.run.id,
+            step=batch.step,
+            offset=block.offset if block else 0,
+            size=block.size if block else 0,
+            samples=samples,
+            errors=errors,
+            noted=batch.noted,
+            failure=failure,
+            began_at=batch.began_at,
+            started_at=self._pool.started_at,
+            read_at=batch.read_at,
+        )
+        self._send(("batch", delivery))
         self._end(batch)
 
     def _end(self, batch: Batch) -> None:

@@ -1,13 +1,13 @@
 """The state of the work in hand: runs of batches of samples."""
 
+from time import monotonic
 from typing import Any
 
+from asyncload._errors import redact
 from asyncload._ipc.arena import Block
-from asyncload._ipc.messages import Failure
+from asyncload._ipc.messages import KEPT_DRAWS, Failure
 from asyncload._order.plan import Draw, Plan
 from asyncload._sources.table import Span
-
-_KEPT_DRAWS = 128
 
 
 class Run:
@@ -20,33 +20,30 @@ class Run:
         self.plan = plan
         self.next_step = first  # the next to admit
         self.stop: int | None = plan.stop if plan else None
-        self._first = 0 if plan else first
         self._fed: dict[int, Draw] = {}
-        self._next_fed = first
 
-    def feed(self, draws: list[Draw], ended: bool) -> None:
-        for draw in draws:
-            self._fed[self._next_fed] = draw
-            self._next_fed += 1
+    def feed(self, step: int, draws: list[Draw], ended: bool) -> None:
+        self._fed.update(enumerate(draws, step))
         if ended:
-            self.stop = self._next_fed
+            self.stop = step + len(draws)
 
     def draw(self, step: int) -> Draw | None:
         return self.plan.batch(step) if self.plan else self._fed.get(step)
 
     def taken(self, step: int) -> None:
-        if step >= self._first + _KEPT_DRAWS:  # the first few stay, for `following`
+        if step >= KEPT_DRAWS:
             self._fed.pop(step, None)
 
     def following(self, step: int) -> int:
         """The step after this one, going round at the end."""
-        return self._first if step + 1 == self.stop else step + 1
+        return 0 if step + 1 == self.stop else step + 1
 
 
 class Sample:
     __slots__ = (
         "batch",
         "charge",
+        "claim",
         "failure",
         "index",
         "inputs",
@@ -71,6 +68,7 @@ class Sample:
         self.missing = 0  # spans not yet read
         self.item: bytes | None = None
         self.place: tuple[bytes, str | None, bool] | None = None
+        self.claim: bytes | None = None  # held while we make its decoded entry for everyone
         self.part: tuple[int, int] | None = None  # where it is once decoded: (part, slot)
         self.failure: Failure | None = None
         self.strikes = 0  # workers that died or froze on it
@@ -78,13 +76,7 @@ class Sample:
     @property
     def url(self) -> str | None:
         spans: list[Span] = self.spans
-        return spans[0][0] if spans else None
-
-    def release(self) -> None:
-        for held in self.inputs:
-            if held:
-                held[0].release()
-        self.inputs = []
+        return redact(spans[0][0]) if spans else None
 
 
 class Batch:
@@ -107,5 +99,6 @@ class Batch:
         self.decoded = 0  # what it adds to `Budget.decoded`
         self.admitted = 0  # what it adds to `Budget.samples`; set once it is over
         self.strikes = 0
+        self.began_at = monotonic()
         self.read_at = 0.0
         self.over = False  # delivered, failed or dropped

@@ -81,6 +81,10 @@ class Nursery:
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            # User code must be able to terminate the processes that it forks.
+            os.register_at_fork(
+                after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            )
             for inherited in (self._host.channel, self._exits, self._exits_in):
                 inherited.close()
             with contextlib.suppress(AttributeError, OSError):

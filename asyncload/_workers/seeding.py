@@ -45,9 +45,9 @@ def borrowed_generators() -> Iterator[None]:
     import torch
 
     python, numpy, tensor = random.getstate(), np.random.get_state(False), torch.get_rng_state()
-    bits = np.random.get_bit_generator()
+    bits = np.random.mtrand.get_bit_generator()
     threads = torch.get_num_threads()
-    np.random.set_bit_generator(np.random.MT19937(0))
+    np.random.mtrand.set_bit_generator(np.random.MT19937(0))
     torch.set_num_threads(1)  # a parallel sum rounds differently
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
@@ -55,6 +55,6 @@ def borrowed_generators() -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         random.setstate(python)
-        np.random.set_bit_generator(bits)
+        np.random.mtrand.set_bit_generator(bits)
         np.random.set_state(numpy)
         torch.set_rng_state(tensor)

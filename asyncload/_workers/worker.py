@@ -5,7 +5,7 @@ import functools
 import pickle
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncload._ipc.arena import WHOLE_TASK
@@ -16,7 +16,11 @@ from asyncload._machine import runnable_seconds
 from asyncload._workers import seeding
 from asyncload._workers.collate import deferred_collate
 from asyncload._workers.host import ChannelHost
+from asyncload._workers.padding import for_parcel
 from asyncload._workers.recipe import Recipe
+
+# Gives a batch's samples, untouched by any earlier attempt to collate them.
+Samples = Callable[[], list[Any]]
 
 _TORCH_WORKER = "torch.utils.data._utils.worker"
 
@@ -112,9 +116,10 @@ class Worker:
         failures = {slot: s for slot, s in enumerate(samples) if type(s) is Failure}
         self._host.mark(task, WHOLE_TASK)
         began = time.monotonic()
+        outcome = None
         if task.whole and not failures:
-            outcome = self._write_batch(task, samples, task.positions[0])
-        else:
+            outcome = self._write_batch(task, lambda: samples, task.positions[0])
+        if outcome is None or type(outcome) is Failure:  # the long way can tell who is at fault
             outcome = self._write_part(task, samples, failures)
         self._writing += time.monotonic() - began
         self._report(task.id, failures, outcome)
@@ -134,35 +139,40 @@ class Worker:
         began, view = time.monotonic(), self._host.arena.view
         # The user's function might keep a sample, and the parts' memory is about to be reused.
         copy = (lambda *_: True) if self._recipe.collate_fn else None
-        try:
+
+        def samples() -> list[Any]:
             parts = [unpack(view[at : at + n], self._host.classes, copy) for at, n in task.parts]
-        except BaseException as error:
-            outcome: Any = self._failure(error, "unpickling a sample")
-        else:
-            samples = [parts[part][slot] for part, slot in task.picks]
-            outcome = self._write_batch(task, samples, task.position)
+            return [parts[part][slot] for part, slot in task.picks]
+
+        outcome = self._write_batch(task, samples, task.position)
         self._writing += time.monotonic() - began
         self._report(task.id, {}, outcome)
 
-    def _write_batch(self, task: Task | Collate, samples: list[Any], position: int) -> Any:
+    def _write_batch(self, task: Task | Collate, samples: Samples, position: int) -> Any:
         """Returns ("batch", size), or a `Failure`."""
         recipe, stage = self._recipe, "collate_fn"
         try:
             with _outside_torch_worker():
                 if recipe.collate_fn:
-                    for _ in range(2):  # again if it imported torch, which was then not seeded
-                        had_torch = "torch" in sys.modules
-                        seeding.seed_sample(task.seed, task.epoch, position, seeding.COLLATE)
-                        batch = recipe.collate_fn(samples if recipe.batched else samples[0])
-                        if had_torch == ("torch" in sys.modules):
-                            break
+                    batch = self._user_collate(task, samples, position)
                 else:
-                    batch = deferred_collate(samples) if recipe.batched else samples[0]
+                    batch = deferred_collate(samples()) if recipe.batched else samples()[0]
             stage = "pickling the batch"
             packer = self._pack(batch)
         except BaseException as error:
             return self._failure(error, stage)
         return "batch", self._write(task, packer)
+
+    def _user_collate(self, task: Task | Collate, samples: Samples, position: int) -> Any:
+        """A call that is the first to import torch is repeated, now that torch can be seeded."""
+        recipe, had_torch = self._recipe, "torch" in sys.modules
+        assert recipe.collate_fn
+        given = samples()
+        seeding.seed_sample(task.seed, task.epoch, position, seeding.COLLATE)
+        batch = for_parcel(recipe.collate_fn)(given if recipe.batched else given[0])
+        if had_torch or "torch" not in sys.modules:
+            return batch
+        return self._user_collate(task, samples, position)
 
     def _write_part(self, task: Task, samples: list[Any], failures: dict[int, Failure]) -> Any:
         good = {slot: s for slot, s in enumerate(samples) if slot not in failures}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from asyncload import AsyncloadError, DecodeError, File, ReadError, Source
-from tests.loader.work import contents, ids, number, upload
+from tests.loader.work import contents, eventually, ids, number, upload
 
 
 def failing_on(*bad):
@@ -159,3 +159,20 @@ def test_no_presigned_query_is_shown_or_stored(make, s3, tmp_path, caplog):
     dataset.close()
     assert len(dataset.errors) == 2 and "TOPSECRET" not in repr(said)
     assert not any(b"TOPSECRET" in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
+
+
+def test_a_failure_that_was_read_ahead_is_not_raised_once_mended(make, paths):
+    os.rename(paths[0], paths[0] + ".away")
+    dataset = make(paths)
+    dataset.prefetch()
+    eventually(lambda: dataset._session._tidy() or len(dataset._session._arrived) == 10)
+    os.rename(paths[0] + ".away", paths[0])
+    assert ids(dataset)[0] == [0, 1, 2, 3]
+
+
+def test_a_substitute_from_a_sampler_is_the_same_after_a_refresh(make, paths):
+    dataset = make(paths, failing_on(39), on_error="skip", batch_size=1, sampler=range(40))
+    for step, batch in enumerate(dataset):
+        assert batch.tolist() == [step % 39]
+        if step == 20:
+            dataset.refresh()

@@ -248,3 +248,43 @@ def test_a_bad_argument_is_named_and_quoted(paths, name, value):
     with pytest.raises((TypeError, ValueError)) as caught:
         AsyncDataset(paths, **{name: value})
     assert name in str(caught.value) and repr(value) in str(caught.value)
+
+
+def test_a_collate_that_imports_torch_and_writes_in_place(make, paths):
+    def collate(samples):
+        import torch
+
+        for sample in samples:
+            sample *= 2
+        return torch.from_numpy(np.concatenate(samples))
+
+    assert ids(make(paths, lambda data: np.ones(1), collate_fn=collate)) == [[2] * 4] * 10
+
+
+def test_one_huge_sample_in_each_kept_batch_does_not_use_up_the_address_space(make, paths):
+    def decode(data):
+        return np.zeros(10 if number(data) else 20_000_000, np.uint8)
+
+    items = ([paths[1]] * 255 + [paths[0]]) * 25
+    kept = list(make(items, decode, batch_size=256, collate_fn=lambda _: np.ones(100_000)))
+    assert sum(batch.sum() for batch in kept) == 25 * 100_000
+
+
+def test_ranks_that_keep_decoded_samples_fetch_each_file_once(make, s3, tmp_path):
+    upload(s3, 20)
+    s3.set(latency_ms=100)
+    datasets = [make("s3://data/", cache_dir=tmp_path, cache_decoded="v1") for _ in range(2)]
+    for dataset in datasets:
+        dataset.prefetch()
+    assert all(ids(dataset)[-1] == [16, 17, 18, 19] for dataset in datasets * 2)
+    assert s3.stats()["get"] < 30
+
+
+def test_the_seeding_that_saved_states_rely_on(make, paths):
+    def draw(sample):
+        return random.getrandbits(16), np.random.randint(2**16), torch.randint(2**16, ()).item()
+
+    options = {"transform": lambda first: (*first, *draw(None)), "seed": 7, "num_workers": 0}
+    dataset = make(paths, draw, batch_size=None, **options)
+    dataset.set_epoch(2, 3)
+    assert next(iter(dataset)) == [41297, 40607, 38501, 6363, 19005, 28781]

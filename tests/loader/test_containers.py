@@ -21,7 +21,8 @@ def test_a_small_dev_shm_and_read_only_home_and_temp(tmp_path, paths):
             print("no temp folder")
         decode = lambda data: torch.full((37_500_000,), data[0], dtype=torch.uint8)
         for collate in (None, torch.utils.data.default_collate):
-            with asyncload.AsyncDataset({paths[:8]!r}, decode, batch_size=4, collate_fn=collate) as d:
+            options = dict(batch_size=4, collate_fn=collate)
+            with asyncload.AsyncDataset({paths[:8]!r}, decode, **options) as d:
                 print([batch[:, -1].tolist() for batch in d])
     """
     setup = """set -e; mount -t tmpfs -o size=64m tmpfs /dev/shm
@@ -44,9 +45,10 @@ def test_few_descriptors_many_reads_and_thousands_of_kept_batches(tmp_path, s3):
             storage_options={s3.storage_options!r}, cache_dir={str(tmp_path / "cache")!r},
         )
         kept = [batch for epoch in range(4) for batch in dataset]
-        print([b[0, -1] for b in kept] == [n % 256 for n in range(600)] * 4, dataset.stats().retries)
+        print([b[0, -1] for b in kept] == [n % 256 for n in range(600)] * 4)
+        print(dataset.stats().retries)
     """
-    assert run(script(tmp_path, source)) == "True 0\n"
+    assert run(script(tmp_path, source)) == "True\n0\n"
 
 
 @pytest.fixture

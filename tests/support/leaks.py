@@ -2,11 +2,14 @@
 
 import contextlib
 import gc
+import io
 import os
 import time
 
 import psutil
+import pyarrow.csv
 import pytest
+import uvloop
 
 
 def descriptors():
@@ -34,6 +37,13 @@ def _leaks(before):
     if any("resource_tracker" in text for text in started):
         return [text for text in started if "resource_tracker" not in text]
     return started + sorted(descriptors() - before[1])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def signal_pipes():
+    """libuv and pyarrow each open one pipe for the life of the process, on first use."""
+    uvloop.new_event_loop().close()
+    pyarrow.csv.read_csv(io.BytesIO(b"a\n1\n"))
 
 
 @pytest.fixture(autouse=True)
