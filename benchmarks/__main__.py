@@ -44,11 +44,10 @@ def save(measured: dict) -> dict:
 def main() -> int:
     args = parse()
     sys.stdout.reconfigure(line_buffering=True)
-    environment.isolate()
     ROOT.mkdir(parents=True, exist_ok=True)
     only = [name for name in args.only.split(",") if name]
     saving, measured, failed = not (args.quick or only), {}, []
-    with Bench(load(), args.quick, only, args.repeats) as bench:
+    with environment.isolated(), Bench(load(), args.quick, only, args.repeats) as bench:
         for name in args.suites or SUITES:
             print(f"\n## {name}")
             bench.rows, bench.targets, bench.notes, start = Rows(), [], [], time.time()

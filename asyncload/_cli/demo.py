@@ -1,8 +1,6 @@
 """`asyncload demo`: one epoch of JPEGs from a slow endpoint on loopback, loaded three ways."""
 
 import argparse
-import contextlib
-import os
 import tempfile
 import time
 import warnings
@@ -16,6 +14,7 @@ import asyncload
 from asyncload._cli import demo_images
 from asyncload._cli.table import format_table
 from asyncload._errors import AsyncloadError
+from asyncload._lab.account import no_account
 from asyncload._lab.slow_s3 import SlowS3
 
 _BATCH = 32
@@ -44,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         f"{_LATENCY_MS} ms a request and {_LINK_MBPS} MB/s.",
         flush=True,
     )
-    with tempfile.TemporaryDirectory(prefix="asyncload-demo-") as folder, _no_account():
+    with tempfile.TemporaryDirectory(prefix="asyncload-demo-") as folder, no_account():
         epochs = list(_race(Path(folder), args.images))
     if any(epoch.checksums != epochs[0].checksums for epoch in epochs):
         raise AsyncloadError("the loaders delivered different images")
@@ -64,28 +63,6 @@ def run(args: argparse.Namespace) -> int:
     print("All three delivered the same images. Times include starting the loader.")
     print("To measure your own storage: asyncload bench URL")
     return 0
-
-
-@contextlib.contextmanager
-def _no_account() -> Iterator[None]:
-    """Keep the user's credentials, profile and proxy out of the demo."""
-    saved = dict(os.environ)
-    for name in saved:
-        if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
-            del os.environ[name]
-    os.environ.update(
-        AWS_ACCESS_KEY_ID="demo",
-        AWS_SECRET_ACCESS_KEY="demo",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_CONFIG_FILE=os.devnull,
-        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-    )
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)
 
 
 def _race(folder: Path, count: int) -> Iterator[_Epoch]:

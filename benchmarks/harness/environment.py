@@ -1,15 +1,19 @@
 """The peers' own virtual environment, and a record of what ran where."""
 
+import contextlib
+import functools
 import json
 import os
 import platform
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from asyncload._lab.account import no_account
 from benchmarks.data import CHECKOUT
 
 PEERS = CHECKOUT / ".venv-peers"
@@ -19,27 +23,16 @@ _LOADERS = ["spdl", "grain", "s3torchconnector", "webdataset"]
 # LitData asks for torchvision, which would replace the CPU build of torch.
 _LITDATA_NEEDS = ["lightning-utilities", "filelock", "requests", "tifffile", "tqdm", "fsspec"]
 _SHOWN = [*_BASE, *_LOADERS, "litdata", "torch-asyncload", "simplejpeg", "uvloop", "s3fs", "pandas"]
+_USERS_ENVIRONMENT = dict(os.environ)  # pip may need the proxy that `isolated` hides
 
 
-def isolate() -> None:
-    """Nothing that a benchmark starts sees real credentials, a proxy or a metadata service."""
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "FSSPEC_", "ASYNCLOAD_")) or name in ("RANK", "WORLD_SIZE"):
-            del os.environ[name]
-    os.environ.update(
-        AWS_ACCESS_KEY_ID="dummy-key",
-        AWS_SECRET_ACCESS_KEY="dummy-secret",
-        AWS_REGION="us-east-1",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_CONFIG_FILE=os.devnull,
-        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        AWS_ENDPOINT_URL="http://127.0.0.1:9",
-        NO_PROXY="127.0.0.1,localhost",
-        no_proxy="127.0.0.1,localhost",
-        TQDM_DISABLE="1",
-        LITDATA_DISABLE_VERSION_CHECK="1",
-    )
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    with no_account():
+        for name in ("ASYNCLOAD_CACHE_DIR", "RANK", "WORLD_SIZE"):
+            os.environ.pop(name, None)
+        os.environ.update(TQDM_DISABLE="1", LITDATA_DISABLE_VERSION_CHECK="1")
+        yield
 
 
 def peers_python() -> str:
@@ -49,13 +42,15 @@ def peers_python() -> str:
         print(f"Installing the other loaders into {PEERS.name}", flush=True)
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
         pip = [python, "-m", "pip", "install", "-q", "-c", CHECKOUT / "constraints-dev.txt"]
-        subprocess.run([*pip, *_BASE, *_OUR_DECODER, *_LITDATA_NEEDS], check=True)
+        run = functools.partial(subprocess.run, env=_USERS_ENVIRONMENT)
+        run([*pip, *_BASE, *_OUR_DECODER, *_LITDATA_NEEDS], check=True)
         each = [*([name] for name in _LOADERS), ["--no-deps", "litdata"]]
-        if not [names for names in each if subprocess.run([*pip, *names]).returncode]:
+        if not [names for names in each if run([*pip, *names]).returncode]:
             stamp.touch()
     return python
 
 
+@functools.cache
 def _versions(python: str) -> dict[str, str]:
     script = "import importlib.metadata as m, json\n"
     script += "print(json.dumps({d.name.lower(): d.version for d in m.distributions()}))"
