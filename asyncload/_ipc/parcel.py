@@ -11,6 +11,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from asyncload._ipc.mapping import Owner
+
 _ALIGN = 64
 _HEADER = struct.Struct("QQ")  # the pickle's length, and the number of buffers
 _INLINE = 1024  # a smaller buffer is cheaper inside the pickle
@@ -75,6 +77,14 @@ def _reduce_tensor(tensor: Any) -> Any:
     return rebuild_tensor, (data, dtype_name(tensor), tuple(tensor.shape), axes)
 
 
+def _reduce_read_only(array: np.ndarray) -> Any:
+    """The receiver gets a copy, and torch would warn if that were marked read-only too."""
+    if not array.flags.c_contiguous or array.dtype.hasobject or not array.nbytes:
+        return NotImplemented
+    memory = Owner(array.ctypes.data, array.nbytes, array).view()
+    return np.ndarray(array.shape, array.dtype, memory).__reduce_ex__(5)
+
+
 def known(number: int) -> Any:
     """Stands in the pickle for a class or function that both sides have; see `_Unpickler`."""
     raise NotImplementedError
@@ -113,7 +123,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray:
-            return NotImplemented
+            return NotImplemented if value.flags.writeable else _reduce_read_only(value)
         if kind is Stack:
             stand_in = pickle.PickleBuffer(bytearray())
             self._stacks[id(stand_in)] = stand_in, value

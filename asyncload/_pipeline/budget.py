@@ -18,7 +18,7 @@ class Budget:
 
     def __init__(self, fixed: int | None, memory: int) -> None:
         self._fixed = fixed
-        self._ceiling = memory // 4
+        self._ceiling = memory // 8  # batches in use, and other loaders, need room as well
         self.limit = fixed or min(_BASE, self._ceiling)
         self.raw = 0  # files of undecoded samples: true sizes where known, else estimates
         self.undecoded = 0  # samples

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from asyncload._pipeline.scheduler import Scheduler
 
 _TASKS_EACH = 2  # one running and one waiting, so that a worker never waits for a message
+_LONG_SECONDS = 0.1
 _LOOKUP_CHUNK = 64
 
 
@@ -88,7 +89,9 @@ class Dispatcher:
     def _free_worker(self, parked: int) -> Member | None:
         workers = self._pool.workers
         worker = min(workers, key=_task_count)
-        if len(worker.tasks) < _TASKS_EACH:
+        # Behind a long task, a sample could wait while another worker falls idle.
+        short = self._seconds_each is not None and self._seconds_each < _LONG_SECONDS
+        if len(worker.tasks) < (_TASKS_EACH if short else 1):
             return worker
         return min(workers, key=_sample_count) if self.running < parked else None
 

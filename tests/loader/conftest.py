@@ -19,8 +19,8 @@ def make(no_leaks):
         return made[-1]
 
     yield build
-    for dataset in made:
-        dataset.close()
+    while made:
+        made.pop().close()
 
 
 @pytest.fixture

@@ -81,6 +81,6 @@ def test_a_cgroup_memory_limit(tmp_path, paths, cgroup):
         decode = lambda data: numpy.full(25_000_000, data[0], "u1")
         with asyncload.AsyncDataset({paths!r}, decode, batch_size=4) as dataset:
             print(sum(batch[:, -1].sum().item() for batch in dataset))
-            print(dataset.stats().prefetch_bytes <= 225_000_000, dataset.stats().worker_restarts)
+            print(dataset.stats().prefetch_bytes <= 112_500_000, dataset.stats().worker_restarts)
     """
     assert run(script(tmp_path, source)) == "780\nTrue 0\n"

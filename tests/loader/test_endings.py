@@ -13,7 +13,7 @@ from tests.support.leaks import descriptors, processes
 STUCK = """
     import time, asyncload
     decode = lambda data: time.sleep(1000) if data[0] > 3 else data[0]
-    for batch in asyncload.AsyncDataset({paths!r}, decode, batch_size=4, num_workers=8):
+    for batch in asyncload.AsyncDataset({paths!r}, decode, batch_size=4, prefetch_bytes=1):
         print("running", flush=True)
 """
 

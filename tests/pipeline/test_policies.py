@@ -102,7 +102,7 @@ def test_an_automatic_budget_holds_three_batches_where_memory_allows(memory, eac
     budget.saw_raw(each // 2)
     budget.saw_decoded(each * batch, batch)
     budget.handed_over(0, batch, 0.03, 4)
-    assert min(3 * batch * each, memory // 4) <= budget.limit <= memory // 4
+    assert min(3 * batch * each, memory // 8) <= budget.limit <= memory // 8
 
 
 @given(st.floats(1e-6, 10), st.integers(1, 1024), st.integers(1, 64))
