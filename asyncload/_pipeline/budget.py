@@ -1,6 +1,6 @@
 """How far to read ahead."""
 
-_BASE = 96_000_000
+_BASE = 64_000_000
 _OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
 _MOST_SAMPLES = 16_384
 

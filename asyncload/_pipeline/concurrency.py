@@ -1,6 +1,7 @@
 """How many reads to keep in flight."""
 
 import statistics
+from collections.abc import Callable
 
 _FEWEST = 4
 
@@ -12,12 +13,16 @@ class Concurrency:
     and would take them from the batch that is needed first.
     """
 
-    def __init__(self, fixed: int | None, ceiling: int) -> None:
+    def __init__(self, fixed: int | None, ceiling: int, worked: Callable[[], float]) -> None:
+        """`worked` gives the seconds that the loop has been running, or queueing for a core."""
+        self._worked = worked
+        self._had_worked = worked()
         self._fixed = fixed is not None
         self._ceiling = min(fixed or ceiling, ceiling)
         self.limit = self._ceiling if self._fixed else min(64, ceiling)
         self.latency = 0.0  # the median of the last round
         self.starved = False  # set by the caller when a read had to wait for the limit
+        self.read_ahead = 0  # kept by the caller: samples that are read, and not yet needed
         self._floor = min(32, ceiling)
         self._sized = False
         self._best = float("inf")
@@ -35,7 +40,7 @@ class Concurrency:
     def record(self, now: float, latency: float, size: int, throttled: int) -> None:
         """Note a finished read. `throttled` is the total of throttling replies so far."""
         if self._round_began is None:
-            self._round_began = now - latency
+            self._round_began, self._had_worked = now - latency, self._worked()
         self._round.append(latency)
         self._round_bytes += size
         count = len(self._round)
@@ -44,7 +49,11 @@ class Concurrency:
         self.latency = statistics.median(self._round)
         if not self._fixed:
             self._floor = min(32, max(_FEWEST, 32_000_000 * count // max(1, self._round_bytes)))
-            refused = throttled - self._throttled
+            refused, worked = throttled - self._throttled, self._worked()
+            # More reads cannot help a loop that is never idle, or a consumer that is behind.
+            busy = worked - self._had_worked > 0.9 * (now - self._round_began)
+            self.starved &= not busy and self.read_ahead < 4 * self.limit
+            self._had_worked = worked
             self.limit = min(self._ceiling, self._next_limit(refused / (refused + count)))
         self._round, self._round_bytes, self._round_began = [], 0, now
         self._throttled, self.starved = throttled, False

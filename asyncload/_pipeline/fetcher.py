@@ -69,6 +69,11 @@ class Fetcher:
         """Queue a job. It starts at the next `fill`."""
         heapq.heappush(self._queue, (priority, next(self._order), job))
 
+    @property
+    def backed_up(self) -> bool:
+        """Whether enough is queued. A longer queue would only spoil the CPU's caches."""
+        return len(self._queue) > 64 + self.concurrency.limit // 2
+
     def fill(self) -> None:
         while job := self._next():
             self._launch(job, job.read)

@@ -55,7 +55,11 @@ class Pipeline:
         reserved += len(settings.cache_folders) * (10 + descriptors // 16)
         sockets_left = max(4, min(wanted, descriptors - reserved))
         spare = max(1, sockets_left // 10, sockets_left - (settings.io_concurrency or _MOST_READS))
-        self._concurrency = Concurrency(settings.io_concurrency, sockets_left - spare)
+        self._concurrency = Concurrency(
+            settings.io_concurrency,
+            sockets_left - spare,
+            lambda: _machine.runnable_seconds() or time.thread_time(),
+        )
         self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
         storage.limit_connections(sockets_left)
         self._cache, decoded = self._open_cache(settings)

@@ -51,6 +51,7 @@ class Scheduler:
         self._allocator = allocator
         self._budget = budget
         self._reading = reading
+        self._concurrency = reading.fetcher.concurrency
         self._dispatcher = dispatcher
         self._pool = pool
         self._meter = meter
@@ -80,7 +81,7 @@ class Scheduler:
     def taken(self, run: int, step: int) -> None:
         batch = self._forget((run, step))
         batch.run.taken(step)
-        latency = self._reading.fetcher.concurrency.latency
+        latency = self._concurrency.latency
         self._budget.handed_over(monotonic(), batch.size, latency, 3 * self._pool.sizing.wanted)
 
     def release(self, offsets: list[int]) -> None:
@@ -98,11 +99,14 @@ class Scheduler:
         self._awake = False
         budget, fetcher = self._budget, self._reading.fetcher
         self._admit()
+        backed_up = fetcher.backed_up
         oldest = next(iter(self.batches.values())).number if self.batches else None
         # Sizes that were guessed may turn out far larger, and then the queued reads must wait.
         over = oldest is not None and budget.held > budget.limit * 1.1 and not self.reads_itself
         fetcher.horizon = oldest if over and oldest is not None else math.inf
         fetcher.fill()
+        if backed_up and not fetcher.backed_up:
+            self.wake()
         self._pool.grow()
         parked = fetcher.concurrency.limit * 3 // 2 if self.reads_itself else 0
         self._dispatcher.dispatch(oldest, parked)
@@ -116,7 +120,7 @@ class Scheduler:
         while admitted < _ADMITTED_AT_ONCE:
             room, batch = self._budget.room(), self._filling
             if batch is None or batch.over:
-                if self.batches and not room:
+                if self.batches and (not room or self._reading.fetcher.backed_up):
                     return
                 batch = self._filling = self._next_batch()
                 if batch is None:
@@ -182,6 +186,8 @@ class Scheduler:
         batch.ready.append(sample)
         if len(batch.ready) == batch.unsent:
             batch.read_at = monotonic()
+            self._concurrency.read_ahead += batch.size - batch.read
+            batch.read = batch.size
         self._dispatcher.waiting[batch.number] = batch
         if not self._awake:
             self.wake()
@@ -307,6 +313,7 @@ class Scheduler:
         batch = self.batches.pop(key)
         self._end(batch)
         self._budget.samples -= batch.admitted
+        self._concurrency.read_ahead -= batch.read
         return batch
 
 

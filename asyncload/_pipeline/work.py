@@ -97,6 +97,7 @@ class Batch:
         self.noted: list[tuple[int, Failure]] = []
         self.spare = (step, self.size)  # the last place tried for a substitute: step and slot
         self.decoded = 0  # what it adds to `Budget.decoded`
+        self.read = 0  # what it adds to `Concurrency.read_ahead`
         self.admitted = 0  # what it adds to `Budget.samples`; set once it is over
         self.strikes = 0
         self.began_at = monotonic()

@@ -1,7 +1,7 @@
 """The backend for any URL or path, chosen and imported when first needed."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from asyncload._storage import mounts
@@ -31,8 +31,8 @@ class Storage:
         """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
         self._context.most_connections = max(1, most)
 
-    async def read(self, read: Read) -> None:
-        await self._backend(read.url).read(read)
+    def read(self, read: Read) -> Coroutine[Any, Any, None]:
+        return self._backend(read.url).read(read)  # a frame less on the hot path
 
     async def stat(self, url: str) -> Info:
         return await self._backend(url).stat(url)

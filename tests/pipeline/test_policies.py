@@ -1,6 +1,7 @@
 """The scheduler's policies, on a fake clock."""
 
 import heapq
+import itertools
 import os
 import random
 
@@ -38,20 +39,28 @@ def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
 @pytest.mark.parametrize("latency", [0.002, 0.03, 0.15])
 @pytest.mark.parametrize(("size", "link"), [(16e3, 160e6), (1e6, 1e9), (11e6, 400e6), (11e6, 10e9)])
 def test_concurrency_fills_the_link_and_then_stops_growing(latency, size, link):
-    policy = Concurrency(None, 2048)
+    policy = Concurrency(None, 2048, float)
     assert drive(policy, latency, int(size), link, 20_000) > 0.9 * link
     assert policy.limit <= max(160, 4 * latency * link / size)
     assert policy.limit * size <= max(200e6, 4 * latency * link)
 
 
 def test_concurrency_follows_storage_that_becomes_slower():
-    policy = Concurrency(None, 2048)
+    policy = Concurrency(None, 2048, float)
     drive(policy, 0.002, 16_000, 160e6, 5000)
     assert drive(policy, 0.1, 16_000, 160e6, 30_000, start=100) > 0.9 * 160e6
 
 
+def test_concurrency_does_not_grow_for_a_busy_loop_or_a_slow_consumer():
+    busy, ahead = Concurrency(None, 2048, itertools.count().__next__), Concurrency(None, 2048, float)
+    ahead.read_ahead = 1000
+    for policy in (busy, ahead):
+        drive(policy, 0.03, 16_000, 1e10, 2000)
+        assert policy.limit == 64
+
+
 def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():
-    auto, fixed = Concurrency(None, 2048), Concurrency(200, 150)
+    auto, fixed = Concurrency(None, 2048, float), Concurrency(200, 150, float)
     for policy in (auto, fixed):
         drive(policy, 0.03, 16_000, 1e10, 5000, refuses_above=20)
     assert 10 <= auto.limit <= 45
