@@ -12,8 +12,8 @@ from asyncload._storage.threads import Threads
 
 MOST_BYTES = 256 << 20
 _ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
-_BATCH_BYTES = 8 << 20
-_GATHER_SECONDS = 0.01
+_BATCH_BYTES = 16 << 20
+_GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
 
 
 class _Write(NamedTuple):

@@ -24,6 +24,7 @@ from asyncload._storage.urls import is_local
 
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
+_COLD_AFTER = 256  # misses in a row; `read` looks anyway, so a look beforehand is then waste
 _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to fetch
 
 
@@ -46,11 +47,14 @@ class CachedStorage:
         self._versions: dict[str, str] = {}  # seen in this run, where the listing did not say
         self._checking: dict[str, asyncio.Event] = {}
         self._behind = False
+        self._misses = 0  # in a row
         slow = all(kind != "fast" for kind in cache.kinds.values())
         self._not_copied: tuple[str, ...] = ("fast", "spinning") if slow else ("fast",)
 
     def read_now(self, read: Read) -> bool:
         """Serve a small hit from memory, if that needs no waiting. Never raises."""
+        if self._misses > _COLD_AFTER:
+            return False
         version = self._wanted(read)
         if (version is None and self._validate) or (read.length or read.size or 0) > SMALL:
             return False
@@ -61,12 +65,14 @@ class CachedStorage:
         except Exception:  # `read` meets the same fault, and can report it
             return False
         if found:
+            self._misses = 0
             _deliver(read, found)
         return found is not None
 
     async def read(self, read: Read) -> None:
         """A cancelled read leaves no block and no claim."""
         if read.unless is not None or not await self.covers(read.url):
+            self._misses += 1
             return await self._storage.read(read)
         keys = self._keys(read)
         claim, size = keys[0], read.length or read.size or 0
@@ -87,7 +93,9 @@ class CachedStorage:
                     await asyncio.sleep(pause := min(pause * 1.5, 0.05))
                     read.waiting = False
             else:
+                self._misses = 0
                 return
+            self._misses += 1
             await self._storage.read(read)
             if self._keep(read, keys, claim if claimed else None):
                 claimed = False

@@ -1,5 +1,6 @@
 """How helpers outlive stray signals and do not outlive the training process."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -21,6 +22,12 @@ def ignore_group_signals() -> None:
         signal.signal(number, lambda *_: None)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
+
+
+def yield_to_trainer() -> None:
+    """Keep our share of the CPU, but do not push the trainer off its core by waking."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def when_parent_exits(parent: int, action: Callable[[], object]) -> None:

@@ -18,7 +18,7 @@ from asyncload._errors import scrub, show
 from asyncload._ipc import shipping
 from asyncload._ipc.arena import Allocator, Arena
 from asyncload._ipc.channel import Channel, Closed, wait
-from asyncload._ipc.lifetime import ignore_group_signals, when_parent_exits
+from asyncload._ipc.lifetime import ignore_group_signals, when_parent_exits, yield_to_trainer
 from asyncload._ipc.messages import Failure, Settings, Traits
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
@@ -233,6 +233,7 @@ async def _serve(sockets: list[socket.socket], arena: Arena) -> None:
 
 def main(trainer: int, nursery: int, arena_fd: int, *socket_fds: int) -> NoReturn:
     ignore_group_signals()
+    yield_to_trainer()
 
     def end(delay: float, status: int = 0) -> NoReturn:
         time.sleep(delay)

@@ -16,7 +16,7 @@ from typing import NoReturn
 from asyncload._ipc import shipping
 from asyncload._ipc.arena import Arena
 from asyncload._ipc.channel import Channel, Closed, wait
-from asyncload._ipc.lifetime import ignore_group_signals
+from asyncload._ipc.lifetime import ignore_group_signals, yield_to_trainer
 from asyncload._ipc.messages import Failure
 from asyncload._workers import worker
 from asyncload._workers.host import ChannelHost
@@ -87,9 +87,7 @@ class Nursery:
             )
             for inherited in (self._host.channel, self._exits, self._exits_in):
                 inherited.close()
-            with contextlib.suppress(AttributeError, OSError):
-                # Waking a worker should not push the trainer or the I/O loop off its core.
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            yield_to_trainer()
             host = ChannelHost(channel, self._host.arena, slot, inline=False)
             host.settings, host.classes = self._host.settings, self._host.classes
             set_host(host)

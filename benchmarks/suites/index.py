@@ -54,9 +54,13 @@ def run_index(manifest: str) -> dict:
             "later_first_batch": steps(3)[0],
             "padding": 1 - real / padded,
             "pss_mb": meter.pss_mb(),
-            "worker_private_mb": max(w.memory_full_info().uss for w in meter.decode_workers())
-            / 1e6,
+            "worker_private_mb": max(map(_anonymous_mb, meter.decode_workers())),
         }
+
+
+def _anonymous_mb(worker) -> float:
+    """USS would also count pages of the shared table that no other process happened to read."""
+    return sum(region.anonymous for region in worker.memory_maps()) / 1e6
 
 
 def index(bench: Bench) -> None:

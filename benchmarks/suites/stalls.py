@@ -112,7 +112,7 @@ def audio(bench: Bench) -> None:
 
 
 def run_steps(loader: str, seconds: float, **settings) -> dict:
-    """Time a step of small operations, started every 32 ms, alone and then with its batch."""
+    """Time a step of small operations, started every 32 ms, alone and with its batch by turns."""
     import torch
 
     from benchmarks import loaders
@@ -123,7 +123,7 @@ def run_steps(loader: str, seconds: float, **settings) -> dict:
 
     def paced(batches) -> float:
         spent, start = [], time.perf_counter()
-        for step in range(round(seconds / 0.032)):
+        for step in range(10):
             time.sleep(max(0, start + step * 0.032 - (time.perf_counter())))
             begun, batch = time.perf_counter(), next(batches)
             for _ in range(2000):
@@ -131,13 +131,14 @@ def run_steps(loader: str, seconds: float, **settings) -> dict:
             spent.append(time.perf_counter() - begun)
             if batch is not None:
                 receipt.add(batch)
-        return statistics.mean(spent[len(spent) // 5 :])
+        return statistics.mean(spent[3:])  # by then the loader has stopped, or got going
 
-    alone = paced(itertools.repeat(None))
     batches = iter(build())
     receipt.add(next(batches))
     time.sleep(seconds / 3)  # filling the queue at full speed is start-up, not the steady load
-    fed = paced(batches)
+    # A core's speed drifts, so the two take turns. With its queue full, a loader is idle.
+    turns = [(paced(itertools.repeat(None)), paced(batches)) for _ in range(round(seconds * 3))]
+    alone, fed = map(statistics.mean, zip(*turns, strict=True))
     receipt.check()
     return {"slowdown": fed / alone, "step_ms": fed * 1e3}
 
