@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import torch
-from torch.utils.data import IterableDataset, default_convert
+from torch.utils.data import IterableDataset
 
 from asyncload._errors import AsyncloadError, SampleError
 from asyncload._ipc import shipping
-from asyncload._ipc.messages import Delivery
-from asyncload._loader.failures import sample_error, too_many
+from asyncload._loader.batches import Batches
 from asyncload._loader.options import Options, check_function
 from asyncload._loader.run import Run
 from asyncload._loader.session import Session
@@ -139,7 +138,7 @@ class AsyncDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         check_caller(self._schedule)
-        return _Batches(self)
+        return Batches(self)
 
     def __enter__(self) -> Self:
         return self
@@ -335,34 +334,6 @@ class AsyncDataset(IterableDataset[Any]):
             self._look_ahead(self._running())
         return begun, run
 
-    def _take(
-        self, begun: Pass, run: Run, began: float, first: bool
-    ) -> tuple[Delivery, Any] | None:
-        session, sampling = self._live(), 0.0
-        if session is None:
-            raise AsyncloadError("this iterator's helpers are gone: iterate the dataset again")
-
-        def draw(force: bool = True) -> None:
-            nonlocal sampling
-            before, ended = time.monotonic(), run.ended
-            draws = run.top_up(begun, force=force)
-            sampling += time.monotonic() - before
-            if draws or run.ended != ended or force:
-                session.feed(run, draws)
-
-        with self._guarded():
-            if run.plan is None:
-                draw(False)
-            if run.finished:
-                return None
-            delivery, batch = session.take(run, draw)
-        if not self._schedule.batched and not self._options.collate_fn:
-            batch = default_convert(batch)  # type: ignore[no-untyped-call]
-        if not delivery.failure:
-            times = began, time.monotonic(), sampling, delivery.started_at, delivery.read_at
-            self._waits.record(delivery.samples, first, *times)
-        return delivery, batch
-
     def _note(self, errors: list[SampleError]) -> None:
         if errors and not self._bad:
             _log.warning("Going on without a bad sample; .errors lists them all. %s", errors[0])
@@ -374,61 +345,6 @@ class AsyncDataset(IterableDataset[Any]):
         if self._current is run:
             self._current = None
             self._look_ahead_if_running()
-
-
-class _Batches(Iterator[Any]):
-    """One pass. Making it changes nothing: the epoch binds at the first `next()`."""
-
-    def __init__(self, dataset: AsyncDataset) -> None:
-        self._dataset = dataset
-        self._state: tuple[Pass, Run, int] | None = None
-        self._over = False
-        self._bad = 0
-
-    def __next__(self) -> Any:
-        if self._over:
-            raise StopIteration
-        dataset, began, first = self._dataset, time.monotonic(), self._state is None
-        if self._state is None:
-            self._state = (*dataset._begin(), dataset._passes)
-        begun, run, number = self._state
-        if number != dataset._passes and not run.finished:
-            raise RuntimeError(
-                "this iterator is no longer valid: it failed, the dataset was closed, or a newer "
-                "iterator has started. Iterate the dataset again; for two passes at once, make two."
-            )
-        try:
-            taken = None if run.finished else dataset._take(begun, run, began, first)
-            if taken:
-                self._check(taken[0])
-        except BaseException:
-            dataset._passes += 1
-            dataset._end(run)
-            raise
-        if taken is None:
-            self._over = True
-            begun.finish()
-            dataset._end(run)
-            raise StopIteration
-        run.advance()
-        begun.advance()
-        if run.finished:  # some frameworks count batches and never ask for the end
-            dataset._end(run)
-        return taken[1]
-
-    def _check(self, delivery: Delivery) -> None:
-        if delivery.failure:
-            raise sample_error(*delivery.failure)
-        if delivery.errors or delivery.noted:
-            errors = [sample_error(*entry) for entry in delivery.errors]
-            self._dataset._note(errors + [sample_error(*entry) for entry in delivery.noted])
-            self._bad += len(errors)
-            if self._bad > self._dataset._options.max_errors:
-                raise too_many(self._dataset._options.max_errors, errors[-1])
-
-    def __del__(self) -> None:
-        if self._state and not sys.is_finalizing():
-            self._dataset._end(self._state[1])
 
 
 def _flush_seconds() -> float:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
+import aiofiles
+import aiofiles.os
 import uvloop
 
 from asyncload._errors import AsyncloadError, show
@@ -79,7 +81,7 @@ def write_bytes(url: str | os.PathLike[str], data: bytes, options: Options = Non
     url = os.fspath(url)
     if is_local(url):
         try:
-            return _replace(os.path.realpath(path_of(url)), data)
+            return run(lambda _: _replace(os.path.realpath(path_of(url)), data), None)
         except OSError as error:
             raise AsyncloadError(f"cannot write {show(url)}: {error.strerror}") from error
     from asyncload._storage.generic import write
@@ -87,16 +89,16 @@ def write_bytes(url: str | os.PathLike[str], data: bytes, options: Options = Non
     return run(lambda _: write(url, data, dict(options or {})), None)
 
 
-def _replace(path: str, data: bytes) -> None:
+async def _replace(path: str, data: bytes) -> None:
     folder = os.path.dirname(path)
-    os.makedirs(folder, exist_ok=True)
+    await aiofiles.os.makedirs(folder, exist_ok=True)
     staged = os.path.join(folder, f".asyncload-{os.urandom(8).hex()}")
     try:
-        with open(staged, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(staged, path)
+        async with aiofiles.open(staged, "xb") as file:
+            await file.write(data)
+            await file.flush()
+            await asyncio.to_thread(os.fsync, file.fileno())
+        await aiofiles.os.replace(staged, path)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(staged)

@@ -43,8 +43,9 @@ class NativeProgram(Program):
             self._kept = KeptSamples(host, self.decode, self._classes, self._names)
 
     def stop(self) -> None:
-        if self._kept:
-            self._kept.close()
+        vars(self).pop("_host", None)  # it holds the shared memory
+        if kept := vars(self).pop("_kept", None):
+            kept.close()
 
     def look_up(self, task: Lookup) -> list[Any]:
         """For each index, its spans and its pickled item, or a `Failure`."""

@@ -80,6 +80,9 @@ class DatasetProgram(Program):
     def start(self, host: Host) -> None:
         self._worker = _Worker(self, host, self._patch)
 
+    def stop(self) -> None:
+        vars(self).pop("_worker", None)
+
     def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
         self._worker.run(task, done)
 

@@ -52,7 +52,10 @@ def test_concurrency_follows_storage_that_becomes_slower():
 
 
 def test_concurrency_does_not_grow_for_a_busy_loop_or_a_slow_consumer():
-    busy, ahead = Concurrency(None, 2048, itertools.count().__next__), Concurrency(None, 2048, float)
+    busy, ahead = (
+        Concurrency(None, 2048, itertools.count().__next__),
+        Concurrency(None, 2048, float),
+    )
     ahead.read_ahead = 1000
     for policy in (busy, ahead):
         drive(policy, 0.03, 16_000, 1e10, 2000)
