@@ -41,7 +41,8 @@ class Backlog:
         if self._closed or self._bytes >= MOST_BYTES:
             return False
         block.retain()
-        cost = len(block.view) + _ENTRY_BYTES * len(entries)
+        size = entries[0].size if len(entries) == 1 else len(block.view)
+        cost = size + _ENTRY_BYTES * len(entries)
         self._waiting.append(_Write(entries, block, claim, cost))
         self._bytes += cost
         if self._task is None:

@@ -24,6 +24,7 @@ from asyncload._storage.urls import is_local
 
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
+_REMOTE = ("s3://", "https://", "http://")  # the commonest, which `covers` need not look into
 _COLD_AFTER = 256  # misses in a row; `read` looks anyway, so a look beforehand is then waste
 _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to fetch
 
@@ -71,14 +72,15 @@ class CachedStorage:
 
     async def read(self, read: Read) -> None:
         """A cancelled read leaves no block and no claim."""
-        if read.unless is not None or not await self.covers(read.url):
+        remote = read.url.startswith(_REMOTE) and self._cache.shelves
+        if read.unless is not None or not (remote or await self.covers(read.url)):
             self._misses += 1
             return await self._storage.read(read)
         keys = self._keys(read)
         claim, size = keys[0], read.length or read.size or 0
         claimed, deadline, pause = False, 0.0, 0.004
         try:
-            while not await self._serve(read, keys):
+            while self._absent(read, claim) or not await self._serve(read, keys):
                 if claimed or read.racing or not self._cache.accepts(claim, size):
                     break
                 claimed = self._claims.take(claim)
@@ -156,6 +158,11 @@ class CachedStorage:
         """A pinned version may come from a saved index, so it does not show what is current."""
         return (self._versions.get(read.url) or read.listed) if self._validate else read.pinned
 
+    def _absent(self, read: Read, key: bytes) -> bool:
+        """A quick way to the same answer as `_serve`, while the cache is cold."""
+        version = self._wanted(read) if self._misses > _COLD_AFTER else None
+        return version is not None and self._cache.find_now(key, version) is False
+
     async def _serve(self, read: Read, keys: list[bytes]) -> bool:
         """Complete the read if the cache has it, with a request if its version is in doubt."""
         while True:
@@ -222,12 +229,13 @@ class CachedStorage:
             return False
         view = block.view
         entries = []
-        for key, (start, size) in zip(keys, read.pieces or [(read.start, len(view))], strict=True):
-            if cache.accepts(key, size) and not (
-                read.pieces and isinstance(cache.find_now(key, version), tuple)
-            ):
-                start -= read.start
-                entries.append(Entry(key, version, (view[start : start + size],), size))
+        if read.pieces:
+            for key, (start, size) in zip(keys, read.pieces, strict=True):
+                if cache.accepts(key, size) and isinstance(cache.find_now(key, version), bool):
+                    start -= read.start
+                    entries.append(Entry(key, version, (view[start : start + size],), size))
+        elif claim or cache.accepts(keys[0], len(view)):
+            entries.append(Entry(keys[0], version, (view,), len(view)))
         if not entries:
             return False
         taken = self.backlog.offer(entries, block, claim)

@@ -5,12 +5,14 @@ cost nothing until touched, so blocks are never split or merged: a freed block w
 pages, for the next request of its size class, and gives them up when too many are waiting.
 """
 
+import functools
 import mmap
 import os
 import resource
 import struct
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 
 from asyncload._ipc.mapping import address_of, advise, anonymous_file, map_file
 
@@ -68,15 +70,10 @@ class Block:
             self.references += 1
 
     def release(self) -> None:
-        allocator = self.allocator
-        with allocator.lock:
-            self.references -= 1
-            if not self.references:
-                allocator.used -= self.capacity
-                allocator.spare += self.capacity
-                allocator.warm[self.capacity].append(self.offset)
+        self.allocator.release((self,))
 
 
+@functools.lru_cache(4096)
 def capacity_for(size: int) -> int:
     """Four classes to a doubling. From a page up, all are whole pages."""
     if size <= mmap.PAGESIZE:
@@ -113,6 +110,20 @@ class Allocator:
                 self._top = offset + capacity
             self.used += capacity
         return Block(self, offset, capacity, size)
+
+    def retain(self, blocks: Iterable[Block]) -> None:
+        with self.lock:
+            for block in blocks:
+                block.references += 1
+
+    def release(self, blocks: Iterable[Block]) -> None:
+        with self.lock:
+            for block in blocks:
+                block.references -= 1
+                if not block.references:
+                    self.used -= block.capacity
+                    self.spare += block.capacity
+                    self.warm[block.capacity].append(block.offset)
 
     def trim(self, keep: int) -> None:
         """Drop the pages of free blocks beyond `keep` bytes, from the class with the most."""

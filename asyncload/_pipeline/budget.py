@@ -36,7 +36,8 @@ class Budget:
 
     def saw_raw(self, size: int) -> None:
         # It rises faster than it falls: guessing low costs memory, guessing high only depth.
-        self.raw_each = blend(self.raw_each, size, 0.05 if size > (self.raw_each or 0) else 0.02)
+        old = size if self.raw_each is None else self.raw_each
+        self.raw_each = old + (size - old) * (0.05 if size > old else 0.02)
 
     def saw_decoded(self, size: int, samples: int) -> None:
         self.decoded_each = blend(self.decoded_each, size / samples, 0.05 * samples)

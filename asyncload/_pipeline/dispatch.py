@@ -140,10 +140,8 @@ class Dispatcher:
             next(self._ids), run.seed, run.epoch, positions, indices, inputs, items, whole, place
         )
         held = Assignment("task", batch, samples, out)
-        for sample in samples:  # the worker reads them until it answers
-            held.parts += [block for block, _, _ in sample.inputs]
-        for block in held.parts:
-            block.retain()
+        held.parts = [block for sample in samples for block, _, _ in sample.inputs]
+        self._allocator.retain(held.parts)  # the worker reads them until it answers
         self._send(worker, held, task)
 
     def _send(self, worker: Member, held: Assignment, task: Any) -> None:
@@ -200,8 +198,7 @@ class Dispatcher:
         if held.kind == "task":
             self.running -= len(held.samples)
             member.samples -= len(held.samples)
-            for block in held.parts:
-                block.release()
+            self._allocator.release(held.parts)
             held.parts = []
         return held
 

@@ -138,8 +138,10 @@ class Fetcher:
 
     def _settle(self, job: Job, lane: _Lane, outcome: Read | StorageError) -> None:
         now = monotonic()
-        began = min(lane.began, job.tries[0].began) if job.tries else lane.began
-        self.cancel(job)
+        began, job.settled = lane.began, True
+        if job.tries:  # it won a race
+            began = min(began, job.tries[0].began)
+            self.cancel(job)
         if isinstance(outcome, Read) and outcome.block:
             size = outcome.block.size  # type: ignore[attr-defined]
             if outcome.cached:

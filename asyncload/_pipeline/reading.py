@@ -61,7 +61,7 @@ class Reading:
     ) -> None:
         self.fetcher = fetcher
         self.keeps_decoded = decoded is not None
-        self._allocate = allocator.allocate
+        self._allocator = allocator
         self._budget = budget
         self._meter = meter
         self._cache = cache
@@ -79,7 +79,7 @@ class Reading:
 
     def fetch(self, batch: Batch, samples: list[Sample]) -> None:
         cache = None if self.keeps_decoded else self._cache
-        allocate, budget = self._allocate, self._budget
+        allocate, budget = self._allocator.allocate, self._budget
         ranges: defaultdict[Any, list[Want]] = defaultdict(list)
         for sample in samples:
             spans = sample.spans
@@ -111,21 +111,20 @@ class Reading:
             for group in join_neighbours(wants):
                 self._submit(batch, _joined(group), group)
 
-    def release(self, sample: Sample) -> None:
-        """Let go of what was held for a sample that needs no more decoding."""
-        for held in sample.inputs:
-            if held:
-                held[0].release()
-        sample.inputs = []
-        if sample.claim and self._cache:
-            self._cache.release(sample.claim)
+    def release(self, samples: list[Sample]) -> None:
+        """Let go of what was held for samples that need no more decoding."""
+        self._allocator.release([held[0] for sample in samples for held in sample.inputs if held])
+        for sample in samples:
+            sample.inputs = []
+            if sample.claim and self._cache:
+                self._cache.release(sample.claim)
 
     def cancel(self, batch: Batch) -> None:
         for job in batch.jobs:
-            if isinstance(job, Job):
-                self.fetcher.cancel(job)
-            else:
+            if type(job) is not Job:
                 job.cancel()
+            elif not job.settled:
+                self.fetcher.cancel(job)
         batch.jobs.clear()
 
     def _submit(self, batch: Batch, read: Read, wants: list[Want]) -> None:
@@ -169,10 +168,12 @@ class Reading:
     def _complete(self, sample: Sample) -> None:
         inputs = sample.inputs
         size = inputs[0][2] if len(inputs) == 1 else sum(held[2] for held in inputs)
-        if self._budget.raw_each is None and inputs:
+        budget = self._budget
+        if budget.raw_each is None and inputs:
             self.fetcher.concurrency.expect(size // len(inputs))
-        self._budget.saw_raw(size)
-        self._charge(sample, size)
+        budget.saw_raw(size)
+        if size != sample.charge:
+            self._charge(sample, size)
         if sample.place and sample.versions is not None:
             version = _joint_version(sample.versions)
             keep = version is not None or not self._validate

@@ -216,7 +216,7 @@ class Scheduler:
             self.wake()
 
     def _close_sample(self, sample: Sample) -> None:
-        self._uncharge(sample)
+        self._uncharge([sample])
         batch = sample.batch
         batch.open -= 1
         if batch.open:
@@ -230,12 +230,13 @@ class Scheduler:
         batch.picks = good
         self._dispatcher.waiting[batch.number] = batch
 
-    def _uncharge(self, sample: Sample) -> None:
-        if sample.charge is not None:
-            self._budget.raw -= sample.charge
-            self._budget.undecoded -= 1
+    def _uncharge(self, samples: list[Sample]) -> None:
+        charged = [sample for sample in samples if sample.charge is not None]
+        self._budget.undecoded -= len(charged)
+        for sample in charged:
+            self._budget.raw -= sample.charge or 0
             sample.charge = None
-            self._reading.release(sample)
+        self._reading.release(charged)
 
     def _substitute(self, batch: Batch) -> None:
         """Nothing in the batch is good: try the next sample of this rank's order."""
@@ -300,10 +301,8 @@ class Scheduler:
         batch.over = True
         self._reading.cancel(batch)
         self._dispatcher.withdraw(batch)
-        for sample in batch.samples:
-            self._uncharge(sample)
-        for part in batch.parts:
-            part.release()
+        self._uncharge(batch.samples)
+        self._allocator.release(batch.parts)
         batch.admitted = len(batch.samples)
         # Samples refer to their batch, and a cycle would wait for the garbage collector.
         batch.samples, batch.ready, batch.unknown, batch.parts, batch.picks = [], [], [], [], None

@@ -15,13 +15,13 @@ class Choice:
         self._chosen: dict[str, Backend] = {}
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
-        return self._for(read.url).read(read)
+        return self.backend_for(read.url).read(read)
 
     async def stat(self, url: str) -> Info:
-        return await self._for(url).stat(url)
+        return await self.backend_for(url).stat(url)
 
     def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        return self._for(url).list(url, recursive=recursive, prefix=prefix)
+        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix)
 
     def identity(self, url: str) -> str:
         return self._fast.identity(url)
@@ -31,7 +31,7 @@ class Choice:
         if self._fallback is not None:
             await self._fallback.close()
 
-    def _for(self, url: str) -> Backend:
+    def backend_for(self, url: str) -> Backend:
         host = url.split("/", 3)[2]
         backend = self._chosen.get(host)
         if backend is None:

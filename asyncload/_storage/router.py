@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncload._storage import mounts
 from asyncload._storage.base import Backend, Counters, Info, Read, StorageError
+from asyncload._storage.choice import Choice
 from asyncload._storage.context import BadSettings, Context
 from asyncload._storage.local import LocalBackend
 from asyncload._storage.threads import Stalled
@@ -24,6 +25,8 @@ class Storage:
         self._context = Context(timeout, self.counters)
         self._local = LocalBackend(self._context)
         self._backends: dict[str, Backend] = {}  # by the text before "://"
+        self._recent: Backend = self._local  # it serves the bucket or host that was read last
+        self._recent_root: tuple[str, ...] = ()
         self._pool: Pool | None = None
         self._kinds: dict[str, mounts.DiskKind] = {}
 
@@ -32,7 +35,14 @@ class Storage:
         self._context.most_connections = max(1, most)
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
-        return self._backend(read.url).read(read)  # a frame less on the hot path
+        """Not a coroutine itself, which saves a frame on the hot path."""
+        if not read.url.startswith(self._recent_root):
+            backend = self._backend(read.url)
+            if not isinstance(backend, Choice):
+                return backend.read(read)
+            self._recent = backend.backend_for(read.url)
+            self._recent_root = ("/".join(read.url.split("/", 3)[:3]) + "/",)
+        return self._recent.read(read)
 
     async def stat(self, url: str) -> Info:
         return await self._backend(url).stat(url)
@@ -61,7 +71,7 @@ class Storage:
     async def close(self) -> None:
         """Safe to repeat. Cancel calls in flight first."""
         backends, self._backends = self._backends, {}
-        pool, self._pool = self._pool, None
+        pool, self._pool, self._recent_root = self._pool, None, ()
         try:
             for backend in backends.values():
                 await backend.close()

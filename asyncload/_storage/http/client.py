@@ -61,7 +61,7 @@ class Client(ABC):
                     await self._without_block(first)
                 elif first.got < first.expected:
                     raise Transient("the reply is shorter than its Content-Range")
-                elif first.got < len(first.block.view):
+                elif first.got < first.wanted:
                     if not download.condition("If-Match", first.version):
                         # Nothing would show that the parts belong together.
                         raise Transient("the server sent only part of the range", wait=0)

@@ -15,7 +15,6 @@ from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 MOST_HEAD_BYTES = 64 * 1024
 MOST_ERROR_BYTES = 64 * 1024
 _MOST_INTERIM_REPLIES = 16
-_EMPTY = memoryview(b"")
 
 
 class Exchange:
@@ -122,7 +121,7 @@ class Connection(asyncio.BufferedProtocol):
         self._transport: asyncio.Transport | None = None
         self._exchange: Exchange | None = None
         self._parser: httptools.HttpResponseParser | None = None  # only for a chunked body
-        self._head = b""
+        self._request = self._head = b""
         self._interim = 0
         self._left: int | None = None  # bytes of the body still to come, if its length is known
         self._direct = self._keep_alive = False
@@ -131,11 +130,15 @@ class Connection(asyncio.BufferedProtocol):
         self.idle_since = 0.0  # zero until it has served a request
 
     def start(self, exchange: Exchange, request: bytes) -> None:
-        assert self._transport is not None
+        """Take on an exchange. Its request leaves at `flush`."""
         self._exchange, exchange.connection = exchange, self
+        self._request = request
         self._interim = 0
         self.satisfied = False
-        if self._transport.is_closing():
+
+    def flush(self) -> None:
+        request, self._request = self._request, b""
+        if self._transport is None or self._transport.is_closing():
             self.fail(Transient("the server closed the connection", wait=0))
         else:
             self._transport.write(request)
@@ -188,6 +191,8 @@ class Connection(asyncio.BufferedProtocol):
             return
         if exchange is None or exchange.future.done():
             return self.abort()  # bytes that nobody asked for
+        if self._request:
+            return self.fail(Transient("the server spoke before it was asked", wait=0))
         exchange.received += nbytes
         try:
             if self._direct:
@@ -237,7 +242,13 @@ class Connection(asyncio.BufferedProtocol):
             stated = headers.get(b"content-length")
             self._left = None if stated is None else int(stated)
         exchange.begin(self._left)
-        self._body(exchange, data[end:] if end < len(data) else _EMPTY)
+        body, view = data[end:], exchange.view
+        if view and len(view) == len(body) == self._left and not exchange.skip:
+            view[:] = body  # a small file, whole in one piece
+            exchange.advanced(len(body))
+            exchange.whole = True
+            return self._finish(exchange)
+        self._body(exchange, body)
 
     def _body(self, exchange: Exchange, data: memoryview) -> None:
         if self._parser is not None:

@@ -5,7 +5,7 @@ import re
 
 from asyncload._storage.base import Block, Read, StorageError
 from asyncload._storage.context import changed, wanted_length
-from asyncload._storage.http.connection import Exchange
+from asyncload._storage.http.connection import MOST_ERROR_BYTES, Exchange
 from asyncload._storage.retry import Retry, Transient
 
 # One stream gives about 80 MB/s, so parts pay for their extra round trip only on long reads.
@@ -23,7 +23,7 @@ class Replaced(Exception):
 
 
 def version_of(reply: Exchange, size: int | None) -> str | None:
-    if etag := reply.header(b"etag"):
+    if etag := reply.headers.get(b"etag", b"").decode("latin-1").strip():
         return etag.strip('"') if etag[0] == '"' else etag
     modified = reply.header(b"last-modified")
     return f"{modified} {size}" if modified and size is not None else None
@@ -51,16 +51,15 @@ def extent(reply: Exchange, length: int | None) -> tuple[int, int | None, int | 
 class Download(Exchange):
     """The first request of a read, and for all but the longest the only one."""
 
-    __slots__ = ("block", "expected", "got", "opening", "read", "unchanged", "version")
+    __slots__ = ("block", "expected", "got", "opening", "read", "unchanged", "version", "wanted")
 
     def __init__(self, retry: Retry, read: Read) -> None:
-        super().__init__(retry)
-        self.read = read
+        self.retry, self.method, self.most, self.read = retry, "GET", MOST_ERROR_BYTES, read
         self.block: Block | None = None
         self.version: str | None = None
         self.unchanged = False
         self.opening = False  # it asks for the first part alone
-        self.expected = self.got = 0
+        self.wanted = self.expected = self.got = 0  # bytes: of the read, of this reply, so far
 
     def request_headers(self, in_parts: bool) -> str:
         read, lines = self.read, ""
@@ -82,12 +81,22 @@ class Download(Exchange):
         if self.status != 200 and self.status != 206:
             return
         read = self.read
-        start, stop, size = extent(self, length)
+        start, stop, size = (0, length, length) if self.status == 200 else extent(self, length)
         version = self.version = version_of(self, size)
         if read.pinned is not None and version != read.pinned:
             raise changed(read.url)
         if version is not None and version == read.unless:
             self.unchanged, self.keep = True, 0
+            return
+        if (
+            self.status == 200
+            and length
+            and read.length is None
+            and not read.start
+            and length <= PARTS_ABOVE
+        ):
+            block = self.block = read.allocate(length)  # a whole file needs no more checks
+            self.view, self.wanted, self.expected = block.view, length, length
             return
         if start > read.start or (self.status == 206 and read.start >= (stop or 0)):
             raise Transient("the reply holds another range than was asked for")
@@ -99,7 +108,7 @@ class Download(Exchange):
             raise Transient("the server does not say how large it is", wait=0)
         if size is None:
             size = stop if read.length is None else read.start + read.length
-        wanted = wanted_length(read, size)
+        wanted = self.wanted = wanted_length(read, size)
         if wanted > _MEMORY:
             raise too_large(read, wanted)
         self.expected = min(wanted, stop - read.start)

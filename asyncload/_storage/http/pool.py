@@ -49,6 +49,7 @@ class Pool:
         self._short_until = 0.0  # descriptors ran out, so `_short_limit` applies for a while
         self._short_limit = 0
         self._progress = 0
+        self._unsent: list[Connection] = []
 
     def origin(self, place: Place, verify: Verify) -> Origin:
         if (place, verify) not in self._origins:
@@ -73,6 +74,9 @@ class Pool:
         context.watchdog.add(exchange)
         try:
             connection.start(exchange, request)
+            if not self._unsent:
+                context.loop.call_soon(self._flush)
+            self._unsent.append(connection)
             await exchange.future
         except BaseException:
             connection.abort()
@@ -100,6 +104,12 @@ class Pool:
             await asyncio.sleep(0)
             if not self._open:
                 break
+
+    def _flush(self) -> None:
+        """A turn's requests leave together: system calls amid the Python spoil the CPU's caches."""
+        unsent, self._unsent = self._unsent, []
+        for connection in unsent:
+            connection.flush()
 
     def _reuse(self, origin: Origin, now: float) -> Connection | None:
         while origin.idle:

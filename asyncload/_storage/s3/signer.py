@@ -37,9 +37,10 @@ class Signer:
         if int(now) != self._second:
             self._prepare(int(now))
         request = f"{method}\n{path}\n{query}\n{self._canonical}"
-        signature = self._mac.copy()
-        signature.update(hashlib.sha256(request.encode()).hexdigest().encode())
-        return f"{self._lines}{signature.hexdigest()}\r\n"
+        inner, outer = self._inner.copy(), self._outer.copy()
+        inner.update(hashlib.sha256(request.encode()).hexdigest().encode())
+        outer.update(inner.digest())
+        return f"{self._lines}{outer.hexdigest()}\r\n"
 
     def _prepare(self, second: int) -> None:
         self._second = second
@@ -48,7 +49,12 @@ class Signer:
         key = f"AWS4{self.keys.secret}".encode()
         for part in scope.split("/"):
             key = hmac.digest(key, part.encode(), "sha256")
-        self._mac = hmac.new(key, f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode(), "sha256")
+        # The two halves of an HMAC (RFC 2104), which are quicker to copy than an `hmac` object.
+        self._inner, self._outer = (
+            hashlib.sha256(bytes(byte ^ pad for byte in key.ljust(64, b"\0")))
+            for pad in b"\x36\x5c"
+        )
+        self._inner.update(f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n".encode())
 
         signed = {"host": self._host, "x-amz-content-sha256": _NO_BODY, "x-amz-date": stamp}
         if self._requester_pays:
