@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from asyncload._cache.layout import Entry
 from asyncload._cache.store import Cache
@@ -16,11 +15,7 @@ _BATCH_BYTES = 16 << 20
 _GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
 
 
-class _Write(NamedTuple):
-    entries: list[Entry]
-    block: Block
-    claim: bytes | None
-    cost: int
+_Write = tuple[list[Entry], Block, bytes | None, int]  # and the claim, and the cost
 
 
 class Backlog:
@@ -43,7 +38,7 @@ class Backlog:
         block.retain()
         size = entries[0].size if len(entries) == 1 else len(block.view)
         cost = size + _ENTRY_BYTES * len(entries)
-        self._waiting.append(_Write(entries, block, claim, cost))
+        self._waiting.append((entries, block, claim, cost))
         self._bytes += cost
         if self._task is None:
             self._task = asyncio.get_running_loop().create_task(self._drain())
@@ -61,8 +56,8 @@ class Backlog:
             if task:
                 await asyncio.wait([task], timeout=seconds)
         finally:
-            for write in self._waiting:
-                write.block.release()
+            for _, block, _, _ in self._waiting:
+                block.release()
             self._waiting = []
             if task and task.cancel():
                 await asyncio.wait([task])
@@ -73,11 +68,13 @@ class Backlog:
                 if self._bytes < _BATCH_BYTES and not self._closed:
                     await asyncio.sleep(_GATHER_SECONDS)
                 count = size = 0
-                while count < len(self._waiting) and size < _BATCH_BYTES:
-                    size += self._waiting[count].cost
+                for _, _, _, cost in self._waiting:
+                    if size >= _BATCH_BYTES:
+                        break
+                    size += cost
                     count += 1
                 batch, self._waiting = self._waiting[:count], self._waiting[count:]
-                claims = [write.claim for write in batch if write.claim]
+                claims = [claim for _, _, claim, _ in batch if claim]
                 try:
                     await self._threads.call(_writer(self._cache, batch), math.inf)
                 finally:
@@ -91,9 +88,9 @@ class Backlog:
 def _writer(cache: Cache, batch: list[_Write]) -> Callable[[], None]:
     def write() -> None:
         try:
-            cache.add([entry for item in batch for entry in item.entries])
+            cache.add([entry for entries, _, _, _ in batch for entry in entries])
         finally:
             while batch:  # only here, since the thread may outlast the task that waits for it
-                batch.pop().block.release()
+                batch.pop()[1].release()
 
     return write

@@ -65,7 +65,9 @@ class Filler:
         """Keep as many as fit. Never raises for a fault."""
         with self._mutex:
             try:
-                waiting = [entry for entry in entries if self.accepts(entry.size)]
+                waiting = list(entries)
+                if not self.accepts(max((entry.size for entry in entries), default=0)):
+                    waiting = [entry for entry in entries if self.accepts(entry.size)]
                 while waiting and (count := self._append(waiting[:BATCH])):
                     del waiting[:count]
                 if self._lost_index:
@@ -147,13 +149,10 @@ class Filler:
 
     def _append(self, entries: Sequence[Entry]) -> int:
         """Write the first few entries to one segment, and say how many were dealt with."""
-        if len(layout.encode(entries[0].version)) > layout.LONGEST_HEAD - layout.HEADER.size:
+        versions = [layout.encode(entry.version) for entry in entries]
+        if len(versions[0]) > layout.LONGEST_HEAD - layout.HEADER.size:
             return 1
-        sizes = [
-            layout.aligned(layout.HEADER.size + len(layout.encode(entry.version)))
-            + layout.aligned(entry.size)
-            for entry in entries
-        ]
+        sizes = layout.record_sizes(entries, versions)
         with self.locked() as locks:
             if self.limit is None:
                 free = shutil.disk_usage(self.shelf.path).free
@@ -169,10 +168,9 @@ class Filler:
         parts: list[Buffer] = []
         slots = []
         offset = start
-        for entry, size in zip(entries[:count], sizes, strict=False):
-            head = layout.head_of(entry)
+        for entry, version, size in zip(entries[:count], versions, sizes, strict=False):
+            head, tag = layout.head_and_tag(entry, version)
             parts += (head, *entry.parts, _PADDING[: -entry.size % layout.ALIGNMENT])
-            tag = layout.tag(entry.version)
             slots.append((entry.key[:8], tag, number, offset, len(head), entry.size))
             offset += size
         try:

@@ -13,6 +13,7 @@ ALIGNMENT = 64
 HEADER = struct.Struct("<Q16sQI")  # checksum, key, payload size, version size
 SLOT = struct.Struct("<8sIIIIQ")  # half the key, version tag, segment, offset, head, payload size
 LONGEST_HEAD = 4096
+_TAG_BITS = 0xFFFFFFFF
 SEGMENT_NAME = re.compile(r"[0-9a-f]{8}\.seg")
 
 Buffer = bytes | bytearray | memoryview
@@ -49,15 +50,24 @@ def decoded_key(label: str, item: bytes) -> bytes:
 
 
 def tag(version: str) -> int:
-    return xxh3_64_intdigest(version.encode("utf-8", "surrogatepass")) & 0xFFFFFFFF
+    return xxh3_64_intdigest(version.encode("utf-8", "surrogatepass")) & _TAG_BITS
 
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def head_of(entry: Entry) -> bytes:
-    """What precedes the payload. Its checksum binds the payload to the key and the version."""
+def record_sizes(entries: Sequence[Entry], versions: Sequence[bytes]) -> list[int]:
+    """The room that each takes in a segment, given their encoded versions."""
+    spare, mask = ALIGNMENT - 1, -ALIGNMENT
+    return [
+        (HEADER.size + len(version) + spare & mask) + (entry.size + spare & mask)
+        for entry, version in zip(entries, versions, strict=True)
+    ]
+
+
+def head_and_tag(entry: Entry, version: bytes) -> tuple[bytes, int]:
+    """The head precedes the payload. Its checksum binds the payload to the key and the version."""
     if len(entry.parts) == 1:
         digest = xxh3_64_intdigest(entry.parts[0])
     else:
@@ -65,10 +75,10 @@ def head_of(entry: Entry) -> bytes:
         for part in entry.parts:
             hasher.update(part)
         digest = hasher.intdigest()
-    version = encode(entry.version)
     rest = HEADER.pack(0, entry.key, entry.size, len(version))[8:] + version
     rest += bytes(-(len(rest) + 8) % ALIGNMENT)
-    return xxh3_64_intdigest(rest, digest).to_bytes(8, "little") + rest
+    head = xxh3_64_intdigest(rest, digest).to_bytes(8, "little") + rest
+    return head, xxh3_64_intdigest(version) & _TAG_BITS
 
 
 def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:

@@ -65,6 +65,8 @@ class Cache:
 
     def add(self, entries: Sequence[Entry]) -> None:
         count = len(self.fillers)
+        if count == 1:
+            return self.fillers[0].add(entries)
         for number, filler in enumerate(self.fillers):
             filler.add([entry for entry in entries if entry.key[15] % count == number])
 
