@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Callable
 
+from asyncload._cache.claims import Claims
 from asyncload._cache.layout import Entry
 from asyncload._cache.store import Cache
 from asyncload._storage.base import Block
@@ -13,16 +14,17 @@ MOST_BYTES = 256 << 20
 _ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
 _BATCH_BYTES = 16 << 20
 _GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
+_GATHERS_ALONE = 3  # with no other process waiting for them
 
 
 _Write = tuple[list[Entry], Block, bytes | None, int]  # and the claim, and the cost
 
 
 class Backlog:
-    def __init__(self, cache: Cache, threads: Threads, release: Callable[[bytes], None]) -> None:
+    def __init__(self, cache: Cache, threads: Threads, claims: Claims) -> None:
         self._cache = cache
         self._threads = threads
-        self._release = release
+        self._claims = claims
         self._waiting: list[_Write] = []
         self._bytes = 0
         self._task: asyncio.Task[None] | None = None
@@ -65,8 +67,9 @@ class Backlog:
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                if self._bytes < _BATCH_BYTES and not self._closed:
-                    await asyncio.sleep(_GATHER_SECONDS)
+                for _ in range(_GATHERS_ALONE if self._claims.alone else 1):
+                    if self._bytes < _BATCH_BYTES and not self._closed:
+                        await asyncio.sleep(_GATHER_SECONDS)
                 count = size = 0
                 for _, _, _, cost in self._waiting:
                     if size >= _BATCH_BYTES:
@@ -80,7 +83,7 @@ class Backlog:
                 finally:
                     self._bytes -= size
                     for claim in claims:
-                        self._release(claim)
+                        self._claims.release(claim)
         finally:
             self._task = None
 

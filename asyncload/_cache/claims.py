@@ -18,7 +18,7 @@ class Claims:
     def __init__(self, shelves: list[Shelf]) -> None:
         self.alone = True  # with nobody to tell, the system calls are saved
         self._files: list[Handle] = []
-        self._held: dict[bytes, bool] = {}  # whether the kernel knows
+        self.held: dict[bytes, bool] = {}  # whether the kernel knows
         self._looked = 0.0
         for shelf in shelves:
             if shelf.locks and not self._files:
@@ -30,7 +30,7 @@ class Claims:
 
     def take(self, key: bytes) -> bool:
         """False if somebody is fetching it already, in this process or another."""
-        if key in self._held:
+        if key in self.held:
             return False
         try:
             now = time.monotonic()
@@ -40,11 +40,11 @@ class Claims:
                 return False
         except OSError:  # a filesystem without locks
             self.close()
-        self._held[key] = not self.alone
+        self.held[key] = not self.alone
         return True
 
     def release(self, key: bytes) -> None:
-        if self._held.pop(key, False) and self._files:
+        if self.held.pop(key, False) and self._files:
             with contextlib.suppress(OSError):
                 self._files[key[14] % FILES].unlock(_byte(key))
 

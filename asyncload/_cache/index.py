@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from asyncload._cache.handles import Handle
+from asyncload._cache.handles import MOST_BUFFERS, Handle
 from asyncload._cache.layout import FORMAT, SLOT, Slot
 from asyncload._ipc.mapping import anonymous_file, map_file
 
 BUCKET = 32 * SLOT.size
-BATCH = 256
+BATCH = MOST_BUFFERS
 _FIRST_BUCKETS = 4
 _CHUNK = 4096 * BUCKET
 _EMPTY = bytes(SLOT.size)

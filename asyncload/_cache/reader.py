@@ -9,7 +9,8 @@ claim it, or wait for whoever has --> fetch --> backlog <----+
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from asyncload._cache import policy
 from asyncload._cache.backlog import Backlog
@@ -17,7 +18,7 @@ from asyncload._cache.claims import Claims
 from asyncload._cache.layout import Entry, file_key
 from asyncload._cache.loading import Found, Loader
 from asyncload._cache.store import SMALL, Cache
-from asyncload._storage.base import Counters, Read
+from asyncload._storage.base import Block, Counters, Read
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.urls import is_local
@@ -25,7 +26,7 @@ from asyncload._storage.urls import is_local
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
 _REMOTE = ("s3://", "https://", "http://")  # the commonest, which `covers` need not look into
-_COLD_AFTER = 256  # misses in a row; `read` looks anyway, so a look beforehand is then waste
+_UNCACHED_AFTER = 256  # files in a row that are not copied; looking for more is then waste
 _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to fetch
 
 
@@ -43,44 +44,72 @@ class CachedStorage:
         self._context = Context(30, Counters())
         self._loader = Loader(cache, self._context.threads)
         self._claims = Claims(cache.shelves)
-        self.backlog = Backlog(cache, self._context.threads, self._claims.release)
+        self.backlog = Backlog(cache, self._context.threads, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
         self._versions: dict[str, str] = {}  # seen in this run, where the listing did not say
         self._checking: dict[str, asyncio.Event] = {}
         self._behind = False
-        self._misses = 0  # in a row
+        self._passed = 0  # files in a row that were not for the cache
         slow = all(kind != "fast" for kind in cache.kinds.values())
         self._not_copied: tuple[str, ...] = ("fast", "spinning") if slow else ("fast",)
 
+    def look_now(
+        self, spans: Iterable[Any], allocate: Callable[[int], Block]
+    ) -> list[Found | bytes | None]:
+        """Serve small hits from memory, with no waiting. Never raises.
+
+        A span is the first six arguments of a `Read`. It gives its block and version; or its key,
+        for `Read.absent`, if it is certainly not here; or `None` if only `read` can tell.
+        """
+        find, load, identity = self._cache.find_now, self._cache.read_now, self.identity
+        results: list[Found | bytes | None] = []
+        for url, start, length, size, listed, pinned in spans:
+            result: Found | bytes | None = None
+            version = (self._versions.get(url) or listed) if self._validate else pinned
+            known = (version is not None or not self._validate) and pinned in (None, version)
+            if known and (length or size or 0) <= SMALL and self._passed < _UNCACHED_AFTER:
+                try:
+                    key = file_key(identity(url), start, length)
+                    slot = find(key, version)
+                    if slot is False:
+                        result = None if key in self._claims.held else key
+                    elif slot is not True and slot[5] <= SMALL:
+                        block = allocate(slot[5])
+                        found = load(block.view, key, slot)
+                        if found is not None and version in (None, found):
+                            result, self._passed = (block, found), 0
+                        else:
+                            block.release()
+                except Exception:  # `read` meets the same fault, and can report it
+                    pass
+            results.append(result)
+        return results
+
     def read_now(self, read: Read) -> bool:
-        """Serve a small hit from memory, if that needs no waiting. Never raises."""
-        if self._misses > _COLD_AFTER:
+        """Complete the read as `look_now` would, if it can."""
+        if read.unless is not None or read.pieces:
             return False
-        version = self._wanted(read)
-        if (version is None and self._validate) or (read.length or read.size or 0) > SMALL:
-            return False
-        if read.unless is not None or read.pinned not in (None, version):
-            return False
-        try:
-            found = self._loader.load_now(read, self._keys(read), version)
-        except Exception:  # `read` meets the same fault, and can report it
-            return False
-        if found:
-            self._misses = 0
+        span = read.url, read.start, read.length, read.size, read.listed, read.pinned
+        (found,) = self.look_now([span], read.allocate)
+        if isinstance(found, tuple):
             _deliver(read, found)
-        return found is not None
+        else:
+            read.absent = found
+        return read.block is not None
 
     async def read(self, read: Read) -> None:
         """A cancelled read leaves no block and no claim."""
         remote = read.url.startswith(_REMOTE) and self._cache.shelves
         if read.unless is not None or not (remote or await self.covers(read.url)):
-            self._misses += 1
+            self._passed += 1
             return await self._storage.read(read)
-        keys = self._keys(read)
+        absent, read.absent, self._passed = read.absent, None, 0
+        keys = [absent] if absent else self._keys(read)
         claim, size = keys[0], read.length or read.size or 0
         claimed, deadline, pause = False, 0.0, 0.004
         try:
-            while self._absent(read, claim) or not await self._serve(read, keys):
+            while absent or not await self._serve(read, keys):
+                absent = None
                 if claimed or read.racing or not self._cache.accepts(claim, size):
                     break
                 claimed = self._claims.take(claim)
@@ -95,9 +124,7 @@ class CachedStorage:
                     await asyncio.sleep(pause := min(pause * 1.5, 0.05))
                     read.waiting = False
             else:
-                self._misses = 0
                 return
-            self._misses += 1
             await self._storage.read(read)
             if self._keep(read, keys, claim if claimed else None):
                 claimed = False
@@ -157,11 +184,6 @@ class CachedStorage:
     def _wanted(self, read: Read) -> str | None:
         """A pinned version may come from a saved index, so it does not show what is current."""
         return (self._versions.get(read.url) or read.listed) if self._validate else read.pinned
-
-    def _absent(self, read: Read, key: bytes) -> bool:
-        """A quick way to the same answer as `_serve`, while the cache is cold."""
-        version = self._wanted(read) if self._misses > _COLD_AFTER else None
-        return version is not None and self._cache.find_now(key, version) is False
 
     async def _serve(self, read: Read, keys: list[bytes]) -> bool:
         """Complete the read if the cache has it, with a request if its version is in doubt."""

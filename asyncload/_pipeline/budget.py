@@ -34,10 +34,10 @@ class Budget:
     def held(self) -> int:
         return self.raw + self.decoded
 
-    def saw_raw(self, size: int) -> None:
+    def saw_raw(self, size: int, samples: int = 1) -> None:
         # It rises faster than it falls: guessing low costs memory, guessing high only depth.
         old = size if self.raw_each is None else self.raw_each
-        self.raw_each = old + (size - old) * (0.05 if size > old else 0.02)
+        self.raw_each = size + (old - size) * (0.95 if size > old else 0.98) ** samples
 
     def saw_decoded(self, size: int, samples: int) -> None:
         self.decoded_each = blend(self.decoded_each, size / samples, 0.05 * samples)

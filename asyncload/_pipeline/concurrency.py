@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Callable
 
 _FEWEST = 4
+_FIRST = 64
+_DISTANT_SECONDS = 0.08
 
 
 class Concurrency:
@@ -19,7 +21,7 @@ class Concurrency:
         self._had_worked = worked()
         self._fixed = fixed is not None
         self._ceiling = min(fixed or ceiling, ceiling)
-        self.limit = self._ceiling if self._fixed else min(64, ceiling)
+        self.limit = self._ceiling if self._fixed else min(_FIRST, ceiling)
         self.latency = 0.0  # the median of the last round
         self.starved = False  # set by the caller when a read had to wait for the limit
         self.read_ahead = 0  # kept by the caller: samples that are read, and not yet needed
@@ -54,11 +56,11 @@ class Concurrency:
             busy = worked - self._had_worked > 0.9 * (now - self._round_began)
             self.starved &= not busy and self.read_ahead < 4 * self.limit
             self._had_worked = worked
-            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count)))
+            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
         self._round, self._round_bytes, self._round_began = [], 0, now
         self._throttled, self.starved = throttled, False
 
-    def _next_limit(self, refused_share: float) -> int:
+    def _next_limit(self, refused_share: float, busy: bool) -> int:
         limit = self.limit
         if refused_share:
             # In proportion, so that a rare refusal that has nothing to do with load costs little.
@@ -69,8 +71,12 @@ class Concurrency:
             if limit <= self._floor:
                 self._best = self.latency / 1.3  # so it is the storage that has become slower
             return max(min(limit, self._floor), limit * 3 // 4)
+        if busy and swelling > 1.5:  # replies queue for the loop, and each one held slows it
+            return max(min(limit, _FIRST), limit * 15 // 16)
         if self.starved and swelling < 1.25:
-            return limit * 2
+            # Each step costs a round trip, so distant storage gets longer ones.
+            distant = self._best > _DISTANT_SECONDS and self._floor == 32 and limit < 512
+            return limit * (4 if distant else 2)
         if self.starved and swelling < 1.6:
             return limit + max(1, limit // 4)
         return limit

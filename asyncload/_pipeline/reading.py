@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128
@@ -45,7 +46,7 @@ def join_neighbours(wants: list[Want]) -> list[list[Want]]:
 
 
 class Reading:
-    ready: Callable[[Sample], None]
+    ready: Callable[[Batch, list[Sample]], None]
     failed: Callable[[Sample, Failure], None]
     wake: Callable[[], None]
 
@@ -78,8 +79,13 @@ class Reading:
             batch.jobs.append(asyncio.create_task(self._find_decoded(sample)))
 
     def fetch(self, batch: Batch, samples: list[Sample]) -> None:
-        cache = None if self.keeps_decoded else self._cache
         allocate, budget = self._allocator.allocate, self._budget
+        looks: Iterator[Any] = itertools.repeat(None)
+        if self._cache and not self.keeps_decoded:
+            found = self._cache.look_now([span for s in samples for span in s.spans], allocate)
+            if all(type(one) is tuple for one in found) and all(len(s.spans) == 1 for s in samples):
+                return self._all_hit(batch, samples, found)
+            looks = iter(found)
         ranges: defaultdict[Any, list[Want]] = defaultdict(list)
         for sample in samples:
             spans = sample.spans
@@ -100,10 +106,13 @@ class Reading:
                 self._complete(sample)
             for slot, span in enumerate(spans):
                 read = Read(*span, allocate)  # type: ignore[call-arg]
-                if cache and cache.read_now(read):
+                if type(look := next(looks)) is tuple:
                     self._meter.cache_hits += 1
+                    read.block = look[0]
                     self._accept(sample, slot, read, 0, None)
-                elif read.length:
+                    continue
+                read.absent = look
+                if read.length:
                     ranges[read.url, read.listed, read.pinned].append((sample, slot, read))
                 else:
                     self._submit(batch, read, [(sample, slot, read)])
@@ -126,6 +135,21 @@ class Reading:
             elif not job.settled:
                 self.fetcher.cancel(job)
         batch.jobs.clear()
+
+    def _all_hit(self, batch: Batch, samples: list[Sample], found: list[Any]) -> None:
+        """What `_accept` does for one file a sample, but at once: it is all of a warm epoch."""
+        if not samples:
+            return
+        budget, total = self._budget, 0
+        for sample, (block, _) in zip(samples, found, strict=True):
+            total += block.size
+            budget.raw += block.size - (sample.charge or 0)
+            sample.inputs, sample.charge = [(block, block.offset, block.size)], block.size
+        if budget.raw_each is None:
+            self.fetcher.concurrency.expect(total // len(samples))
+        budget.saw_raw(total // len(samples), len(samples))
+        self._meter.cache_hits += len(samples)
+        self.ready(batch, samples)
 
     def _submit(self, batch: Batch, read: Read, wants: list[Want]) -> None:
         job = Job(read, self._done, wants)
@@ -178,7 +202,7 @@ class Reading:
             version = _joint_version(sample.versions)
             keep = version is not None or not self._validate
             sample.place = (sample.place[0], version, False) if keep else None
-        self.ready(sample)
+        self.ready(sample.batch, [sample])
 
     def _charge(self, sample: Sample, size: int) -> None:
         self._budget.raw += size - (sample.charge or 0)
@@ -208,7 +232,7 @@ class Reading:
             if hit:
                 self._budget.saw_raw(0)
                 self._charge(sample, 0)
-                self.ready(sample)
+                self.ready(sample.batch, [sample])
             else:
                 self.fetch(sample.batch, [sample])
         self.wake()

@@ -181,9 +181,8 @@ class Scheduler:
         if not batch.over:
             self._reading.start(batch, good)
 
-    def _ready(self, sample: Sample) -> None:
-        batch = sample.batch
-        batch.ready.append(sample)
+    def _ready(self, batch: Batch, samples: list[Sample]) -> None:
+        batch.ready += samples
         if len(batch.ready) == batch.unsent:
             batch.read_at = monotonic()
             self._concurrency.read_ahead += batch.size - batch.read

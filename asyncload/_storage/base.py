@@ -53,6 +53,7 @@ class Read:
     """A request for a file or a range of one, and then its outcome."""
 
     __slots__ = (
+        "absent",
         "allocate",
         "block",
         "cached",
@@ -88,6 +89,7 @@ class Read:
         self.pinned = pinned  # the version that offsets came from; any other is "changed"
         self.allocate = allocate
         self.unless: str | None = None  # if the file has this version, succeed with no block
+        self.absent: bytes | None = None  # its key in the cache, if a look has just missed
         self.racing = False  # a second try at a late read: never wait for anyone else's
         # The (start, length) ranges that were joined into this one. The cache keeps each alone.
         self.pieces: list[tuple[int, int]] | None = None
