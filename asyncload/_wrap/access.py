@@ -79,7 +79,7 @@ class Access:
     def wait(self, ask: Callable[[Callable[[Any], None]], None]) -> bool:
         """Park until the callback that `ask` is given is called. False if we cannot park."""
         sample = self.sample()
-        if sample is None or self.scheduler is None or not self.scheduler.can_park(sample):
+        if sample is None or self.scheduler is None or not sample.can_park():
             return False
         self.scheduler.park(sample, ask)
         return True
@@ -138,15 +138,12 @@ class Access:
     def _ask_for(self, sample: Sample, op: str, args: tuple[Any, ...], park: bool) -> Any:
         host, scheduler, replies = self.host, self.scheduler, sample.replies
         assert host is not None
-        if scheduler is not None:
-            scheduler.check(sample)
-        elif sample.fatal is not None:
-            raise Stop
+        sample.check()
         if park:
             ambient.touch()
         if replies is not None and (op, args) in replies:
             return replies[op, args]
-        if park and scheduler is not None and scheduler.can_park(sample):
+        if park and scheduler is not None and sample.can_park():
             reply = scheduler.park(sample, lambda wake: host.request(op, args, wake, sample.task))
         else:
             # A range is used and dropped, so a long run of them is not charged to the read-ahead.

@@ -48,7 +48,8 @@ class Copies:
             self._trim()
 
     def _take(self, url: str, park: bool) -> spool.Copy | None:
-        if self._access.sample() is not None:
+        if (sample := self._access.sample()) is not None:
+            sample.check()  # it may never return, so it comes before others start to wait for us
             ambient.touch()
         while park and url in self._coming and self._access.wait(self._coming[url].append):
             pass

@@ -60,6 +60,23 @@ class Sample:
         self.replies: dict[Any, Any] | None = None  # all replies, if it may be run again
         self.result: Any = None
 
+    def can_park(self) -> bool:
+        fiber = self.fiber
+        return fiber is not None and fiber.greenlet is getcurrent() and ambient.can_leave()
+
+    def check(self) -> None:
+        """Raise `Stop` if the sample is not to go on.
+
+        One that keeps catching it is left parked for good, or failing that, allowed to finish.
+        """
+        if self.cancelled or self.fatal is not None:
+            self.stops += 1
+            if self.stops <= _MAX_STOPS:
+                raise Stop
+            if self.can_park():
+                ambient.save()
+                getcurrent().parent.switch(False)
+
 
 class Runner(Protocol):
     def enter_epoch(self, epoch: int) -> None:
@@ -131,10 +148,6 @@ class Scheduler:
             self._ready.append((sample, value))
         self._pump()
 
-    def can_park(self, sample: Sample) -> bool:
-        fiber = sample.fiber
-        return fiber is not None and fiber.greenlet is getcurrent() and ambient.can_leave()
-
     def park(self, sample: Sample, ask: Callable[[Callable[[Any], None]], None]) -> Any:
         """Call `ask(callback)`, and run other samples until the callback is given a value."""
         sample.parked = True
@@ -147,17 +160,8 @@ class Scheduler:
         value = getcurrent().parent.switch(True)
         ambient.restore(saved)
         sample.overlapped |= self._turns != turns + 1
-        self.check(sample)
+        sample.check()
         return value
-
-    def check(self, sample: Sample) -> None:
-        """Raise `Stop` if the sample is not to go on."""
-        if sample.cancelled or sample.fatal is not None:
-            sample.stops += 1
-            if sample.stops > _MAX_STOPS and self.can_park(sample):
-                ambient.save()
-                getcurrent().parent.switch(False)
-            raise Stop
 
     def _pump(self) -> None:
         if self._pumping or self.current is not None:

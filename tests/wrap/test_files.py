@@ -1,6 +1,7 @@
 """Hooked files, folders and errors behave as real ones."""
 
 import builtins
+import contextlib
 import glob
 import io
 import os
@@ -204,6 +205,21 @@ def test_an_outage_cannot_be_swallowed(s3):
 
     with pytest.raises(asyncload.ReadError):
         samples(Calls(get, 2), s3, timeout=2, on_error="skip")
+
+
+def test_a_loop_that_tries_other_files_ends_without_workers(s3, refused):
+    (good,) = numbered(s3, 1)
+    tried = []
+
+    def probe():
+        for url in [refused, *[good] * 99]:
+            tried.append(url)
+            with contextlib.suppress(BaseException):
+                return read(url)
+
+    with pytest.raises(asyncload.ReadError, match="403"):
+        in_worker(probe, s3, num_workers=0, sampler=[0])
+    assert len(tried) < 100
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import tempfile
@@ -76,6 +77,21 @@ def test_samples_that_ask_at_once_share_one_download(s3):
 
     assert samples(Calls(get, 8), s3) == [b"0"] + [b"1"] * 7
     assert s3.stats()["get"] == 2
+
+
+def test_a_cancelled_retry_loop_leaves_nobody_waiting_for_its_download(s3):
+    (url,) = numbered(s3, 1)
+    s3.set(latency_ms=100)
+
+    def get(self, index):
+        while index:
+            with contextlib.suppress(BaseException), asyncload.local_path(url) as path:
+                return read(path)
+
+    with loader(Calls(get, 2), s3, timeout=5, batch_size=1) as wrapped:
+        assert next(iter(wrapped)) == [None]
+        wrapped.set_epoch(5)
+        assert flat(wrapped) == [None, b"0"]
 
 
 def test_workers_share_one_download_of_a_large_file(s3, scratch):
