@@ -15,7 +15,7 @@ from asyncload._wrap.changes import Watch
 from asyncload._wrap.clones import attributes
 from asyncload._wrap.copies import Copies
 from asyncload._wrap.digest import digest
-from asyncload._wrap.fibers import Sample, Scheduler
+from asyncload._wrap.fibers import Sample, Scheduler, Stop
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.patching import Patch
 from asyncload._wrap.routes import Routes
@@ -184,7 +184,11 @@ class _Worker:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._host.inline:
                 raise
-            return None if sample.cancelled else _failure(sample, error)
+            # A traceback looks at source files, which may be remote, so it too can be stopped.
+            with contextlib.suppress(Stop):
+                if not sample.cancelled:
+                    return _failure(sample, error)
+            return None
         if had_torch or "torch" not in sys.modules:
             return result
         sample.raised.clear()

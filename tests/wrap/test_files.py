@@ -207,6 +207,11 @@ def test_an_outage_cannot_be_swallowed(s3):
         samples(Calls(get, 2), s3, timeout=2, on_error="skip")
 
 
+def test_a_refusal_is_reported_when_the_code_is_remote_too(refused):
+    with pytest.raises(asyncload.ReadError, match="403"):
+        in_worker(lambda: read(refused), remote=Path(__file__).parent)
+
+
 def test_a_loop_that_tries_other_files_ends_without_workers(s3, refused):
     (good,) = numbered(s3, 1)
     tried = []
