@@ -37,9 +37,7 @@ class Access:
 
     def sample(self) -> Sample | None:
         """The sample whose code is calling."""
-        if not self.is_hosted():
-            return None
-        return self.serial or (self.scheduler.current if self.scheduler else None)
+        return self._running() if self.is_hosted() else None
 
     def is_hosted(self) -> bool:
         return self.host is not None and self._owner == (os.getpid(), threading.get_ident())
@@ -92,6 +90,9 @@ class Access:
     def warn(self, text: str) -> None:
         if self.host is not None and self.is_hosted():
             self.host.warn(text)
+
+    def _running(self) -> Sample | None:
+        return self.serial or (self.scheduler.current if self.scheduler else None)
 
     def _read_unless_large(self, url: str, sample: Sample | None, park: bool) -> Reply:
         """Asking a server for the size first doubles the wait, and not asking starts to download
@@ -168,10 +169,9 @@ class Access:
     ) -> BaseException:
         # A dataset that skips files it cannot read would turn an outage into wrong batches.
         if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
-            if sample is None:
-                return error
-            sample.fatal = error
-            return Stop()
+            if running := sample or self._running():  # the latter for a thread that it started
+                running.fatal = error
+            return error if sample is None else Stop()
         code = {"missing": errno.ENOENT, "denied": errno.EACCES}.get(error.kind, errno.EIO)
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))

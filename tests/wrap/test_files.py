@@ -207,6 +207,17 @@ def test_an_outage_cannot_be_swallowed(s3):
         samples(Calls(get, 2), s3, timeout=2, on_error="skip")
 
 
+def test_a_thread_cannot_swallow_a_refusal(refused):
+    def probe():
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as pool, contextlib.suppress(Exception):
+            return pool.submit(read, refused).result()
+
+    with pytest.raises(asyncload.ReadError, match="403"):
+        in_worker(probe)
+
+
 def test_a_refusal_is_reported_when_the_code_is_remote_too(refused):
     with pytest.raises(asyncload.ReadError, match="403"):
         in_worker(lambda: read(refused), remote=Path(__file__).parent)
