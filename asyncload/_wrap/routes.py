@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from asyncload._storage.mounts import disk_kind
+from asyncload._wrap import spool
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # pathlib and normpath drop one slash, and realpath puts the working folder in front as well.
@@ -58,6 +59,8 @@ class Routes:
         # Python's own files stay out of the cache even when it is installed on a network share.
         self._system = _folders(["/proc", "/sys", os.path.dirname(os.__file__)])
         self._system += _folders([path for path in sys.path if path.endswith("-packages")])
+        # Copies are made under a file lock, which a sample must not take with it when it parks.
+        self._spool = _folders([spool.folder()])
         self._known: dict[str, bool] = {}
         self._written: set[str] = set()
 
@@ -102,6 +105,8 @@ class Routes:
 
     def _classify(self, folder: str, links: int) -> bool:
         inside = os.path.normpath(folder or "/").rstrip("/") + "/"
+        if inside.startswith(self._spool):
+            return False
         if inside.startswith(self._prefixes):
             return True
         if inside == "/" or inside.startswith(self._system):

@@ -9,6 +9,7 @@ import pytest
 import asyncload
 from asyncload._wrap import spool
 from asyncload._wrap.access import WHOLE_LIMIT
+from asyncload._wrap.routes import Routes
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 
@@ -118,6 +119,12 @@ def test_in_a_native_decode(s3):
     options = {"batch_size": None, "num_workers": 1, "storage_options": s3.storage_options}
     with asyncload.AsyncDataset(urls, decode, **options) as dataset:
         assert list(dataset) == [b"2", b"1", b"0"]
+
+
+def test_copies_are_local_even_in_a_remote_temporary_folder(scratch):
+    routes = Routes([str(scratch)])
+    assert routes.resolve(f"{scratch}/file") is not None
+    assert routes.resolve(f"{spool.folder()}/copy") is None
 
 
 def test_a_failed_download_leaves_nothing(scratch):
