@@ -42,14 +42,25 @@ class Access:
     def is_hosted(self) -> bool:
         return self.host is not None and self._owner == (os.getpid(), threading.get_ident())
 
-    def whole(self, url: str, *, park: bool = True) -> Reply:
-        """A file's bytes, or only its size if it is large."""
+    def whole(self, url: str, *, park: bool = True) -> Reply | None:
+        """A file's bytes, or only its size if it is large.
+
+        None leaves a path to the OS, which knows best what to do with a folder or a device.
+        """
         sample = self.sample()
         reply = self._large.get(url)
         if sample is not None and sample.url == url and sample.last is not None:
             reply = sample.last
         if reply is None:
-            reply = self._read_unless_large(url, sample, park)
+            try:
+                reply = self._read_unless_large(url, sample, park)
+            except OSError as error:
+                odd = error.errno == errno.EIO or "not a file" in str(error.__cause__)
+                if url[0] != "/" or not odd:
+                    raise
+                if sample is not None:
+                    sample.raised.pop()
+                return None
         elif sample is not None:
             ambient.touch()
         if sample is not None:

@@ -78,9 +78,11 @@ class Copies:
         return copy
 
     def _download(self, url: str, park: bool) -> spool.Copy | None:
-        """None for a path that is too large to copy, and can be used where it is."""
+        """None for a path that is no file, or too large to copy, and can be used where it is."""
         access = self._access
-        data, size, version = access.whole(url, park=park)
+        if (reply := access.whole(url, park=park)) is None:
+            return None
+        data, size, version = reply
         length = len(data) if data is not None else size or 0
 
         def chunks() -> Iterator[bytes]:

@@ -143,19 +143,18 @@ class Hooks:
         return self.access is not None and as_url(as_text(path) or "") is not None
 
     def _open_remote(self, name: Any, url: str) -> Any:
-        """None leaves it to the OS, which knows best what is wrong with a folder or a device."""
+        """None leaves it to the OS."""
         access = self.access
         assert access is not None
         try:
-            data, size, version = access.whole(url)
+            reply = access.whole(url)
         except OSError as error:
-            if url[0] == "/" and (error.errno == errno.EIO or "not a file" in str(error.__cause__)):
-                if sample := access.sample():
-                    sample.raised.pop()
-                return None
             if url[0] == "/":
                 error.filename = name
             raise
+        if reply is None:
+            return None
+        data, size, version = reply
         file: MemoryFile | RangeFile
         if data is not None:
             file = MemoryFile(data)

@@ -121,6 +121,15 @@ def test_in_a_native_decode(s3):
         assert list(dataset) == [b"2", b"1", b"0"]
 
 
+def test_a_remote_folder_is_named_as_it_is(tmp_path):
+    def get(self, index):
+        with asyncload.local_path(tmp_path) as path:
+            return path
+
+    with loader(Calls(get), remote=tmp_path) as wrapped:
+        assert (flat(wrapped), wrapped.errors) == ([str(tmp_path)], [])
+
+
 def test_copies_are_local_even_in_a_remote_temporary_folder(scratch):
     routes = Routes([str(scratch)])
     assert routes.resolve(f"{scratch}/file") is not None
