@@ -31,13 +31,17 @@ class Access:
         self.options = options if host is None else host.storage_options
         self.scheduler: Scheduler | None = None
         self.serial: Sample | None = None  # a sample that is being run outside the scheduler
-        self._owner = (os.getpid(), threading.get_ident())
+        self._owner = (os.getpid(), threading.main_thread().ident)
         self._large: dict[str, Reply] = {}
         self._small: dict[str, bool] = {}  # by extension: whether all so far were
 
     def sample(self) -> Sample | None:
         """The sample whose code is calling."""
         return self._running() if self.is_hosted() else None
+
+    def adopt(self) -> None:
+        """Make this the host's thread. In the training process, that is whichever one iterates."""
+        self._owner = (os.getpid(), threading.get_ident())
 
     def is_hosted(self) -> bool:
         return self.host is not None and self._owner == (os.getpid(), threading.get_ident())

@@ -49,8 +49,8 @@ def _reader(options: dict[str, Any] | None) -> tuple[Access, Copies]:
     if HOOKS.access is not None and HOOKS.copies is not None:
         return HOOKS.access, HOOKS.copies
     host = current_host()
-    if host is None or host.inline:
-        access = Access(host, Routes(), options)
+    if host is None:
+        access = Access(None, Routes(), options)
         return access, Copies(access, keep=False)
     if os.getpid() not in _native:
         spool.sweep()

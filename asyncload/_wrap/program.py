@@ -92,6 +92,7 @@ class DatasetProgram(Program):
 
 @contextlib.contextmanager
 def _hooked(patch: Patch, access: Access, copies: Copies) -> Iterator[None]:
+    access.adopt()
     outer = HOOKS.access, HOOKS.copies
     HOOKS.access, HOOKS.copies = access, copies
     patch.apply()

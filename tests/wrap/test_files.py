@@ -7,6 +7,7 @@ import io
 import os
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -162,8 +163,6 @@ def test_threads_that_the_dataset_starts_can_read(s3):
     urls = numbered(s3, 3)
 
     def probe():
-        from concurrent.futures import ThreadPoolExecutor
-
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(read, urls))
 
@@ -182,6 +181,19 @@ def test_a_swallowed_missing_file_is_recorded(s3):
     with loader(Calls(get, 4), s3) as wrapped:
         assert flat(wrapped) == [b"0", b"1", b"2", "s3://data/n/3"]
         assert [(error.index, error.url) for error in wrapped.errors] == [(3, "s3://data/n/3")]
+
+
+def test_any_thread_may_iterate_without_workers(tmp_path):
+    (tmp_path / "file").touch()
+
+    def get(self, index):
+        with open(tmp_path / "file", "rb") as file:
+            return type(file)
+
+    with loader(Calls(get), num_workers=0, remote=tmp_path, sampler=[0]) as wrapped:
+        assert flat(wrapped) == [MemoryFile]
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(flat, wrapped).result() == [MemoryFile]
 
 
 def test_a_missing_file_follows_on_error(s3):
@@ -209,8 +221,6 @@ def test_an_outage_cannot_be_swallowed(s3):
 
 def test_a_thread_cannot_swallow_a_refusal(refused):
     def probe():
-        from concurrent.futures import ThreadPoolExecutor
-
         with ThreadPoolExecutor(1) as pool, contextlib.suppress(Exception):
             return pool.submit(read, refused).result()
 
