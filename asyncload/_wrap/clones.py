@@ -88,11 +88,30 @@ def room_for_items(container: Any, room: int) -> int | None:
     return ROOM if is_dataset(type(first)) else None
 
 
+@_by_type
+def _unfinalized(kind: type) -> set[int]:
+    """Make the class's `__del__` pass over the instances whose ids are put in the returned set.
+
+    A copy's would close the handles that it shares. Only workers make copies, so the class in the
+    training process is left as it is.
+    """
+    ids: set[int] = set()
+    finalize = kind.__del__  # type: ignore[attr-defined]
+
+    def unless_copy(self: object) -> None:
+        if id(self) in ids:
+            ids.remove(id(self))
+        else:
+            finalize(self)
+
+    kind.__del__ = unless_copy  # type: ignore[attr-defined]
+    return ids
+
+
 class Cloner:
-    """Makes one copy. `finalized` holds the parts whose `__del__` might close a shared handle."""
+    """Makes one copy."""
 
     def __init__(self) -> None:
-        self.finalized: list[object] = []
         self._copies: dict[int, Any] = {}
 
     def dataset(self, dataset: object) -> Any:
@@ -156,7 +175,7 @@ class Cloner:
             return value
         self._keep(value, twin)
         if hasattr(kind, "__del__"):
-            self.finalized.append(twin)
+            _unfinalized(kind).add(id(twin))
         slots = _slots(kind)
         for name, item in attributes(value).items():
             if name in slots:

@@ -130,7 +130,7 @@ class Scheduler:
         # the dataset opens or loads on first use is shared rather than repeated in each copy.
         self._template: Any = None
         self._stale = True
-        self._kept: list[object] = []  # must never be collected
+        self._given_up: list[Fiber] = []  # collecting one would resume its user code
 
     def submit(self, samples: list[Sample]) -> None:
         self._waiting.extend(samples)
@@ -211,13 +211,13 @@ class Scheduler:
         self._active -= 1
         sample.fiber = None
         if outcome is False:
-            self._kept.append(fiber)
+            self._given_up.append(fiber)
             twin = Fiber(self._runner, fiber.dataset, fiber.generation)
             if fiber is self._original:
                 self._original = twin
             fiber = twin
         if fiber is self._original and self._stale and self._overlap and not sample.cancelled:
-            self._template, self._stale = self._clone(self._dataset), False
+            self._renew_template()
         self._release(fiber)
         self._runner.finish(sample, fiber.dataset)
 
@@ -237,13 +237,10 @@ class Scheduler:
             self._release(fiber)
         self._stale = True
         if self._template is not None and self._idle:
-            self._template, self._stale = self._clone(self._dataset), False
+            self._renew_template()
+
+    def _renew_template(self) -> None:
+        self._template, self._stale = Cloner().dataset(self._dataset), False
 
     def _new_fiber(self) -> Fiber:
-        return Fiber(self._runner, self._clone(self._template), self._generation)
-
-    def _clone(self, dataset: Any) -> Any:
-        cloner = Cloner()
-        twin = cloner.dataset(dataset)
-        self._kept += cloner.finalized
-        return twin
+        return Fiber(self._runner, Cloner().dataset(self._template), self._generation)

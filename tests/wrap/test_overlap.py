@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -130,6 +131,27 @@ def test_what_is_loaded_on_first_use_is_loaded_once(s3, urls):
         return self.table
 
     assert len(set(samples(Calls(get, 24, table=None), s3))) == 1
+
+
+def test_copies_are_freed_without_running_their_finalizer(s3, urls):
+    class Closing(Calls):
+        def __del__(self):
+            self.closed.set()
+
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        read(urls[index])
+        STATE.setdefault("copies", weakref.WeakSet()).add(self)
+        return len(STATE["copies"]), self.closed.is_set()
+
+    def build():
+        return Closing(get, 8, closed=threading.Event())
+
+    with loader(build, s3, sampler=list(range(8))) as wrapped:
+        alive, closed = zip(*(sample for _ in range(5) for sample in flat(wrapped)), strict=True)
+    assert max(alive) <= 8
+    assert not any(closed)
 
 
 @pytest.mark.parametrize("caught", [Exception, BaseException])
