@@ -15,6 +15,14 @@ Saved = tuple[Any, ...]
 
 # Copying NumPy's state takes 100 µs, so a parked sample keeps the generator and leaves a spare.
 _spares: list[Any] = []
+_resting_grad = True
+
+
+def rest() -> None:
+    """With no sample in progress, note the worker's own grad mode: user code may have set it."""
+    global _resting_grad
+    torch = sys.modules.get("torch")
+    _resting_grad = torch is None or torch.is_grad_enabled()
 
 
 def touch() -> None:
@@ -26,15 +34,15 @@ def touch() -> None:
 
 
 def save() -> Saved:
-    """Take the three global generators and the grad mode, leaving the defaults for the next."""
+    """Take the three global generators and the grad mode, leaving the worker's for the next."""
     bits = _get_bits()
     _set_bits(_spares.pop() if _spares else type(bits)(0))
     torch = sys.modules.get("torch")
     if torch is None:
         return random.getstate(), bits, None, True
     grad = torch.is_grad_enabled()
-    if not grad:
-        torch.set_grad_enabled(True)
+    if grad != _resting_grad:
+        torch.set_grad_enabled(_resting_grad)
     return random.getstate(), bits, torch.default_generator.get_state(), grad
 
 

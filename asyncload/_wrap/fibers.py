@@ -190,6 +190,8 @@ class Scheduler:
             return False
         if new_epoch:
             self._enter_epoch(sample.task.epoch)
+        if not self._active:
+            ambient.rest()
         self._waiting.popleft()
         self._active += 1
         sample.fiber = self._idle.pop() if self._idle else self._new_fiber()

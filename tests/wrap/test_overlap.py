@@ -95,6 +95,14 @@ def test_draws_and_grad_mode_do_not_depend_on_timing(s3, urls, tmp_path):
             assert flat(wrapped) == alone
 
 
+def test_the_grad_mode_that_a_worker_is_given_holds_for_every_sample(s3, urls):
+    import torch
+
+    dataset = Calls(lambda _, i: (read(urls[i]), torch.is_grad_enabled())[1], 24)
+    modes = samples(dataset, s3, worker_init_fn=lambda _: torch.set_grad_enabled(False))
+    assert modes == [False] * 24
+
+
 def test_an_import_that_reads_is_never_seen_half_done(s3, urls, tmp_path):
     (tmp_path / "late.py").write_text(f"with open({urls[7]!r}) as f:\n    VALUE = f.read()\n")
 
