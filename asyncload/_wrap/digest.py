@@ -1,4 +1,4 @@
-"""A hash of a sample's contents, to tell whether two runs gave the same one."""
+"""A hash and a copy of a sample's contents, for comparing it with another run's."""
 
 import contextlib
 import pickle
@@ -8,9 +8,22 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from asyncload._ipc.parcel import Packer, unpack
 from asyncload._wrap.clones import ATOMS, attributes, is_plain
 
 _MAX_DEPTH = 16
+
+
+def snapshot(sample: Any) -> Any:
+    """A copy, or else the sample. `deepcopy` would copy all the storage behind a tensor's row."""
+    classes: list[Any] = []
+    try:
+        packer = Packer({}, classes).pack(sample)
+        view = memoryview(bytearray(packer.size))
+        packer.write(view)
+        return unpack(view, classes)
+    except Exception:
+        return sample
 
 
 def digest(sample: object) -> int:

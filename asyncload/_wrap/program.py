@@ -14,7 +14,7 @@ from asyncload._wrap.access import Access
 from asyncload._wrap.changes import Watch
 from asyncload._wrap.clones import attributes
 from asyncload._wrap.copies import Copies
-from asyncload._wrap.digest import digest
+from asyncload._wrap.digest import digest, snapshot
 from asyncload._wrap.fibers import Sample, Scheduler, Stop
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.patching import Patch
@@ -233,10 +233,12 @@ class _Worker:
             self._run_alone(again, dataset)
             return _outcome(again.result)
 
-        overlapped = _outcome(sample.result)
+        overlapped, spare = _outcome(sample.result), snapshot(sample.result)
         if overlapped != (serial := alone()) and serial == alone():
             self._checks = 0
             self._host.warn(_MISMATCH)
+        if overlapped != _outcome(sample.result):  # it is a record that the dataset edits in place
+            sample.result = spare
 
     def _results(self, samples: list[Sample]) -> list[Any]:
         if not self._program.whole_batches:

@@ -66,6 +66,16 @@ def test_a_dataset_that_never_repeats_itself_is_not_blamed(s3, urls, caplog):
     assert "overlap=False" not in caplog.text
 
 
+def test_the_check_leaves_a_sample_that_was_edited_in_place_alone(s3, urls):
+    def get(self, index):
+        read(urls[index])
+        self.boxes[index] *= 2
+        return self.boxes[index]
+
+    boxes = samples(Calls(get, 24, boxes=np.ones((24, 200))), s3, sampler=list(range(24)))
+    assert np.array_equal(boxes, np.full((24, 200), 2))
+
+
 def test_a_deadlock_names_the_option(s3, urls):
     with pytest.raises(asyncload.AsyncloadError, match="overlap=False"):
         samples(with_lock(urls), s3, timeout=3)
