@@ -7,8 +7,10 @@ from typing import Any
 
 import cloudpickle
 
+from asyncload._ipc.shipping import Shipment
 from asyncload._loader.dataset import AsyncDataset
 from asyncload._workers.collate import default_collate
+from asyncload._workers.recipe import Recipe
 from asyncload._wrap import changes, shapes, spool
 from asyncload._wrap.program import DatasetProgram
 from asyncload._wrap.routes import as_text, as_url
@@ -61,7 +63,8 @@ class WrappedDataset(AsyncDataset):
             program.unwraps = True
         self._wrapped = program
         self._watch = None if factory else changes.Watch(dataset)
-        self._sent_size = 0 if factory else len(dataset)
+        self._seen_size = 0 if factory else len(dataset)
+        self._unsent = False  # it has changed since it was last packed for the workers
         if options.get("num_workers") == 0:
             program.watch = self._watch
         self._setup(program, self._count, self._identify, **options)
@@ -112,14 +115,26 @@ class WrappedDataset(AsyncDataset):
         return f"a wrapped dataset of {self._count()} samples"
 
     def _before_pass(self) -> None:
+        self._notice_changes()
+        if self._unsent:
+            self.refresh()
+
+    def _pack_code(self) -> Shipment | Recipe:
+        self._notice_changes()
+        code = super()._pack_code()
+        self._unsent = False
+        return code
+
+    def _notice_changes(self) -> None:
         if self._watch is None:
             return
-        size, self._sent_size = self._sent_size, self._count()
+        size, self._seen_size = self._seen_size, self._count()
         changed = self._watch.take()
-        if changed or size != self._sent_size:
+        if changed or size != self._seen_size:
             if _is_work_of_set_epoch(self._wrapped.dataset, changed):
                 self._wrapped.sets_epoch = False
-            self.refresh()
+            self._unsent = True
+            self._recount()
 
     def _explain_unpicklable(self, error: Exception) -> str:
         found = changes.find_unpicklable(self._wrapped.dataset, _try_pickle)

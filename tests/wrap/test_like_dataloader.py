@@ -90,6 +90,19 @@ def test_an_unchanged_dataset_is_not_sent_again():
         assert flat(wrapped) == first
 
 
+def test_the_workers_never_keep_a_dataset_that_is_out_of_date():
+    dataset = Calls(lambda self, i: self.mode, mode="train")
+    with loader(dataset) as wrapped:
+        dataset.mode = "test"
+        wrapped.prefetch()
+        dataset.mode = "train"
+        assert flat(wrapped) == ["train"]
+        dataset.mode = threading.Lock()
+        for _ in range(2):
+            with pytest.raises(TypeError, match=r"dataset\.mode"):
+                flat(wrapped)
+
+
 def test_a_large_dataset_is_held_once():
     def get(self, index):
         address = self.table.ctypes.data
