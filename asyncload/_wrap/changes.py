@@ -20,6 +20,7 @@ from asyncload._wrap.clones import (
 _PROBES = 64  # items looked at in a large list or array: enough to see that it was shuffled
 
 Path = tuple[Any, ...]  # attribute names, and keys as 1-tuples
+Changes = dict[Path, bool]  # whether each was rebound, rather than changed in place
 
 
 def walk(dataset: object) -> Iterator[tuple[Path, Any]]:
@@ -54,12 +55,12 @@ class Watch:
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
         self._parts = self._look()
-        self._changed: set[Path] = set()
+        self._changed: Changes = {}
 
-    def take(self) -> set[Path]:
+    def take(self) -> Changes:
         """What has changed since the last call."""
         self._compare()
-        changed, self._changed = self._changed, set()
+        changed, self._changed = self._changed, {}
         return changed
 
     @contextlib.contextmanager
@@ -72,7 +73,7 @@ class Watch:
             self._parts = self._look()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_dataset": self._dataset, "_changed": set(), "_parts": None}
+        return {"_dataset": self._dataset, "_changed": {}, "_parts": None}
 
     def _look(self) -> dict[Path, tuple[Any, object]]:
         return {path: (value, _glance(value)) for path, value in walk(self._dataset)}
@@ -80,12 +81,12 @@ class Watch:
     def _compare(self) -> None:
         new = self._look()
         old, self._parts = self._parts or new, new
-        self._changed |= old.keys() ^ new.keys()
+        self._changed |= dict.fromkeys(old.keys() ^ new.keys(), True)
         for path in old.keys() & new.keys():
             (a, seen_a), (b, seen_b) = old[path], new[path]
             equal = a is b or (type(a) is type(b) and type(a) in ATOMS and a == b)
             if not equal or seen_a != seen_b:
-                self._changed.add(path)
+                self._changed[path] = not equal
 
 
 def _glance(value: Any) -> object:

@@ -1,7 +1,9 @@
 """`wrap`: an `AsyncDataset` over a map-style dataset."""
 
+import dis
 import io
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,6 +23,7 @@ Prefixes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 # DataLoader's, and moot here: workers always persist, are never forks of the training process, and
 # read ahead by bytes; batches always come in order.
 _IGNORED = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "in_order")
+_EPOCH_NUMBER = re.compile(r"(?<!per_)epoch(?!s|_len|_size)")  # as an attribute's name
 
 
 def wrap(
@@ -188,12 +191,17 @@ def _translate(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _is_work_of_set_epoch(dataset: Any, changed: set[changes.Path]) -> bool:
+def _is_work_of_set_epoch(dataset: Any, changed: changes.Changes) -> bool:
     """If the user calls the dataset's `set_epoch`, the workers must not overrule the number."""
-    names = {step for path in changed for step in path[-1:] if isinstance(step, str)}
     codes = [getattr(setter, "__code__", None) for setter in shapes.epoch_setters(dataset)]
-    return any("epoch" in name for name in names) or any(
-        not names.isdisjoint(code.co_names) for code in codes if code is not None
+    steps = [step for code in codes if code is not None for step in dis.get_instructions(code)]
+    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    used = {step.argval for step in steps if step.opcode in dis.hasname}
+    return any(
+        _EPOCH_NUMBER.search(name) or name in (stored if rebound else used)
+        for path, rebound in changed.items()
+        for name in path[-1:]
+        if isinstance(name, str)
     )
 
 

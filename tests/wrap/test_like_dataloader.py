@@ -49,9 +49,13 @@ def test_worker_init_fn_and_worker_info(s3):
 def epochal(urls):
     class Epochal(Calls):
         def set_epoch(self, number):
-            self.number = number
+            self.number = number % self.period
 
-    return Epochal(lambda self, i: (read(urls[i]), self.number)[1], len(urls), number=None)
+    def get(self, index):
+        read(urls[index])
+        return self.number
+
+    return Epochal(get, len(urls), number=None, period=100)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
@@ -62,6 +66,9 @@ def test_set_epoch_reaches_the_workers(s3, num_workers):
         assert [flat(wrapped), flat(wrapped)] == [[0] * 12, [1] * 12]
         wrapped.set_epoch(7)
         assert flat(wrapped) == [7] * 12
+        inner.period, inner.samples_per_epoch = 5, 12
+        assert flat(wrapped) == [8 % 5] * 12
+        inner.period = 100
         for number in (40, 41):
             inner.set_epoch(number)
             assert flat(wrapped) == [number] * 12
