@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from asyncload._errors import redact
 from asyncload._storage.base import Info
+from asyncload._storage.urls import as_folder
 from asyncload._wrap.access import Access
 
 
@@ -23,10 +24,6 @@ def describe(access: Access, url: str) -> Info:
     if url.startswith(("http:", "https:")) or not access.list(as_folder(url)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(url))
     return Info(as_folder(url), 0, None, is_folder=True)
-
-
-def as_folder(url: str) -> str:
-    return url if url.endswith("/") else url + "/"
 
 
 def leaf(info: Info) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 from asyncload._errors import redact, show
 from asyncload._storage.base import Info
-from asyncload._wrap import folders
+from asyncload._storage.urls import as_folder
+from asyncload._wrap import ambient, folders
 from asyncload._wrap.access import Access
 from asyncload._wrap.copies import Copies
 from asyncload._wrap.files import MemoryFile, RangeFile, detach
@@ -202,7 +203,7 @@ class Hooks:
             return None
         if url[0] == "/":
             return self._list_path(self.access, url)
-        infos = self.access.list(folders.as_folder(url))
+        infos = self.access.list(as_folder(url))
         if not infos:
             folders.describe(self.access, url)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), redact(url))
@@ -210,10 +211,13 @@ class Hooks:
 
     def _list_path(self, access: Access, path: str) -> list[Info] | None:
         """Outside a sample there is nothing to overlap with, and the kernel alone is quicker."""
-        if access.sample() is None or path in self._long_folders:
+        if access.sample() is None:
+            return None
+        if path in self._long_folders:
+            ambient.touch()
             return None
         try:
-            infos = access.list(folders.as_folder(path))
+            infos = access.list(as_folder(path))
         except OSError:
             return None
         if len(infos) > _ORDERED_LISTING:

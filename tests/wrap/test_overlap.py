@@ -113,6 +113,19 @@ def test_the_grad_mode_that_a_worker_is_given_holds_for_every_sample(s3, urls):
     assert modes == [False] * 24
 
 
+def test_draws_do_not_depend_on_who_lists_a_long_folder_first(tmp_path):
+    for i in range(1000):
+        (tmp_path / str(i)).touch()
+
+    def get(self, index):
+        return np.random.normal(), len(os.listdir(tmp_path)), np.random.normal()
+
+    with loader(Calls(get), remote=tmp_path, num_workers=0) as wrapped:
+        first = flat(wrapped)
+        wrapped.set_epoch(0)
+        assert flat(wrapped) == first
+
+
 def test_an_import_that_reads_is_never_seen_half_done(s3, urls, tmp_path):
     (tmp_path / "late.py").write_text(f"with open({urls[7]!r}) as f:\n    VALUE = f.read()\n")
 
