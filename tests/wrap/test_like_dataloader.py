@@ -32,15 +32,18 @@ def test_getitems_gets_whole_batches(s3):
 
 
 def test_worker_init_fn_and_worker_info(s3):
+    import torch
     from torch.utils.data import get_worker_info
 
     urls = numbered(s3, 16)
 
     def init(worker):
+        torch.set_grad_enabled(False)
         get_worker_info().dataset.greeting = worker, read(urls[5])
 
     def get(self, index):
         read(urls[index])
+        assert not torch.is_grad_enabled()
         return self.greeting == (get_worker_info().id, b"5"), get_worker_info().num_workers
 
     assert samples(Calls(get, 16), s3, num_workers=2, worker_init_fn=init) == [(True, 2)] * 16

@@ -105,14 +105,6 @@ def test_draws_and_grad_mode_do_not_depend_on_timing(s3, urls, tmp_path):
             assert flat(wrapped) == alone
 
 
-def test_the_grad_mode_that_a_worker_is_given_holds_for_every_sample(s3, urls):
-    import torch
-
-    dataset = Calls(lambda _, i: (read(urls[i]), torch.is_grad_enabled())[1], 24)
-    modes = samples(dataset, s3, worker_init_fn=lambda _: torch.set_grad_enabled(False))
-    assert modes == [False] * 24
-
-
 def test_draws_do_not_depend_on_who_lists_a_long_folder_first(tmp_path):
     for i in range(1000):
         (tmp_path / str(i)).touch()
