@@ -31,27 +31,40 @@ class Access:
         self.options = options if host is None else host.storage_options
         self.scheduler: Scheduler | None = None
         self.serial: Sample | None = None  # a sample that is being run outside the scheduler
-        self._owner = (os.getpid(), threading.get_ident())
+        self._owner = (os.getpid(), threading.main_thread().ident)
         self._large: dict[str, Reply] = {}
         self._small: dict[str, bool] = {}  # by extension: whether all so far were
 
     def sample(self) -> Sample | None:
         """The sample whose code is calling."""
-        if not self.is_hosted():
-            return None
-        return self.serial or (self.scheduler.current if self.scheduler else None)
+        return self._running() if self.is_hosted() else None
+
+    def adopt(self) -> None:
+        """Make this the host's thread. In the training process, that is whichever one iterates."""
+        self._owner = (os.getpid(), threading.get_ident())
 
     def is_hosted(self) -> bool:
         return self.host is not None and self._owner == (os.getpid(), threading.get_ident())
 
-    def whole(self, url: str, *, park: bool = True) -> Reply:
-        """A file's bytes, or only its size if it is large."""
+    def whole(self, url: str, *, park: bool = True) -> Reply | None:
+        """A file's bytes, or only its size if it is large.
+
+        None leaves a path to the OS, which knows best what to do with a folder or a device.
+        """
         sample = self.sample()
         reply = self._large.get(url)
         if sample is not None and sample.url == url and sample.last is not None:
             reply = sample.last
         if reply is None:
-            reply = self._read_unless_large(url, sample, park)
+            try:
+                reply = self._read_unless_large(url, sample, park)
+            except OSError as error:
+                odd = error.errno == errno.EIO or "not a file" in str(error.__cause__)
+                if url[0] != "/" or not odd:
+                    raise
+                if sample is not None:
+                    sample.raised.pop()
+                return None
         elif sample is not None:
             ambient.touch()
         if sample is not None:
@@ -79,7 +92,7 @@ class Access:
     def wait(self, ask: Callable[[Callable[[Any], None]], None]) -> bool:
         """Park until the callback that `ask` is given is called. False if we cannot park."""
         sample = self.sample()
-        if sample is None or self.scheduler is None or not self.scheduler.can_park(sample):
+        if sample is None or self.scheduler is None or not sample.can_park():
             return False
         self.scheduler.park(sample, ask)
         return True
@@ -92,6 +105,9 @@ class Access:
     def warn(self, text: str) -> None:
         if self.host is not None and self.is_hosted():
             self.host.warn(text)
+
+    def _running(self) -> Sample | None:
+        return self.serial or (self.scheduler.current if self.scheduler else None)
 
     def _read_unless_large(self, url: str, sample: Sample | None, park: bool) -> Reply:
         """Asking a server for the size first doubles the wait, and not asking starts to download
@@ -138,15 +154,12 @@ class Access:
     def _ask_for(self, sample: Sample, op: str, args: tuple[Any, ...], park: bool) -> Any:
         host, scheduler, replies = self.host, self.scheduler, sample.replies
         assert host is not None
-        if scheduler is not None:
-            scheduler.check(sample)
-        elif sample.fatal is not None:
-            raise Stop
+        sample.check()
         if park:
             ambient.touch()
         if replies is not None and (op, args) in replies:
             return replies[op, args]
-        if park and scheduler is not None and scheduler.can_park(sample):
+        if park and scheduler is not None and sample.can_park():
             reply = scheduler.park(sample, lambda wake: host.request(op, args, wake, sample.task))
         else:
             # A range is used and dropped, so a long run of them is not charged to the read-ahead.
@@ -171,10 +184,9 @@ class Access:
     ) -> BaseException:
         # A dataset that skips files it cannot read would turn an outage into wrong batches.
         if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
-            if sample is None:
-                return error
-            sample.fatal = error
-            return Stop()
+            if running := sample or self._running():  # the latter for a thread that it started
+                running.fatal = error
+            return error if sample is None else Stop()
         code = {"missing": errno.ENOENT, "denied": errno.EACCES}.get(error.kind, errno.EIO)
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))

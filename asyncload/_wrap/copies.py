@@ -48,7 +48,8 @@ class Copies:
             self._trim()
 
     def _take(self, url: str, park: bool) -> spool.Copy | None:
-        if self._access.sample() is not None:
+        if (sample := self._access.sample()) is not None:
+            sample.check()  # it may never return, so it comes before others start to wait for us
             ambient.touch()
         while park and url in self._coming and self._access.wait(self._coming[url].append):
             pass
@@ -77,9 +78,11 @@ class Copies:
         return copy
 
     def _download(self, url: str, park: bool) -> spool.Copy | None:
-        """None for a path that is too large to copy, and can be used where it is."""
+        """None for a path that is no file, or too large to copy, and can be used where it is."""
         access = self._access
-        data, size, version = access.whole(url, park=park)
+        if (reply := access.whole(url, park=park)) is None:
+            return None
+        data, size, version = reply
         length = len(data) if data is not None else size or 0
 
         def chunks() -> Iterator[bytes]:

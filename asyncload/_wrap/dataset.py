@@ -1,14 +1,18 @@
 """`wrap`: an `AsyncDataset` over a map-style dataset."""
 
+import dis
 import io
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 
+from asyncload._ipc.shipping import Shipment
 from asyncload._loader.dataset import AsyncDataset
 from asyncload._workers.collate import default_collate
+from asyncload._workers.recipe import Recipe
 from asyncload._wrap import changes, shapes, spool
 from asyncload._wrap.program import DatasetProgram
 from asyncload._wrap.routes import as_text, as_url
@@ -19,6 +23,7 @@ Prefixes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 # DataLoader's, and moot here: workers always persist, are never forks of the training process, and
 # read ahead by bytes; batches always come in order.
 _IGNORED = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "in_order")
+_EPOCH_NUMBER = re.compile(r"(?<!per_)epoch(?!s|_len|_size)")  # as an attribute's name
 
 
 def wrap(
@@ -61,7 +66,8 @@ class WrappedDataset(AsyncDataset):
             program.unwraps = True
         self._wrapped = program
         self._watch = None if factory else changes.Watch(dataset)
-        self._sent_size = 0 if factory else len(dataset)
+        self._seen_size = 0 if factory else len(dataset)
+        self._unsent = False  # it has changed since it was last packed for the workers
         if options.get("num_workers") == 0:
             program.watch = self._watch
         self._setup(program, self._count, self._identify, **options)
@@ -112,14 +118,26 @@ class WrappedDataset(AsyncDataset):
         return f"a wrapped dataset of {self._count()} samples"
 
     def _before_pass(self) -> None:
+        self._notice_changes()
+        if self._unsent:
+            self.refresh()
+
+    def _pack_code(self) -> Shipment | Recipe:
+        self._notice_changes()
+        code = super()._pack_code()
+        self._unsent = False
+        return code
+
+    def _notice_changes(self) -> None:
         if self._watch is None:
             return
-        size, self._sent_size = self._sent_size, self._count()
+        size, self._seen_size = self._seen_size, self._count()
         changed = self._watch.take()
-        if changed or size != self._sent_size:
+        if changed or size != self._seen_size:
             if _is_work_of_set_epoch(self._wrapped.dataset, changed):
                 self._wrapped.sets_epoch = False
-            self.refresh()
+            self._unsent = True
+            self._recount()
 
     def _explain_unpicklable(self, error: Exception) -> str:
         found = changes.find_unpicklable(self._wrapped.dataset, _try_pickle)
@@ -173,12 +191,17 @@ def _translate(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _is_work_of_set_epoch(dataset: Any, changed: set[changes.Path]) -> bool:
+def _is_work_of_set_epoch(dataset: Any, changed: changes.Changes) -> bool:
     """If the user calls the dataset's `set_epoch`, the workers must not overrule the number."""
-    names = {step for path in changed for step in path[-1:] if isinstance(step, str)}
     codes = [getattr(setter, "__code__", None) for setter in shapes.epoch_setters(dataset)]
-    return any("epoch" in name for name in names) or any(
-        not names.isdisjoint(code.co_names) for code in codes if code is not None
+    steps = [step for code in codes if code is not None for step in dis.get_instructions(code)]
+    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    used = {step.argval for step in steps if step.opcode in dis.hasname}
+    return any(
+        _EPOCH_NUMBER.search(name) or name in (stored if rebound else used)
+        for path, rebound in changed.items()
+        for name in path[-1:]
+        if isinstance(name, str)
     )
 
 

@@ -60,6 +60,23 @@ class Sample:
         self.replies: dict[Any, Any] | None = None  # all replies, if it may be run again
         self.result: Any = None
 
+    def can_park(self) -> bool:
+        fiber = self.fiber
+        return fiber is not None and fiber.greenlet is getcurrent() and ambient.can_leave()
+
+    def check(self) -> None:
+        """Raise `Stop` if the sample is not to go on.
+
+        One that keeps catching it is left parked for good, or failing that, allowed to finish.
+        """
+        if self.cancelled or self.fatal is not None:
+            self.stops += 1
+            if self.stops <= _MAX_STOPS:
+                raise Stop
+            if self.can_park():
+                ambient.save()
+                getcurrent().parent.switch(False)
+
 
 class Runner(Protocol):
     def enter_epoch(self, epoch: int) -> None:
@@ -113,7 +130,7 @@ class Scheduler:
         # the dataset opens or loads on first use is shared rather than repeated in each copy.
         self._template: Any = None
         self._stale = True
-        self._kept: list[object] = []  # must never be collected
+        self._given_up: list[Fiber] = []  # collecting one would resume its user code
 
     def submit(self, samples: list[Sample]) -> None:
         self._waiting.extend(samples)
@@ -131,10 +148,6 @@ class Scheduler:
             self._ready.append((sample, value))
         self._pump()
 
-    def can_park(self, sample: Sample) -> bool:
-        fiber = sample.fiber
-        return fiber is not None and fiber.greenlet is getcurrent() and ambient.can_leave()
-
     def park(self, sample: Sample, ask: Callable[[Callable[[Any], None]], None]) -> Any:
         """Call `ask(callback)`, and run other samples until the callback is given a value."""
         sample.parked = True
@@ -147,17 +160,8 @@ class Scheduler:
         value = getcurrent().parent.switch(True)
         ambient.restore(saved)
         sample.overlapped |= self._turns != turns + 1
-        self.check(sample)
+        sample.check()
         return value
-
-    def check(self, sample: Sample) -> None:
-        """Raise `Stop` if the sample is not to go on."""
-        if sample.cancelled or sample.fatal is not None:
-            sample.stops += 1
-            if sample.stops > _MAX_STOPS and self.can_park(sample):
-                ambient.save()
-                getcurrent().parent.switch(False)
-            raise Stop
 
     def _pump(self) -> None:
         if self._pumping or self.current is not None:
@@ -186,6 +190,8 @@ class Scheduler:
             return False
         if new_epoch:
             self._enter_epoch(sample.task.epoch)
+        if not self._active:
+            ambient.rest()
         self._waiting.popleft()
         self._active += 1
         sample.fiber = self._idle.pop() if self._idle else self._new_fiber()
@@ -207,13 +213,13 @@ class Scheduler:
         self._active -= 1
         sample.fiber = None
         if outcome is False:
-            self._kept.append(fiber)
+            self._given_up.append(fiber)
             twin = Fiber(self._runner, fiber.dataset, fiber.generation)
             if fiber is self._original:
                 self._original = twin
             fiber = twin
         if fiber is self._original and self._stale and self._overlap and not sample.cancelled:
-            self._template, self._stale = self._clone(self._dataset), False
+            self._renew_template()
         self._release(fiber)
         self._runner.finish(sample, fiber.dataset)
 
@@ -233,13 +239,10 @@ class Scheduler:
             self._release(fiber)
         self._stale = True
         if self._template is not None and self._idle:
-            self._template, self._stale = self._clone(self._dataset), False
+            self._renew_template()
+
+    def _renew_template(self) -> None:
+        self._template, self._stale = Cloner().dataset(self._dataset), False
 
     def _new_fiber(self) -> Fiber:
-        return Fiber(self._runner, self._clone(self._template), self._generation)
-
-    def _clone(self, dataset: Any) -> Any:
-        cloner = Cloner()
-        twin = cloner.dataset(dataset)
-        self._kept += cloner.finalized
-        return twin
+        return Fiber(self._runner, Cloner().dataset(self._template), self._generation)

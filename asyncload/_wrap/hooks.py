@@ -10,7 +10,8 @@ from typing import Any
 
 from asyncload._errors import redact, show
 from asyncload._storage.base import Info
-from asyncload._wrap import folders
+from asyncload._storage.urls import as_folder
+from asyncload._wrap import ambient, folders
 from asyncload._wrap.access import Access
 from asyncload._wrap.copies import Copies
 from asyncload._wrap.files import MemoryFile, RangeFile, detach
@@ -143,19 +144,18 @@ class Hooks:
         return self.access is not None and as_url(as_text(path) or "") is not None
 
     def _open_remote(self, name: Any, url: str) -> Any:
-        """None leaves it to the OS, which knows best what is wrong with a folder or a device."""
+        """None leaves it to the OS."""
         access = self.access
         assert access is not None
         try:
-            data, size, version = access.whole(url)
+            reply = access.whole(url)
         except OSError as error:
-            if url[0] == "/" and (error.errno == errno.EIO or "not a file" in str(error.__cause__)):
-                if sample := access.sample():
-                    sample.raised.pop()
-                return None
             if url[0] == "/":
                 error.filename = name
             raise
+        if reply is None:
+            return None
+        data, size, version = reply
         file: MemoryFile | RangeFile
         if data is not None:
             file = MemoryFile(data)
@@ -203,7 +203,7 @@ class Hooks:
             return None
         if url[0] == "/":
             return self._list_path(self.access, url)
-        infos = self.access.list(folders.as_folder(url))
+        infos = self.access.list(as_folder(url))
         if not infos:
             folders.describe(self.access, url)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), redact(url))
@@ -211,10 +211,13 @@ class Hooks:
 
     def _list_path(self, access: Access, path: str) -> list[Info] | None:
         """Outside a sample there is nothing to overlap with, and the kernel alone is quicker."""
-        if access.sample() is None or path in self._long_folders:
+        if access.sample() is None:
+            return None
+        if path in self._long_folders:
+            ambient.touch()
             return None
         try:
-            infos = access.list(folders.as_folder(path))
+            infos = access.list(as_folder(path))
         except OSError:
             return None
         if len(infos) > _ORDERED_LISTING:

@@ -14,8 +14,8 @@ from asyncload._wrap.access import Access
 from asyncload._wrap.changes import Watch
 from asyncload._wrap.clones import attributes
 from asyncload._wrap.copies import Copies
-from asyncload._wrap.digest import digest
-from asyncload._wrap.fibers import Sample, Scheduler
+from asyncload._wrap.digest import digest, snapshot
+from asyncload._wrap.fibers import Sample, Scheduler, Stop
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.patching import Patch
 from asyncload._wrap.routes import Routes
@@ -92,6 +92,7 @@ class DatasetProgram(Program):
 
 @contextlib.contextmanager
 def _hooked(patch: Patch, access: Access, copies: Copies) -> Iterator[None]:
+    access.adopt()
     outer = HOOKS.access, HOOKS.copies
     HOOKS.access, HOOKS.copies = access, copies
     patch.apply()
@@ -184,7 +185,11 @@ class _Worker:
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._host.inline:
                 raise
-            return None if sample.cancelled else _failure(sample, error)
+            # A traceback looks at source files, which may be remote, so it too can be stopped.
+            with contextlib.suppress(Stop):
+                if not sample.cancelled:
+                    return _failure(sample, error)
+            return None
         if had_torch or "torch" not in sys.modules:
             return result
         sample.raised.clear()
@@ -228,10 +233,12 @@ class _Worker:
             self._run_alone(again, dataset)
             return _outcome(again.result)
 
-        overlapped = _outcome(sample.result)
+        overlapped, spare = _outcome(sample.result), snapshot(sample.result)
         if overlapped != (serial := alone()) and serial == alone():
             self._checks = 0
             self._host.warn(_MISMATCH)
+        if overlapped != _outcome(sample.result):  # it is a record that the dataset edits in place
+            sample.result = spare
 
     def _results(self, samples: list[Sample]) -> list[Any]:
         if not self._program.whole_batches:

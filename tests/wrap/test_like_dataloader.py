@@ -32,15 +32,18 @@ def test_getitems_gets_whole_batches(s3):
 
 
 def test_worker_init_fn_and_worker_info(s3):
+    import torch
     from torch.utils.data import get_worker_info
 
     urls = numbered(s3, 16)
 
     def init(worker):
+        torch.set_grad_enabled(False)
         get_worker_info().dataset.greeting = worker, read(urls[5])
 
     def get(self, index):
         read(urls[index])
+        assert not torch.is_grad_enabled()
         return self.greeting == (get_worker_info().id, b"5"), get_worker_info().num_workers
 
     assert samples(Calls(get, 16), s3, num_workers=2, worker_init_fn=init) == [(True, 2)] * 16
@@ -49,9 +52,13 @@ def test_worker_init_fn_and_worker_info(s3):
 def epochal(urls):
     class Epochal(Calls):
         def set_epoch(self, number):
-            self.number = number
+            self.number = number % self.period
 
-    return Epochal(lambda self, i: (read(urls[i]), self.number)[1], len(urls), number=None)
+    def get(self, index):
+        read(urls[index])
+        return self.number
+
+    return Epochal(get, len(urls), number=None, period=100)
 
 
 @pytest.mark.parametrize("num_workers", [0, 2])
@@ -62,6 +69,9 @@ def test_set_epoch_reaches_the_workers(s3, num_workers):
         assert [flat(wrapped), flat(wrapped)] == [[0] * 12, [1] * 12]
         wrapped.set_epoch(7)
         assert flat(wrapped) == [7] * 12
+        inner.period, inner.samples_per_epoch = 5, 12
+        assert flat(wrapped) == [8 % 5] * 12
+        inner.period = 100
         for number in (40, 41):
             inner.set_epoch(number)
             assert flat(wrapped) == [number] * 12
@@ -88,6 +98,19 @@ def test_an_unchanged_dataset_is_not_sent_again():
         first = flat(wrapped)
         wrapped.dataset.rate = float("0.5")
         assert flat(wrapped) == first
+
+
+def test_the_workers_never_keep_a_dataset_that_is_out_of_date():
+    dataset = Calls(lambda self, i: self.mode, mode="train")
+    with loader(dataset) as wrapped:
+        dataset.mode = "test"
+        wrapped.prefetch()
+        dataset.mode = "train"
+        assert flat(wrapped) == ["train"]
+        dataset.mode = threading.Lock()
+        for _ in range(2):
+            with pytest.raises(TypeError, match=r"dataset\.mode"):
+                flat(wrapped)
 
 
 def test_a_large_dataset_is_held_once():

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import tempfile
@@ -8,6 +9,7 @@ import pytest
 import asyncload
 from asyncload._wrap import spool
 from asyncload._wrap.access import WHOLE_LIMIT
+from asyncload._wrap.routes import Routes
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 
@@ -78,6 +80,21 @@ def test_samples_that_ask_at_once_share_one_download(s3):
     assert s3.stats()["get"] == 2
 
 
+def test_a_cancelled_retry_loop_leaves_nobody_waiting_for_its_download(s3):
+    (url,) = numbered(s3, 1)
+    s3.set(latency_ms=100)
+
+    def get(self, index):
+        while index:
+            with contextlib.suppress(BaseException), asyncload.local_path(url) as path:
+                return read(path)
+
+    with loader(Calls(get, 2), s3, timeout=5, batch_size=1) as wrapped:
+        assert next(iter(wrapped)) == [None]
+        wrapped.set_epoch(5)
+        assert flat(wrapped) == [None, b"0"]
+
+
 def test_workers_share_one_download_of_a_large_file(s3, scratch):
     size = 3 * WHOLE_LIMIT
     url = s3.put("large.bin", bytes(size))
@@ -102,6 +119,21 @@ def test_in_a_native_decode(s3):
     options = {"batch_size": None, "num_workers": 1, "storage_options": s3.storage_options}
     with asyncload.AsyncDataset(urls, decode, **options) as dataset:
         assert list(dataset) == [b"2", b"1", b"0"]
+
+
+def test_a_remote_folder_is_named_as_it_is(tmp_path):
+    def get(self, index):
+        with asyncload.local_path(tmp_path) as path:
+            return path
+
+    with loader(Calls(get), remote=tmp_path) as wrapped:
+        assert (flat(wrapped), wrapped.errors) == ([str(tmp_path)], [])
+
+
+def test_copies_are_local_even_in_a_remote_temporary_folder(scratch):
+    routes = Routes([str(scratch)])
+    assert routes.resolve(f"{scratch}/file") is not None
+    assert routes.resolve(f"{spool.folder()}/copy") is None
 
 
 def test_a_failed_download_leaves_nothing(scratch):

@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -65,6 +66,16 @@ def test_a_dataset_that_never_repeats_itself_is_not_blamed(s3, urls, caplog):
     assert "overlap=False" not in caplog.text
 
 
+def test_the_check_leaves_a_sample_that_was_edited_in_place_alone(s3, urls):
+    def get(self, index):
+        read(urls[index])
+        self.boxes[index] *= 2
+        return self.boxes[index]
+
+    boxes = samples(Calls(get, 24, boxes=np.ones((24, 200))), s3, sampler=list(range(24)))
+    assert np.array_equal(boxes, np.full((24, 200), 2))
+
+
 def test_a_deadlock_names_the_option(s3, urls):
     with pytest.raises(asyncload.AsyncloadError, match="overlap=False"):
         samples(with_lock(urls), s3, timeout=3)
@@ -92,6 +103,19 @@ def test_draws_and_grad_mode_do_not_depend_on_timing(s3, urls, tmp_path):
         for _ in ("cold", "warm"):
             wrapped.set_epoch(0)
             assert flat(wrapped) == alone
+
+
+def test_draws_do_not_depend_on_who_lists_a_long_folder_first(tmp_path):
+    for i in range(1000):
+        (tmp_path / str(i)).touch()
+
+    def get(self, index):
+        return np.random.normal(), len(os.listdir(tmp_path)), np.random.normal()
+
+    with loader(Calls(get), remote=tmp_path, num_workers=0) as wrapped:
+        first = flat(wrapped)
+        wrapped.set_epoch(0)
+        assert flat(wrapped) == first
 
 
 def test_an_import_that_reads_is_never_seen_half_done(s3, urls, tmp_path):
@@ -130,6 +154,27 @@ def test_what_is_loaded_on_first_use_is_loaded_once(s3, urls):
         return self.table
 
     assert len(set(samples(Calls(get, 24, table=None), s3))) == 1
+
+
+def test_copies_are_freed_without_running_their_finalizer(s3, urls):
+    class Closing(Calls):
+        def __del__(self):
+            self.closed.set()
+
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        read(urls[index])
+        STATE.setdefault("copies", weakref.WeakSet()).add(self)
+        return len(STATE["copies"]), self.closed.is_set()
+
+    def build():
+        return Closing(get, 8, closed=threading.Event())
+
+    with loader(build, s3, sampler=list(range(8))) as wrapped:
+        alive, closed = zip(*(sample for _ in range(5) for sample in flat(wrapped)), strict=True)
+    assert max(alive) <= 8
+    assert not any(closed)
 
 
 @pytest.mark.parametrize("caught", [Exception, BaseException])
