@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncload._sources.archives.reader import Memory, finish
 from asyncload._sources.arrays.contents import load
+from asyncload._sources.reader import Memory, finish
 from asyncload.decoders._checks import contents
 
 

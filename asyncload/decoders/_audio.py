@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.reader import check_inflated
 from asyncload._sources.arrays.arguments import positive
+from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import contents, require
 
 # libsndfile plays what there is of a cut file, and mentions the loss only in its log.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.reader import MAX_INFLATED, check_inflated
+from asyncload._sources.reader import MAX_INFLATED, check_inflated
 from asyncload.decoders._array import array
 from asyncload.decoders._audio import audio
 from asyncload.decoders._image import image

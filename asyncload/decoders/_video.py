@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.reader import check_inflated
 from asyncload._sources.arrays.arguments import positive
+from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import (
     Size,
     check_pixels,

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from asyncload import DecodeError, decoders
-from asyncload._sources.archives.reader import Memory, finish
 from asyncload._sources.archives.tar import tar_members
 from asyncload._sources.archives.zip import unpack, zip_members
+from asyncload._sources.reader import Memory, finish
 from tests.formats.helpers import bits, saved, tar_of, written, zip_of
 
 decode = decoders.array()

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from asyncload._sources.archives.reader import Remote, check_range
+from asyncload._sources.reader import Remote, check_range
 
 _CHUNK = 4 << 20
 _AHEAD = 4

@@ -9,7 +9,7 @@ import zlib
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import Member
-from asyncload._sources.archives.reader import Reader, check_limit, check_range
+from asyncload._sources.reader import Reader, check_limit, check_range
 
 BLOCK = 512
 MAX_EXTENDED = 16 << 20  # a pax header or GNU long name

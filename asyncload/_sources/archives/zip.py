@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import DEFLATED, STORED, Member
-from asyncload._sources.archives.reader import Reader, check_inflated, check_limit, check_range
+from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 MAX_DIRECTORY = 2 << 30  # about twenty million members

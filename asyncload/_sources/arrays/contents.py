@@ -5,12 +5,12 @@ from typing import Any
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import STORED, Member
-from asyncload._sources.archives.reader import Memory, Reader, check_inflated, finish
 from asyncload._sources.archives.zip import MAGICS, data_start, unpack, zip_members
 from asyncload._sources.arrays.layout import Layout, Placed
 from asyncload._sources.arrays.npy import MAGIC, npy_header
 from asyncload._sources.arrays.pt import LEGACY_MAGIC, Unread, pickle_member, pt_contents
 from asyncload._sources.arrays.safetensors import safetensors_header
+from asyncload._sources.reader import Memory, Reader, check_inflated, finish
 
 
 async def describe(reader: Reader) -> Any:

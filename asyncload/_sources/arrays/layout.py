@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import Member
-from asyncload._sources.archives.reader import check_inflated
+from asyncload._sources.reader import check_inflated
 
 _MAX_AXES = 32
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.reader import Reader, check_limit, check_range
 from asyncload._sources.arrays.layout import Element, Layout, counts, packed_strides
+from asyncload._sources.reader import Reader, check_limit, check_range
 
 MAGIC = b"\x93NUMPY"
 MAX_NPY_HEADER = 1 << 20  # it is Python source, which is costly to parse; NumPy stops at 10 kB

@@ -12,9 +12,9 @@ from typing import Any
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import Member
-from asyncload._sources.archives.reader import MAX_HEADER, Reader, check_limit, check_range
 from asyncload._sources.archives.zip import unpack
 from asyncload._sources.arrays.layout import Element, Layout, Placed, counts, torch_element
+from asyncload._sources.reader import MAX_HEADER, Reader, check_limit, check_range
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 

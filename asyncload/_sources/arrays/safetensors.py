@@ -3,8 +3,8 @@
 import json
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.reader import MAX_HEADER, Reader, check_limit, check_range
 from asyncload._sources.arrays.layout import Layout, Placed, counts, torch_element
+from asyncload._sources.reader import MAX_HEADER, Reader, check_limit, check_range
 
 _DTYPES = {
     "BOOL": "bool",
