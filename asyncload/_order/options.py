@@ -24,7 +24,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
-            self.batch_size = whole("batch_size", self.batch_size, least=1)
+            self.batch_size = whole("batch_size", self.batch_size)
         if self.seed is not None:
             self.seed = whole("seed", self.seed, least=None)
         if isinstance(self.shuffle, str):
@@ -53,7 +53,7 @@ class Options:
         if self.rank is None or self.world_size is None:
             raise ValueError(f"rank and world_size must be given together, {got}")
         self.rank = whole("rank", self.rank, least=0)
-        self.world_size = whole("world_size", self.world_size, least=1)
+        self.world_size = whole("world_size", self.world_size)
         if self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size, {got}")
 
@@ -82,7 +82,7 @@ class Options:
             raise ValueError("drop_last=True needs batches, but batch_size=None yields samples")
 
 
-def whole(name: str, value: Any, *, least: int | None) -> int:
+def whole(name: str, value: Any, *, least: int | None = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r:.80}")
     number = operator.index(value)

@@ -16,6 +16,7 @@ from asyncload._sources.source import Source
 from asyncload._sources.strings import Strings
 from asyncload._storage import sync
 from asyncload._storage.base import Backend, Info
+from asyncload._storage.urls import as_folder
 
 # Those of torchvision's ImageFolder, so that both find the same samples.
 _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -37,8 +38,7 @@ def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None
 
     Classes are numbered, and images ordered, as by torchvision's `ImageFolder`.
     """
-    root, options = absolute(url_text("url", url)), check_options(storage_options)
-    root += "" if root.endswith("/") else "/"
+    root, options = as_folder(absolute(url_text("url", url))), check_options(storage_options)
     images = sync.run(lambda storage: _images_by_class(storage, root), options)
     found = [info for members in images.values() for info in members]
     if not found:

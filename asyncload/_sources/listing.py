@@ -13,6 +13,7 @@ from asyncload._errors import ReadError, redact, show
 from asyncload._sources.patterns import expand, literal_start, matcher
 from asyncload._sources.strings import common_start
 from asyncload._storage.base import Backend, Info, StorageError
+from asyncload._storage.urls import as_folder
 
 Options = dict[str, Any] | None
 T = TypeVar("T")
@@ -21,7 +22,6 @@ _AT_ONCE = 64  # listings or stats; a recursive listing fans out further by itse
 _MOST_STATS = 64  # for more names in one folder, listing it takes fewer requests
 _QUIET_SECONDS = 2.0
 
-_WEB = ("http://", "https://")
 _HIDDEN = re.compile(r"/\.(?!\.?/)")
 _LITTER = re.compile(
     r"/(?:\._|__MACOSX/|@eaDir/|(?:\.DS_Store|Thumbs\.db|[dD]esktop\.ini|_SUCCESS|Icon\r)\Z)"
@@ -34,6 +34,10 @@ def check_options(storage_options: object) -> Options:
     if not isinstance(storage_options, Mapping):  # not quoted: it may be a secret
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
     return dict(storage_options)
+
+
+def is_web(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
 
 
 def absolute(url: str) -> str:
@@ -125,7 +129,7 @@ class Search:
 
     async def run(self, pattern: str) -> None:
         # Absolute last, so that brackets and braces in the working directory's name stay text.
-        web = pattern.lower().startswith(_WEB)
+        web = is_web(pattern)
         if pattern.startswith("~"):
             pattern = os.path.expanduser(pattern)
         names: list[str] = []
@@ -173,7 +177,7 @@ class Search:
 
         async def list_together(folder: str) -> None:
             names = by_folder[folder]
-            if len(names) > _MOST_STATS and not folder.lower().startswith(_WEB):
+            if len(names) > _MOST_STATS and not is_web(folder):
                 prefix = common_start(names)
                 try:
                     entries = await self.entries(folder, recursive=False, prefix=prefix)
@@ -199,7 +203,7 @@ class Search:
             try:
                 info = await self.storage.stat(url)
             except StorageError as error:
-                web = url.lower().startswith(_WEB)
+                web = is_web(url)
                 if error.kind == "unavailable" or (web and error.kind != "missing"):
                     raise
                 if web:
@@ -210,7 +214,7 @@ class Search:
                     self.found[info.url] = info
                     self.seen += 1
                     return True
-        entries = await self.entries(url if url.endswith("/") else url + "/", recursive=True)
+        entries = await self.entries(as_folder(url), recursive=True)
         if refusal and not entries:
             raise refusal
         return self._keep(entries, lambda name: not is_litter(name))

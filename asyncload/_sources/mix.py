@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import numbers
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncload._order.options import whole
 from asyncload._order.permutation import derive, permute, permute_one
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, tables_of
@@ -46,11 +46,9 @@ def mix(
     parts = [Source(source, storage_options=storage_options) for source in sources]
     if num_samples is None:
         num_samples = sum(len(part) for part, share in zip(parts, shares, strict=True) if share)
-    elif isinstance(num_samples, bool) or not isinstance(num_samples, numbers.Integral):
-        raise TypeError(f"num_samples must be an integer, not {num_samples!r}")
-    elif num_samples < 1:
-        raise ValueError(f"num_samples must be at least 1, not {num_samples!r}")
-    counts = apportion(int(num_samples), shares)
+    else:
+        num_samples = whole("num_samples", num_samples)
+    counts = apportion(num_samples, shares)
     for number, (part, share) in enumerate(zip(parts, shares, strict=True)):
         if share and not len(part):
             raise ValueError(f"source {number} of the mix is empty, and its weight is not 0")
@@ -154,9 +152,9 @@ class _Draws:
     def _places(self, part: int, lap: int, steps: list[int], turn: Turn) -> list[int]:
         seed, epoch = turn
         size = self.sizes[part]
-        whole, rest = divmod(self.counts[part], size)
+        laps, rest = divmod(self.counts[part], size)
         key = _key(seed, part, epoch, lap)
-        if lap < whole:
+        if lap < laps:
             return _permuted(steps, size, key)
         onward = [(epoch * rest + (step + key) % rest) % size for step in steps]
         return _permuted(onward, size, _key(seed, part))

@@ -125,21 +125,16 @@ class Lists(Column):
 
 
 class Choices(Column):
-    """Values of several types: number `i` is in column `options[tags[i]]`, at `places[i]`.
-
-    Without `places` it is at `i`, as in a column with gaps.
-    """
+    """Values of several types: number `i` is in column `options[tags[i]]`, at `places[i]`."""
 
     kind = "column.choices"
 
-    def __init__(
-        self, options: list[Column], tags: NDArray[Any], places: NDArray[Any] | None = None
-    ) -> None:
+    def __init__(self, options: list[Column], tags: NDArray[Any], places: NDArray[Any]) -> None:
         self.options = options
         self.tags = tags
         self.places = places
         self._tags = scalars(tags)
-        self._places = range(len(tags)) if places is None else scalars(places)
+        self._places = scalars(places)
 
     def state(self) -> dict[str, Any]:
         return {"options": self.options, "tags": self.tags, "places": self.places}

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
-from asyncload._sources.arrays.arguments import positive
+from asyncload._order.options import whole
 from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import contents, require
 
@@ -26,7 +26,7 @@ def audio(sample_rate: int | None = None) -> Callable[[bytes], NDArray[np.float3
     """
     require("audio", "soundfile")
     if sample_rate is not None:
-        sample_rate = positive("sample_rate", sample_rate)
+        sample_rate = whole("sample_rate", sample_rate)
         require("audio", "soxr")
     return _Audio(sample_rate)
 

@@ -3,7 +3,7 @@
 import importlib.util
 
 from asyncload._errors import DecodeError
-from asyncload._sources.arrays.arguments import positive
+from asyncload._order.options import whole
 
 MAX_PIXELS = 178_956_970  # where Pillow stops too
 
@@ -17,7 +17,7 @@ def height_and_width(size: object) -> Size | None:
         size = (size, size)
     if len(size) != 2:
         raise ValueError(f"size must be a number of pixels or (height, width), got {size!r}")
-    return positive("size", size[0]), positive("size", size[1])
+    return whole("size", size[0]), whole("size", size[1])
 
 
 def installed(module: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from asyncload._errors import DecodeError
-from asyncload._sources.arrays.arguments import positive
+from asyncload._order.options import whole
 from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import (
     Size,
@@ -32,7 +32,7 @@ def video(
     `None` keeps them all. Each is resized to `size`, a side or `(height, width)`.
     """
     require("video", "av")
-    return _Video(None if frames is None else positive("frames", frames), height_and_width(size))
+    return _Video(None if frames is None else whole("frames", frames), height_and_width(size))
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ def test_a_source_that_is_never_drawn_is_reported(caplog):
         (([["a"]], [0]), ValueError, "not all 0"),
         (([["a"]], [float("nan")]), ValueError, "nan"),
         (([["a"]], ["1"]), TypeError, "numbers"),
-        (([["a"]], [1], 0), ValueError, "not 0"),
+        (([["a"]], [1], 0), ValueError, "got 0"),
         (([["a"]], [1], 2.5), TypeError, "2.5"),
         (([["a"], []],), ValueError, "source 1 .* empty"),
     ],

@@ -1,6 +1,5 @@
 """Checking the arguments of `arrays`."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,15 +14,6 @@ class Wanted(NamedTuple):
     url: str
     key: str | None
     raw: Element | None
-
-
-def positive(name: str, value: object) -> int:
-    advice = f"{name} must be a positive integer, got {value!r}"
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(advice)
-    if int(value) < 1:
-        raise ValueError(advice)
-    return int(value)
 
 
 def wanted_arrays(url: Any, key: Any, dtype: Any) -> tuple[str, list[Any], list[Wanted]]:

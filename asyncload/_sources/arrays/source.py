@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from asyncload._errors import DecodeError, ReadError, redact, show
+from asyncload._order.options import whole
 from asyncload._sources.archives.zip import MAGICS
-from asyncload._sources.arrays.arguments import Wanted, positive, wanted_arrays
+from asyncload._sources.arrays.arguments import Wanted, wanted_arrays
 from asyncload._sources.arrays.contents import describe, locate, named
 from asyncload._sources.arrays.layout import Element, Layout
 from asyncload._sources.arrays.npy import MAGIC
@@ -49,10 +50,10 @@ def arrays(
 
     options = check_options(storage_options)
     if window is not None:
-        window = positive("window", window)
+        window = whole("window", window)
     elif stride is not None:
         raise ValueError(f"stride={stride!r} needs a window")
-    step = (window or 1) if stride is None else positive("stride", stride)
+    step = (window or 1) if stride is None else whole("stride", stride)
     nest, names, wanted = wanted_arrays(url, key, dtype)
     rows, count = sync.run(lambda storage: _open(storage, wanted, window, step), options)
     return Source._of(ArrayTable(rows, count, nest, names), options)
@@ -70,12 +71,12 @@ async def _open(
             raise ReadError(f"{show(url)} is a folder; arrays reads one file", url=redact(url))
         reader = Remote(storage, info)
         with naming(url):
-            whole, start = await _find(reader, wanted[number])
-            row = _row_of(whole, window)
-        step = whole.strides[0] * stride if row.extent else 0
+            array, start = await _find(reader, wanted[number])
+            row = _row_of(array, window)
+        step = array.strides[0] * stride if row.extent else 0
         place = (url, info.size, info.version, info.version, start, step)
         rows = Rows(*place, element_text(row.element), row.shape, row.strides)
-        opened[number] = rows, whole.shape[0], reader
+        opened[number] = rows, array.shape[0], reader
 
     await for_each(range(len(wanted)), open_one)
     columns, lengths, readers = zip(*(opened[number] for number in sorted(opened)), strict=True)
@@ -123,15 +124,15 @@ async def _raw(reader: Remote, url: str, element: Element) -> Layout:
     return Layout(element, (count,))
 
 
-def _row_of(whole: Layout, window: int | None) -> Layout:
-    if not whole.shape:
+def _row_of(array: Layout, window: int | None) -> Layout:
+    if not array.shape:
         raise DecodeError("the array is a single number, and has no rows")
     if window is None:
-        row = Layout(whole.element, whole.shape[1:], whole.strides[1:])
-    elif window > whole.shape[0]:
-        raise DecodeError(f"it has {whole.shape[0]:,} rows, fewer than one window of {window:,}")
+        row = Layout(array.element, array.shape[1:], array.strides[1:])
+    elif window > array.shape[0]:
+        raise DecodeError(f"it has {array.shape[0]:,} rows, fewer than one window of {window:,}")
     else:
-        row = Layout(whole.element, (window, *whole.shape[1:]), whole.strides)
+        row = Layout(array.element, (window, *array.shape[1:]), array.strides)
     if row.extent > max(row.nbytes * _MOST_SPREAD, row.nbytes + _MOST_WASTE):
         raise DecodeError(
             "the array is in Fortran order or is a strided view, so each row is scattered over the "

@@ -9,7 +9,7 @@ from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.columns import Column
 from asyncload._sources.compact import Compact, column_of, find_column
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, check_options
+from asyncload._sources.listing import Options, check_options, is_web
 from asyncload._sources.manifest import readers
 from asyncload._sources.manifest.paths import Root, files_of
 from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
@@ -43,7 +43,7 @@ def manifest(
         except Malformed as error:
             raise ValueError(f"cannot use this manifest: {error}") from None
     text = url_text("url", url)
-    name = re.split("[?#]", text)[0] if text.lower().startswith(("http://", "https://")) else text
+    name = re.split("[?#]", text)[0] if is_web(text) else text
     try:
         sheet = readers.of_bytes(_read(text, options), name, wanted)
         table = _table(sheet, wanted, base or Root(name[: name.rfind("/") + 1] or "."))

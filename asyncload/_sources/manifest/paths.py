@@ -10,10 +10,11 @@ from urllib.parse import quote
 from asyncload._sources.columns import Column, Files
 from asyncload._sources.compact import column_of
 from asyncload._sources.file import File, url_text
-from asyncload._sources.listing import absolute
+from asyncload._sources.listing import absolute, is_web
 from asyncload._sources.manifest.sheet import Malformed
 from asyncload._sources.nests import Lists
 from asyncload._sources.strings import Strings, offsets_of
+from asyncload._storage.urls import as_folder
 
 Where = Callable[[int], str]
 
@@ -22,9 +23,9 @@ class Root:
     """The folder that relative paths start from."""
 
     def __init__(self, url: str) -> None:
-        self.is_web = url.lower().startswith(("http://", "https://"))
+        self.is_web = is_web(url)
         folder, mark, query = url.partition("?") if self.is_web else (absolute(url), "", "")
-        self.folder = folder if folder.endswith("/") else folder + "/"
+        self.folder = as_folder(folder)
         self.query = mark + query
         self.is_url = "://" in self.folder
 
