@@ -253,6 +253,8 @@ def test_nested_values_and_lists_of_paths(read):
 def test_json_values_that_arrow_cannot_hold(read):
     assert read(f'{{"path": 7, "id": {2**64 - 1}}}')[0] == {"path": File("/r/7"), "id": 2**64 - 1}
     assert list(read('{"path": "a", "v": 1}\n{"path": "b", "v": "x"}').column("v")) == [1, "x"]
+    for nested in [2**64 - 1], {"id": 2**64 - 1}, [{"ids": [0.5, 2**53 + 1]}]:
+        assert read(json.dumps({"path": "a", "v": nested}))[0]["v"] == nested
 
 
 @pytest.mark.parametrize(

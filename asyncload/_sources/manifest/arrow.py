@@ -39,8 +39,16 @@ def read_json_lines(data: Data) -> Any:
         table.validate(full=True)
     except pa.ArrowException:
         return None
-    floats = (column for column in table.columns if _is.is_floating(column.type))
-    return None if any((pc.max(pc.abs(c)).as_py() or 0) >= 2**53 for c in floats) else table
+    return None if any(map(_may_be_rounded, table.columns)) else table
+
+
+def _may_be_rounded(values: Any) -> bool:
+    """Whether any float, at any depth, is large enough to be an integer that lost digits."""
+    if _is.is_list(values.type):
+        return _may_be_rounded(pc.list_flatten(values))
+    if _is.is_struct(values.type):
+        return any(map(_may_be_rounded, values.flatten()))
+    return _is.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
 
 
 def _without_dates(kind: Any) -> Any:
