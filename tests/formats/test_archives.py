@@ -81,6 +81,13 @@ def test_links_from_the_tar_program(tmp_path, caplog):
     assert "1 symbolic links" in caplog.text
 
 
+def test_data_after_the_end_of_a_tar_is_reported(tmp_path, caplog):
+    archives(put(tmp_path, "one.tar", tar_of(MEMBERS)))
+    assert not caplog.text
+    assert read_all(archives(put(tmp_path, "two.tar", tar_of(MEMBERS) * 2))) == SAMPLES
+    assert "after the end of the archive" in caplog.text
+
+
 def test_members_of_every_size_across_chunks(tmp_path):
     random = np.random.default_rng(0)
     sizes = [(4 << 20) - 3072, 1, 9 << 20, 300_000, 0, *random.integers(60_000, size=300), 5 << 20]

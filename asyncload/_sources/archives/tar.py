@@ -71,8 +71,9 @@ async def tar_members(reader: Reader, label: str) -> list[Member]:
     warn = logging.getLogger("asyncload").warning
     if symlinks:
         warn("%s: %d symbolic links are left out. Pack with `tar -h` to keep.", label, symlinks)
-    if reader.size - at > _MOST_PADDING:
-        warn("%s: %d bytes after the end of the archive are ignored.", label, reader.size - at)
+    rest = reader.size - at
+    if rest > _MOST_PADDING or bytes(await reader.read(at, rest)).strip(b"\0"):
+        warn("%s: %d bytes after the end of the archive are ignored.", label, rest)
     return members
 
 
