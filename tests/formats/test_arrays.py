@@ -117,6 +117,12 @@ def test_bad_arguments_are_quoted(options):
     assert repr(*options.values()) in str(caught.value)
 
 
+def test_a_signed_url_does_not_hide_a_safetensors_header(s3):
+    s3.put("x.safetensors", safetensors.torch.save({"x": T}))
+    with pytest.raises(ValueError, match="leave dtype out"):
+        arrays(f"{s3.url}/data/x.safetensors?token=1", dtype="float32")
+
+
 def test_missing_file_and_folder(tmp_path):
     for path in (tmp_path / "absent.npy", tmp_path):
         with pytest.raises(ReadError, match=path.name):

@@ -112,8 +112,9 @@ async def _find(reader: Remote, wanted: Wanted) -> tuple[Layout, int]:
 
 async def _raw(reader: Remote, url: str, element: Element) -> Layout:
     lead = bytes(await reader.read(0, min(len(MAGIC), reader.size)))
-    ending = redact(url).lower().endswith((".npz", ".pt", ".pth"))
-    if lead == MAGIC or (ending and lead.startswith(MAGICS)) or url.endswith(".safetensors"):
+    name = redact(url).lower()
+    zipped = name.endswith((".npz", ".pt", ".pth")) and lead.startswith(MAGICS)
+    if lead == MAGIC or zipped or name.endswith(".safetensors"):
         raise ValueError(f"{show(url)} has a header that states its dtype: leave dtype out")
     count, rest = divmod(reader.size, element.dtype.itemsize)
     if rest:
