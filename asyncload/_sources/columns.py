@@ -220,11 +220,11 @@ class Objects(Column):
         return {"values": self.values, "files": self.files}
 
     def get(self, index: int) -> Any:
-        return self.values[index]
+        value = self.values[index]
+        return value.copy() if type(value) is np.ndarray else value
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
-        value = self.values[index]
-        return value.copy() if type(value) is np.ndarray else fill_marked(value, payloads)
+        return fill_marked(self.get(index), payloads)
 
     def files_only(self) -> Column | None:
         return self.files

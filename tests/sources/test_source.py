@@ -74,6 +74,12 @@ def test_numpy_values_keep_their_types_and_cannot_be_changed_by_decode():
     assert table.item(0, TURN)[2].tolist() == [0, 1, 2]
 
 
+def test_arrays_of_very_many_shapes_cannot_be_changed_after_a_map():
+    table = Source([(File("a"), np.zeros(n + 1)) for n in range(300)]).map(tuple)._table
+    table.filled(0, TURN, [b""])[1][:] = 1
+    assert table.item(0, TURN)[1].tolist() == [0]
+
+
 @pytest.mark.parametrize("make", [list, tuple, np.array, pd.Series])
 def test_strings_are_files(make):
     source = as_source(make(["a*.jpg", "b//../c"]), None)
