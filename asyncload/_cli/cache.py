@@ -111,7 +111,7 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
     elif args.archives:
         from asyncload import archives
 
-        source = archives(args.url, storage_options=options)
+        source = archives(args.url, cache_dir=folders, storage_options=options)
     else:
         source = Source(args.url, storage_options=options)
 
