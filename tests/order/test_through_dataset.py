@@ -44,6 +44,25 @@ def test_resume_on_more_ranks_repeats_the_augmentation_and_reads_nothing_consume
     assert sorted(after) == sorted(expected)
 
 
+def test_a_mix_resumes_in_its_second_epoch(paths):
+    def build(seed):
+        source = asyncload.mix([paths[:20], paths[20:]], [2, 1], num_samples=12)
+        return asyncload.AsyncDataset(
+            source, lambda data: data[0], batch_size=4, shuffle=True, seed=seed, num_workers=0
+        )
+
+    def ids(batches):
+        return [n for batch in batches for n in batch.tolist()]
+
+    with build(1) as data:
+        first, batches = ids(data), iter(data)
+        before, state, after = ids([next(batches)]), data.state_dict(), ids(batches)
+    assert sum(n < 20 for n in first) == 8 and len({*first, *before, *after}) == 24
+    with build(2) as data:
+        data.load_state_dict(state)
+        assert ids(data) == after
+
+
 def test_length_batches_are_padded_in_a_worker(paths):
     with asyncload.AsyncDataset(
         paths,
