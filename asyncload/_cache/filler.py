@@ -25,6 +25,7 @@ from asyncload._units import format_size
 LOCK_SECONDS = 10.0
 RETRY_SECONDS = 2.0
 _PADDING = bytes(layout.ALIGNMENT)
+_LONGEST_VERSION = layout.LONGEST_HEAD - layout.HEADER.size
 
 
 class Busy(OSError):
@@ -150,8 +151,11 @@ class Filler:
     def _append(self, entries: Sequence[Entry]) -> int:
         """Write the first few entries to one segment, and say how many were dealt with."""
         versions = [layout.encode(entry.version) for entry in entries]
-        if len(versions[0]) > layout.LONGEST_HEAD - layout.HEADER.size:
-            return 1
+        if max(map(len, versions)) > _LONGEST_VERSION:
+            versions = list(itertools.takewhile(lambda v: len(v) <= _LONGEST_VERSION, versions))
+            if not versions:
+                return 1
+            entries = entries[: len(versions)]
         sizes = layout.record_sizes(entries, versions)
         with self.locked() as locks:
             if self.limit is None:

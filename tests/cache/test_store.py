@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncload._cache import policy
+from asyncload._cache import layout, policy
 from asyncload._cache.options import cache_folders
 from asyncload._cache.store import Cache
 from tests.cache.helpers import content, disk_use, fill, hits, home, segments
@@ -47,6 +47,14 @@ def test_names_are_never_paths(open_cache, folder):
     cache.put("long version", "v" * 10_000, b"x")
     assert cache.get("long version", None) is None
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_version_too_long_to_keep_spoils_nothing_in_its_batch(open_cache, warned):
+    versions = {"a": "v", "b": "v" * 4061, "c": "v" * 4060}
+    cache = open_cache()
+    cache.add([layout.Entry(layout.named_key(n), v, [b"x"], 1) for n, v in versions.items()])
+    assert [cache.get(name, None) for name in versions] == [b"x", None, b"x"]
+    assert not warned
 
 
 def test_a_reader_follows_the_index_as_it_grows(open_cache, warned):
