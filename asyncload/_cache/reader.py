@@ -223,7 +223,9 @@ class CachedStorage:
     def _keep(self, read: Read, keys: list[bytes], claim: bytes | None) -> bool:
         """Queue what was fetched. True if the backlog now owns the claim."""
         version, block, cache = read.version or self._run, read.block, self._cache
-        if self._validate and (version != read.listed or read.url in self._versions):
+        if read.length == 0:  # it may have needed no request, so it does not show what is current
+            version = self._wanted(read) or version
+        elif self._validate and (version != read.listed or read.url in self._versions):
             self._versions[read.url] = version
         if block is None:
             return False

@@ -146,6 +146,20 @@ def test_a_deleted_file_is_missing_and_a_pinned_one_changed(run, s3):
     assert caught.value.kind == "missing" and Counted.live == 0
 
 
+def test_an_empty_range_vouches_for_no_version(run, s3):
+    url = s3.put("a", DATA)
+    version = run(lambda cached: cached.version(url, None))
+    run(lambda cached: get(cached, url, 0, 10, pinned=version))
+    s3.put("a", DATA[::-1])
+
+    async def empty_first(cached):
+        assert await get(cached, url, 5, 0, pinned=version) == (b"", False)
+        await get(cached, url, 0, 10, pinned=version)
+
+    with pytest.raises(StorageError, match="has changed"):
+        run(empty_first)
+
+
 def test_joined_ranges_are_kept_alone_and_joined_again(run, s3):
     url = s3.put("a", DATA)
     run(lambda cached: get(cached, url, 100, 300, pieces=[(100, 50), (150, 50), (350, 50)]))
