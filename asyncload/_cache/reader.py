@@ -232,8 +232,10 @@ class CachedStorage:
         view = block.view
         entries = []
         if read.pieces:
-            for key, (start, size) in zip(keys, read.pieces, strict=True):
-                if cache.accepts(key, size) and isinstance(cache.find_now(key, version), bool):
+            lacking = [isinstance(cache.find_now(key, version), bool) for key in keys]
+            lost = not any(lacking)  # the index has them all, yet it missed: slots outlive segments
+            for key, (start, size), lacks in zip(keys, read.pieces, lacking, strict=True):
+                if (lacks or lost) and cache.accepts(key, size):
                     start -= read.start
                     entries.append(Entry(key, version, (view[start : start + size],), size))
         elif claim or cache.accepts(keys[0], len(view)):

@@ -171,6 +171,17 @@ def test_joined_ranges_are_kept_alone_and_joined_again(run, s3):
     assert run(lambda cached: get(cached, url, 350, 100, **partly)) == (DATA[350:450], True)
 
 
+def test_joined_ranges_are_kept_again_after_eviction(run, s3, folder):
+    url = s3.put("a", DATA)
+
+    def joined(cached):
+        return get(cached, url, 0, 100, pieces=[(0, 50), (50, 50)])
+
+    run(joined)
+    segments(folder)[0].unlink()
+    assert [run(joined) for _ in range(2)] == [(DATA[:100], False), (DATA[:100], True)]
+
+
 def test_pieces_of_different_versions_are_never_mixed(run, s3):
     url = s3.put("a", DATA)
     run(lambda cached: get(cached, url, 0, 50))
