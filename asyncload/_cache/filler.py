@@ -25,6 +25,7 @@ from asyncload._units import format_size
 LOCK_SECONDS = 10.0
 RETRY_SECONDS = 2.0
 _PADDING = bytes(layout.ALIGNMENT)
+_LONGEST_VERSION = layout.LONGEST_HEAD - layout.HEADER.size
 
 
 class Busy(OSError):
@@ -136,12 +137,10 @@ class Filler:
 
     def _renew_index(self) -> None:
         shelf = self.shelf
-        live = shelf.numbers()
-        shelf.opened = {n: file for n, file in shelf.opened.copy().items() if n in live}
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(shelf.path, "index.new"))  # left by a writer that was killed
         if not shelf.open_index():
-            if live:
+            if shelf.numbers():
                 shelf.warn(DAMAGED)
                 self._lost_index = True
             Index.create(os.path.join(shelf.path, "index"), shelf.mode)
@@ -150,8 +149,11 @@ class Filler:
     def _append(self, entries: Sequence[Entry]) -> int:
         """Write the first few entries to one segment, and say how many were dealt with."""
         versions = [layout.encode(entry.version) for entry in entries]
-        if len(versions[0]) > layout.LONGEST_HEAD - layout.HEADER.size:
-            return 1
+        if max(map(len, versions)) > _LONGEST_VERSION:
+            versions = list(itertools.takewhile(lambda v: len(v) <= _LONGEST_VERSION, versions))
+            if not versions:
+                return 1
+            entries = entries[: len(versions)]
         sizes = layout.record_sizes(entries, versions)
         with self.locked() as locks:
             if self.limit is None:
@@ -241,6 +243,8 @@ class Filler:
         """Evict for `wanted` more bytes, unless not even `least` would fit. Returns the usage."""
         shelf, limit = self.shelf, self.limit or 0
         segments = shelf.segments()
+        for number in shelf.opened.copy().keys() - {segment.number for segment in segments}:
+            shelf.opened.pop(number, None)  # a deleted file takes up room for as long as it is open
         usage = sum(segment.size for segment in segments) + (shelf.index.size if shelf.index else 0)
         victims = policy.victims(segments, usage + wanted - limit, shelf.in_use)
         if usage - sum(victim.size for victim in victims) + least > limit:

@@ -245,22 +245,26 @@ class CachedStorage:
     def _keep(self, read: Read, keys: list[bytes], claim: bytes | None) -> bool:
         """Queue what was fetched. True if the backlog now owns the claim."""
         version, block, cache = read.version or self._run, read.block, self._cache
-        if self._validate and (version != read.listed or read.url in self._versions):
+        if read.length == 0:  # it may have needed no request, so it does not show what is current
+            version = self._wanted(read) or version
+        elif self._validate and (version != read.listed or read.url in self._versions):
             self._versions[read.url] = version
         if block is None:
             return False
         view = block.view
         entries = []
         if read.pieces:
-            for key, (start, size) in zip(keys, read.pieces, strict=True):
-                if cache.accepts(key, size) and isinstance(cache.find_now(key, version), bool):
+            lacking = [isinstance(cache.find_now(key, version), bool) for key in keys]
+            lost = not any(lacking)  # the index has them all, yet it missed: slots outlive segments
+            for key, (start, size), lacks in zip(keys, read.pieces, lacking, strict=True):
+                if (lacks or lost) and cache.accepts(key, size):
                     start -= read.start
                     entries.append(Entry(key, version, (view[start : start + size],), size))
         elif claim or cache.accepts(keys[0], len(view)):
             entries.append(Entry(keys[0], version, (view,), len(view)))
         if not entries:
             return False
-        taken = self.backlog.offer(entries, block, claim)
+        taken = self.backlog.offer(entries, block, len(view), claim)
         if not taken and not self._behind:
             self._behind = True
             self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")

@@ -146,6 +146,20 @@ def test_a_deleted_file_is_missing_and_a_pinned_one_changed(run, s3):
     assert caught.value.kind == "missing" and Counted.live == 0
 
 
+def test_an_empty_range_vouches_for_no_version(run, s3):
+    url = s3.put("a", DATA)
+    version = run(lambda cached: cached.version(url, None))
+    run(lambda cached: get(cached, url, 0, 10, pinned=version))
+    s3.put("a", DATA[::-1])
+
+    async def empty_first(cached):
+        assert await get(cached, url, 5, 0, pinned=version) == (b"", False)
+        await get(cached, url, 0, 10, pinned=version)
+
+    with pytest.raises(StorageError, match="has changed"):
+        run(empty_first)
+
+
 def test_joined_ranges_are_kept_alone_and_joined_again(run, s3):
     url = s3.put("a", DATA)
     run(lambda cached: get(cached, url, 100, 300, pieces=[(100, 50), (150, 50), (350, 50)]))
@@ -155,6 +169,17 @@ def test_joined_ranges_are_kept_alone_and_joined_again(run, s3):
     partly = {"pieces": [(350, 50), (400, 50)]}
     assert run(lambda cached: get(cached, url, 350, 100, **partly)) == (DATA[350:450], False)
     assert run(lambda cached: get(cached, url, 350, 100, **partly)) == (DATA[350:450], True)
+
+
+def test_joined_ranges_are_kept_again_after_eviction(run, s3, folder):
+    url = s3.put("a", DATA)
+
+    def joined(cached):
+        return get(cached, url, 0, 100, pieces=[(0, 50), (50, 50)])
+
+    run(joined)
+    segments(folder)[0].unlink()
+    assert [run(joined) for _ in range(2)] == [(DATA[:100], False), (DATA[:100], True)]
 
 
 def test_pieces_of_different_versions_are_never_mixed(run, s3):
@@ -248,6 +273,23 @@ def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monke
 
     assert run(read_all) == 5
     assert len(warned) == 1 and "keep up" in warned[0]
+
+
+def test_one_small_piece_counts_as_the_block_that_it_keeps(run, s3, monkeypatch):
+    url, go = s3.put("a", content("long", 40_000)), threading.Event()
+    run(lambda cached: get(cached, url, 0, 30_000))
+    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
+
+    async def read_all(cached):
+        try:
+            for more in range(1, 5):
+                await get(cached, url, 0, 30_000 + more, pieces=[(0, 30_000), (30_000, more)])
+            return Counted.live
+        finally:
+            go.set()
+
+    assert run(read_all) == 1
 
 
 def test_storage_without_versions_is_cached_for_one_run(run, s3, monkeypatch):

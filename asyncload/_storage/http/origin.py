@@ -5,14 +5,12 @@ import ipaddress
 import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from asyncload._storage.context import Context
+from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import Connection
 
-T = TypeVar("T")
 Verify = bool | str  # or the path of the certificates to trust
 
 _ADDRESS_SECONDS = 10
@@ -58,28 +56,6 @@ class Place(NamedTuple):
         return not urllib.request.proxy_bypass(self.authority)
 
 
-class Shared(Generic[T]):
-    """Work that many callers wait for together, and that goes on if some are cancelled."""
-
-    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
-        self._work = work
-        self._running: asyncio.Future[T] | None = None
-
-    def start(self) -> "asyncio.Future[T]":
-        if self._running is None or self._running.done():
-            self._running = asyncio.ensure_future(self._work())
-            self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return self._running
-
-    async def join(self) -> T:
-        return await asyncio.shield(self.start())
-
-    async def close(self) -> None:
-        if self._running is not None:
-            self._running.cancel()
-            await asyncio.wait([self._running])
-
-
 def tls_context(verify: Verify) -> ssl.SSLContext:
     """Slow: call it off the loop."""
     if isinstance(verify, str):
@@ -105,7 +81,8 @@ class Origin:
         self.reached = False
         self.tls: ssl.SSLContext | None = None
         self._context = context
-        self._addresses: list[str] = []
+        self._found: list[str] = []
+        self._addresses: list[str] = []  # those found, less those that have failed
         self._good_until = 0.0
         self._turn = 0
         self._lookup = Shared(self._resolve)
@@ -127,7 +104,11 @@ class Origin:
                     server_hostname=self.place.host if self.tls else None,
                 )
             except (OSError, asyncio.CancelledError) as error:
-                if self._addresses == [address] or isinstance(error, ssl.SSLError):
+                if isinstance(error, ssl.SSLError):
+                    raise
+                if self._addresses == [address]:
+                    if isinstance(error, OSError):  # the others may have failed only in passing
+                        self._addresses = self._found.copy()
                     raise
                 if address in self._addresses:
                     self._addresses.remove(address)
@@ -143,13 +124,14 @@ class Origin:
     async def _resolve(self) -> None:
         _, host, port = self.place
         if self.place.is_address:
-            self._addresses, self._good_until = [host], float("inf")
+            self._found, self._addresses, self._good_until = [host], [host], float("inf")
             return
         try:
             found = await self._context.threads.call(
                 lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             )
-            self._addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+            self._found = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+            self._addresses = self._found.copy()
         except OSError:
             if not self._addresses:  # otherwise the old ones are better than none
                 raise
