@@ -3,11 +3,12 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from asyncload._arguments import check_options, flag
 from asyncload._cache.options import cache_folders
 from asyncload._ipc.arena import MAX_WORKERS
 from asyncload._ipc.messages import Settings
@@ -37,12 +38,6 @@ def _auto_count(name: str, value: Any, least: int, most: float = math.inf) -> in
 
 def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
-
-
-def _flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
 
 
 def _device(value: Any) -> torch.device | None:
@@ -85,7 +80,7 @@ class Options:
         )
         self.cache_folders = cache_folders(cache_dir)
         self.cache_size = None if cache_size is None else parse_size("cache_size", cache_size)
-        self.cache_validate = _flag("cache_validate", cache_validate)
+        self.cache_validate = flag("cache_validate", cache_validate)
         if cache_decoded is not None and not (isinstance(cache_decoded, str) and cache_decoded):
             raise TypeError(f"cache_decoded must be a label such as 'v1', got {cache_decoded!r}")
         if cache_decoded and not self.cache_folders:
@@ -94,10 +89,7 @@ class Options:
                 "ASYNCLOAD_CACHE_DIR"
             )
         self.cache_decoded: str | None = cache_decoded
-        if storage_options is not None and not isinstance(storage_options, Mapping):
-            # The value is not quoted: it may be a secret.
-            raise TypeError(f"storage_options must be a dict, got {type(storage_options).__name__}")
-        self.storage_options = None if storage_options is None else dict(storage_options)
+        self.storage_options = check_options(storage_options)
         if on_error not in ("raise", "replace", "skip"):
             raise ValueError(f"on_error must be 'raise', 'replace' or 'skip', got {on_error!r}")
         self.on_error: str = on_error
@@ -108,7 +100,7 @@ class Options:
         if not float(timeout) > 0:
             raise ValueError(advice)
         self.timeout = min(float(timeout), 1e8)
-        self.pin_memory = _flag("pin_memory", pin_memory)
+        self.pin_memory = flag("pin_memory", pin_memory)
         self.device = _device(device)
 
     def settings(self, reads_itself: bool) -> Settings:

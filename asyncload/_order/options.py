@@ -1,11 +1,9 @@
 """The arguments that decide the order, checked."""
 
 import dataclasses
-import operator
 from typing import Any
 
-import numpy as np
-
+from asyncload._arguments import flag, whole
 from asyncload._order.lengths import LengthBatches
 
 
@@ -31,11 +29,11 @@ class Options:
             if self.shuffle != "node":
                 raise ValueError(f"shuffle must be True, False or 'node', got {self.shuffle!r}")
         else:
-            self.shuffle = self.shuffle is not None and _flag("shuffle", self.shuffle)
+            self.shuffle = self.shuffle is not None and flag("shuffle", self.shuffle)
         if self.shard is not None:
-            self.shard = _flag("shard", self.shard)
-        self.drop_last = _flag("drop_last", self.drop_last)
-        self.even_batches = _flag("even_batches", self.even_batches)
+            self.shard = flag("shard", self.shard)
+        self.drop_last = flag("drop_last", self.drop_last)
+        self.even_batches = flag("even_batches", self.even_batches)
         self._check_ranks()
         self._check_samplers()
 
@@ -80,18 +78,3 @@ class Options:
                     )
         elif self.batch_size is None and self.drop_last:
             raise ValueError("drop_last=True needs batches, but batch_size=None yields samples")
-
-
-def whole(name: str, value: Any, *, least: int | None = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r:.80}")
-    number = operator.index(value)
-    if least is not None and number < least:
-        raise ValueError(f"{name} must be at least {least}, got {value!r}")
-    return number
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_) or value not in (0, 1):
-        raise TypeError(f"{name} must be True or False, got {value!r:.80}")
-    return bool(value)

@@ -13,12 +13,13 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from asyncload._arguments import whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
 from asyncload._order.blocks import BlockPlan
 from asyncload._order.habit import Habit
 from asyncload._order.handles import GivenSampler, OwnSampler
-from asyncload._order.options import Options, whole
+from asyncload._order.options import Options
 from asyncload._order.orders import Order
 from asyncload._order.passes import Pass, PlannedPass, SampledPass
 from asyncload._order.plan import Plan

@@ -198,7 +198,7 @@ class Pool:
             elif quiet > limit:
                 member.frozen = True
                 self._kill(member)
-            elif quiet > limit / 4:
+            elif quiet > limit / 4 and member.requests:
                 member.link.send(("ping",))  # one that only waits for a read renews its mark
         if self._loading:
             self.watch()

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asyncload._arguments import check_options
 from asyncload._errors import ReadError, redact, show
 from asyncload._sources.columns import Files, Numbers
 from asyncload._sources.compact import Compact
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, absolute, check_options, find, is_litter, searching
+from asyncload._sources.listing import Options, absolute, find, is_litter, searching
 from asyncload._sources.nests import Records
 from asyncload._sources.source import Source
 from asyncload._sources.strings import Strings

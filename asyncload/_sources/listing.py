@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -26,14 +26,6 @@ _HIDDEN = re.compile(r"/\.(?!\.?/)")
 _LITTER = re.compile(
     r"/(?:\._|__MACOSX/|@eaDir/|(?:\.DS_Store|Thumbs\.db|[dD]esktop\.ini|_SUCCESS|Icon\r)\Z)"
 )
-
-
-def check_options(storage_options: object) -> Options:
-    if storage_options is None:
-        return None
-    if not isinstance(storage_options, Mapping):  # not quoted: it may be a secret
-        raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
-    return dict(storage_options)
 
 
 def is_web(url: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncload._order.options import whole
+from asyncload._arguments import whole
 from asyncload._order.permutation import derive, permute, permute_one
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, tables_of

@@ -9,11 +9,12 @@ from typing import Any, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from asyncload._arguments import check_options
 from asyncload._sources import saving
 from asyncload._sources.compact import compact
 from asyncload._sources.file import url_text
 from asyncload._sources.items import NO_FILE_ADVICE
-from asyncload._sources.listing import Options, check_options
+from asyncload._sources.listing import Options
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 

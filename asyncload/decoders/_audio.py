@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncload._arguments import whole
 from asyncload._errors import DecodeError
-from asyncload._order.options import whole
 from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import contents, require
 

@@ -2,8 +2,8 @@
 
 import importlib.util
 
+from asyncload._arguments import whole
 from asyncload._errors import DecodeError
-from asyncload._order.options import whole
 
 MAX_PIXELS = 178_956_970  # where Pillow stops too
 

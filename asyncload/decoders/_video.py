@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from asyncload._arguments import whole
 from asyncload._errors import DecodeError
-from asyncload._order.options import whole
 from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import (
     Size,

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from asyncload._arguments import check_options
 from asyncload._cache.options import cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.index import VERSION, Index, dumps, index_of, loads
@@ -16,7 +17,7 @@ from asyncload._sources.archives.table import table_of
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
 from asyncload._sources.archives.zip import MAGICS, zip_members
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, check_options, find, for_each
+from asyncload._sources.listing import Options, find, for_each
 from asyncload._sources.reader import Remote, naming
 from asyncload._sources.source import Source
 from asyncload._storage.base import Info

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from asyncload._arguments import check_options, whole
 from asyncload._errors import DecodeError, ReadError, redact, show
-from asyncload._order.options import whole
 from asyncload._sources.archives.zip import MAGICS
 from asyncload._sources.arrays.arguments import Wanted, wanted_arrays
 from asyncload._sources.arrays.contents import describe, locate, named
@@ -15,7 +15,7 @@ from asyncload._sources.arrays.layout import Element, Layout
 from asyncload._sources.arrays.npy import MAGIC
 from asyncload._sources.arrays.pt import Unread
 from asyncload._sources.arrays.table import ArrayTable, Rows, element_text
-from asyncload._sources.listing import Options, check_options, for_each
+from asyncload._sources.listing import Options, for_each
 from asyncload._sources.reader import Remote, naming
 from asyncload._sources.source import Source
 from asyncload._storage.base import Backend

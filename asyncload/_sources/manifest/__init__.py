@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from asyncload._arguments import check_options
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.columns import Column
 from asyncload._sources.compact import Compact, column_of, find_column
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, check_options, is_web
+from asyncload._sources.listing import Options, is_web
 from asyncload._sources.manifest import readers
 from asyncload._sources.manifest.paths import Root, files_of
 from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
