@@ -28,15 +28,15 @@ class Backlog:
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def offer(self, entries: list[Entry], block: Block, claim: bytes | None) -> bool:
+    def offer(self, entries: list[Entry], block: Block, size: int, claim: bytes | None) -> bool:
         """Take on views of `block` and the claim, unless the disk is too far behind.
 
+        `size` is that of the whole block, since any view keeps all of it.
         What is refused is a miss next epoch, and is offered again then.
         """
         if self._closed or self._bytes >= MOST_BYTES:
             return False
         block.retain()
-        size = entries[0].size if len(entries) == 1 else len(block.view)
         cost = size + _ENTRY_BYTES * len(entries)
         self._waiting.append((entries, block, claim, cost))
         self._bytes += cost

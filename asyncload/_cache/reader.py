@@ -242,7 +242,7 @@ class CachedStorage:
             entries.append(Entry(keys[0], version, (view,), len(view)))
         if not entries:
             return False
-        taken = self.backlog.offer(entries, block, claim)
+        taken = self.backlog.offer(entries, block, len(view), claim)
         if not taken and not self._behind:
             self._behind = True
             self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")

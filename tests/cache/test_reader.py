@@ -275,6 +275,24 @@ def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monke
     assert len(warned) == 1 and "keep up" in warned[0]
 
 
+def test_one_small_piece_counts_as_the_block_that_it_keeps(run, s3, monkeypatch):
+    url, go = s3.put("a", content("long", 40_000)), threading.Event()
+    run(lambda cached: get(cached, url, 0, 30_000))
+    monkeypatch.setattr(policy, "patience", lambda _: 0)
+    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
+
+    async def read_all(cached):
+        try:
+            for more in range(1, 5):
+                await get(cached, url, 0, 30_000 + more, pieces=[(0, 30_000), (30_000, more)])
+            return Counted.live
+        finally:
+            go.set()
+
+    assert run(read_all) == 1
+
+
 def test_storage_without_versions_is_cached_for_one_run(run, s3, monkeypatch):
     url, real = s3.put("a", DATA), Storage.read
 
