@@ -137,12 +137,10 @@ class Filler:
 
     def _renew_index(self) -> None:
         shelf = self.shelf
-        live = shelf.numbers()
-        shelf.opened = {n: file for n, file in shelf.opened.copy().items() if n in live}
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(shelf.path, "index.new"))  # left by a writer that was killed
         if not shelf.open_index():
-            if live:
+            if shelf.numbers():
                 shelf.warn(DAMAGED)
                 self._lost_index = True
             Index.create(os.path.join(shelf.path, "index"), shelf.mode)
@@ -245,6 +243,8 @@ class Filler:
         """Evict for `wanted` more bytes, unless not even `least` would fit. Returns the usage."""
         shelf, limit = self.shelf, self.limit or 0
         segments = shelf.segments()
+        for number in shelf.opened.copy().keys() - {segment.number for segment in segments}:
+            shelf.opened.pop(number, None)  # a deleted file takes up room for as long as it is open
         usage = sum(segment.size for segment in segments) + (shelf.index.size if shelf.index else 0)
         victims = policy.victims(segments, usage + wanted - limit, shelf.in_use)
         if usage - sum(victim.size for victim in victims) + least > limit:

@@ -76,6 +76,15 @@ def test_clear_under_a_running_job_keeps_other_files(command, open_cache, folder
     assert not warned
 
 
+def test_a_running_job_lets_go_of_cleared_segments(command, open_cache, folder):
+    cache = open_cache()
+    fill(cache, range(100))
+    command("clear")
+    assert not hits(cache, range(100))
+    fill(cache, "a")
+    assert [file.path for file in cache.shelves[0].opened.values()] == [str(*segments(folder))]
+
+
 @pytest.mark.parametrize("action", ["info", "verify", "clear"])
 def test_looking_at_a_folder_makes_no_cache(action, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("ASYNCLOAD_CACHE_DIR", str(tmp_path))
