@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import hashlib
 import inspect
 import re
 import ssl
@@ -31,6 +32,7 @@ _DEEPEST = 64  # fsspec cannot tell a loop of links from a deep tree
 _TAGS = ("etag", "ETag", "generation", "blob_id", "sha", "md5Hash", "CRC")
 _TIMES = ("mtime", "last_modified", "LastModified", "Last-Modified", "updated", "modify", "created")
 _PLACES = ("endpoint_url", "endpoint", "account_name", "host", "port", "fo", "org", "repo", "sha")
+_BEFORE_AT = re.compile(r"://([^/:]*)[^/]*@")  # less any password
 _PASSING_NAMES = re.compile("Timeout|Connect|Payload|Incomplete|ServiceRe|SSHException|EOFError")
 _PASSING = {errno.EMFILE, errno.ESTALE, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETUNREACH}
 
@@ -74,6 +76,9 @@ class FsspecBackend:
     def identity(self, url: str) -> str:
         given = self._options | dict(self._options.get("client_kwargs") or {})
         places = [redact(f"{name}={given[name]}") for name in _PLACES if given.get(name)]
+        # A name before an @ may be a container, as in abfs://, or else a token.
+        if names := _BEFORE_AT.findall(url):
+            places.append(hashlib.sha256(ascii(names).encode()).hexdigest())
         return " ".join([*places, without_secrets(url)])
 
     async def close(self) -> None:

@@ -149,6 +149,15 @@ async def test_other_schemes(tmp_path):
 
 
 @on_loop
+async def test_identity_tells_containers_apart_and_ignores_passwords():
+    async with opened() as storage:
+        for url in ("abfs://{}@account.test/a", "zip://{}@2x.png::file:///a.zip"):
+            assert storage.identity(url.format("train")) != storage.identity(url.format("val"))
+        (same,) = {storage.identity(f"sftp://token:{word}@h.test/a") for word in ("old", "new")}
+        assert "token" not in same
+
+
+@on_loop
 async def test_sync_works_inside_a_loop_and_leaves_nothing(file, s3):
     url = s3.put("a", b"ok")
     before = threading.active_count(), psutil.Process().num_fds()
