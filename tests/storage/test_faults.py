@@ -170,6 +170,23 @@ async def test_an_object_replaced_between_parts(small_parts, honours_if_match):
         assert (read.block.view, read.version, blocks.alive) == (newer, "v2", 1)
 
 
+@on_loop
+async def test_a_short_part_is_not_made_up_with_what_follows_it(small_parts):
+    short = {"ETag": '"v1"', "Content_Range": f"bytes 10000-10000/{len(DATA)}"}
+    faults = {"bytes=10000-29999": reply(206, length=1, **short)}
+
+    async def answer(request):
+        if head := faults.pop(request.headers["range"], None):
+            request.writer.write(head)
+            await asyncio.sleep(0.05)
+            return bytes(20_000)
+        return serve_object(request, DATA)
+
+    async with Scripted(answer) as server, opened() as storage:
+        assert await fetch(storage, server.url, size=len(DATA)) == DATA
+    assert not faults
+
+
 @pytest.mark.parametrize("etag", [{}, {"ETag": 'W/"weak"'}])
 @pytest.mark.parametrize("total", [len(DATA), "*"])
 @on_loop

@@ -147,11 +147,13 @@ class Part(Exchange):
         if self.status in (404, 412, 416):
             raise Replaced
         if self.status in (200, 206):
-            start, _, size = extent(self, length)
+            start, stop, size = extent(self, length)
             if version_of(self, size) != self.version:
                 raise Replaced
             if start > self.start:
                 raise Transient("the reply holds another range than was asked for")
+            if stop is not None and stop < self.start + len(self.destination):
+                raise Transient("the server sent only part of the range")
             self.skip, self.view = self.start - start, self.destination
 
     def advanced(self, count: int) -> None:
