@@ -1,9 +1,11 @@
 """Servers that fail, lie or go quiet."""
 
 import asyncio
+import contextlib
 import errno
 import socket
 import traceback
+from unittest import mock
 
 import pytest
 import trustme
@@ -285,6 +287,22 @@ async def test_one_lookup_and_a_dead_address_is_passed_over(s3, monkeypatch):
     async with opened() as storage:
         assert set(await asyncio.gather(*(fetch(storage, url) for _ in range(8)))) == {b"ok"}
     assert lookups == ["storage.test"]
+
+
+@on_loop
+async def test_a_cancelled_connect_does_not_lose_the_only_good_address(monkeypatch):
+    """The connecting is a mock: no socket is made."""
+    found = [(0, 1, 6, "", (ip, 80)) for ip in ("127.0.0.1", "::1")]
+    outcomes = [asyncio.CancelledError(), OSError(errno.ENETUNREACH, "no IPv6 here"), None]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    async with opened() as storage:
+        connect = mock.AsyncMock(side_effect=outcomes)
+        storage._context.loop = mock.Mock(create_connection=connect)
+        server = origin.Origin(storage._context, origin.Place("http", "storage.test", 80), True)
+        for _ in outcomes:
+            with contextlib.suppress(asyncio.CancelledError, OSError):
+                await server.connect(mock.Mock())
+    assert [call.args[1] for call in connect.call_args_list] == ["127.0.0.1", "::1", "127.0.0.1"]
 
 
 @on_loop

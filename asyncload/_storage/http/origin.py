@@ -105,7 +105,8 @@ class Origin:
         self.reached = False
         self.tls: ssl.SSLContext | None = None
         self._context = context
-        self._addresses: list[str] = []
+        self._found: list[str] = []
+        self._addresses: list[str] = []  # those found, less those that have failed
         self._good_until = 0.0
         self._turn = 0
         self._lookup = Shared(self._resolve)
@@ -127,7 +128,11 @@ class Origin:
                     server_hostname=self.place.host if self.tls else None,
                 )
             except (OSError, asyncio.CancelledError) as error:
-                if self._addresses == [address] or isinstance(error, ssl.SSLError):
+                if isinstance(error, ssl.SSLError):
+                    raise
+                if self._addresses == [address]:
+                    if isinstance(error, OSError):  # the others may have failed only in passing
+                        self._addresses = self._found.copy()
                     raise
                 if address in self._addresses:
                     self._addresses.remove(address)
@@ -143,13 +148,14 @@ class Origin:
     async def _resolve(self) -> None:
         _, host, port = self.place
         if self.place.is_address:
-            self._addresses, self._good_until = [host], float("inf")
+            self._found, self._addresses, self._good_until = [host], [host], float("inf")
             return
         try:
             found = await self._context.threads.call(
                 lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             )
-            self._addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+            self._found = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+            self._addresses = self._found.copy()
         except OSError:
             if not self._addresses:  # otherwise the old ones are better than none
                 raise
