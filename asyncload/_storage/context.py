@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from asyncload._storage.base import Counters, Read, StorageError
 from asyncload._storage.retry import Retry, Transient
@@ -44,6 +44,28 @@ class Context:
     def close(self) -> None:
         self.threads.close()
         self.watchdog.close()
+
+
+class Shared(Generic[T]):
+    """Work that many callers wait for together, and that goes on if some are cancelled."""
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self._work = work
+        self._running: asyncio.Future[T] | None = None
+
+    def start(self) -> "asyncio.Future[T]":
+        if self._running is None or self._running.done():
+            self._running = asyncio.ensure_future(self._work())
+            self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._running
+
+    async def join(self) -> T:
+        return await asyncio.shield(self.start())
+
+    async def close(self) -> None:
+        if self._running is not None:
+            self._running.cancel()
+            await asyncio.wait([self._running])
 
 
 def changed(url: str) -> StorageError:

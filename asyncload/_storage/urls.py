@@ -16,10 +16,6 @@ _SIGNING = re.compile(
 )
 
 
-def is_url(text: str) -> bool:
-    return _SCHEME.match(text) is not None
-
-
 def scheme_of(text: str) -> str:
     """In lower case; empty for a path."""
     match = _SCHEME.match(text)

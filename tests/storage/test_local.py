@@ -18,7 +18,7 @@ from asyncload._errors import AsyncloadError
 from asyncload._storage import mounts, sync
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.retry import Retry, Transient
-from asyncload._storage.urls import is_url
+from asyncload._storage.urls import scheme_of
 from tests.storage.helpers import Blocks, fetch, listed, on_loop, opened, refusal, until
 
 
@@ -134,8 +134,8 @@ async def test_a_link_to_a_mount_is_on_the_network(mount, tmp_path):
 
 
 def test_what_is_a_url():
-    assert all(map(is_url, ["s3://b", "HTTPS://h/a", "simplecache::gs://b/k"]))
-    assert not any(map(is_url, ["a", "/a://b", "./s3://b", "s3:/b"]))
+    assert all(map(scheme_of, ["s3://b", "HTTPS://h/a", "simplecache::gs://b/k"]))
+    assert not any(map(scheme_of, ["a", "/a://b", "./s3://b", "s3:/b"]))
 
 
 @on_loop

@@ -5,14 +5,12 @@ import ipaddress
 import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from asyncload._storage.context import Context
+from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import Connection
 
-T = TypeVar("T")
 Verify = bool | str  # or the path of the certificates to trust
 
 _ADDRESS_SECONDS = 10
@@ -56,28 +54,6 @@ class Place(NamedTuple):
         import urllib.request
 
         return not urllib.request.proxy_bypass(self.authority)
-
-
-class Shared(Generic[T]):
-    """Work that many callers wait for together, and that goes on if some are cancelled."""
-
-    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
-        self._work = work
-        self._running: asyncio.Future[T] | None = None
-
-    def start(self) -> "asyncio.Future[T]":
-        if self._running is None or self._running.done():
-            self._running = asyncio.ensure_future(self._work())
-            self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return self._running
-
-    async def join(self) -> T:
-        return await asyncio.shield(self.start())
-
-    async def close(self) -> None:
-        if self._running is not None:
-            self._running.cancel()
-            await asyncio.wait([self._running])
 
 
 def tls_context(verify: Verify) -> ssl.SSLContext:

@@ -10,9 +10,9 @@ from functools import partial
 
 from asyncload._errors import printable
 from asyncload._storage.base import StorageError
-from asyncload._storage.context import Context
+from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import Connection, Exchange
-from asyncload._storage.http.origin import Origin, Place, Shared, Verify, tls_context
+from asyncload._storage.http.origin import Origin, Place, Verify, tls_context
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Stalled
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from asyncload._errors import printable
 from asyncload._storage.base import StorageError
-from asyncload._storage.context import Context
-from asyncload._storage.http.origin import Shared
+from asyncload._storage.context import Context, Shared
 from asyncload._storage.retry import Transient
 from asyncload._storage.s3.settings import Keys, Settings
 from asyncload._storage.threads import Stalled

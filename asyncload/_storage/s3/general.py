@@ -13,10 +13,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from asyncload._storage.base import Info, StorageError
-from asyncload._storage.context import Context
+from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.client import Client
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.origin import Shared
 from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import explain

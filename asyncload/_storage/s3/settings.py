@@ -98,7 +98,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     try:
         endpoint = Place.of(url) if url else None
     except (ValueError, AttributeError):
-        shown = show("//".join(str(url).rpartition("@")[2:]))
+        shown = show(str(url).rpartition("@")[2])
         raise BadSettings(f"the endpoint must be like 'https://host:port', got '{shown}'") from None
     region = client.get("region_name") or config.get("region_name")
     region = region or os.environ.get("AWS_DEFAULT_REGION") or setting("region") or "us-east-1"
