@@ -278,6 +278,7 @@ def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monke
 def test_one_small_piece_counts_as_the_block_that_it_keeps(run, s3, monkeypatch):
     url, go = s3.put("a", content("long", 40_000)), threading.Event()
     run(lambda cached: get(cached, url, 0, 30_000))
+    monkeypatch.setattr(policy, "patience", lambda _: 0)
     monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
     monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
 
