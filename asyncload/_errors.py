@@ -5,6 +5,9 @@ import re
 _URL = re.compile(r"\b[a-zA-Z][a-zA-Z0-9+]{1,15}://[^\s'\"]+")
 _USER_INFO = re.compile(r"(?<=://)[^/]*@")
 _WEB_QUERY = re.compile(r"(https?://[^?#]*)[?#].*", re.IGNORECASE | re.DOTALL)
+_SIGNED_QUERY = re.compile(
+    r"\?(.*&)?(sig|[\w-]*signature|[\w-]*token)=.*", re.IGNORECASE | re.DOTALL
+)
 
 
 class AsyncloadError(Exception):
@@ -38,6 +41,7 @@ def redact(url: str) -> str:
     """Drop the password and the presigned query. In an object key, `?` and `@` are plain text."""
     if not url.lower().startswith(("s3://", "s3a://", "gs://", "gcs://")):
         url = _USER_INFO.sub("", url)
+        url = _SIGNED_QUERY.sub("", url) if "://" in url else url
     return _WEB_QUERY.sub(r"\1", url)
 
 

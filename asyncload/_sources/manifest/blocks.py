@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from numpy.typing import NDArray
 
 from asyncload._sources.manifest.arrow import buffers, chunks
 from asyncload._sources.manifest.cells import Habits, evident_numbers, plain_numbers
@@ -47,7 +46,7 @@ def read_blocks(data: Data, header: Header, texts: list[bool], habits: Habits) -
     columns = []
     for cells, is_text in zip(first, texts, strict=True):
         numbers = None if is_text else evident_numbers(cells, habits)
-        columns.append(_Growing(None if numbers is None else numbers.type, len(spans)))
+        columns.append(_Growing(None if numbers is None else numbers.type))
 
     def prepare(span: slice) -> list[Any] | None:
         block = first if span is spans[0] else parse(span)
@@ -81,34 +80,14 @@ def _in_order(work: Callable[[slice], Any], spans: list[slice]) -> Generator[Any
             yield future.result()
 
 
-class _Buffer:
-    """Bytes in a NumPy array, whose huge pages fill several times faster than a `bytearray`'s."""
-
-    def __init__(self, pieces: int) -> None:
-        self.size = 0
-        self._pieces = pieces
-        self._array = np.empty(0, np.uint8)
-
-    def append(self, piece: NDArray[Any]) -> None:
-        stop = self.size + piece.nbytes
-        if stop > len(self._array):  # room that stays unused is never touched
-            grown = np.empty(stop * max(2, self._pieces * 5 // 4), np.uint8)
-            grown[: self.size] = self._array[: self.size]
-            self._array, self._pieces = grown, 0
-        self._array[self.size : stop] = piece.view(np.uint8)
-        self.size = stop
-
-    def finish(self) -> Any:
-        return pa.py_buffer(self._array[: self.size])
-
-
 class _Growing:
     """A column of numbers of one Arrow type, or with None, of text."""
 
-    def __init__(self, kind: Any, blocks: int) -> None:
+    def __init__(self, kind: Any) -> None:
         self.kind = kind
         self.count = 0
-        self.data, self.offsets = _Buffer(blocks), _Buffer(blocks)
+        self.data = bytearray()
+        self.offsets = bytearray(8)
 
     def fit(self, cells: Any) -> Any:
         return cells if self.kind is None else plain_numbers(cells, [self.kind])
@@ -118,18 +97,15 @@ class _Growing:
             self.count += len(chunk)
             if self.kind is None:
                 data, offsets = buffers(chunk)
-                new = offsets[1:] if self.offsets.size else offsets
-                self.offsets.append(np.add(new, self.data.size, dtype=np.int64))
-                self.data.append(data)
+                self.offsets += np.add(offsets[1:], len(self.data), dtype=np.int64).data
+                self.data += data.data
             else:
-                self.data.append(chunk.to_numpy())
+                self.data += chunk.to_numpy().data
 
     def finish(self) -> Any:
-        if not self.offsets.size:
-            self.offsets.append(np.zeros(1, np.int64))
         parts = [self.offsets, self.data] if self.kind is None else [self.data]
         kind = pa.large_string() if self.kind is None else self.kind
-        return pa.Array.from_buffers(kind, self.count, [None, *(part.finish() for part in parts)])
+        return pa.Array.from_buffers(kind, self.count, [None, *map(pa.py_buffer, parts)])
 
 
 def well_quoted(body: Any, delimiter: str) -> bool:
