@@ -52,9 +52,8 @@ class Concurrency:
         if not self._fixed:
             self._floor = min(32, max(_FEWEST, 32_000_000 * count // max(1, self._round_bytes)))
             refused, worked = throttled - self._throttled, self._worked()
-            # More reads cannot help a loop that is never idle, or a consumer that is behind.
             busy = worked - self._had_worked > 0.9 * (now - self._round_began)
-            self.starved &= not busy and self.read_ahead < 4 * self.limit
+            self.starved &= self.read_ahead < 4 * self.limit  # or else the consumer is behind
             self._had_worked = worked
             self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
         self._round, self._round_bytes, self._round_began = [], 0, now
@@ -73,6 +72,8 @@ class Concurrency:
             return max(min(limit, self._floor), limit * 3 // 4)
         if busy and swelling > 1.5:  # replies queue for the loop, and each one held slows it
             return max(min(limit, _FIRST), limit * 15 // 16)
+        if busy:  # until replies queue, it still gains from taking more of them in each turn
+            return limit + limit // 4 if self.starved and swelling < 1.25 else limit
         if self.starved and swelling < 1.25:
             # Each step costs a round trip, so distant storage gets longer ones.
             distant = self._best > _DISTANT_SECONDS and self._floor == 32 and limit < 512

@@ -51,15 +51,18 @@ def test_concurrency_follows_storage_that_becomes_slower():
     assert drive(policy, 0.1, 16_000, 160e6, 30_000, start=100) > 0.9 * 160e6
 
 
-def test_concurrency_does_not_grow_for_a_busy_loop_or_a_slow_consumer():
-    busy, ahead = (
-        Concurrency(None, 2048, itertools.count().__next__),
-        Concurrency(None, 2048, float),
-    )
-    ahead.read_ahead = 1000
-    for policy in (busy, ahead):
-        drive(policy, 0.03, 16_000, 1e10, 2000)
-        assert policy.limit == 64
+@pytest.mark.parametrize("latency", [0.03, 0.15])
+def test_concurrency_of_a_busy_loop_grows_only_until_replies_queue(latency):
+    policy, most = Concurrency(None, 2048, itertools.count().__next__), 5000  # replies a second
+    assert drive(policy, latency, 16_000, most * 16_000, 40_000) > 0.9 * most * 16_000
+    assert policy.limit <= 2 * most * latency
+
+
+def test_concurrency_does_not_grow_for_a_slow_consumer():
+    policy = Concurrency(None, 2048, float)
+    policy.read_ahead = 1000
+    drive(policy, 0.03, 16_000, 1e10, 2000)
+    assert policy.limit == 64
 
 
 def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():
