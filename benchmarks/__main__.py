@@ -1,6 +1,7 @@
 """Measure asyncload beside other loaders, and update results.json, the charts and the docs."""
 
 import argparse
+import compileall
 import json
 import sys
 import time
@@ -45,6 +46,7 @@ def main() -> int:
     args = parse()
     sys.stdout.reconfigure(line_buffering=True)
     ROOT.mkdir(parents=True, exist_ok=True)
+    compileall.compile_dir(CHECKOUT / "asyncload", quiet=1)  # as pip does for every peer
     only = [name for name in args.only.split(",") if name]
     saving, measured, failed = not (args.quick or only), {}, []
     with environment.isolated(), Bench(load(), args.quick, only, args.repeats) as bench:

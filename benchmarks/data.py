@@ -132,17 +132,20 @@ def ensure(bucket: str) -> Files:
     return files
 
 
-def clip_manifest(rows: int, suffix: str) -> Path:
-    """A table of `rows` clips and their lengths, whose paths go round the `index` bucket."""
-    files, path = ensure("index"), ROOT.parent / f"clips-{rows}{suffix}"
+def clip_manifest(rows: int, suffix: str, distinct: bool = False) -> Path:
+    """A table of `rows` clips and their lengths, whose paths go round the `index` bucket.
+
+    With `distinct`, no path is repeated, and most name no file.
+    """
+    files, path = ensure("index"), ROOT.parent / f"clips-{rows}{'-distinct' * distinct}{suffix}"
     if not path.exists():
         import pyarrow as pa
         from pyarrow import csv, parquet
 
-        clips = range(files.count)
+        clips = range(rows if distinct else files.count)
         table = pa.table(
             {"path": [files.key(i) for i in clips], "length": [clip_length(i) for i in clips]}
-        ).take(np.arange(rows) % files.count)
+        ).take(np.arange(rows) % len(clips))
         with whole(path) as scratch:
             (csv.write_csv if suffix == ".csv" else parquet.write_table)(table, str(scratch))
     return path

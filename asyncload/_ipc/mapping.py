@@ -55,6 +55,16 @@ def advise(address: int, size: int, advice: str) -> None:
         _libc.madvise(address, size, getattr(mmap, advice))
 
 
+def unfilled(size: int) -> bytearray:
+    """A buffer of arbitrary bytes on huge pages. A large one fills in under half the time."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)
+    data: bytearray = make(("PyByteArray_FromStringAndSize", ctypes.pythonapi))(None, size)
+    if size >= 1 << 22:
+        address = address_of(memoryview(data))
+        advise(address - address % mmap.PAGESIZE, size, "MADV_HUGEPAGE")
+    return data
+
+
 def anonymous_file(name: str) -> int:
     """A descriptor for memory that has no path, so neither `/dev/shm` nor a crash matters."""
     if hasattr(os, "memfd_create"):

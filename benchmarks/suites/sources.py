@@ -97,13 +97,16 @@ def run_manifest(ours: bool, path: str, count: int) -> dict:
 
 def manifest(bench: Bench) -> None:
     count = 31_800 if bench.quick else 3_180_000
-    shared = {"path": str(data.clip_manifest(count, ".csv")), "count": count}
-    table = bench.compare(
-        Entry("asyncload", run_manifest, shared | {"ours": True}),
-        Entry("pandas.read_csv", run_manifest, shared | {"ours": False}),
-    )
-    ratio = table.ratio("asyncload", "pandas.read_csv", "seconds")
-    bench.target("Time / pandas.read_csv", ratio, "<=", 1.5)
+    for kind in ("distinct", "repeated"):
+        path = data.clip_manifest(count, ".csv", kind == "distinct")
+        shared = {"path": str(path), "count": count}
+        ours, theirs = f"asyncload, {kind} paths", f"pandas.read_csv, {kind} paths"
+        table = bench.compare(
+            Entry(ours, run_manifest, shared | {"ours": True}),
+            Entry(theirs, run_manifest, shared | {"ours": False}),
+        )
+        ratio = table.ratio(ours, theirs, "seconds")
+        bench.target(f"Time / pandas.read_csv, {kind} paths", ratio, "<=", 1.5)
 
 
 def run_decoder(name: str, rounds: int) -> dict:

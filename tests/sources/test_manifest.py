@@ -278,6 +278,20 @@ def test_paths_resolve_against_the_manifests_folder(s3):
         manifest("s3://data/nope.csv", storage_options=s3.storage_options)
 
 
+@given(st.text('a ,"\r\n', max_size=12))
+def test_the_quick_check_of_quotes_accepts_nothing_that_the_full_one_refuses(body):
+    buffer = pa.py_buffer(body.encode())
+    assert blocks.well_quoted(buffer, ",") or not blocks.strictly_quoted(buffer, ",")
+
+
+def test_columns_outgrow_the_room_that_the_first_block_suggests(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK", 64)
+    rows = [{"path": "/" + "x" * 60, "n": 0}] * 2 + [{"path": f"/{n}", "n": n} for n in range(300)]
+    path = tmp_path / "list.csv"
+    path.write_text("path,n\n" + "".join('"{path}",{n}\n'.format(**row) for row in rows))
+    assert list(manifest(path)) == [row | {"path": File(row["path"])} for row in rows]
+
+
 @given(
     st.lists(
         st.tuples(

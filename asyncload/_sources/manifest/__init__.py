@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncload._arguments import check_options
 from asyncload._errors import DecodeError, redact, show
+from asyncload._ipc.mapping import unfilled
 from asyncload._sources.columns import Column
 from asyncload._sources.compact import Compact, column_of, find_column
 from asyncload._sources.file import url_text
@@ -17,7 +18,7 @@ from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
 from asyncload._sources.nests import Records
 from asyncload._sources.source import Source
 from asyncload._storage import sync
-from asyncload._storage.base import Read
+from asyncload._storage.base import HeapBlock, Read
 
 
 def manifest(
@@ -53,9 +54,14 @@ def manifest(
     return Source._of(table, options)
 
 
+class _Buffer(HeapBlock):
+    def __init__(self, size: int) -> None:
+        self.view = memoryview(unfilled(size))
+
+
 def _read(url: str, options: Options) -> Data:
     """As `sync.read_bytes`, without its copy, which is a tenth of the time on a large file."""
-    read = Read(url)
+    read = Read(url, allocate=_Buffer)
     sync.run(lambda storage: storage.read(read), options)
     assert read.block is not None
     view = read.block.view

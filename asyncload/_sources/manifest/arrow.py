@@ -129,13 +129,16 @@ def buffers(chunk: Any) -> tuple[NDArray[np.uint8], NDArray[Any]]:
     return used, offsets - offsets[0] if offsets[0] else offsets
 
 
-def first_bytes(texts: Any) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
-    """The first and second byte of each text, a chunk at a time. Past a text's end they are 0."""
+def first_bytes(texts: Any) -> Iterator[tuple[bytes, bytes]]:
+    """A chunk at a time: each text's first byte, and the second of those that start with a 0.
+
+    No text may be empty.
+    """
     for data, offsets in map(buffers, chunks(texts)):
-        if data.size:
-            starts, lengths = offsets[:-1].astype(np.intp), np.diff(offsets)
-            first, second = (data.take(starts + n, mode="clip") * (lengths > n) for n in (0, 1))
-            yield first, second
+        first = data[offsets[:-1]]
+        zeros = np.flatnonzero(first == ord("0"))
+        seconds = offsets[zeros] + 1
+        yield first.tobytes(), data[seconds[seconds < offsets[zeros + 1]]].tobytes()
 
 
 def _joined(values: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+from numpy.typing import NDArray
 
 from asyncload._sources.manifest.arrow import buffers, chunks
 from asyncload._sources.manifest.cells import Habits, evident_numbers, plain_numbers
@@ -35,9 +36,10 @@ def read_blocks(data: Data, header: Header, texts: list[bool], habits: Habits) -
 
     def parse(span: slice) -> list[Any] | None:
         quoted = data.find(b'"', span.start, span.stop) >= 0
-        if quoted and not well_quoted(whole[span], header.delimiter):
+        body, delimiter = whole[span], header.delimiter
+        if quoted and not (strictly_quoted(body, delimiter) or well_quoted(body, delimiter)):
             return None
-        return read_text(whole[span], header, quoted)
+        return read_text(body, header, quoted)
 
     spans = list(_spans(data, header.end))
     first = parse(spans[0]) if spans else None
@@ -46,7 +48,7 @@ def read_blocks(data: Data, header: Header, texts: list[bool], habits: Habits) -
     columns = []
     for cells, is_text in zip(first, texts, strict=True):
         numbers = None if is_text else evident_numbers(cells, habits)
-        columns.append(_Growing(None if numbers is None else numbers.type))
+        columns.append(_Growing(None if numbers is None else numbers.type, len(spans)))
 
     def prepare(span: slice) -> list[Any] | None:
         block = first if span is spans[0] else parse(span)
@@ -80,14 +82,36 @@ def _in_order(work: Callable[[slice], Any], spans: list[slice]) -> Generator[Any
             yield future.result()
 
 
+class _Pile:
+    """An array that is appended to. NumPy asks for huge pages, and copies without the GIL."""
+
+    def __init__(self, dtype: Any, blocks: int) -> None:
+        self.size = 0
+        self._array = np.empty(0, dtype)
+        self._blocks = blocks
+
+    def more(self, count: int) -> NDArray[Any]:
+        """The next elements, to be filled. Room that is never filled costs no memory."""
+        start, self.size = self.size, self.size + count
+        if self.size > len(self._array):
+            room = 2 * self.size if start else count * self._blocks * 5 // 4 + 1
+            old, self._array = self._array, np.empty(room, self._array.dtype)
+            self._array[:start] = old[:start]
+        return self._array[start : self.size]
+
+    def buffer(self) -> Any:
+        return pa.py_buffer(self._array[: self.size])
+
+
 class _Growing:
     """A column of numbers of one Arrow type, or with None, of text."""
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, blocks: int) -> None:
         self.kind = kind
         self.count = 0
-        self.data = bytearray()
-        self.offsets = bytearray(8)
+        dtypes = {None: np.uint8, pa.int64(): np.int64, pa.float64(): np.float64}
+        self.data = _Pile(dtypes[kind], blocks)
+        self.offsets = _Pile(np.int64, blocks)
 
     def fit(self, cells: Any) -> Any:
         return cells if self.kind is None else plain_numbers(cells, [self.kind])
@@ -97,15 +121,31 @@ class _Growing:
             self.count += len(chunk)
             if self.kind is None:
                 data, offsets = buffers(chunk)
-                self.offsets += np.add(offsets[1:], len(self.data), dtype=np.int64).data
-                self.data += data.data
+                ends = offsets[1:] if self.offsets.size else offsets
+                np.add(ends, self.data.size, out=self.offsets.more(len(ends)), dtype=np.int64)
             else:
-                self.data += chunk.to_numpy().data
+                data = chunk.to_numpy()
+            self.data.more(len(data))[:] = data
 
     def finish(self) -> Any:
         parts = [self.offsets, self.data] if self.kind is None else [self.data]
         kind = pa.large_string() if self.kind is None else self.kind
-        return pa.Array.from_buffers(kind, self.count, [None, *map(pa.py_buffer, parts)])
+        if not self.count:
+            return pa.array([], kind)
+        return pa.Array.from_buffers(kind, self.count, [None, *(part.buffer() for part in parts)])
+
+
+def strictly_quoted(body: Any, delimiter: str) -> bool:
+    """Whether every quote opens a cell, closes one or is doubled, as CSV writers have it.
+
+    This implies `well_quoted`, which takes four times as long.
+    """
+    data = np.frombuffer(body, np.uint8)
+    marks = np.flatnonzero(data == ord('"'))
+    # At either end of the block, clipping makes a quote its own neighbour.
+    outside = data.take(marks[::2] - 1, mode="clip"), data.take(marks[1::2] + 1, mode="clip")
+    allowed = f'"{delimiter}\r\n'.encode()
+    return not len(marks) % 2 and not any(o.tobytes().translate(None, allowed) for o in outside)
 
 
 def well_quoted(body: Any, delimiter: str) -> bool:

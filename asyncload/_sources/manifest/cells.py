@@ -98,10 +98,10 @@ def plain_numbers(cells: Any, kinds: Sequence[Any] = (pa.int64(), pa.float64()))
         except pa.ArrowInvalid:
             continue
         signed = False
-        for first, second in first_bytes(cells.drop_null()):
-            if second[first == ord("0")].tobytes().translate(None, b"\0.eE"):
+        for first, after_zero in first_bytes(cells.drop_null()):
+            if after_zero.translate(None, b".eE"):
                 return None  # 007 or 0x1f
-            signed |= ord("+") in first
+            signed |= b"+" in first
         if kind == pa.int64():
             return numbers
         if signed or pc.any(pc.is_nan(numbers)).as_py():
