@@ -77,6 +77,13 @@ def features(row):
 
 
 def scan(item):
+    from asyncload import decoders
+
+    (image, points), index = item
+    return load_image(io.BytesIO(image)), decoders.array()(points)["points"], index
+
+
+def scan_numpy(item):
     (image, points), index = item
     return load_image(io.BytesIO(image)), np.load(io.BytesIO(points))["points"], index
 

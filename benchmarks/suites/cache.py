@@ -125,16 +125,15 @@ def _scan_epochs(loader, count: int, epochs: int) -> dict:
     return result | ({"later_rate": count * (epochs - 1) / sum(seconds[1:])} if epochs > 1 else {})
 
 
-def run_points(count: int, cached: bool) -> dict:
+def run_points(count: int, cached: bool, decode: str = "scan") -> dict:
     import asyncload
 
     images, clouds = (asyncload.files(f"s3://{name}") for name in ("images", "points"))
     items = [((images[index], clouds[index]), index) for index in range(count)]
     with scratch() as folder:
         options = {"cache_dir": folder, "cache_decoded": "v1"} if cached else {}
-        with asyncload.AsyncDataset(
-            items, work.scan, transform=work.draw_points, batch_size=32, shuffle=True, **options
-        ) as dataset:
+        options |= {"transform": work.draw_points, "batch_size": 32, "shuffle": True}
+        with asyncload.AsyncDataset(items, getattr(work, decode), **options) as dataset:
             return _scan_epochs(dataset, count, 5 if cached else 1)
 
 
@@ -149,10 +148,12 @@ def points(bench: Bench) -> None:
     files = data.ensure("points")
     count = {"count": 8 if bench.quick else files.count}
     shared = {"link": {"total_mbps": POINTS_LINK}, "once": True}
+    by_numpy = {"cached": False, "decode": "scan_numpy"}
     cold, cached = "asyncload, no cache", "asyncload, cache_decoded"
     rows = bench.compare(
         Entry(cold, run_points, count | {"cached": False}, **shared),
         Entry(cached, run_points, count | {"cached": True}, **shared),
+        Entry("asyncload, no cache, np.load", run_points, count | by_numpy, **shared),
         Entry("dataloader-boto3", run_points_boto, count, workers(5), peer=True, **shared),
     )
     for name, goal in ((cold, 0.9), (cached, 0.85)):

@@ -19,7 +19,7 @@ def images(bench: Bench) -> None:
     rows = bench.compare(
         rate(bench, "asyncload-wrap", job, "wrapped"),
         rate(bench, "asyncload", job),
-        rate(bench, "dataloader", job, "paths", sweep=workers(24, 16, 32)),
+        rate(bench, "dataloader", job, "paths", sweep=workers(24, 16, 32, 48)),
         limit(bench, job),
     )
     bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 1.1)

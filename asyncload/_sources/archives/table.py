@@ -30,7 +30,7 @@ class _Zipped(File):
         self._packing = packing
 
     def _convert(self, data: bytes) -> bytes:
-        return unpack(data, *self._packing)
+        return bytes(unpack(data, *self._packing))
 
 
 class ArchiveTable(Rebuilt, Table):
@@ -72,7 +72,7 @@ class ArchiveTable(Rebuilt, Table):
     def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
         sample: dict[str, Any] = {"__key__": self._keys[index]}
         for (extension, packing), data in zip(self._parts(index), payloads, strict=True):
-            sample[extension] = data if packing is None else unpack(data, *packing)
+            sample[extension] = data if packing is None else bytes(unpack(data, *packing))
         return sample
 
     def _parts(self, index: int) -> Iterator[tuple[str, list[int] | None]]:

@@ -6,10 +6,10 @@ member's range takes in that header, and `unpack` steps over it when the bytes a
 
 import bisect
 import struct
-import zlib
 from collections.abc import Iterator
 
 from asyncload._errors import DecodeError
+from asyncload._sources.archives.inflate import check_member, codec, inflate
 from asyncload._sources.archives.member import DEFLATED, STORED, Member
 from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 
@@ -149,18 +149,11 @@ async def data_start(reader: Reader, member: Member) -> int:
     return member.start + offset
 
 
-def unpack(data: bytes | memoryview, method: int, packed: int, size: int, crc: int) -> bytes:
-    """A member's contents, checked, from the bytes of its range."""
+def unpack(data: bytes | memoryview, method: int, packed: int, size: int, crc: int) -> memoryview:
+    """A member's contents, checked, from the bytes of its range. Stored ones are not copied."""
     offset = _data_offset(data)
     body = memoryview(data)[offset : offset + packed]
     if method == DEFLATED:
-        try:
-            # Stopping one byte past the stated size bounds what a false size can cost.
-            contents = zlib.decompressobj(-zlib.MAX_WBITS).decompress(body, size + 1)
-        except zlib.error as error:
-            raise DecodeError(f"the zip member is corrupt: {error}") from error
-    else:
-        contents = bytes(body)
-    if len(contents) != size or zlib.crc32(contents) != crc:
-        raise DecodeError("the zip member is corrupt: its size or checksum is not the stated one")
-    return contents
+        return inflate(body, size, crc)
+    check_member(len(body) == size and codec.crc32(body) == crc)
+    return body

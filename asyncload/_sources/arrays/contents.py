@@ -78,13 +78,16 @@ class _Loader:
     def load(self, nest: Any) -> Any:
         if isinstance(nest, Unread):
             raise nest.refusal()
+        owned = isinstance(nest, Member) and nest.method != STORED  # inflated for this array alone
         if isinstance(nest, Member):
             nest = Placed(*finish(npy_header(self._open(nest), 0, nest.size)), nest)
         if isinstance(nest, Placed):
             self._growth += nest.layout.nbytes
             check_inflated("the file", self._growth)
             reader = self._reader if nest.member is None else self._open(nest.member)
-            return nest.layout.build(finish(reader.read(nest.offset, nest.layout.extent)))
+            return nest.layout.build(
+                finish(reader.read(nest.offset, nest.layout.extent)), owned=owned
+            )
         if isinstance(nest, dict):
             return {key: self.load(value) for key, value in nest.items()}
         if isinstance(nest, list | tuple):

@@ -77,8 +77,8 @@ class Layout:
         if self.nbytes > self.extent:
             check_inflated("an expanded view", self.nbytes)
 
-    def build(self, data: bytes | memoryview) -> Any:
-        """A writable, contiguous copy in this machine's byte order."""
+    def build(self, data: bytes | memoryview, *, owned: bool = False) -> Any:
+        """A writable, contiguous array in this machine's byte order: a copy, unless `owned`."""
         dtype = self.element.dtype
         if len(data) != self.extent:
             raise DecodeError(f"an array needs {self.extent:,} bytes, but got {len(data):,}")
@@ -87,7 +87,8 @@ class Layout:
             view: Any = np.ndarray(self.shape, dtype, data, 0, strides)
         except (ValueError, OverflowError) as error:
             raise DecodeError(f"it is malformed: {error}") from error
-        array = view.astype(dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+        native = dtype if dtype.isnative else dtype.newbyteorder("=")
+        array = view.astype(native, order="C", copy=not (owned and view.flags.aligned))
         if self.element.torch_name is None:
             return array
         import torch

@@ -155,7 +155,7 @@ async def pt_contents(reader: Reader, members: list[Member], main: Member) -> An
 
 async def _small(reader: Reader, member: Member) -> bytes:
     check_limit("its header", max(member.size, member.packed), MAX_HEADER)
-    return unpack(await reader.read(member.start, member.length), *member[3:])
+    return bytes(unpack(await reader.read(member.start, member.length), *member[3:]))
 
 
 def _check_opcodes(data: bytes) -> None:
