@@ -76,7 +76,7 @@ class Concurrency:
             return limit + limit // 4 if self.starved and swelling < 1.25 else limit
         if self.starved and swelling < 1.25:
             # Each step costs a round trip, so distant storage gets longer ones.
-            distant = self._best > _DISTANT_SECONDS and self._floor == 32 and limit < 512
+            distant = min(self._round) > _DISTANT_SECONDS and self._floor == 32 and limit < 512
             return limit * (4 if distant else 2)
         if self.starved and swelling < 1.6:
             return limit + max(1, limit // 4)

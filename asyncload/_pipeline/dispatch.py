@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 _TASKS_EACH = 2  # one running and one waiting, so that a worker never waits for a message
 _LONG_SECONDS = 0.1
+# A busy loop may not come round for this long, so quick tasks are queued to last that time.
+_QUEUED_SECONDS = 0.05
+_MOST_TASKS = 16
 _LOOKUP_CHUNK = 64
 
 
@@ -90,8 +93,11 @@ class Dispatcher:
         workers = self._pool.workers
         worker = min(workers, key=_task_count)
         # Behind a long task, a sample could wait while another worker falls idle.
-        short = self._seconds_each is not None and self._seconds_each < _LONG_SECONDS
-        if len(worker.tasks) < (_TASKS_EACH if short else 1):
+        each, tasks = self._seconds_each or _LONG_SECONDS, len(worker.tasks)
+        if tasks < (_TASKS_EACH if each < _LONG_SECONDS else 1):
+            return worker
+        quick = tasks < _MOST_TASKS and worker.samples * each < _QUEUED_SECONDS
+        if quick and not self.scheduler.reads_itself:
             return worker
         return min(workers, key=_sample_count) if self.running < parked else None
 
