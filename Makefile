@@ -11,7 +11,7 @@ demo: .venv/.core
 	$(BIN)/asyncload demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: .venv/.frameworks
 	$(BIN)/pytest -m slow

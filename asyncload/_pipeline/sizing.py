@@ -5,12 +5,15 @@ import math
 _MOST_WHEN_BLOCKED = 32
 _SHORTEST_TASK = 0.004  # seconds: a shorter task is mostly messaging
 _LONGEST_TASK = 0.03
+_WHOLE_BATCH = 0.01  # a quicker batch is not split, which saves a task and a copy to collate it
 
 
 def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[int, int]:
     """The fewest samples worth a task, and the most that leave some for the other workers."""
     if seconds_each is None:
         return 1, 1
+    if batch * seconds_each < _WHOLE_BATCH:
+        return batch, batch
     seconds_each = max(seconds_each, 1e-7)
     fewest = max(1, int(_SHORTEST_TASK / seconds_each))
     most = min(math.ceil(batch / max(1, workers)), int(_LONGEST_TASK / seconds_each))

@@ -21,7 +21,8 @@ _BY_HAND = {
 def auto(bench: Bench) -> None:
     for latency, settings in _BY_HAND.items():
         sweep = [{"io_concurrency": reads, "num_workers": count} for reads, count in settings]
-        shared = {"link": {"latency_ms": latency}, "options": {"seconds": bench.seconds * 2 / 3}}
+        # The read-ahead holds a second of samples, so its filling or draining skews a short window.
+        shared = {"link": {"latency_ms": latency}, "options": {"seconds": bench.seconds * 2}}
         default, tuned = f"asyncload, {latency} ms", f"by hand, {latency} ms"
         rows = bench.compare(
             rate(bench, default, SMALL, **shared), rate(bench, tuned, SMALL, sweep=sweep, **shared)
