@@ -11,7 +11,8 @@ from tests.loader.work import eventually, is_gone, number, script
 from tests.support.leaks import descriptors, processes
 
 STUCK = """
-    import time, asyncload
+    import signal, time, asyncload
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     decode = lambda data: time.sleep(1000) if data[0] > 3 else data[0]
     for batch in asyncload.AsyncDataset({paths!r}, decode, batch_size=4, prefetch_bytes=1):
         print("running", flush=True)
