@@ -113,7 +113,7 @@ def test_room_for_two_fifths_saves_two_fifths_of_the_reads(dataset, s3, folder, 
         s3.put(f"{n:03}.bin", data)
     with dataset(cache_size=2_400_000, shuffle=True) as loader:
         epoch(loader)
-        wait_for(lambda: disk_use(folder) > 2_350_000)
+        wait_for(lambda: disk_use(folder) > 2_400_000 - 20_200)  # no room for another record
         kept = segments(folder)
         assert sorted(epoch(loader)) == sorted(epoch(loader)) == sorted(files)
     assert segments(folder) == kept and disk_use(folder) <= 2_400_000 * 1.05
