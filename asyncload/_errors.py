@@ -3,7 +3,8 @@
 import re
 
 _URL = re.compile(r"\b[a-zA-Z][a-zA-Z0-9+]{1,15}://[^\s'\"]+")
-_USER_INFO = re.compile(r"(?<=://)[^/]*@")
+# The first form is a password with an unescaped slash: what follows the colon is not a port.
+_USER_INFO = re.compile(r"(?<=://)(?:[^/:@\[]+:(?!\d*/|:)[^@]*@)?(?:[^/]*@)?")
 _WEB_QUERY = re.compile(r"(https?://[^?#]*)[?#].*", re.IGNORECASE | re.DOTALL)
 _SIGNED_QUERY = re.compile(
     r"\?(.*&)?(sig|[\w-]*signature|[\w-]*token)=.*", re.IGNORECASE | re.DOTALL

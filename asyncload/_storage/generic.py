@@ -263,6 +263,8 @@ def _translate(url: str, error: BaseException, options: Mapping[str, Any]) -> Ex
 def _describe(error: BaseException, options: Mapping[str, Any]) -> str:
     """Another library's message, less the URLs' secrets and the options' values."""
     text = re.sub(r"\w+://[^\s'\"]+", lambda url: redact(url[0]), str(error))
+    # What urllib takes for a port, and quotes, may be the start of a password.
+    text = re.sub(r"(Port could not be cast).*", r"\1; write a / in a password as %2F", text)
     for value in sorted(_texts(options), key=len, reverse=True):
         text = text.replace(value, "...") if len(value) > 3 else text
     return printable(f"{type(error).__name__}: {text}"[:500])
