@@ -416,3 +416,22 @@ async def test_certificates(tmp_path, monkeypatch):
         s3.set(cut_rate=0.3)
         for _ in range(4):
             assert await attempt(fetch) == data
+
+
+@pytest.mark.parametrize(
+    ("start", "more"),
+    [(b"1\r\nx\r\n0\r\n", b"X: y\r\n"), (b"1;", b"x")],
+    ids=["trailers", "chunk extension"],
+)
+@on_loop
+async def test_framing_without_end_is_not_progress(start, more):
+    async def endless(request):
+        request.writer.write(CHUNKED + start)
+        while not request.writer.is_closing():
+            request.writer.write(more * 20_000)
+            await asyncio.sleep(0.005)
+
+    async with Scripted(endless) as server, opened(timeout=1) as storage:
+        error = await asyncio.wait_for(refusal(storage, server.url), 30)
+        assert error.kind == "unavailable"
+        assert storage.counters.retries

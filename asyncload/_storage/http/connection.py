@@ -107,6 +107,7 @@ class Exchange:
         self.headers[name.lower()] = value
 
     def on_body(self, data: bytes) -> None:
+        self.connection.framing = 0
         self.connection.satisfied |= self.take(memoryview(data))
 
     def on_message_complete(self) -> None:
@@ -125,6 +126,7 @@ class Connection(asyncio.BufferedProtocol):
         self._interim = 0
         self._left: int | None = None  # bytes of the body still to come, if its length is known
         self._direct = self._keep_alive = False
+        self.framing = 0  # bytes of a chunked reply since the last of its body
         self.satisfied = False
         self.usable = True
         self.idle_since = 0.0  # zero until it has served a request
@@ -133,7 +135,7 @@ class Connection(asyncio.BufferedProtocol):
         """Take on an exchange. Its request leaves at `flush`."""
         self._exchange, exchange.connection = exchange, self
         self._request = request
-        self._interim = 0
+        self._interim = self.framing = 0
         self.satisfied = False
 
     def flush(self) -> None:
@@ -252,7 +254,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def _body(self, exchange: Exchange, data: memoryview) -> None:
         if self._parser is not None:
+            self.framing += len(data)
             self._parser.feed_data(data)
+            if self.framing > MOST_HEAD_BYTES:
+                raise Transient(f"the reply's trailers or extensions pass {MOST_HEAD_BYTES} bytes")
         elif self._left is not None and len(data) > self._left:
             raise Transient("the reply is longer than its Content-Length")
         else:
