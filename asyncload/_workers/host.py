@@ -1,6 +1,7 @@
 """A helper's connection to the I/O process: its inbox, its requests and its progress mark."""
 
 import itertools
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +19,7 @@ class ChannelHost:
         self.channel = channel
         self.arena = arena
         self.inline = inline
+        self.pid = os.getpid()
         self.classes: list[Any] = []
         self.inbox: deque[Message] = deque()
         self.waited = 0.0  # seconds spent in `call`

@@ -20,6 +20,7 @@ class Host(Protocol):
     """
 
     inline: bool  # this is the training process
+    pid: int  # a process that user code forks inherits the host, and must not use it
     settings: Settings
     classes: list[Any]  # those that came from the training process
 

@@ -31,7 +31,7 @@ class Access:
         self.options = options if host is None else host.storage_options
         self.scheduler: Scheduler | None = None
         self.serial: Sample | None = None  # a sample that is being run outside the scheduler
-        self._owner = (os.getpid(), threading.main_thread().ident)
+        self._owner = (host and host.pid, threading.main_thread().ident)
         self._large: dict[str, Reply] = {}
         self._small: dict[str, bool] = {}  # by extension: whether all so far were
 
@@ -175,7 +175,8 @@ class Access:
                 return self.host.call(op, args, task)
             from asyncload._storage import sync
 
-            return sync.run(lambda storage: _directly(storage, op, *args), self.options)
+            timeout = {} if self.host is None else {"timeout": self.host.settings.timeout}
+            return sync.run(lambda storage: _directly(storage, op, *args), self.options, **timeout)
         except StorageError as error:
             return error
 

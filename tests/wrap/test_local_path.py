@@ -2,6 +2,7 @@ import contextlib
 import io
 import os
 import tempfile
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -154,3 +155,24 @@ def test_a_sweep_removes_only_abandoned_copies(scratch):
     spool.sweep()
     assert sorted(map(str, copies(scratch))) == sorted([held.path, str(root / "notes")])
     held.release()
+
+
+def test_in_a_process_that_decode_forks(s3, tmp_path):
+    urls = numbered(s3, 4)
+
+    def decode(data):
+        def copy(number):
+            with asyncload.local_path(urls[number]) as path:
+                (tmp_path / f"{int(data)}-{number}").write_bytes(read(path))
+
+        children = [get_context("fork").Process(target=copy, args=(n,)) for n in range(3)]
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        return b"".join(read(tmp_path / f"{int(data)}-{n}") for n in range(3))
+
+    options = {"batch_size": None, "num_workers": 1, "storage_options": s3.storage_options}
+    with asyncload.AsyncDataset(urls, decode, timeout=30, **options) as dataset:
+        assert list(dataset) == [b"012"] * 4
+        assert not dataset.stats().worker_restarts
