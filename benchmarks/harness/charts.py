@@ -45,7 +45,7 @@ def waits(results: dict, path: Path) -> None:
                 panel.plot(steps, ".-", color=colour, label=name.replace("datal", "DataL"))
         panel.set(xlabel="step", ylabel="wait for the batch, s")
         if panel.lines:
-            panel.legend(frameon=False)
+            panel.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 0.97))
     if figure:
         figure.savefig(path)
 
