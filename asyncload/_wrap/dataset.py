@@ -60,6 +60,7 @@ class WrappedDataset(AsyncDataset):
         program.batched = (
             options.get("batch_size", 1) is not None or options.get("batch_sampler") is not None
         )
+        program.transformed = options.get("transform") is not None
         collate_fn = options.get("collate_fn")
         if program.batched and (callable(collate_fn) if factory else shapes.reads_batches(dataset)):
             options["collate_fn"] = shapes.CollateWhole(collate_fn or default_collate)

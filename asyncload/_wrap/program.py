@@ -46,6 +46,7 @@ class DatasetProgram(Program):
         self.batched = True
         self.watch: Watch | None = None  # only with `num_workers=0`
         self.unwraps = False  # collate_fn is a `CollateWhole`
+        self.transformed = False  # there is a `transform`, which needs separate samples
         self.sets_epoch = True  # False once the user has been seen to do it
         if overlap:
             self.stall_advice = (
@@ -248,12 +249,14 @@ class _Worker:
             return batch
         if type(batch) is Failure:
             return [batch] * count
-        if self._program.unwraps:
+        if self._program.transformed:
+            fix = "transform takes one sample at a time, so do its work in collate_fn"
+        elif self._program.unwraps:
             return [shapes.Whole(batch), *(shapes.Whole() for _ in range(count - 1))]
-        error = TypeError(
-            f"__getitems__ gave a {type(batch).__name__}, not a list of {count} samples. If that "
-            "is a finished batch, pass collate_fn=lambda batch: batch."
-        )
+        else:
+            fix = "If that is a finished batch, pass collate_fn=lambda batch: batch"
+        given = type(batch).__name__
+        error = TypeError(f"__getitems__ gave a {given}, not a list of {count} samples. {fix}.")
         return [Failure.of(error)._replace(tolerable=False)] * count
 
 

@@ -29,6 +29,9 @@ def test_getitems_gets_whole_batches(s3):
     assert samples(Batched(None, 10), s3) == [(i, 8 if i < 8 else 2) for i in range(10)]
     with loader(Finished(None, 10), collate_fn=lambda batch: batch) as wrapped:
         assert list(wrapped) == [{"total": 28}, {"total": 17}]
+    wrapped = loader(Finished(None, 10), collate_fn=lambda batch: batch, transform=lambda s: s)
+    with wrapped, pytest.raises(asyncload.DecodeError, match="do its work in collate_fn"):
+        list(wrapped)
 
 
 def test_worker_init_fn_and_worker_info(s3):
