@@ -6,12 +6,13 @@ pages, for the next request of its size class, and gives them up when too many a
 """
 
 import functools
+import heapq
 import mmap
 import os
 import resource
 import struct
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from asyncload._ipc.mapping import address_of, advise, anonymous_file, map_file
@@ -88,15 +89,17 @@ class Allocator:
         self.lock = threading.RLock()
         self.used = 0
         self.spare = 0  # free, but still backed by pages
-        self.warm: defaultdict[int, list[int]] = defaultdict(list)
+        # By capacity, the offsets of free blocks, each with the turn in which it was freed.
+        self._warm: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
+        self._turn = 0
         self._cold: defaultdict[int, list[int]] = defaultdict(list)
         self._top = MAX_WORKERS * MARK_STRIDE
 
     def allocate(self, size: int) -> Block:
         capacity = capacity_for(size)
         with self.lock:
-            if warm := self.warm[capacity]:
-                offset = warm.pop()
+            if warm := self._warm[capacity]:
+                offset = warm.pop()[1]
                 self.spare -= capacity
             elif cold := self._cold[capacity]:
                 offset = cold.pop()
@@ -118,25 +121,28 @@ class Allocator:
 
     def release(self, blocks: Iterable[Block]) -> None:
         with self.lock:
+            turn = self._turn = self._turn + 1
             for block in blocks:
                 block.references -= 1
                 if not block.references:
                     self.used -= block.capacity
                     self.spare += block.capacity
-                    self.warm[block.capacity].append(block.offset)
+                    self._warm[block.capacity].append((turn, block.offset))
 
     def trim(self, keep: int) -> None:
-        """Drop the pages of free blocks beyond `keep` bytes, from the class with the most."""
+        """Drop the pages of free blocks beyond `keep` bytes, longest unused first.
+
+        Every process must fault a dropped page in again, so a size in steady use is the last to go.
+        """
         with self.lock:
-            while self.spare > keep:
-                sizes = [c for c, free in self.warm.items() if free and c >= mmap.PAGESIZE]
-                if not sizes:
-                    return
-                capacity = max(sizes, key=lambda c: c * len(self.warm[c]))
-                free = self.warm[capacity]
-                count = min(len(free), -(-(self.spare - keep) // capacity))
-                for offset in free[:count]:
-                    self.arena.discard(offset, capacity)
-                self._cold[capacity] += free[:count]
-                del free[:count]
-                self.spare -= count * capacity
+            oldest = [(f[0][0], c) for c, f in self._warm.items() if f and c >= mmap.PAGESIZE]
+            heapq.heapify(oldest)
+            while oldest and self.spare > keep:
+                capacity = heapq.heappop(oldest)[1]
+                free = self._warm[capacity]
+                offset = free.popleft()[1]
+                self.arena.discard(offset, capacity)
+                self._cold[capacity].append(offset)
+                self.spare -= capacity
+                if free:
+                    heapq.heappush(oldest, (free[0][0], capacity))

@@ -120,6 +120,8 @@ class Session:
         began = time.monotonic()
         if self._stager or self._broken or (run.id, run.step) not in self._arrived:
             self._wait(began, 0)
+        if (run.id, run.step) not in self._arrived:
+            self._give_back()  # so that the awaited batch can take the place of an old one
         while (key := (run.id, run.step)) not in self._arrived:
             if self._hungry.pop(key, -1) >= run.drawn:
                 draw_more()
@@ -257,8 +259,11 @@ class Session:
             while helpers and helpers.alive and wait([helpers.channel], 0):
                 for message in helpers.channel.receive():
                     self._handle(*message)
-            if helpers and (offsets := helpers.leases.returned()):
-                helpers.send(("release", offsets))
+        self._give_back()
+
+    def _give_back(self) -> None:
+        if self._helpers and (offsets := self._helpers.leases.returned()):
+            self._send(("release", offsets))
 
     def _explain_wait(self, status: str, began: float) -> None:
         now = time.monotonic()

@@ -10,7 +10,7 @@ from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task
 from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.pool import Member, Pool
 from asyncload._pipeline.services import Services
-from asyncload._pipeline.sizing import chunk_bounds
+from asyncload._pipeline.sizing import chunk_bounds, samples_to_park
 from asyncload._pipeline.work import Batch, Sample
 from asyncload._report.meter import Meter
 
@@ -35,7 +35,7 @@ class Assignment:
         self.out = out
         self.parts: list[Block] = []
         self.read = 0  # bytes that the worker asked for itself
-        self.open = True
+        self.waited = 0.0  # seconds, summed over its requests
 
 
 class Dispatcher:
@@ -53,6 +53,7 @@ class Dispatcher:
         self._meter = meter
         self._ids = itertools.count()
         self._seconds_each: float | None = None
+        self._waited_each: float | None = None  # for storage, if the program reads for itself
         self._largest_each = 0.0  # decoded bytes a sample, recently
 
     def dispatch(self, oldest: int | None, parked: int) -> None:
@@ -68,10 +69,12 @@ class Dispatcher:
             fewest, most = chunk_bounds(self._seconds_each, batch.size, len(pool.workers))
             if pool.traits.whole_batches:
                 fewest = most = batch.size
-            elif parked and self._seconds_each is None:
-                most = 4
+            elif parked:  # each sample of a task holds memory until the last is done
+                most = 4 if self._seconds_each is None else max(fewest, min(most, 8))
+            enough = samples_to_park(self._seconds_each, self._waited_each, most)
+            enough = min(parked, enough * len(pool.workers)) if pool.traits.overlap else 0
             while batch.ready and len(batch.ready) >= min(fewest, batch.unsent):
-                worker = self._free_worker(parked if pool.traits.overlap else 0)
+                worker = self._free_worker(enough)
                 if not worker or not (number == oldest or self._budget.may_decode(self.running)):
                     return
                 count = most if len(batch.ready) - most >= fewest / 2 else len(batch.ready)
@@ -89,7 +92,7 @@ class Dispatcher:
                     if held.batch is batch:
                         worker.link.send(("cancel", number))
 
-    def _free_worker(self, parked: int) -> Member | None:
+    def _free_worker(self, parked: float) -> Member | None:
         workers = self._pool.workers
         worker = min(workers, key=_task_count)
         # Behind a long task, a sample could wait while another worker falls idle.
@@ -182,6 +185,7 @@ class Dispatcher:
 
     def _request(self, member: Member, token: int, op: str, args: Any, task: int | None) -> None:
         held: Assignment | None = None if task is None else member.tasks.get(task)
+        served = functools.partial(_served, held, monotonic())
         if op == "room":
             assert held and held.out
             held.out.release()
@@ -190,17 +194,12 @@ class Dispatcher:
         elif op == "read":
             # A worker that blocks on a read must not wait behind the budget's horizon.
             priority = held.batch.number if held and self.scheduler.reads_itself else -1
-            self._services.read(member, token, args, priority, functools.partial(self._lend, held))
+            self._services.read(member, token, args, priority, served)
         else:
-            self._services.query(member, token, op, args[0])
-
-    def _lend(self, held: Assignment | None, size: int) -> None:
-        if held and held.open:
-            held.read += size
+            self._services.query(member, token, op, args[0], served)
 
     def _close(self, member: Member, number: int) -> Assignment:
         held: Assignment = member.tasks.pop(number)
-        held.open = False
         if held.kind == "task":
             self.running -= len(held.samples)
             member.samples -= len(held.samples)
@@ -260,6 +259,7 @@ class Dispatcher:
             self._budget.saw_decoded(outcome[1], good)
             if self.scheduler.reads_itself:
                 self._budget.saw_raw(held.read // count)
+                self._waited_each = blend(self._waited_each, held.waited / count, 0.2)
             elif held.samples[0].place:
                 self._meter.decoded_hits += sum(bool(s.place and s.place[2]) for s in held.samples)
 
@@ -302,6 +302,12 @@ class Dispatcher:
             (batch.unknown if held.kind == "lookup" else batch.ready).remove(sample)
             reason = f"two workers ended on this sample; the second {how}"
             self.scheduler.failed(sample, Failure("decode", reason))
+
+
+def _served(held: Assignment | None, asked_at: float, size: int) -> None:
+    if held:
+        held.read += size
+        held.waited += monotonic() - asked_at
 
 
 def _addresses(samples: list[Sample]) -> tuple[list[int], list[int]]:

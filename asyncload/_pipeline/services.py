@@ -59,9 +59,12 @@ class Services:
         else:
             self._fetcher.submit(job, priority)
 
-    def query(self, member: Member, token: int, op: str, url: str) -> None:
+    def query(
+        self, member: Member, token: int, op: str, url: str, count: Callable[[int], None]
+    ) -> None:
         member.requests += 1
         task = asyncio.create_task(self._query(member, token, op, url))
+        task.add_done_callback(lambda _: count(0))
         self._queries.add(task)
         task.add_done_callback(self._queries.discard)
 

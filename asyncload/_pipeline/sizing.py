@@ -16,8 +16,17 @@ def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[
         return batch, batch
     seconds_each = max(seconds_each, 1e-7)
     fewest = max(1, int(_SHORTEST_TASK / seconds_each))
-    most = min(math.ceil(batch / max(1, workers)), int(_LONGEST_TASK / seconds_each))
+    # In powers of two, so that results come in a few sizes and their memory is reused.
+    most = 1 << max(0, round(math.log2(_LONGEST_TASK / seconds_each)))
+    most = min(math.ceil(batch / max(1, workers)), most)
     return fewest, max(fewest, most)
+
+
+def samples_to_park(seconds_each: float | None, waited_each: float | None, chunk: int) -> float:
+    """How many keep one worker busy, even if storage becomes three times as slow."""
+    if seconds_each is None or waited_each is None:
+        return 4 * chunk
+    return 2 * chunk + 3 * waited_each / max(seconds_each, 1e-6)
 
 
 class Sizing:

@@ -22,6 +22,7 @@ class ChannelHost:
         self.pid = os.getpid()
         self.classes: list[Any] = []
         self.inbox: deque[Message] = deque()
+        self.awaited = False  # a message that holds up other work is yet to be sent
         self.waited = 0.0  # seconds spent in `call`
         self._marks = arena.view[slot * MARK_STRIDE :] if slot is not None else bytearray(MARK.size)
         self._tokens = itertools.count()
@@ -42,10 +43,23 @@ class ChannelHost:
         view = self.arena.view
         return [view[at : at + size].tobytes() for at, size in task.inputs[slot]]
 
+    def receive(self) -> None:
+        """New tasks go ahead of replies, so that their reads run while those are worked on."""
+        if messages := self.channel.receive():
+            self.inbox = deque(sorted([*self.inbox, *messages], key=lambda m: m[0] == "reply"))
+
+    def post(self, message: Message) -> None:
+        self.channel.put(message)
+        self.awaited = True
+
+    def flush(self) -> None:
+        self.awaited = False
+        self.channel.drain()
+
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self.channel.put(("warn", text))
+            self.post(("warn", text))
 
     def note_error(self, task: Task, slot: int, error: BaseException) -> None:
         self.channel.put(("noted", task.id, slot, Failure.of(error)))
@@ -61,7 +75,7 @@ class ChannelHost:
 
     def call(self, op: str, args: tuple[Any, ...], task: Any = None) -> Any:
         token, began = self._ask(op, args, task), time.monotonic()
-        self.channel.drain()
+        self.flush()
         answer = None
         while answer is None:
             wait([self.channel], None)
@@ -83,7 +97,7 @@ class ChannelHost:
 
     def _ask(self, op: str, args: tuple[Any, ...], task: Task | None) -> int:
         token = next(self._tokens)
-        self.channel.put(("request", token, op, args, task and task.id))
+        self.post(("request", token, op, args, task and task.id))
         return token
 
     def _open(self, token: int, value: Any, place: tuple[int, int] | None) -> Any:

@@ -42,7 +42,7 @@ class Worker:
         self._parked: dict[int, Task] = {}
         # Seconds since the last report: at work, and of those, not runnable and writing results.
         self._busy = self._blocked = self._writing = 0.0
-        self._began = self._flushed = self._probed = 0.0
+        self._began = self._probed = 0.0
         self._runnable: float | None = None
 
     def start(self, number: int, count: int, seed: int) -> None:
@@ -66,21 +66,28 @@ class Worker:
     def catch_up(self) -> None:
         """Handle all that has arrived."""
         host = self._host
-        host.inbox += host.channel.receive()
+        host.receive()
+        if not host.inbox:
+            return
+        self._began = flushed = looked = time.monotonic()
+        self._runnable = None
+        if self._began - self._probed > 0.02:
+            self._probed, self._runnable = self._began, runnable_seconds()
         while host.inbox:
-            self._began = time.monotonic()
-            if probe := self._began - self._probed > 0.02:
-                self._probed, self._runnable = self._began, runnable_seconds()
-            else:
-                self._runnable = None
             self._handle(*host.inbox.popleft())
             host.unmark()
-            now = self._account()
-            if probe or now - self._flushed > 0.001 or not host.inbox:
-                self._flushed = now
-                host.channel.drain()
+            now = time.monotonic()
+            # Each write wakes the I/O process, so it is made only for what is awaited.
+            if host.awaited and now - flushed > 0.001:
+                flushed = now
+                host.flush()
+            if self._parked and not host.inline and now - looked > 0.003:
+                looked = now
+                host.receive()
+        self._account()
+        host.flush()
 
-    def _account(self) -> float:
+    def _account(self) -> None:
         now = time.monotonic()
         waited, self._host.waited = self._host.waited, 0.0
         busy = max(0.0, now - self._began - waited)
@@ -89,7 +96,6 @@ class Worker:
         if self._runnable is not None and busy > 0.002 and (total := runnable_seconds()):
             self._blocked += max(0.0, busy - (total - self._runnable))
             self._runnable, self._probed = total, 0.0  # slow work is worth probing every time
-        return now
 
     def _handle(self, kind: str, *args: Any) -> None:
         if kind == "task":
@@ -107,7 +113,7 @@ class Worker:
 
     def _look_up(self, task: Lookup) -> None:
         found = self._program.look_up(task)  # type: ignore[attr-defined]
-        self._host.channel.put(("found", task.id, found))
+        self._host.post(("found", task.id, found))
 
     def _finish(self, task: Task, samples: list[Any]) -> None:
         del self._parked[task.id]
@@ -207,7 +213,8 @@ class Worker:
         self._account()
         times = self._busy, self._blocked, self._writing
         self._busy = self._blocked = self._writing = 0.0
-        self._host.channel.send(("done", task, failures, outcome, times))
+        self._host.post(("done", task, failures, outcome, times))
+        self._host.flush()
 
 
 @contextlib.contextmanager
