@@ -45,9 +45,13 @@ def cpu_seconds() -> Counter:
 
 
 def pss_mb() -> float:
-    """The launcher is counted, since it holds a share of the pages that torch's import filled."""
+    """The launcher is counted, since it holds a share of the pages that torch's import filled.
+
+    Those that the training process has since written to and so copied are counted once.
+    """
     tree = _by_role(lambda process: process.memory_full_info().pss).total()
-    return (tree + psutil.Process().parent().memory_full_info().pss) / 1e6
+    launcher = psutil.Process().parent().memory_maps()
+    return (tree + sum(part.pss - part.private_dirty for part in launcher)) / 1e6
 
 
 def descriptors() -> int:
