@@ -11,6 +11,7 @@ from typing import Any
 Message = tuple[Any, ...]
 
 _LENGTH = struct.Struct("Q")
+_ROOM_FOR_FDS = socket.CMSG_LEN(8 * struct.calcsize("i"))
 _QUIET = getattr(socket, "MSG_NOSIGNAL", 0)  # the user may have restored SIGPIPE's default
 
 
@@ -74,14 +75,15 @@ class Channel:
     def receive(self) -> list[Message]:
         """The whole messages that have arrived, without waiting."""
         try:
-            data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, 8)
+            data, attached, _, _ = self.socket.recvmsg(1 << 16, _ROOM_FOR_FDS)
         except BlockingIOError:
             return []
         except OSError as error:
             raise Closed from error
         if not data:
             raise Closed
-        self.fds += fds
+        for _, _, fds in attached:
+            self.fds += memoryview(fds).cast("i")
         buffer = self._incoming
         buffer += data
         messages, at = [], 0

@@ -10,7 +10,7 @@ from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task
 from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.pool import Member, Pool
 from asyncload._pipeline.services import Services
-from asyncload._pipeline.sizing import chunk_bounds, samples_to_park
+from asyncload._pipeline.sizing import chunk_bounds, power_of_two, samples_to_park
 from asyncload._pipeline.work import Batch, Sample
 from asyncload._report.meter import Meter
 
@@ -23,6 +23,9 @@ _LONG_SECONDS = 0.1
 _QUEUED_SECONDS = 0.05
 _MOST_TASKS = 16
 _LOOKUP_CHUNK = 64
+_PARKED_CHUNK = 4
+_PARKED_BYTES = 1_000_000
+_BURST = 12
 
 
 class Assignment:
@@ -51,6 +54,7 @@ class Dispatcher:
         self._budget = budget
         self._services = services
         self._meter = meter
+        self._topping_up = True
         self._ids = itertools.count()
         self._seconds_each: float | None = None
         self._waited_each: float | None = None  # for storage, if the program reads for itself
@@ -69,10 +73,10 @@ class Dispatcher:
             fewest, most = chunk_bounds(self._seconds_each, batch.size, len(pool.workers))
             if pool.traits.whole_batches:
                 fewest = most = batch.size
-            elif parked:  # each sample of a task holds memory until the last is done
-                most = 4 if self._seconds_each is None else max(fewest, min(most, 8))
+            elif parked:
+                most = self._parked_chunk(fewest, most)
             enough = samples_to_park(self._seconds_each, self._waited_each, most)
-            enough = min(parked, enough * len(pool.workers)) if pool.traits.overlap else 0
+            enough = min(parked, enough * len(pool.workers) + _BURST) if pool.traits.overlap else 0
             while batch.ready and len(batch.ready) >= min(fewest, batch.unsent):
                 worker = self._free_worker(enough)
                 if not worker or not (number == oldest or self._budget.may_decode(self.running)):
@@ -92,6 +96,14 @@ class Dispatcher:
                     if held.batch is batch:
                         worker.link.send(("cancel", number))
 
+    def _parked_chunk(self, fewest: int, most: int) -> int:
+        """A task's samples all hold their memory until the last of them is done."""
+        if self._seconds_each is None:
+            return _PARKED_CHUNK
+        each = (self._budget.raw_each or 0) + (self._budget.decoded_each or 0) + 1
+        fit = max(_PARKED_CHUNK, power_of_two(_PARKED_BYTES / each))
+        return max(fewest, min(most, fit))
+
     def _free_worker(self, parked: float) -> Member | None:
         workers = self._pool.workers
         worker = min(workers, key=_task_count)
@@ -102,7 +114,10 @@ class Dispatcher:
         quick = tasks < _MOST_TASKS and worker.samples * each < _QUEUED_SECONDS
         if quick and not self.scheduler.reads_itself:
             return worker
-        return min(workers, key=_sample_count) if self.running < parked else None
+        # Topping up in bursts wakes every process less often.
+        low = max(parked - _BURST, parked / 2)
+        self._topping_up = self.running < (parked if self._topping_up else low)
+        return min(workers, key=_sample_count) if self._topping_up else None
 
     def _send_small_tasks(self, batch: Batch) -> None:
         """Collating and looking up unblock other work, so they may join a full worker's queue."""

@@ -8,6 +8,11 @@ _LONGEST_TASK = 0.03
 _WHOLE_BATCH = 0.01  # a quicker batch is not split, which saves a task and a copy to collate it
 
 
+def power_of_two(count: float) -> int:
+    """The nearest. Tasks of a few sizes give results of a few sizes, whose memory is reused."""
+    return 1 << max(0, round(math.log2(count)))
+
+
 def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[int, int]:
     """The fewest samples worth a task, and the most that leave some for the other workers."""
     if seconds_each is None:
@@ -16,17 +21,15 @@ def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[
         return batch, batch
     seconds_each = max(seconds_each, 1e-7)
     fewest = max(1, int(_SHORTEST_TASK / seconds_each))
-    # In powers of two, so that results come in a few sizes and their memory is reused.
-    most = 1 << max(0, round(math.log2(_LONGEST_TASK / seconds_each)))
-    most = min(math.ceil(batch / max(1, workers)), most)
+    most = min(math.ceil(batch / max(1, workers)), power_of_two(_LONGEST_TASK / seconds_each))
     return fewest, max(fewest, most)
 
 
 def samples_to_park(seconds_each: float | None, waited_each: float | None, chunk: int) -> float:
-    """How many keep one worker busy, even if storage becomes three times as slow."""
+    """How many keep one worker busy, even if storage becomes twice as slow."""
     if seconds_each is None or waited_each is None:
         return 4 * chunk
-    return 2 * chunk + 3 * waited_each / max(seconds_each, 1e-6)
+    return 2 * chunk + 2 * waited_each / max(seconds_each, 1e-6)
 
 
 class Sizing:

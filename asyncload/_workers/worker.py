@@ -81,7 +81,7 @@ class Worker:
             if host.awaited and now - flushed > 0.001:
                 flushed = now
                 host.flush()
-            if self._parked and not host.inline and now - looked > 0.003:
+            if self._parked and not host.inline and now - looked > 0.01:
                 looked = now
                 host.receive()
         self._account()

@@ -15,7 +15,7 @@ from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.hedging import Hedging
 from asyncload._pipeline.scheduler import replace_bad
-from asyncload._pipeline.sizing import Sizing, chunk_bounds
+from asyncload._pipeline.sizing import Sizing, chunk_bounds, samples_to_park
 
 
 def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
@@ -138,6 +138,25 @@ def test_workers_are_added_only_while_the_trainer_waits(blocked, starved, expect
         now += 0.02 / sizing.wanted
         sizing.record(now, 0.02, 0.02 * blocked)
     assert sizing.wanted == expected
+
+
+@given(st.floats(1e-5, 1), st.floats(0, 10), st.integers(1, 64))
+def test_parked_samples_cover_the_wait_for_storage(seconds, waited, chunk):
+    beyond_two_tasks = samples_to_park(seconds, waited, chunk) - 2 * chunk
+    assert waited - 1e-9 <= beyond_two_tasks * seconds <= 3 * waited + 1e-9
+
+
+def test_trimming_spares_the_size_in_steady_use():
+    fd = arena.create()
+    allocator = arena.Allocator(arena.Arena(fd))
+    os.close(fd)
+    batch, stale = allocator.allocate(2**20), [allocator.allocate(2**16) for _ in range(4)]
+    for block in [*stale, batch]:
+        block.view[:4] = b"kept"
+        block.release()
+    allocator.trim(2**20)
+    assert allocator.allocate(2**20).view[:4] == b"kept"
+    assert [bytes(allocator.allocate(2**16).view[:4]) for _ in stale] == [bytes(4)] * 4
 
 
 def test_a_bad_sample_is_replaced_by_the_next_good_one():
