@@ -58,13 +58,13 @@ def raise_descriptor_limit(wanted: int) -> int:
     return target
 
 
-def runnable_seconds() -> float | None:
-    """Time that this thread has spent on a core or queueing for one. The rest it was blocked."""
+def thread_seconds() -> tuple[float, float] | None:
+    """Time that this thread has spent on a core, and queueing for one. The rest it was blocked."""
     try:
         fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
     except OSError:
         return None
     try:
-        return time.thread_time() + int(os.read(fd, 128).split()[1]) / 1e9
+        return time.thread_time(), int(os.read(fd, 128).split()[1]) / 1e9
     finally:
         os.close(fd)

@@ -261,7 +261,7 @@ class Dispatcher:
     def _measure(
         self, member: Member, held: Assignment, good: int, outcome: Any, times: tuple[float, ...]
     ) -> None:
-        busy, blocked, writing = times
+        busy, blocked, decoding = times
         now, count = monotonic(), len(held.samples)
         self._pool.sizing.record(now, busy, blocked)
         self._meter.worked(held.kind, member.number, count, busy, blocked, now)
@@ -270,7 +270,7 @@ class Dispatcher:
         each = outcome[1] / good
         self._largest_each = max(each, blend(self._largest_each, each, 0.1))
         if held.kind == "task":
-            self._seconds_each = blend(self._seconds_each, (busy - writing) / count, 0.2)
+            self._seconds_each = blend(self._seconds_each, decoding / count, 0.2)
             self._budget.saw_decoded(outcome[1], good)
             if self.scheduler.reads_itself:
                 self._budget.saw_raw(held.read // count)

@@ -58,7 +58,7 @@ class Pipeline:
         self._concurrency = Concurrency(
             settings.io_concurrency,
             sockets_left - spare,
-            lambda: _machine.runnable_seconds() or time.thread_time(),
+            lambda: sum(_machine.thread_seconds() or [time.thread_time()]),
         )
         self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
         storage.limit_connections(sockets_left)

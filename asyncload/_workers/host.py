@@ -23,7 +23,7 @@ class ChannelHost:
         self.classes: list[Any] = []
         self.inbox: deque[Message] = deque()
         self.awaited = False  # a message that holds up other work is yet to be sent
-        self.waited = 0.0  # seconds spent in `call`
+        self.waited = 0.0  # seconds spent in `call`, in all
         self._marks = arena.view[slot * MARK_STRIDE :] if slot is not None else bytearray(MARK.size)
         self._tokens = itertools.count()
         self._callbacks: dict[int, Callable[[Any], None]] = {}

@@ -12,12 +12,12 @@ from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.channel import wait
 from asyncload._ipc.messages import Collate, Failure, Lookup, Task, Traits
 from asyncload._ipc.parcel import Packer, unpack
-from asyncload._machine import runnable_seconds
 from asyncload._workers import seeding
 from asyncload._workers.collate import deferred_collate
 from asyncload._workers.host import ChannelHost
 from asyncload._workers.padding import for_parcel
 from asyncload._workers.recipe import Recipe
+from asyncload._workers.timing import Timing
 
 # Gives a batch's samples, untouched by any earlier attempt to collate them.
 Samples = Callable[[], list[Any]]
@@ -40,10 +40,7 @@ class Worker:
         self._host = host
         self._numbers = {id(value): number for number, value in enumerate(host.classes)}
         self._parked: dict[int, Task] = {}
-        # Seconds since the last report: at work, and of those, not runnable and writing results.
-        self._busy = self._blocked = self._writing = 0.0
-        self._began = self._probed = 0.0
-        self._runnable: float | None = None
+        self._timing = Timing(host)
 
     def start(self, number: int, count: int, seed: int) -> None:
         key = seeding.seed_sample(seed, 0, number, seeding.START)
@@ -69,10 +66,8 @@ class Worker:
         host.receive()
         if not host.inbox:
             return
-        self._began = flushed = looked = time.monotonic()
-        self._runnable = None
-        if self._began - self._probed > 0.02:
-            self._probed, self._runnable = self._began, runnable_seconds()
+        flushed = looked = time.monotonic()
+        self._timing.begin()
         while host.inbox:
             self._handle(*host.inbox.popleft())
             host.unmark()
@@ -84,18 +79,8 @@ class Worker:
             if self._parked and not host.inline and now - looked > 0.01:
                 looked = now
                 host.receive()
-        self._account()
+        self._timing.pause()
         host.flush()
-
-    def _account(self) -> None:
-        now = time.monotonic()
-        waited, self._host.waited = self._host.waited, 0.0
-        busy = max(0.0, now - self._began - waited)
-        self._busy += busy
-        self._began = now
-        if self._runnable is not None and busy > 0.002 and (total := runnable_seconds()):
-            self._blocked += max(0.0, busy - (total - self._runnable))
-            self._runnable, self._probed = total, 0.0  # slow work is worth probing every time
 
     def _handle(self, kind: str, *args: Any) -> None:
         if kind == "task":
@@ -121,13 +106,12 @@ class Worker:
             samples = [self._transform(task, slot, s) for slot, s in enumerate(samples)]
         failures = {slot: s for slot, s in enumerate(samples) if type(s) is Failure}
         self._host.mark(task, WHOLE_TASK)
-        began = time.monotonic()
         outcome = None
-        if task.whole and not failures:
-            outcome = self._write_batch(task, lambda: samples, task.positions[0])
-        if outcome is None or type(outcome) is Failure:  # the long way can tell who is at fault
-            outcome = self._write_part(task, samples, failures)
-        self._writing += time.monotonic() - began
+        with self._timing.writing():
+            if task.whole and not failures:
+                outcome = self._write_batch(task, lambda: samples, task.positions[0])
+            if outcome is None or type(outcome) is Failure:  # the long way tells who is at fault
+                outcome = self._write_part(task, samples, failures)
         self._report(task.id, failures, outcome)
 
     def _transform(self, task: Task, slot: int, sample: Any) -> Any:
@@ -142,7 +126,7 @@ class Worker:
 
     def _collate(self, task: Collate) -> None:
         self._host.mark(task, WHOLE_TASK)
-        began, view = time.monotonic(), self._host.arena.view
+        view = self._host.arena.view
         # The user's function might keep a sample, and the parts' memory is about to be reused.
         copy = (lambda *_: True) if self._recipe.collate_fn else None
 
@@ -150,8 +134,8 @@ class Worker:
             parts = [unpack(view[at : at + n], self._host.classes, copy) for at, n in task.parts]
             return [parts[part][slot] for part, slot in task.picks]
 
-        outcome = self._write_batch(task, samples, task.position)
-        self._writing += time.monotonic() - began
+        with self._timing.writing():
+            outcome = self._write_batch(task, samples, task.position)
         self._report(task.id, {}, outcome)
 
     def _write_batch(self, task: Task | Collate, samples: Samples, position: int) -> Any:
@@ -210,10 +194,7 @@ class Worker:
         return Failure.of(error, stage=stage)
 
     def _report(self, task: int, failures: dict[int, Failure], outcome: Any) -> None:
-        self._account()
-        times = self._busy, self._blocked, self._writing
-        self._busy = self._blocked = self._writing = 0.0
-        self._host.post(("done", task, failures, outcome, times))
+        self._host.post(("done", task, failures, outcome, self._timing.take()))
         self._host.flush()
 
 
