@@ -16,18 +16,47 @@ from asyncload._ipc.mapping import map_file
 
 _MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings
 _REMEMBERED = 1 << 20  # from this size, a checksum is checked again only if the segment changes
+_MOST_REMEMBERED = 1 << 21
+
+
+class Checked:
+    """The entries that were found whole, shared with the processes that are forked afterwards.
+
+    Each is a digest of the entry's slot and its segment's modification time. One that is
+    overwritten or torn only costs another checksum.
+    """
+
+    def __init__(self) -> None:
+        self._digests = memoryview(mmap.mmap(-1, 8 * _MOST_REMEMBERED)).cast("Q")
+
+    def __contains__(self, entry: tuple[Slot, int]) -> bool:
+        digest = _digest(*entry)
+        return self._digests[digest % _MOST_REMEMBERED] == digest
+
+    def add(self, slot: Slot, changed: int) -> None:
+        digest = _digest(slot, changed)
+        self._digests[digest % _MOST_REMEMBERED] = digest
+
+
+def _digest(slot: Slot, changed: int) -> int:
+    return xxh3_64_intdigest(layout.SLOT.pack(*slot), changed % 2**64)
 
 
 class DecodedCache:
     def __init__(
-        self, cache: Cache, label: str, code_digest: str, warn: Callable[[str], None]
+        self,
+        cache: Cache,
+        label: str,
+        code_digest: str,
+        warn: Callable[[str], None],
+        checked: Checked | None = None,
     ) -> None:
         self._cache = cache
         self._label = label
         self._code = xxh3_64_intdigest(layout.encode(code_digest))
         self._warn = warn
         self._warned = False
-        self._checked: dict[Slot, int] = {}  # the segment's mtime when the entry was found whole
+        self._checked = checked or Checked()
 
     def contains(self, key: bytes, version: str | None) -> bool:
         """Whether `load` is likely to succeed. A hit is kept from eviction from now on."""
@@ -100,12 +129,12 @@ class DecodedCache:
         skip = offset % mmap.ALLOCATIONGRANULARITY
         record = map_file(file.fd, skip + head + size, offset=offset - skip, private=True)[skip:]
         payload = record[head:]
-        known = self._checked.get(slot) == changed
+        known = size >= _REMEMBERED and (slot, changed) in self._checked
         version = layout.version_in(record[:head], key, None if known else payload)
         if version is None:
             self._cache.damaged(key, slot)
         elif size >= _REMEMBERED:
-            self._checked[slot] = changed
+            self._checked.add(slot, changed)
         return payload, version
 
 

@@ -109,7 +109,8 @@ class Shelf:
                 return None
             self.used.add(number)
             with contextlib.suppress(OSError):
-                os.utime(handle.fd)
+                if not locks.held_by_others(number):  # they would check its entries again
+                    os.utime(handle.fd)
         if len(self.opened) >= self._most_open:
             with contextlib.suppress(KeyError):
                 self.opened.popitem()  # the newest: as with entries, LRU would never hit

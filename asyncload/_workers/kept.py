@@ -3,13 +3,16 @@
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
 
 from asyncload._ipc.parcel import Packer, loads
 from asyncload._workers.recipe import Host
 from asyncload._workers.seeding import generator_states
+
+if TYPE_CHECKING:
+    from asyncload._cache.decoded import Checked
 
 MISS = object()
 _CHECKED_CALLS = 16  # comparing generator states is slow, so only the first calls are watched
@@ -22,6 +25,7 @@ class KeptSamples:
         decode: Callable[[Any], Any] | None,
         classes: dict[str, Any],
         names: dict[int, str],
+        checked: "Checked",
     ) -> None:
         from asyncload._cache.decoded import DecodedCache
         from asyncload._cache.store import Cache
@@ -29,7 +33,7 @@ class KeptSamples:
         settings = host.settings
         self._cache = Cache(settings.cache_folders, settings.cache_size, host.warn)
         label = settings.cache_decoded or ""
-        self._entries = DecodedCache(self._cache, label, code_digest(decode), host.warn)
+        self._entries = DecodedCache(self._cache, label, code_digest(decode), host.warn, checked)
         self._warn = host.warn
         self._decode = decode or (lambda item: item)
         self._classes = classes

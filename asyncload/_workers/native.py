@@ -33,6 +33,12 @@ class NativeProgram(Program):
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeProgram, (self.table, self.decode, self.transform)
 
+    def load(self, host: Host) -> None:
+        if host.settings.cache_decoded is not None:
+            from asyncload._cache.decoded import Checked
+
+            self._checked = Checked()
+
     def start(self, host: Host) -> None:
         self._host = host
         # Items outlive this process in cache keys, so their classes go by name.
@@ -40,7 +46,7 @@ class NativeProgram(Program):
         self._names = {id(value): name for name, value in self._classes.items()}
         self._kept: KeptSamples | None = None
         if host.settings.cache_decoded is not None:
-            self._kept = KeptSamples(host, self.decode, self._classes, self._names)
+            self._kept = KeptSamples(host, self.decode, self._classes, self._names, self._checked)
 
     def stop(self) -> None:
         vars(self).pop("_host", None)  # it holds the shared memory

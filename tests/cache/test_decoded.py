@@ -4,7 +4,8 @@ import pickle
 import numpy as np
 import pytest
 
-from asyncload._cache.decoded import DecodedCache
+from asyncload._cache import layout
+from asyncload._cache.decoded import Checked, DecodedCache
 from tests.cache.helpers import flip, home, segments
 
 SIZES = pytest.mark.parametrize("size", [100, 500_000], ids=["copied", "mapped"])
@@ -89,6 +90,27 @@ def test_damage_after_a_good_load_is_a_miss(open_decoded, folder, warned, size, 
     assert load(decoded) is None
     assert not decoded.contains(b"item", None)
     assert len(warned) == 1
+
+
+def test_one_workers_checksum_serves_the_others_until_the_segment_changes(
+    open_cache, open_decoded, folder, monkeypatch
+):
+    store(open_decoded(), [np.arange(500_000)])
+    (path,) = segments(folder)
+    os.utime(path, (0, 0))
+    checked, summed, version_in = Checked(), [], layout.version_in
+
+    def worker():
+        return DecodedCache(open_cache(), "v1", "code", lambda text: None, checked)
+
+    if not (child := os.fork()):
+        os._exit(0 if load(worker()) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    monkeypatch.setattr(layout, "version_in", lambda *a: summed.append(a[2]) or version_in(*a))
+    assert load(worker())
+    assert summed == [None]
+    flip(path, 2_000_000)
+    assert load(worker()) is None
 
 
 def give_away(folder):
