@@ -13,6 +13,7 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -53,6 +54,16 @@ def advise(address: int, size: int, advice: str) -> None:
     """`madvise`, where the platform knows this advice."""
     if hasattr(mmap, advice):
         _libc.madvise(address, size, getattr(mmap, advice))
+
+
+def keep_freed_memory() -> None:
+    """Or else glibc maps and unmaps each decoded sample, and every page of it faults again."""
+    chosen = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
+    if hasattr(_libc, "gnu_get_libc_version") and not chosen:
+        for size in (1 << 26, 1 << 25):  # older versions refuse the first
+            if _libc.mallopt(_M_MMAP_THRESHOLD, size):
+                _libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
+                break
 
 
 def unfilled(size: int) -> bytearray:

@@ -37,9 +37,6 @@ def search_path() -> list[str]:
 
 def _spawn(module: str, numbers: list[int], fds: list[int]) -> "subprocess.Popen[bytes]":
     environment = {
-        # Without these, glibc maps and unmaps each decoded image, and every page faults again.
-        "MALLOC_MMAP_THRESHOLD_": str(2**25),
-        "MALLOC_TRIM_THRESHOLD_": str(2**26),
         **os.environ,
         **{f"{library}_NUM_THREADS": "1" for library in _ONE_THREAD},
         "OPENCV_FOR_THREADS_NUM": "1",

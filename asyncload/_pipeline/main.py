@@ -19,6 +19,7 @@ from asyncload._ipc import shipping
 from asyncload._ipc.arena import Allocator, Arena
 from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.lifetime import ignore_group_signals, when_parent_exits, yield_to_trainer
+from asyncload._ipc.mapping import keep_freed_memory
 from asyncload._ipc.messages import Failure, Settings, Traits
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
@@ -233,6 +234,7 @@ async def _serve(sockets: list[socket.socket], arena: Arena) -> None:
 
 def main(trainer: int, nursery: int, arena_fd: int, *socket_fds: int) -> NoReturn:
     ignore_group_signals()
+    keep_freed_memory()
     yield_to_trainer()
 
     def end(delay: float, status: int = 0) -> NoReturn:

@@ -17,6 +17,7 @@ from asyncload._ipc import shipping
 from asyncload._ipc.arena import Arena
 from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.lifetime import ignore_group_signals, yield_to_trainer
+from asyncload._ipc.mapping import keep_freed_memory
 from asyncload._ipc.messages import Failure
 from asyncload._workers import worker
 from asyncload._workers.host import ChannelHost
@@ -133,6 +134,7 @@ def _flush_output() -> None:
 
 def main(channel_fd: int, arena_fd: int) -> NoReturn:
     ignore_group_signals()
+    keep_freed_memory()
     nursery = Nursery(Channel(socket.socket(fileno=channel_fd)), Arena(arena_fd))
     os.close(arena_fd)
     try:
