@@ -62,6 +62,7 @@ class Reading:
     ) -> None:
         self.fetcher = fetcher
         self.keeps_decoded = decoded is not None
+        self.hits_in_a_row = 0  # samples that came from the cache with no wait
         self._allocator = allocator
         self._budget = budget
         self._meter = meter
@@ -86,6 +87,7 @@ class Reading:
             if all(type(one) is tuple for one in found) and all(len(s.spans) == 1 for s in samples):
                 return self._all_hit(batch, samples, found)
             looks = iter(found)
+        self.hits_in_a_row = 0
         ranges: defaultdict[Any, list[Want]] = defaultdict(list)
         for sample in samples:
             spans = sample.spans
@@ -149,6 +151,7 @@ class Reading:
             self.fetcher.concurrency.expect(total // len(samples))
         budget.saw_raw(total // len(samples), len(samples))
         self._meter.cache_hits += len(samples)
+        self.hits_in_a_row += len(samples)
         self.ready(batch, samples)
 
     def _submit(self, batch: Batch, read: Read, wants: list[Want]) -> None:

@@ -26,6 +26,7 @@ from asyncload._report.meter import Meter
 from asyncload._sources.table import SpanTable
 
 _ADMITTED_AT_ONCE = 512  # more would keep the loop from its sockets
+_HITS_TO_TRUST = 1024
 
 
 class Scheduler:
@@ -99,7 +100,7 @@ class Scheduler:
         self._awake = False
         budget, fetcher = self._budget, self._reading.fetcher
         self._admit()
-        backed_up = fetcher.backed_up
+        backed_up, sated = fetcher.backed_up, self._sated()
         oldest = next(iter(self.batches.values())).number if self.batches else None
         # Sizes that were guessed may turn out far larger, and then the queued reads must wait.
         over = oldest is not None and budget.held > budget.limit * 1.1 and not self.reads_itself
@@ -110,6 +111,8 @@ class Scheduler:
         self._pool.grow()
         parked = fetcher.concurrency.limit * 3 // 2 if self.reads_itself else 0
         self._dispatcher.dispatch(oldest, parked)
+        if sated and not self._sated():
+            self.wake()
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
         allocator = self._allocator
         if allocator.spare > budget.limit // 4:
@@ -120,7 +123,7 @@ class Scheduler:
         while admitted < _ADMITTED_AT_ONCE:
             room, batch = self._budget.room(), self._filling
             if batch is None or batch.over:
-                if self.batches and (not room or self._reading.fetcher.backed_up):
+                if self.batches and (not room or self._reading.fetcher.backed_up or self._sated()):
                     return
                 batch = self._filling = self._next_batch()
                 if batch is None:
@@ -135,6 +138,10 @@ class Scheduler:
             admitted += stop - start
             self._start(batch, batch.positions[start:stop], batch.indices[start:stop])
         self.wake()
+
+    def _sated(self) -> bool:
+        """Hits from memory have no wait to hide, and read far ahead they leave the CPU's caches."""
+        return self._reading.hits_in_a_row > _HITS_TO_TRUST and len(self._dispatcher.waiting) > 1
 
     def _next_batch(self) -> Batch | None:
         for run in self.runs.values():

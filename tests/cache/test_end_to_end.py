@@ -5,12 +5,14 @@ import json
 import os
 import random
 import shutil
+import time
 
 import numpy as np
 import pytest
 
 import asyncload
 from tests.cache.helpers import content, disk_use, flip, home, segments, wait_for
+from tests.loader.work import settled
 from tests.support.s3 import LabS3
 
 COUNT = 60
@@ -251,3 +253,22 @@ class TestDecoded:
         for _ in range(2):
             loader = dataset(items, lambda item: item[1], cache_decoded="v1")
             assert once(loader) == list(range(20))
+
+
+def test_hits_from_memory_are_not_read_far_ahead_of_the_workers(dataset, s3, tmp_path):
+    source = [s3.put("a.bin", b"data")] * 6000
+    options = {"batch_size": 50, "cache_validate": False}
+    once(dataset(source[:1], **options))
+    gate = tmp_path / "gate"
+
+    def decode(data):
+        while not gate.exists():
+            time.sleep(0.01)
+        return data
+
+    with dataset(source, decode, **options) as loader:
+        loader.prefetch()
+        wait_for(lambda: loader.stats().cache_hits > 1000)
+        assert settled(lambda: loader.stats().cache_hits, 0.5) < 2000
+        gate.touch()
+        assert epoch(loader) == [b"data"] * 6000
