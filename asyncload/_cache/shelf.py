@@ -104,12 +104,14 @@ class Shelf:
             self._gone.add(number)  # numbers are random, so it will not come back
             return None
         if number not in self.used:
+            # On some systems asking needs write access, and would drop a lock of our own.
+            first = self.refusal is None and not locks.held_by_others(number)
             locks.share(number)
             if not handle.in_place():  # evicted before the lock was ours
                 return None
             self.used.add(number)
-            with contextlib.suppress(OSError):
-                if not locks.held_by_others(number):  # they would check its entries again
+            if first:  # a new time would make its other users checksum their entries again
+                with contextlib.suppress(OSError):
                     os.utime(handle.fd)
         if len(self.opened) >= self._most_open:
             with contextlib.suppress(KeyError):
