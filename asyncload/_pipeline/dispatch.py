@@ -38,7 +38,7 @@ class Assignment:
         self.out = out
         self.parts: list[Block] = []
         self.read = 0  # bytes that the worker asked for itself
-        self.waited = 0.0  # seconds, summed over its requests
+        self.waited = self.longest = 0.0  # seconds: of all its requests, and of the slowest
 
 
 class Dispatcher:
@@ -75,8 +75,7 @@ class Dispatcher:
                 fewest = most = batch.size
             elif parked:
                 most = self._parked_chunk(fewest, most)
-            enough = samples_to_park(self._seconds_each, self._waited_each, most)
-            enough = min(parked, enough * len(pool.workers) + _BURST) if pool.traits.overlap else 0
+            enough = self._enough(parked, most) if pool.traits.overlap else 0
             while batch.ready and len(batch.ready) >= min(fewest, batch.unsent):
                 worker = self._free_worker(enough)
                 if not worker or not (number == oldest or self._budget.may_decode(self.running)):
@@ -95,6 +94,13 @@ class Dispatcher:
                 for number, held in worker.tasks.items():
                     if held.batch is batch:
                         worker.link.send(("cancel", number))
+
+    def _enough(self, parked: int, chunk: int) -> float:
+        """Workers that are kept busy gain nothing from more parked samples."""
+        if not parked or self._pool.sizing.use < 0.7:
+            return parked
+        each = samples_to_park(self._seconds_each, self._waited_each, chunk)
+        return min(parked, each * len(self._pool.workers) + _BURST)
 
     def _parked_chunk(self, fewest: int, most: int) -> int:
         """A task's samples all hold their memory until the last of them is done."""
@@ -274,7 +280,8 @@ class Dispatcher:
             self._budget.saw_decoded(outcome[1], good)
             if self.scheduler.reads_itself:
                 self._budget.saw_raw(held.read // count)
-                self._waited_each = blend(self._waited_each, held.waited / count, 0.2)
+                waited = max(held.waited / count, held.longest)  # a task ends with its last sample
+                self._waited_each = blend(self._waited_each, waited, 0.2)
             elif held.samples[0].place:
                 self._meter.decoded_hits += sum(bool(s.place and s.place[2]) for s in held.samples)
 
@@ -322,7 +329,9 @@ class Dispatcher:
 def _served(held: Assignment | None, asked_at: float, size: int) -> None:
     if held:
         held.read += size
-        held.waited += monotonic() - asked_at
+        seconds = monotonic() - asked_at
+        held.waited += seconds
+        held.longest = max(held.longest, seconds)
 
 
 def _addresses(samples: list[Sample]) -> tuple[list[int], list[int]]:

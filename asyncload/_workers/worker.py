@@ -66,17 +66,19 @@ class Worker:
         host.receive()
         if not host.inbox:
             return
-        flushed = looked = time.monotonic()
+        flushed, looked = 0.0, time.monotonic()
         self._timing.begin()
         while host.inbox:
-            self._handle(*host.inbox.popleft())
+            message = host.inbox.popleft()
+            self._handle(*message)
             host.unmark()
             now = time.monotonic()
             # Each write wakes the I/O process, so it is made only for what is awaited.
             if host.awaited and now - flushed > 0.001:
                 flushed = now
                 host.flush()
-            if self._parked and not host.inline and now - looked > 0.01:
+            # Only after a reply, or tasks that never park could keep replies waiting for ever.
+            if message[0] == "reply" and not host.inline and now - looked > 0.01:
                 looked = now
                 host.receive()
         self._timing.pause()

@@ -1,9 +1,11 @@
 """Samples run in between one another, and none can tell."""
 
+import itertools
 import os
 import random
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -211,3 +213,20 @@ def test_parked_samples_count_toward_prefetch_bytes(s3):
     tight = samples(Calls(get, 120), s3, prefetch_bytes="8MB", **options)
     loose = samples(Calls(get, 120), s3, prefetch_bytes="1GB", **options)
     assert max(tight[80:]) <= 12 < max(loose)
+
+
+def test_samples_that_never_park_do_not_hold_back_one_that_did(s3):
+    urls = numbered(s3, 2)
+
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        STATE["run"] = STATE.get("run", 0) + 1
+        if index in (0, 200):
+            read(urls[bool(index)])
+        time.sleep(0.012)
+        return STATE["run"]
+
+    with loader(Calls(get, 2000), s3) as wrapped:
+        run_before_it_ended = flat(itertools.islice(wrapped, 26))[200]
+    assert run_before_it_ended < 1000
