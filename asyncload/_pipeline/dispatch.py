@@ -75,7 +75,7 @@ class Dispatcher:
                 fewest = most = batch.size
             elif parked:
                 most = self._parked_chunk(fewest, most)
-            enough = self._enough(parked, most) if pool.traits.overlap else 0
+            enough = self._enough(parked, most, batch) if pool.traits.overlap else 0
             while batch.ready and len(batch.ready) >= min(fewest, batch.unsent):
                 worker = self._free_worker(enough)
                 if not worker or not (number == oldest or self._budget.may_decode(self.running)):
@@ -95,9 +95,9 @@ class Dispatcher:
                     if held.batch is batch:
                         worker.link.send(("cancel", number))
 
-    def _enough(self, parked: int, chunk: int) -> float:
-        """Workers that are kept busy gain nothing from more parked samples."""
-        if not parked or self._pool.sizing.use < 0.7:
+    def _enough(self, parked: int, chunk: int, batch: Batch) -> float:
+        """Workers that are kept busy gain nothing from more parked samples. At first none are."""
+        if not parked or not batch.number or self._pool.sizing.use < 0.7:
             return parked
         each = samples_to_park(self._seconds_each, self._waited_each, chunk)
         return min(parked, each * len(self._pool.workers) + _BURST)
