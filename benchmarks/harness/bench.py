@@ -60,10 +60,11 @@ class Bench(contextlib.ExitStack):
             self._mount = str(self.enter_context(slow_mount(data.ROOT, 5)))
         return self._mount
 
-    def compare(self, *entries: Entry) -> Rows:
+    def compare(self, *entries: Entry, turns: int = 3) -> Rows:
         """Sweep each entry, then repeat its best setting, taking turns. Figures are medians.
 
         Unless `repeats` was given, peers under half as fast as the fastest are not repeated.
+        More `turns` suit a ratio that the machine's noise could carry across its goal.
         """
         entries = [e for e in entries if not self.only or e.name.startswith(tuple(self.only))]
         runs, settings = {}, {}
@@ -75,7 +76,7 @@ class Bench(contextlib.ExitStack):
         rates = {e.name: runs[e.name][0].get("rate", 0) for e in entries if e.peer}
         loose = [rate for name, rate in rates.items() if not name.startswith("webdataset")]
         trailing = {name for name, rate in rates.items() if rate < max(loose, default=0) / 2}
-        for _ in range((self.repeats or (1 if self.quick else 3)) - 1):
+        for _ in range((self.repeats or (1 if self.quick else turns)) - 1):
             for entry in entries:
                 spared = not self.repeats and (entry.once or entry.name in trailing)
                 if not spared and "error" not in runs[entry.name][-1]:

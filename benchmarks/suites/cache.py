@@ -33,6 +33,7 @@ def fill(bench: Bench) -> None:
         filling,
         warm,
         rate(bench, "dataloader, local disk", local, "paths", sweep=workers(2, 0, 4)),
+        turns=7,
     )
     bench.target("Filling / no cache", rows.ratio(filling.name, "asyncload, no cache"), ">=", 0.7)
     bench.target("Warm / local disk", rows.ratio(warm.name, "dataloader, local disk"), ">=", 0.75)
@@ -152,7 +153,7 @@ def points(bench: Bench) -> None:
     cold, cached = "asyncload, no cache", "asyncload, cache_decoded"
     rows = bench.compare(
         Entry(cold, run_points, count | {"cached": False}, **shared),
-        Entry(cached, run_points, count | {"cached": True}, **shared),
+        Entry(cached, run_points, count | {"cached": True}, link=shared["link"]),
         Entry("asyncload, no cache, np.load", run_points, count | by_numpy, **shared),
         Entry("dataloader-boto3", run_points_boto, count, workers(5), peer=True, **shared),
     )

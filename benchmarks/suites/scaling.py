@@ -25,7 +25,9 @@ def auto(bench: Bench) -> None:
         shared = {"link": {"latency_ms": latency}, "options": {"seconds": bench.seconds * 2}}
         default, tuned = f"asyncload, {latency} ms", f"by hand, {latency} ms"
         rows = bench.compare(
-            rate(bench, default, SMALL, **shared), rate(bench, tuned, SMALL, sweep=sweep, **shared)
+            rate(bench, default, SMALL, **shared),
+            rate(bench, tuned, SMALL, sweep=sweep, **shared),
+            turns=5,
         )
         bench.target(f"Defaults / best, {latency} ms", rows.ratio(default, tuned), ">=", 0.9)
 

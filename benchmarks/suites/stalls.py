@@ -150,5 +150,6 @@ def interference(bench: Bench) -> None:
         Entry("asyncload", run_steps, shared | {"loader": "ours"}),
         Entry(GATHER, run_steps, shared | {"loader": "gather"}, workers(8), **peer),
         Entry("spdl-threads", run_steps, shared | {"loader": "spdl"}, [{"gathers": 4}], **peer),
+        turns=9,
     )
     bench.target("Step / step alone", rows.figure("asyncload", "slowdown"), "<=", 1.1)

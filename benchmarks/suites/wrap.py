@@ -21,6 +21,7 @@ def images(bench: Bench) -> None:
         rate(bench, "asyncload", job),
         rate(bench, "dataloader", job, "paths", sweep=workers(24, 16, 32, 48)),
         limit(bench, job),
+        turns=5,
     )
     bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 1.1)
     bench.target("PSS / DataLoader", rows.ratio("asyncload-wrap", "dataloader", "pss_mb"), "<", 0.5)
@@ -31,5 +32,6 @@ def local(bench: Bench) -> None:
     rows = bench.compare(
         rate(bench, "asyncload-wrap", job, "wrapped"),
         rate(bench, "dataloader", job, "paths", sweep=workers(2, 3)),
+        turns=7,
     )
     bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 0.95)
