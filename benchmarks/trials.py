@@ -24,11 +24,14 @@ def timed(batches: Iterable) -> Iterator[tuple[object, float]]:
         asked = time.perf_counter()
 
 
-def throughput(job: dict, loader: str, seconds: float, skip_epochs: int = 0, **settings) -> dict:
+def throughput(
+    job: dict, loader: str, seconds: float, skip_epochs: int = 0, settle: float = 1 / 6, **settings
+) -> dict:
     """The steady rate of a consumer that does nothing but take batches.
 
     DataLoader's workers answer in bursts, a batch each. So the clock starts after the first such
     round and runs for whole rounds: a shorter window would see only a burst or only a gap.
+    It also starts no sooner than `settle` times `seconds` after the first batch.
     """
     job = Job(**job)
     build, receipt = getattr(loaders, loader)(job, **settings), Receipt(job)
@@ -45,7 +48,7 @@ def throughput(job: dict, loader: str, seconds: float, skip_epochs: int = 0, **s
     take(1)
     first = time.perf_counter()
     take(burst - 1)
-    while time.perf_counter() < first + seconds / 6 or len(receipt) < skip_epochs * job.count:
+    while time.perf_counter() < first + seconds * settle or len(receipt) < skip_epochs * job.count:
         take(burst)
     start, skipped, cpu_before = time.perf_counter(), len(receipt), meter.cpu_seconds()
     while time.perf_counter() < start + seconds or len(receipt) == skipped:

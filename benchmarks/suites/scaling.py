@@ -8,7 +8,8 @@ import numpy as np
 from benchmarks import data
 from benchmarks.harness.bench import Bench, Entry
 from benchmarks.job import Job
-from benchmarks.suites.common import IMAGES, SMALL, rate
+from benchmarks.suites.common import IMAGES, SMALL, rate, workers
+from benchmarks.suites.race import GATHER
 
 SLEEPERS = 32
 _BY_HAND = {
@@ -22,11 +23,15 @@ def auto(bench: Bench) -> None:
     for latency, settings in _BY_HAND.items():
         sweep = [{"io_concurrency": reads, "num_workers": count} for reads, count in settings]
         # The read-ahead holds a second of samples, so its filling or draining skews a short window.
-        shared = {"link": {"latency_ms": latency}, "options": {"seconds": bench.seconds * 2}}
+        # A fixed limit opens its connections before the first batch, the defaults soon after it.
+        options = {"seconds": bench.seconds * 2, "settle": 0.5}
+        shared = {"link": {"latency_ms": latency}, "options": options}
+        peer = {"link": shared["link"], "sweep": workers(8), "once": True}
         default, tuned = f"asyncload, {latency} ms", f"by hand, {latency} ms"
         rows = bench.compare(
             rate(bench, default, SMALL, **shared),
             rate(bench, tuned, SMALL, sweep=sweep, **shared),
+            rate(bench, f"{GATHER}, {latency} ms", SMALL, "gather", **peer),
             turns=5,
         )
         bench.target(f"Defaults / best, {latency} ms", rows.ratio(default, tuned), ">=", 0.9)
