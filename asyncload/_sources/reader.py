@@ -15,7 +15,7 @@ from asyncload._units import format_size
 T = TypeVar("T")
 
 MAX_HEADER = 100_000_000  # safetensors' own limit, used for every array format
-MAX_INFLATED = 4 << 30  # of what one file or member may grow to in memory
+MAX_INFLATED = 2**32 - 1  # of what one file or member may grow to in memory; `inflate` needs it
 
 _LEAST_READ = 4096  # so that the fields of one header do not cost a round trip each
 

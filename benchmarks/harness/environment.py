@@ -18,7 +18,7 @@ from benchmarks.data import CHECKOUT
 
 PEERS = CHECKOUT / ".venv-peers"
 _BASE = ["torch", "numpy", "pillow", "psutil", "boto3", "obstore"]
-_OUR_DECODER = ["simplejpeg", "cykooz.resizer", "isal", "xxhash", "uvloop"]
+_OUR_DECODER = ["simplejpeg", "cykooz.resizer", "deflate", "xxhash", "uvloop"]
 _LOADERS = ["spdl", "grain", "s3torchconnector", "webdataset"]
 # LitData asks for torchvision, which would replace the CPU build of torch.
 _LITDATA_NEEDS = ["lightning-utilities", "filelock", "requests", "tifffile", "tqdm", "fsspec"]

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.inflate import check_member, codec, inflate
+from asyncload._sources.archives.inflate import check_member, inflate
 from asyncload._sources.archives.member import DEFLATED, STORED, Member
 from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 
@@ -153,7 +153,6 @@ def unpack(data: bytes | memoryview, method: int, packed: int, size: int, crc: i
     """A member's contents, checked, from the bytes of its range. Stored ones are not copied."""
     offset = _data_offset(data)
     body = memoryview(data)[offset : offset + packed]
-    if method == DEFLATED:
-        return inflate(body, size, crc)
-    check_member(len(body) == size and codec.crc32(body) == crc)
-    return body
+    contents = inflate(body, size) if method == DEFLATED else body
+    check_member(contents, size, crc)
+    return contents
