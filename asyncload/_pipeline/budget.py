@@ -57,17 +57,22 @@ class Budget:
         """Whether output has room, with this many samples already being decoded."""
         return self.decoded + running * (self.decoded_each or 0) < self.limit
 
+    def expect(self, samples: int) -> None:
+        """Make room for batches of this size from the start, or reads would pause at the first."""
+        if self._since is None:
+            self._fit(3 * samples)
+
     def handed_over(self, now: float, samples: int, latency: float, busy: int) -> None:
         """Fit an automatic limit to three batches, to the reads in flight and to `busy` samples."""
-        if self._fixed:
-            return
         self._taken += samples
         if self._since is None:
             self._since, self._taken = now, 0
         elif now - self._since > max(0.25, 2 * latency):
             self._rate = blend(self._rate, self._taken / (now - self._since), 0.5)
             self._since, self._taken = now, 0
-        raw, decoded = self.raw_each or 0, self.decoded_each or 0
-        wanted = max(3 * samples, 3 * (self._rate or 0) * latency + samples, busy + samples)
-        each = max(raw, decoded) + _OVERHEAD
-        self.limit = int(min(self._ceiling, max(_BASE, (wanted + 1) * each)))
+        self._fit(max(3 * samples, 3 * (self._rate or 0) * latency + samples, busy + samples))
+
+    def _fit(self, samples: float) -> None:
+        if not self._fixed:
+            each = max(self.raw_each or 0, self.decoded_each or 0) + _OVERHEAD
+            self.limit = int(min(self._ceiling, max(_BASE, (samples + 1) * each)))

@@ -99,6 +99,8 @@ class Scheduler:
     def _pump(self) -> None:
         self._awake = False
         budget, fetcher = self._budget, self._reading.fetcher
+        if self.batches:
+            budget.expect(next(iter(self.batches.values())).size)
         self._admit()
         backed_up, sated = fetcher.backed_up, self._sated()
         oldest = next(iter(self.batches.values())).number if self.batches else None

@@ -77,3 +77,13 @@ def test_a_stuck_oldest_read(make, mixed):
         dataset = make([stuck, *mixed], None, prefetch_bytes=BUDGET)
         dataset.prefetch()
         assert level(dataset) < 2.5 * BUDGET
+
+
+def test_an_automatic_budget_reads_past_the_first_batch_before_it_is_taken(make, tmp_path):
+    for at in range(100):
+        with open(tmp_path / f"{at:04}", "wb") as file:
+            file.truncate(5_000_000)
+    dataset = make(files(tmp_path), None, batch_size=16)
+    dataset.prefetch()
+    eventually(lambda: dataset.stats().bytes_read > 2 * 16 * 5_000_000)
+    assert settled(lambda: dataset.stats().bytes_read) < 4 * 16 * 5_000_000
