@@ -3,6 +3,8 @@
 import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import numpy as np
 
@@ -100,9 +102,19 @@ class _Scans:
         return work.draw_points(work.scan(([p.fetch(index)[0] for p in self.parts], index)))
 
 
+def _fill_server(count: int) -> None:
+    """Have it load the files. Later, its disk is the cache's, and a read would stop the link."""
+    with ThreadPoolExecutor(16) as pool:
+        for files in (data.FILES["images"], data.FILES["points"]):
+            bucket = f"{os.environ['AWS_ENDPOINT_URL']}/{files.bucket}/"
+            urls = [bucket + files.key(index) for index in range(min(count, files.distinct))]
+            list(pool.map(lambda url: urlopen(Request(url, method="HEAD")).close(), urls))
+
+
 def _scan_epochs(loader, count: int, epochs: int) -> dict:
     from benchmarks.trials import timed
 
+    _fill_server(count)
     files, seconds, waits, batches = data.FILES["points"], [], [], []
     for _ in range(epochs):
         start = time.perf_counter()
