@@ -21,7 +21,12 @@ def test_it_undoes_zlib_and_refuses_a_false_size_or_sum(size, values, level):
     data = np.random.default_rng(size).integers(values, size=size, dtype=np.uint8).tobytes()
     body, crc = zlib.compress(data, level, -15), zlib.crc32(data)
     assert run(body, size, crc) == data
-    for stated in (size + 1, crc), (size - 1 if size else 2, crc), (2**32 - 1, crc), (size, crc ^ 1):
+    for stated in (
+        (size + 1, crc),
+        (size - 1 if size else 2, crc),
+        (2**32 - 1, crc),
+        (size, crc ^ 1),
+    ):
         with pytest.raises(DecodeError, match="corrupt"):
             run(body, *stated)
     if size:
