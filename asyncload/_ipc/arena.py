@@ -7,6 +7,7 @@ pages, for the next request of its size class, and gives them up when too many a
 
 import functools
 import heapq
+import math
 import mmap
 import os
 import resource
@@ -91,7 +92,7 @@ class Allocator:
         self.spare = 0  # free, but still backed by pages
         # By capacity, the offsets of free blocks, each with the turn in which it was freed.
         self._warm: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
-        self._turn = 0
+        self._turn = self._swept = 0
         self._cold: defaultdict[int, list[int]] = defaultdict(list)
         self._top = MAX_WORKERS * MARK_STRIDE
 
@@ -129,7 +130,13 @@ class Allocator:
                     self.spare += block.capacity
                     self._warm[block.capacity].append((turn, block.offset))
 
-    def trim(self, keep: int) -> None:
+    def sweep(self) -> None:
+        """Drop the pages of the blocks that have been free since the last sweep."""
+        with self.lock:
+            swept, self._swept = self._swept, self._turn
+            self.trim(0, swept)
+
+    def trim(self, keep: int, freed_by: float = math.inf) -> None:
         """Drop the pages of free blocks beyond `keep` bytes, longest unused first.
 
         Every process must fault a dropped page in again, so a size in steady use is the last to go.
@@ -137,7 +144,7 @@ class Allocator:
         with self.lock:
             oldest = [(f[0][0], c) for c, f in self._warm.items() if f and c >= mmap.PAGESIZE]
             heapq.heapify(oldest)
-            while oldest and self.spare > keep:
+            while oldest and self.spare > keep and oldest[0][0] <= freed_by:
                 capacity = heapq.heappop(oldest)[1]
                 free = self._warm[capacity]
                 offset = free.popleft()[1]

@@ -72,7 +72,7 @@ class Task(NamedTuple):
     # cache as (key, version, whether it is there).
     items: list[tuple[bytes, tuple[bytes, str | None, bool] | None]] | None
     whole: bool  # these are all of the batch: collate them too, unless one fails
-    out: tuple[int, int]  # where the result goes, as (offset, room)
+    out: tuple[int, int]  # where the result goes, as (offset, room); "room" may bring it later
 
 
 class Collate(NamedTuple):

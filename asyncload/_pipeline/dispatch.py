@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task
 from asyncload._pipeline.budget import Budget, blend
+from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park
 from asyncload._pipeline.pool import Member, Pool
 from asyncload._pipeline.services import Services
-from asyncload._pipeline.sizing import chunk_bounds, power_of_two, samples_to_park
+from asyncload._pipeline.sizing import chunk_bounds
 from asyncload._pipeline.work import Batch, Sample
 from asyncload._report.meter import Meter
 
@@ -23,9 +24,7 @@ _LONG_SECONDS = 0.1
 _QUEUED_SECONDS = 0.05
 _MOST_TASKS = 16
 _LOOKUP_CHUNK = 64
-_PARKED_CHUNK = 4
-_PARKED_BYTES = 1_000_000
-_BURST = 12
+_ROOM_AHEAD = 2_000_000  # bytes of results that a worker with parked tasks has room for
 
 
 class Assignment:
@@ -74,10 +73,12 @@ class Dispatcher:
             if pool.traits.whole_batches:
                 fewest = most = batch.size
             elif parked:
-                most = self._parked_chunk(fewest, most)
-            enough = self._enough(parked, most, batch) if pool.traits.overlap else 0
+                each = (self._budget.raw_each or 0) + (self._budget.decoded_each or 0)
+                chunk = parked_chunk(self._seconds_each, each, batch.size, len(pool.workers))
+                most = max(fewest, chunk)
+            low, high = self._levels(parked if pool.traits.overlap else 0, most, batch)
             while batch.ready and len(batch.ready) >= min(fewest, batch.unsent):
-                worker = self._free_worker(enough)
+                worker = self._free_worker(low, high)
                 if not worker or not (number == oldest or self._budget.may_decode(self.running)):
                     return
                 count = most if len(batch.ready) - most >= fewest / 2 else len(batch.ready)
@@ -95,22 +96,15 @@ class Dispatcher:
                     if held.batch is batch:
                         worker.link.send(("cancel", number))
 
-    def _enough(self, parked: int, chunk: int, batch: Batch) -> float:
+    def _levels(self, parked: int, chunk: int, batch: Batch) -> tuple[float, float]:
         """Workers that are kept busy gain nothing from more parked samples. At first none are."""
-        if not parked or not batch.number or self._pool.sizing.use < 0.7:
-            return parked
-        each = samples_to_park(self._seconds_each, self._waited_each, chunk)
-        return min(parked, each * len(self._pool.workers) + _BURST)
+        enough = None
+        if parked and batch.number and self._pool.sizing.use >= 0.7:
+            each = samples_to_park(self._seconds_each, self._waited_each, chunk)
+            enough = each * len(self._pool.workers)
+        return levels(parked, enough, self._seconds_each)
 
-    def _parked_chunk(self, fewest: int, most: int) -> int:
-        """A task's samples all hold their memory until the last of them is done."""
-        if self._seconds_each is None:
-            return _PARKED_CHUNK
-        each = (self._budget.raw_each or 0) + (self._budget.decoded_each or 0) + 1
-        fit = max(_PARKED_CHUNK, power_of_two(_PARKED_BYTES / each))
-        return max(fewest, min(most, fit))
-
-    def _free_worker(self, parked: float) -> Member | None:
+    def _free_worker(self, low: float, high: float) -> Member | None:
         workers = self._pool.workers
         worker = min(workers, key=_task_count)
         # Behind a long task, a sample could wait while another worker falls idle.
@@ -120,9 +114,7 @@ class Dispatcher:
         quick = tasks < _MOST_TASKS and worker.samples * each < _QUEUED_SECONDS
         if quick and not self.scheduler.reads_itself:
             return worker
-        # Topping up in bursts wakes every process less often.
-        low = max(parked - _BURST, parked / 2)
-        self._topping_up = self.running < (parked if self._topping_up else low)
+        self._topping_up = self.running < (high if self._topping_up else low)
         return min(workers, key=_sample_count) if self._topping_up else None
 
     def _send_small_tasks(self, batch: Batch) -> None:
@@ -159,13 +151,14 @@ class Dispatcher:
         batch.unsent -= len(samples)
         self.running += len(samples)
         worker.samples += len(samples)
-        out = self._room(len(samples))
+        parks = self.scheduler.reads_itself and not self._pool.inline
+        out = None if parks and _room_held(worker) >= _ROOM_AHEAD else self._room(len(samples))
         inputs = [[held[1:] for held in sample.inputs] for sample in samples]
         items: Any = None
         if samples[0].item is not None:
             items = [(sample.item, sample.place) for sample in samples]
         positions, indices = _addresses(samples)
-        place = out.offset, out.capacity
+        place = (out.offset, out.capacity) if out else (0, 0)
         task = Task(
             next(self._ids), run.seed, run.epoch, positions, indices, inputs, items, whole, place
         )
@@ -186,9 +179,20 @@ class Dispatcher:
         each = min(self._largest_each, 2 * (self._budget.decoded_each or 0))
         return self._allocator.allocate(int(min(each * samples * 1.05, self._budget.limit)) + 4096)
 
+    def _give_room(self, worker: Member) -> None:
+        """Parked tasks get room as their turn nears: blocks are reused, so each costs its pages."""
+        for number, held in worker.tasks.items():
+            if held.kind == "task" and not held.out:
+                if _room_held(worker) >= _ROOM_AHEAD:
+                    return
+                held.out = out = self._room(len(held.samples))
+                worker.link.send(("room", number, (out.offset, out.capacity)))
+
     def heard(self, member: Member, kind: str, *args: Any) -> None:
         if kind == "done":
             self._done(member, *args)
+            if self.scheduler.reads_itself:
+                self._give_room(member)
         elif kind == "request":
             self._request(member, *args)
         elif kind == "copied":
@@ -208,8 +212,9 @@ class Dispatcher:
         held: Assignment | None = None if task is None else member.tasks.get(task)
         served = functools.partial(_served, held, monotonic())
         if op == "room":
-            assert held and held.out
-            held.out.release()
+            assert held
+            if held.out:
+                held.out.release()
             held.out = self._allocator.allocate(args[0])
             member.link.send(("reply", token, held.out.offset, None))
         elif op == "read":
@@ -238,15 +243,16 @@ class Dispatcher:
     ) -> None:
         held = self._close(member, number)
         batch, samples, out, scheduler = held.batch, held.samples, held.out, self.scheduler
-        assert out
         for part in held.parts:
             part.release()
         self._measure(member, held, len(samples) - len(failures), outcome, times)
         if batch.over or outcome is None or type(outcome) is Failure:
-            out.release()
+            if out:
+                out.release()
             if not batch.over:
                 scheduler.fail(batch, None, outcome)
             return
+        assert out
         kind, out.size = outcome
         if kind == "batch":
             scheduler.deliver(batch, out, len(samples))
@@ -336,6 +342,10 @@ def _served(held: Assignment | None, asked_at: float, size: int) -> None:
 
 def _addresses(samples: list[Sample]) -> tuple[list[int], list[int]]:
     return [sample.position for sample in samples], [sample.index for sample in samples]
+
+
+def _room_held(worker: Member) -> int:
+    return sum(h.out.size for h in worker.tasks.values() if h.out and h.kind == "task")
 
 
 def _task_count(worker: Member) -> int:

@@ -27,6 +27,9 @@ from asyncload._sources.table import SpanTable
 
 _ADMITTED_AT_ONCE = 512  # more would keep the loop from its sockets
 _HITS_TO_TRUST = 1024
+# Shared memory that goes unused for both of these is left over from a peak.
+_SWEEP_BATCHES = 4
+_SWEEP_SECONDS = 1.0
 
 
 class Scheduler:
@@ -62,6 +65,7 @@ class Scheduler:
         self._hungry: list[Batch] = []  # their substitutes are yet to be fed
         self._lent: dict[int, Block] = {}  # batches that the trainer holds, by offset
         self._awake = False
+        self._swept = 0, 0.0  # at which batch, and when
         reading.ready, reading.failed, reading.wake = self._ready, self.failed, self.wake
         dispatcher.scheduler = self
 
@@ -82,8 +86,12 @@ class Scheduler:
     def taken(self, run: int, step: int) -> None:
         batch = self._forget((run, step))
         batch.run.taken(step)
-        latency = self._concurrency.latency
-        self._budget.handed_over(monotonic(), batch.size, latency, 3 * self._pool.sizing.wanted)
+        now, latency = monotonic(), self._concurrency.latency
+        self._budget.handed_over(now, batch.size, latency, 3 * self._pool.sizing.wanted)
+        number, swept_at = self._swept
+        if batch.number - number >= _SWEEP_BATCHES and now - swept_at >= _SWEEP_SECONDS:
+            self._swept = batch.number, now
+            self._allocator.sweep()
 
     def release(self, offsets: list[int]) -> None:
         for offset in offsets:

@@ -25,13 +25,6 @@ def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[
     return fewest, max(fewest, most)
 
 
-def samples_to_park(seconds_each: float | None, waited_each: float | None, chunk: int) -> float:
-    """How many keep one worker busy, even if storage becomes twice as slow."""
-    if seconds_each is None or waited_each is None:
-        return 4 * chunk
-    return 2 * chunk + 2 * waited_each / max(seconds_each, 1e-6)
-
-
 class Sizing:
     """Adds workers while they are all busy and the trainer waits."""
 

@@ -44,9 +44,12 @@ class ChannelHost:
         return [view[at : at + size].tobytes() for at, size in task.inputs[slot]]
 
     def receive(self) -> None:
-        """New tasks go ahead of replies, so that their reads run while those are worked on."""
+        """New tasks go ahead of replies, so that their reads run while those are worked on.
+
+        Replies go oldest request first, so that few tasks are part done and holding results.
+        """
         if messages := self.channel.receive():
-            self.inbox = deque(sorted([*self.inbox, *messages], key=lambda m: m[0] == "reply"))
+            self.inbox = deque(sorted([*self.inbox, *messages], key=_turn))
 
     def post(self, message: Message) -> None:
         self.channel.put(message)
@@ -106,3 +109,7 @@ class ChannelHost:
         data = self.arena.view[place[0] : place[0] + place[1]].tobytes()
         self.channel.put(("copied", token))
         return (data, *value)
+
+
+def _turn(message: Message) -> int:
+    return int(message[1]) if message[0] == "reply" else -1

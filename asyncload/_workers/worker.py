@@ -87,7 +87,9 @@ class Worker:
     def _handle(self, kind: str, *args: Any) -> None:
         if kind == "task":
             task = self._parked[args[0].id] = args[0]
-            self._program.run(task, functools.partial(self._finish, task))
+            self._program.run(task, functools.partial(self._finish, task.id))
+        elif kind == "room" and args[0] in self._parked:
+            self._parked[args[0]] = self._parked[args[0]]._replace(out=args[1])
         elif kind == "reply":
             self._host.deliver(*args)
         elif kind == "collate":
@@ -102,8 +104,8 @@ class Worker:
         found = self._program.look_up(task)  # type: ignore[attr-defined]
         self._host.post(("found", task.id, found))
 
-    def _finish(self, task: Task, samples: list[Any]) -> None:
-        del self._parked[task.id]
+    def _finish(self, number: int, samples: list[Any]) -> None:
+        task = self._parked.pop(number)
         if self._recipe.transform and not self._program.transforms_itself:
             samples = [self._transform(task, slot, s) for slot, s in enumerate(samples)]
         failures = {slot: s for slot, s in enumerate(samples) if type(s) is Failure}
@@ -184,11 +186,16 @@ class Worker:
         return Packer(self._numbers, self._host.classes if self._host.inline else None).pack(value)
 
     def _write(self, task: Task | Collate, packer: Packer) -> int:
-        offset, room = task.out
+        offset, room = task.out if task.out[1] else self._room_sent(task.id)
         if packer.size > room:
             offset = self._host.call("room", (packer.size,), task)
         packer.write(self._host.arena.view[offset : offset + packer.size])
         return packer.size
+
+    def _room_sent(self, task: int) -> tuple[int, int]:
+        """Room that came while the task ran, and saves waiting for the answer to a request."""
+        self._host.receive()
+        return next((m[2] for m in self._host.inbox if m[:2] == ("room", task)), (0, 0))
 
     def _failure(self, error: BaseException, stage: str) -> Failure:
         if self._host.inline and isinstance(error, KeyboardInterrupt | SystemExit):

@@ -14,8 +14,9 @@ from asyncload._ipc import arena
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.hedging import Hedging
+from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park
 from asyncload._pipeline.scheduler import replace_bad
-from asyncload._pipeline.sizing import Sizing, chunk_bounds, samples_to_park
+from asyncload._pipeline.sizing import Sizing, chunk_bounds
 
 
 def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
@@ -142,8 +143,38 @@ def test_workers_are_added_only_while_the_trainer_waits(blocked, starved, expect
 
 @given(st.floats(1e-5, 1), st.floats(0, 10), st.integers(1, 64))
 def test_parked_samples_cover_the_wait_for_storage(seconds, waited, chunk):
-    beyond_two_tasks = samples_to_park(seconds, waited, chunk) - 2 * chunk
-    assert waited - 1e-9 <= beyond_two_tasks * seconds <= 3 * waited + 1e-9
+    beyond_a_task = samples_to_park(seconds, waited, chunk) - chunk
+    assert waited - 1e-9 <= beyond_a_task * seconds <= 3 * waited + 1e-9
+
+
+@given(st.floats(0, 10), st.floats(0, 1e9), st.integers(1, 1024), st.integers(1, 64))
+def test_a_parked_task_is_small_and_leaves_work_for_the_others(seconds, size, batch, workers):
+    chunk = parked_chunk(seconds, size, batch, workers)
+    assert 1 <= chunk <= -(-batch // workers)
+    assert chunk <= 4 or chunk * size < 6e6
+    assert chunk == 1 or chunk * seconds < 0.1
+
+
+@given(st.integers(1, 3000), st.none() | st.floats(1, 1e6), st.floats(0, 10))
+def test_a_burst_starts_before_reads_or_workers_run_short(allowed, enough, seconds):
+    low, high = levels(allowed, enough, seconds)
+    assert min(allowed / 2, enough or allowed) <= low < high <= 2 * allowed
+    assert levels(0, enough, seconds) == (0, 0)
+
+
+def test_a_sweep_frees_only_what_lay_unused_since_the_last():
+    fd = arena.create()
+    allocator = arena.Allocator(arena.Arena(fd))
+    os.close(fd)
+    blocks = _, reused, stale = [allocator.allocate(2**bits) for bits in (14, 15, 16)]
+    for block in blocks:
+        block.view[:4] = b"kept"
+    allocator.release([reused, stale])
+    allocator.sweep()
+    assert stale.view[:4] == b"kept"
+    allocator.allocate(reused.size).release()
+    allocator.sweep()
+    assert [bytes(block.view[:4]) for block in blocks] == [b"kept", b"kept", bytes(4)]
 
 
 def test_trimming_spares_the_size_in_steady_use():

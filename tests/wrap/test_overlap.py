@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import asyncload
+from asyncload._wrap import twister
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 
@@ -230,3 +231,38 @@ def test_samples_that_never_park_do_not_hold_back_one_that_did(s3):
     with loader(Calls(get, 2000), s3) as wrapped:
         run_before_it_ended = flat(itertools.islice(wrapped, 26))[200]
     assert run_before_it_ended < 1000
+
+
+@pytest.mark.parametrize("remote", [True, False])
+def test_large_results_keep_their_bytes_when_tasks_end_out_of_turn(s3, tmp_path, remote):
+    s3.set(latency_ms=2, tail_rate=0.05, tail_ms=150)
+    urls, marker = numbered(s3, 200), tmp_path / "killed"
+
+    def get(self, index):
+        value = int(read(urls[index])) if remote else index
+        if index == 120 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), 9)
+        return np.full(50_000 * (1 + index // 16 % 5), value, np.int32)
+
+    options = {"batch_size": 16, "collate_fn": None, "num_workers": 2}
+    with loader(Calls(get, 200), s3, **options) as wrapped:
+        for _ in range(2):
+            found = [row.unique().tolist() for batch in wrapped for row in batch]
+            assert found == [[index] for index in range(200)]
+        assert wrapped.stats().worker_restarts == 1
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_the_state_of_random_is_restored_whole(monkeypatch, as_bytes):
+    assert twister._memory is not None
+    if not as_bytes:
+        monkeypatch.setattr(twister, "_memory", None)
+    for draws in (1, 3, 1001):
+        random.seed(draws)
+        for _ in range(draws):
+            random.gauss(0, 1)  # an odd number leaves a spare draw
+        saved, expected = twister.get_state(), random.getstate()
+        random.seed(0)
+        twister.set_state(saved)
+        assert random.getstate() == expected
