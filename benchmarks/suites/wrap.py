@@ -21,7 +21,7 @@ def images(bench: Bench) -> None:
         rate(bench, "asyncload", job),
         rate(bench, "dataloader", job, "paths", sweep=workers(24, 16, 32, 48)),
         limit(bench, job),
-        turns=5,
+        turns=7,
     )
     bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 1.1)
     bench.target("PSS / DataLoader", rows.ratio("asyncload-wrap", "dataloader", "pss_mb"), "<", 0.5)
