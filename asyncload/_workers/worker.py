@@ -194,8 +194,9 @@ class Worker:
 
     def _room_sent(self, task: int) -> tuple[int, int]:
         """Room that came while the task ran, and saves waiting for the answer to a request."""
-        self._host.receive()
-        return next((m[2] for m in self._host.inbox if m[:2] == ("room", task)), (0, 0))
+        inbox = self._host.inbox
+        inbox += self._host.channel.receive()  # unsorted, or new tasks could starve replies
+        return next((m[2] for m in inbox if m[:2] == ("room", task)), (0, 0))
 
     def _failure(self, error: BaseException, stage: str) -> Failure:
         if self._host.inline and isinstance(error, KeyboardInterrupt | SystemExit):
