@@ -23,7 +23,7 @@ def _memory_of(generator: random.Random) -> memoryview | None:
     return memory.cast("B") if _WORDS.unpack(memory) == (position, *words) else None
 
 
-_generator: Any = random._inst  # type: ignore[attr-defined]
+_generator: Any = random._inst
 _memory = _memory_of(_generator)
 
 
