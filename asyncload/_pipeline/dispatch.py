@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task
 from asyncload._pipeline.budget import Budget, blend
-from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park
+from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park, slack
 from asyncload._pipeline.pool import Member, Pool
 from asyncload._pipeline.services import Services
 from asyncload._pipeline.sizing import chunk_bounds
@@ -24,6 +24,7 @@ _LONG_SECONDS = 0.1
 _QUEUED_SECONDS = 0.05
 _MOST_TASKS = 16
 _LOOKUP_CHUNK = 64
+_BUSY = 0.7  # the share of their time that workers decode, from which reads are not the limit
 _ROOM_AHEAD = 2_000_000  # bytes of results that a worker with parked tasks has room for
 
 
@@ -37,6 +38,7 @@ class Assignment:
         self.out = out
         self.parts: list[Block] = []
         self.read = 0  # bytes that the worker asked for itself
+        self.requests = 0
         self.waited = self.longest = 0.0  # seconds: of all its requests, and of the slowest
 
 
@@ -57,6 +59,7 @@ class Dispatcher:
         self._ids = itertools.count()
         self._seconds_each: float | None = None
         self._waited_each: float | None = None  # for storage, if the program reads for itself
+        self._seconds_a_read = 0.0  # of work for each file that it asks for
         self._largest_each = 0.0  # decoded bytes a sample, recently
 
     def dispatch(self, oldest: int | None, parked: int) -> None:
@@ -99,7 +102,7 @@ class Dispatcher:
     def _levels(self, parked: int, chunk: int, batch: Batch) -> tuple[float, float]:
         """Workers that are kept busy gain nothing from more parked samples. At first none are."""
         enough = None
-        if parked and batch.number and self._pool.sizing.use >= 0.7:
+        if parked and batch.number and self._pool.sizing.use >= _BUSY:
             each = samples_to_park(self._seconds_each, self._waited_each, chunk)
             enough = each * len(self._pool.workers)
         return levels(parked, enough, self._seconds_each)
@@ -196,7 +199,7 @@ class Dispatcher:
         elif kind == "request":
             self._request(member, *args)
         elif kind == "copied":
-            member.lent.pop(args[0]).release()
+            self._allocator.release([member.lent.pop(token) for token in args])
         elif kind == "found":
             held = self._close(member, args[0])
             if not held.batch.over:
@@ -220,7 +223,10 @@ class Dispatcher:
         elif op == "read":
             # A worker that blocks on a read must not wait behind the budget's horizon.
             priority = held.batch.number if held and self.scheduler.reads_itself else -1
-            self._services.read(member, token, args, priority, served)
+            pool, others = self._pool, member.requests + len(member.lent)
+            busy = priority > 0 and pool.sizing.use >= _BUSY
+            seconds = slack(self._seconds_a_read, pool.sizing.wanted or 1, others) if busy else 0.0
+            self._services.read(member, token, args, priority, seconds, served)
         else:
             self._services.query(member, token, op, args[0], served)
 
@@ -287,6 +293,7 @@ class Dispatcher:
             if self.scheduler.reads_itself:
                 self._budget.saw_raw(held.read // count)
                 waited = max(held.waited / count, held.longest)  # a task ends with its last sample
+                self._seconds_a_read = decoding / max(count, held.requests)
                 self._waited_each = blend(self._waited_each, waited, 0.2)
             elif held.samples[0].place:
                 self._meter.decoded_hits += sum(bool(s.place and s.place[2]) for s in held.samples)
@@ -335,6 +342,7 @@ class Dispatcher:
 def _served(held: Assignment | None, asked_at: float, size: int) -> None:
     if held:
         held.read += size
+        held.requests += 1
         seconds = monotonic() - asked_at
         held.waited += seconds
         held.longest = max(held.longest, seconds)

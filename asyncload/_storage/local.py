@@ -34,7 +34,7 @@ class _ReadFile(Call[tuple[Block | None, str]]):
 
     def __init__(self, read: Read) -> None:
         super().__init__()
-        self.read = read
+        self.read, self.slack = read, read.slack
 
     def run(self) -> tuple[Block | None, str]:
         read = self.read

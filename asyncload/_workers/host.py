@@ -27,6 +27,7 @@ class ChannelHost:
         self._marks = arena.view[slot * MARK_STRIDE :] if slot is not None else bytearray(MARK.size)
         self._tokens = itertools.count()
         self._callbacks: dict[int, Callable[[Any], None]] = {}
+        self._copied: list[int] = []  # replies whose memory is to be given back at the next flush
         self._warned: set[str] = set()
 
     @property
@@ -57,6 +58,9 @@ class ChannelHost:
 
     def flush(self) -> None:
         self.awaited = False
+        if self._copied:
+            self.channel.put(("copied", *self._copied))
+            self._copied.clear()
         self.channel.drain()
 
     def warn(self, text: str) -> None:
@@ -107,7 +111,7 @@ class ChannelHost:
         if place is None:
             return value
         data = self.arena.view[place[0] : place[0] + place[1]].tobytes()
-        self.channel.put(("copied", token))
+        self._copied.append(token)
         return (data, *value)
 
 

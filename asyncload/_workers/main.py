@@ -47,7 +47,7 @@ class Nursery:
                 elif kind == "fork":
                     self._fork(*args)
             self._reap()
-            host.channel.drain()
+            host.flush()
 
     def _load(self, generation: int, path: list[str], argv: list[str]) -> None:
         host = self._host

@@ -78,7 +78,7 @@ class Worker:
                 flushed = now
                 host.flush()
             # Only after a reply, or tasks that never park could keep replies waiting for ever.
-            if message[0] == "reply" and not host.inline and now - looked > 0.01:
+            if message[0] == "reply" and not host.inline and now - looked > 0.02:
                 looked = now
                 host.receive()
         self._timing.pause()
