@@ -29,7 +29,7 @@ _ADMITTED_AT_ONCE = 512  # more would keep the loop from its sockets
 _HITS_TO_TRUST = 1024
 # Shared memory that goes unused for both of these is left over from a peak.
 _SWEEP_BATCHES = 4
-_SWEEP_SECONDS = 1.0
+_SWEEP_SECONDS = 4.0
 
 
 class Scheduler:
