@@ -16,10 +16,11 @@ def npy(bench: Bench) -> None:
 
 def images(bench: Bench) -> None:
     job = IMAGES | {"root": bench.mount()}
+    long = {"seconds": 3 * bench.seconds}  # one round of DataLoader's workers outlasts the usual
     rows = bench.compare(
-        rate(bench, "asyncload-wrap", job, "wrapped"),
-        rate(bench, "asyncload", job),
-        rate(bench, "dataloader", job, "paths", sweep=workers(24, 16, 32, 48)),
+        rate(bench, "asyncload-wrap", job, "wrapped", long),
+        rate(bench, "asyncload", job, "ours", long),
+        rate(bench, "dataloader", job, "paths", long, sweep=workers(24, 16, 32, 48)),
         limit(bench, job),
         turns=7,
     )
