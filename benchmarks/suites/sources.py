@@ -55,6 +55,7 @@ def tar(bench: Bench) -> None:
     table = bench.compare(
         rate(bench, "asyncload, loose", IMAGES),
         rate(bench, "asyncload, tar", IMAGES, options={"tar": True}),
+        turns=11,
     )
     bench.target("Tar / loose", table.ratio("asyncload, tar", "asyncload, loose"), ">=", 0.9)
 
