@@ -6,8 +6,9 @@ import stat
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from asyncload._storage.base import Block, Info, Read, StorageError
+from asyncload._storage.base import Block, HeapBlock, Info, Read, StorageError
 from asyncload._storage.context import Context, changed, wanted_length
+from asyncload._storage.direct import LARGEST, DirectReads
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Call, Stalled
@@ -30,16 +31,16 @@ def version_of(found: os.stat_result) -> str:
 
 
 class _ReadFile(Call[tuple[Block | None, str]]):
-    __slots__ = ("read",)
+    __slots__ = ("direct", "read")
 
-    def __init__(self, read: Read) -> None:
+    def __init__(self, read: Read, direct: DirectReads) -> None:
         super().__init__()
-        self.read, self.slack = read, read.slack
+        self.read, self.slack, self.direct = read, read.slack, direct
 
     def run(self) -> tuple[Block | None, str]:
-        read = self.read
+        read, path = self.read, path_of(self.read.url)
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-        fd = os.open(path_of(read.url), os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             found = os.fstat(fd)
             if not stat.S_ISREG(found.st_mode):
@@ -52,7 +53,14 @@ class _ReadFile(Call[tuple[Block | None, str]]):
                 return None, version
             block = read.allocate(wanted_length(read, found.st_size))
             try:
-                self._fill(fd, block.view, version)
+                view, size = block.view, found.st_size
+                if not 0 < len(view) == size <= LARGEST or isinstance(block, HeapBlock):
+                    self._fill(fd, view, version)
+                elif self.direct.read(fd, found.st_dev, view):
+                    self.progress = read.received = size
+                else:
+                    self._fill(fd, view, version)
+                    self.direct.learn(fd, found.st_dev, path)
             except BaseException:
                 block.release()
                 raise
@@ -136,9 +144,10 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
 class LocalBackend:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._direct = DirectReads()
 
     async def read(self, read: Read) -> None:
-        read.block, read.version = await self._run(read.url, _ReadFile, read)
+        read.block, read.version = await self._run(read.url, _ReadFile, read, self._direct)
 
     async def stat(self, url: str) -> Info:
         return await self._run(url, _Stat, url)

@@ -11,6 +11,7 @@ from typing import Literal
 
 DiskKind = Literal["network", "spinning", "fast"]
 
+_TABLE = Path("/proc/self/mountinfo")
 _NETWORK = re.compile(
     r"nfs\d?|cifs|smb.*|.*fuse.*|9p|afs|afpfs|webdav|ceph|lustre|gpfs|beegfs|glusterfs|wekafs"
     r"|panfs|pvfs2|orangefs|gfs2|ocfs2|virtiofs|vboxsf|drvfs|autofs"
@@ -22,6 +23,13 @@ def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
     path = os.path.abspath(path)
     mounts = _mounts()
     return mounts[path] if path in mounts else _folder_kind(os.path.dirname(path))
+
+
+def is_fuse(device: int) -> bool:
+    """Raises `OSError` where there is no table of devices, which is anywhere but on Linux."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    line = rf"^\d+ \d+ {number} .* - fuse[. ]".encode()
+    return bool(re.search(line, _TABLE.read_bytes(), re.MULTILINE))
 
 
 def forget() -> None:
@@ -42,7 +50,7 @@ def _folder_kind(folder: str) -> DiskKind:
 def _mounts() -> dict[str, DiskKind]:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "linux":
-            return parse_mountinfo(os.fsdecode(Path("/proc/self/mountinfo").read_bytes()))
+            return parse_mountinfo(os.fsdecode(_TABLE.read_bytes()))
         table = subprocess.run(["mount"], capture_output=True, text=True, timeout=10).stdout
         found = re.findall(r" on (.+) \((\w+)", table)
         return {point: "network" if _NETWORK.fullmatch(kind) else "fast" for point, kind in found}

@@ -16,11 +16,12 @@ class Mount(NamedTuple):
 
 
 @pytest.fixture
-def mount(tmp_path_factory):
+def mount(request, tmp_path_factory):
+    manner = getattr(request, "param", ())
     root = tmp_path_factory.mktemp("mounted")
     with contextlib.ExitStack() as stack:
         try:
-            path, pid = stack.enter_context(serve(root, 1))
+            path, pid = stack.enter_context(serve(root, 1, *manner))
         except MountUnavailable as error:
             pytest.skip(str(error))
         yield Mount(root, path, pid)
