@@ -73,6 +73,8 @@ class Task(NamedTuple):
     items: list[tuple[bytes, tuple[bytes, str | None, bool] | None]] | None
     whole: bool  # these are all of the batch: collate them too, unless one fails
     out: tuple[int, int]  # where the result goes, as (offset, room); "room" may bring it later
+    row: int = 0  # if the batch has seats, the bytes in each
+    seats: tuple[int, ...] = ()  # and for each sample, the offset of its own
 
 
 class Collate(NamedTuple):
@@ -83,6 +85,16 @@ class Collate(NamedTuple):
     parts: list[tuple[int, int]]  # the outputs of earlier tasks
     picks: list[tuple[int, int]]  # the batch, as (part, sample within it)
     out: tuple[int, int]
+    seated: int = 0  # the bytes of seats that follow `out` in one block, and may join the batch
+
+
+class Written(NamedTuple):
+    """What a worker has left in a task's `out`."""
+
+    kind: str  # "batch" or "part"
+    size: int
+    seated: int = 0  # bytes in seats: beside a part's `size`, or within a batch's
+    row: int = 0  # of a batch: what each sample adds to its largest stack
 
 
 class Lookup(NamedTuple):

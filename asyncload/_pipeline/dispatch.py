@@ -6,10 +6,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from asyncload._ipc.arena import Allocator, Block
-from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task
+from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task, Written
 from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park, slack
 from asyncload._pipeline.pool import Member, Pool
+from asyncload._pipeline.seating import Seating
 from asyncload._pipeline.services import Services
 from asyncload._pipeline.sizing import chunk_bounds
 from asyncload._pipeline.work import Batch, Sample
@@ -37,6 +38,7 @@ class Assignment:
         self.samples = samples
         self.out = out
         self.parts: list[Block] = []
+        self.seats: Block | None = None  # the batch's, which the worker writes or reads
         self.read = 0  # bytes that the worker asked for itself
         self.requests = 0
         self.waited = self.longest = 0.0  # seconds: of all its requests, and of the slowest
@@ -55,6 +57,7 @@ class Dispatcher:
         self._budget = budget
         self._services = services
         self._meter = meter
+        self._seating = Seating(allocator)
         self._topping_up = True
         self._ids = itertools.count()
         self._seconds_each: float | None = None
@@ -127,16 +130,8 @@ class Dispatcher:
             worker = min(self._pool.workers, key=_task_count)
             number = next(self._ids)
             if batch.picks is not None:
-                picks = [sample.part for sample in batch.picks if sample.part]
-                parts = [(part.offset, part.size) for part in batch.parts]
-                decoded = sum(size for _, size in parts) * len(picks) // len(set(picks))
-                out = self._allocator.allocate(decoded + 4096)
-                held = Assignment("collate", batch, batch.picks, out)
-                held.parts, batch.parts, batch.picks = batch.parts, [], None
-                place = out.offset, out.capacity
-                task: Any = Collate(
-                    number, run.seed, run.epoch, batch.positions[0], parts, picks, place
-                )
+                held = Assignment("collate", batch, batch.picks, None)
+                task: Any = self._collation(number, held)
             elif len(worker.tasks) > 2 * _TASKS_EACH:
                 return
             else:
@@ -146,16 +141,33 @@ class Dispatcher:
                 task = Lookup(number, run.seed, run.epoch, *_addresses(samples))
             self._send(worker, held, task)
 
+    def _collation(self, number: int, held: Assignment) -> Collate:
+        batch, run, seats = held.batch, held.batch.run, held.batch.seats
+        held.parts, batch.parts, batch.picks = batch.parts, [], None
+        picks = [sample.part for sample in held.samples if sample.part]
+        parts = [(part.offset, part.size) for part in held.parts]
+        if seats and _all_good(batch):
+            held.out, room, seated = seats.block, seats.lead, seats.row * batch.size
+            held.out.retain()
+        else:
+            size = batch.decoded * len(picks) // len(set(picks))
+            held.out = self._allocator.allocate(size + 4096)
+            room, seated = held.out.capacity, 0
+        place = held.out.offset, room
+        return Collate(number, run.seed, run.epoch, batch.positions[0], parts, picks, place, seated)
+
     def _send_samples(self, worker: Member, batch: Batch, samples: list[Sample]) -> None:
         traits, run = self._pool.traits, batch.run
         whole = bool(traits and traits.default_collate and len(samples) == batch.size)
         if whole := whole and len(batch.samples) == batch.size:
             samples = list(batch.samples)  # in their order, not that of their arrival
+        elif traits and traits.default_collate and batch.unsent == batch.size and not batch.seats:
+            batch.seats = self._seating.reserve(batch.size)
         batch.unsent -= len(samples)
         self.running += len(samples)
         worker.samples += len(samples)
         parks = self.scheduler.reads_itself and not self._pool.inline
-        out = None if parks and _room_held(worker) >= _ROOM_AHEAD else self._room(len(samples))
+        out = None if parks and _room_held(worker) >= _ROOM_AHEAD else self._room(batch, samples)
         inputs = [[held[1:] for held in sample.inputs] for sample in samples]
         items: Any = None
         if samples[0].item is not None:
@@ -165,6 +177,8 @@ class Dispatcher:
         task = Task(
             next(self._ids), run.seed, run.epoch, positions, indices, inputs, items, whole, place
         )
+        if (seats := batch.seats) and all(sample.seat < batch.size for sample in samples):
+            task = task._replace(row=seats.row, seats=tuple(seats.offset(s.seat) for s in samples))
         held = Assignment("task", batch, samples, out)
         held.parts = [block for sample in samples for block, _, _ in sample.inputs]
         self._allocator.retain(held.parts)  # the worker reads them until it answers
@@ -173,14 +187,19 @@ class Dispatcher:
     def _send(self, worker: Member, held: Assignment, task: Any) -> None:
         if not worker.tasks:
             worker.active_at = monotonic()
+        if held.batch.seats:
+            held.seats = held.batch.seats.block
+            held.seats.retain()
         worker.tasks[task.id] = held
         worker.link.send((held.kind, task))
         self._pool.watch()
 
-    def _room(self, samples: int) -> Block:
+    def _room(self, batch: Batch, samples: list[Sample]) -> Block:
         """A guess. Pages that go unwritten cost nothing, and a worker can ask for more."""
         each = min(self._largest_each, 2 * (self._budget.decoded_each or 0))
-        return self._allocator.allocate(int(min(each * samples * 1.05, self._budget.limit)) + 4096)
+        each = max(0, each - batch.seats.row) if batch.seats else each
+        size = min(each * len(samples) * 1.05, self._budget.limit)
+        return self._allocator.allocate(int(size) + 4096)
 
     def _give_room(self, worker: Member) -> None:
         """Parked tasks get room as their turn nears: blocks are reused, so each costs its pages."""
@@ -188,7 +207,7 @@ class Dispatcher:
             if held.kind == "task" and not held.out:
                 if _room_held(worker) >= _ROOM_AHEAD:
                     return
-                held.out = out = self._room(len(held.samples))
+                held.out = out = self._room(held.batch, held.samples)
                 worker.link.send(("room", number, (out.offset, out.capacity)))
 
     def heard(self, member: Member, kind: str, *args: Any) -> None:
@@ -232,6 +251,8 @@ class Dispatcher:
 
     def _close(self, member: Member, number: int) -> Assignment:
         held: Assignment = member.tasks.pop(number)
+        if held.seats:
+            held.seats.release()
         if held.kind == "task":
             self.running -= len(held.samples)
             member.samples -= len(held.samples)
@@ -259,11 +280,13 @@ class Dispatcher:
                 scheduler.fail(batch, None, outcome)
             return
         assert out
-        kind, out.size = outcome
-        if kind == "batch":
+        out.size = outcome.size
+        if outcome.kind == "batch":
+            offered = bool(batch.seats) and _all_good(batch)
+            self._seating.collated(len(samples), outcome, offered)
             scheduler.deliver(batch, out, len(samples))
             return
-        scheduler.add_part(batch, out)
+        scheduler.add_part(batch, out, outcome.seated)
         for slot, sample in enumerate(samples):
             failure = failures.get(slot)
             if batch.over:
@@ -283,13 +306,14 @@ class Dispatcher:
         now, count = monotonic(), len(held.samples)
         self._pool.sizing.record(now, busy, blocked)
         self._meter.worked(held.kind, member.number, count, busy, blocked, now)
-        if outcome is None or type(outcome) is Failure or not good:
+        if type(outcome) is not Written or not good:
             return
-        each = outcome[1] / good
+        size = outcome.size + (outcome.seated if outcome.kind == "part" else 0)
+        each = size / good
         self._largest_each = max(each, blend(self._largest_each, each, 0.1))
         if held.kind == "task":
             self._seconds_each = blend(self._seconds_each, decoding / count, 0.2)
-            self._budget.saw_decoded(outcome[1], good)
+            self._budget.saw_decoded(size, good)
             if self.scheduler.reads_itself:
                 self._budget.saw_raw(held.read // count)
                 waited = max(held.waited / count, held.longest)  # a task ends with its last sample
@@ -350,6 +374,10 @@ def _served(held: Assignment | None, asked_at: float, size: int) -> None:
 
 def _addresses(samples: list[Sample]) -> tuple[list[int], list[int]]:
     return [sample.position for sample in samples], [sample.index for sample in samples]
+
+
+def _all_good(batch: Batch) -> bool:
+    return not any(sample.failure for sample in batch.samples)
 
 
 def _room_held(worker: Member) -> int:

@@ -168,7 +168,8 @@ class Scheduler:
     def _start(self, batch: Batch, positions: list[int], indices: list[int]) -> None:
         budget = self._budget
         charge = int(budget.raw_each or 0)
-        samples = [Sample(batch, p, i, charge) for p, i in zip(positions, indices, strict=True)]
+        drawn = enumerate(zip(positions, indices, strict=True), len(batch.samples))
+        samples = [Sample(batch, seat, p, i, charge) for seat, (p, i) in drawn]
         batch.samples += samples
         budget.raw += charge * len(samples)
         budget.undecoded += len(samples)
@@ -213,10 +214,10 @@ class Scheduler:
         sample.batch.unsent += 1
         self._reading.fetch(sample.batch, [sample])
 
-    def add_part(self, batch: Batch, part: Block) -> None:
+    def add_part(self, batch: Batch, part: Block, seated: int) -> None:
         batch.parts.append(part)
-        batch.decoded += part.size
-        self._budget.decoded += part.size
+        batch.decoded += part.size + seated
+        self._budget.decoded += part.size + seated
 
     def decoded(self, sample: Sample, slot: int) -> None:
         sample.part = len(sample.batch.parts) - 1, slot
@@ -319,6 +320,9 @@ class Scheduler:
         self._dispatcher.withdraw(batch)
         self._uncharge(batch.samples)
         self._allocator.release(batch.parts)
+        if batch.seats:
+            batch.seats.block.release()
+            batch.seats = None
         batch.admitted = len(batch.samples)
         # Samples refer to their batch, and a cycle would wait for the garbage collector.
         batch.samples, batch.ready, batch.unknown, batch.parts, batch.picks = [], [], [], [], None

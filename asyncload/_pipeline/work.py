@@ -7,6 +7,7 @@ from asyncload._errors import redact
 from asyncload._ipc.arena import Block
 from asyncload._ipc.messages import KEPT_DRAWS, Failure
 from asyncload._order.plan import Draw, Plan
+from asyncload._pipeline.seating import Seats
 from asyncload._sources.table import Span
 
 
@@ -52,13 +53,15 @@ class Sample:
         "part",
         "place",
         "position",
+        "seat",
         "spans",
         "strikes",
         "versions",
     )
 
-    def __init__(self, batch: "Batch", position: int, index: int, charge: int) -> None:
+    def __init__(self, batch: "Batch", seat: int, position: int, index: int, charge: int) -> None:
         self.batch = batch
+        self.seat = seat  # its place in `batch.samples`
         self.position = position
         self.index = index
         self.charge: int | None = charge  # what it adds to `Budget.raw`, until it is decoded
@@ -93,6 +96,7 @@ class Batch:
         self.open = self.size  # neither decoded nor failed
         self.jobs: list[Any] = []  # whatever must be cancelled with it
         self.parts: list[Block] = []
+        self.seats: Seats | None = None  # the batch holds one reference to their block
         self.picks: list[Sample] | None = None  # set while it waits to be collated
         self.noted: list[tuple[int, Failure]] = []
         self.spare = (step, self.size)  # the last place tried for a substitute: step and slot

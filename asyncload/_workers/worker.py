@@ -10,13 +10,14 @@ from typing import Any
 
 from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.channel import wait
-from asyncload._ipc.messages import Collate, Failure, Lookup, Task, Traits
+from asyncload._ipc.messages import Collate, Failure, Lookup, Task, Traits, Written
 from asyncload._ipc.parcel import Packer, unpack
 from asyncload._workers import seeding
 from asyncload._workers.collate import deferred_collate
 from asyncload._workers.host import ChannelHost
 from asyncload._workers.padding import for_parcel
 from asyncload._workers.recipe import Recipe
+from asyncload._workers.seats import largest_row, take_seats, use_seats
 from asyncload._workers.timing import Timing
 
 # Gives a batch's samples, untouched by any earlier attempt to collate them.
@@ -135,7 +136,8 @@ class Worker:
         copy = (lambda *_: True) if self._recipe.collate_fn else None
 
         def samples() -> list[Any]:
-            parts = [unpack(view[at : at + n], self._host.classes, copy) for at, n in task.parts]
+            classes = self._host.classes
+            parts = [unpack(view[at : at + n], classes, copy, view) for at, n in task.parts]
             return [parts[part][slot] for part, slot in task.picks]
 
         with self._timing.writing():
@@ -143,7 +145,7 @@ class Worker:
         self._report(task.id, {}, outcome)
 
     def _write_batch(self, task: Task | Collate, samples: Samples, position: int) -> Any:
-        """Returns ("batch", size), or a `Failure`."""
+        """Returns a `Written` or a `Failure`."""
         recipe, stage = self._recipe, "collate_fn"
         try:
             with _outside_torch_worker():
@@ -155,7 +157,11 @@ class Worker:
             packer = self._pack(batch)
         except BaseException as error:
             return self._failure(error, stage)
-        return "batch", self._write(task, packer)
+        (offset, room), seated = task.out, task.seated if type(task) is Collate else 0
+        if seated and use_seats(packer, self._host.arena.address + offset, room, seated):
+            self._write(task, packer)
+            return Written("batch", room + seated, seated)
+        return Written("batch", self._write(task, packer), row=largest_row(packer))
 
     def _user_collate(self, task: Task | Collate, samples: Samples, position: int) -> Any:
         """A call that is the first to import torch is repeated, now that torch can be seeded."""
@@ -180,7 +186,9 @@ class Worker:
                     failures[slot] = self._failure(error, "pickling the sample")
                     del good[slot]
             packer = self._pack(good)
-        return "part", self._write(task, packer)
+        seats = [seat for slot, seat in enumerate(task.seats) if slot in good]
+        seated = take_seats(packer, self._host.arena.view, task.row, seats)
+        return Written("part", self._write(task, packer), seated)
 
     def _pack(self, value: Any) -> Packer:
         return Packer(self._numbers, self._host.classes if self._host.inline else None).pack(value)

@@ -10,6 +10,8 @@ import time
 import numpy as np
 import psutil
 
+SIDE = 128
+
 
 def contents(number, size=64):
     return number.to_bytes(4, "little") + random.Random(number).randbytes(size - 4)
@@ -34,6 +36,10 @@ def number(data):
 
 def augmented(data):
     return number(data), np.frombuffer(data, np.uint8), random.random(), np.random.rand()
+
+
+def picture(n, side=SIDE):
+    return np.random.default_rng(n).random((side, side), np.float32)
 
 
 def ids(batches):
