@@ -58,6 +58,15 @@ class Failure(NamedTuple):
         return cls(stage, scrub(summary), url and redact(url), scrub(trace))
 
 
+class Place(NamedTuple):
+    """Where a task's result goes."""
+
+    offset: int
+    room: int
+    row: int = 0  # if the batch has seats, the bytes in each
+    seats: tuple[int, ...] = ()  # and for each sample, the offset of its own
+
+
 class Task(NamedTuple):
     """Some samples of one batch, for one worker."""
 
@@ -72,9 +81,7 @@ class Task(NamedTuple):
     # cache as (key, version, whether it is there).
     items: list[tuple[bytes, tuple[bytes, str | None, bool] | None]] | None
     whole: bool  # these are all of the batch: collate them too, unless one fails
-    out: tuple[int, int]  # where the result goes, as (offset, room); "room" may bring it later
-    row: int = 0  # if the batch has seats, the bytes in each
-    seats: tuple[int, ...] = ()  # and for each sample, the offset of its own
+    out: Place | None  # without one, a "place" message brings it later, or the worker asks
 
 
 class Collate(NamedTuple):
@@ -84,7 +91,7 @@ class Collate(NamedTuple):
     position: int
     parts: list[tuple[int, int]]  # the outputs of earlier tasks
     picks: list[tuple[int, int]]  # the batch, as (part, sample within it)
-    out: tuple[int, int]
+    out: Place
     seated: int = 0  # the bytes of seats that follow `out` in one block, and may join the batch
 
 

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from asyncload._ipc.arena import Allocator, Block
-from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Task, Written
+from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Place, Task, Written
 from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park, slack
 from asyncload._pipeline.pool import Member, Pool
@@ -32,11 +32,13 @@ _ROOM_AHEAD = 2_000_000  # bytes of results that a worker with parked tasks has 
 class Assignment:
     """A task that a worker holds. It owns its blocks, even if the batch is dropped meanwhile."""
 
-    def __init__(self, kind: str, batch: Batch, samples: list[Sample], out: Block | None) -> None:
+    def __init__(self, kind: str, batch: Batch, samples: list[Sample], whole: bool = False) -> None:
         self.kind = kind
         self.batch = batch
         self.samples = samples
-        self.out = out
+        self.whole = whole
+        self.out: Block | None = None
+        self.place: Place | None = None  # what a task was first given
         self.parts: list[Block] = []
         self.seats: Block | None = None  # the batch's, which the worker writes or reads
         self.read = 0  # bytes that the worker asked for itself
@@ -130,14 +132,14 @@ class Dispatcher:
             worker = min(self._pool.workers, key=_task_count)
             number = next(self._ids)
             if batch.picks is not None:
-                held = Assignment("collate", batch, batch.picks, None)
+                held = Assignment("collate", batch, batch.picks)
                 task: Any = self._collation(number, held)
             elif len(worker.tasks) > 2 * _TASKS_EACH:
                 return
             else:
                 samples = batch.unknown[:_LOOKUP_CHUNK]
                 del batch.unknown[:_LOOKUP_CHUNK]
-                held = Assignment("lookup", batch, samples, None)
+                held = Assignment("lookup", batch, samples)
                 task = Lookup(number, run.seed, run.epoch, *_addresses(samples))
             self._send(worker, held, task)
 
@@ -146,6 +148,9 @@ class Dispatcher:
         held.parts, batch.parts, batch.picks = batch.parts, [], None
         picks = [sample.part for sample in held.samples if sample.part]
         parts = [(part.offset, part.size) for part in held.parts]
+        if seats:
+            held.seats = seats.block
+            held.seats.retain()
         if seats and _all_good(batch):
             held.out, room, seated = seats.block, seats.lead, seats.row * batch.size
             held.out.retain()
@@ -153,7 +158,7 @@ class Dispatcher:
             size = batch.decoded * len(picks) // len(set(picks))
             held.out = self._allocator.allocate(size + 4096)
             room, seated = held.out.capacity, 0
-        place = held.out.offset, room
+        place = Place(held.out.offset, room)
         return Collate(number, run.seed, run.epoch, batch.positions[0], parts, picks, place, seated)
 
     def _send_samples(self, worker: Member, batch: Batch, samples: list[Sample]) -> None:
@@ -161,25 +166,20 @@ class Dispatcher:
         whole = bool(traits and traits.default_collate and len(samples) == batch.size)
         if whole := whole and len(batch.samples) == batch.size:
             samples = list(batch.samples)  # in their order, not that of their arrival
-        elif traits and traits.default_collate and batch.unsent == batch.size and not batch.seats:
-            batch.seats = self._seating.reserve(batch.size)
         batch.unsent -= len(samples)
         self.running += len(samples)
         worker.samples += len(samples)
         parks = self.scheduler.reads_itself and not self._pool.inline
-        out = None if parks and _room_held(worker) >= _ROOM_AHEAD else self._room(batch, samples)
-        inputs = [[held[1:] for held in sample.inputs] for sample in samples]
+        held = Assignment("task", batch, samples, whole)
+        place = None if parks and _room_held(worker) >= _ROOM_AHEAD else self._place(held)
+        inputs = [[found[1:] for found in sample.inputs] for sample in samples]
         items: Any = None
         if samples[0].item is not None:
             items = [(sample.item, sample.place) for sample in samples]
         positions, indices = _addresses(samples)
-        place = (out.offset, out.capacity) if out else (0, 0)
         task = Task(
             next(self._ids), run.seed, run.epoch, positions, indices, inputs, items, whole, place
         )
-        if (seats := batch.seats) and all(sample.seat < batch.size for sample in samples):
-            task = task._replace(row=seats.row, seats=tuple(seats.offset(s.seat) for s in samples))
-        held = Assignment("task", batch, samples, out)
         held.parts = [block for sample in samples for block, _, _ in sample.inputs]
         self._allocator.retain(held.parts)  # the worker reads them until it answers
         self._send(worker, held, task)
@@ -187,19 +187,26 @@ class Dispatcher:
     def _send(self, worker: Member, held: Assignment, task: Any) -> None:
         if not worker.tasks:
             worker.active_at = monotonic()
-        if held.batch.seats:
-            held.seats = held.batch.seats.block
-            held.seats.retain()
         worker.tasks[task.id] = held
         worker.link.send((held.kind, task))
         self._pool.watch()
 
-    def _room(self, batch: Batch, samples: list[Sample]) -> Block:
+    def _place(self, held: Assignment) -> Place:
         """A guess. Pages that go unwritten cost nothing, and a worker can ask for more."""
-        each = min(self._largest_each, 2 * (self._budget.decoded_each or 0))
-        each = max(0, each - batch.seats.row) if batch.seats else each
-        size = min(each * len(samples) * 1.05, self._budget.limit)
-        return self._allocator.allocate(int(size) + 4096)
+        batch, samples, budget, traits = held.batch, held.samples, self._budget, self._pool.traits
+        first, batch.placed = not batch.placed and not batch.over, True
+        if first and not held.whole and traits and traits.default_collate and _all_good(batch):
+            batch.seats = self._seating.reserve(batch.size, budget.limit)
+        row, offsets = 0, []
+        if (seats := batch.seats) and all(sample.seat < batch.size for sample in samples):
+            row, offsets = seats.row, [seats.offset(sample.seat) for sample in samples]
+            held.seats = seats.block
+            held.seats.retain()
+        each = max(0, min(self._largest_each, 2 * (budget.decoded_each or 0)) - row)
+        size = min(each * len(samples) * 1.05, budget.limit)
+        held.out = out = self._allocator.allocate(int(size) + 4096)
+        held.place = Place(out.offset, out.capacity, row, tuple(offsets))
+        return held.place
 
     def _give_room(self, worker: Member) -> None:
         """Parked tasks get room as their turn nears: blocks are reused, so each costs its pages."""
@@ -207,8 +214,7 @@ class Dispatcher:
             if held.kind == "task" and not held.out:
                 if _room_held(worker) >= _ROOM_AHEAD:
                     return
-                held.out = out = self._room(held.batch, held.samples)
-                worker.link.send(("room", number, (out.offset, out.capacity)))
+                worker.link.send(("place", number, self._place(held)))
 
     def heard(self, member: Member, kind: str, *args: Any) -> None:
         if kind == "done":
@@ -233,10 +239,12 @@ class Dispatcher:
     def _request(self, member: Member, token: int, op: str, args: Any, task: int | None) -> None:
         held: Assignment | None = None if task is None else member.tasks.get(task)
         served = functools.partial(_served, held, monotonic())
-        if op == "room":
+        if op == "place":
             assert held
-            if held.out:
-                held.out.release()
+            member.link.send(("reply", token, held.place or self._place(held), None))
+        elif op == "room":
+            assert held and held.out
+            held.out.release()
             held.out = self._allocator.allocate(args[0])
             member.link.send(("reply", token, held.out.offset, None))
         elif op == "read":
@@ -381,7 +389,8 @@ def _all_good(batch: Batch) -> bool:
 
 
 def _room_held(worker: Member) -> int:
-    return sum(h.out.size for h in worker.tasks.values() if h.out and h.kind == "task")
+    places = (held.place for held in worker.tasks.values() if held.place)
+    return sum(place.room + place.row * len(place.seats) for place in places)
 
 
 def _task_count(worker: Member) -> int:

@@ -13,7 +13,7 @@ from asyncload._ipc.messages import Written
 
 _LEAST_ROW = 32 * 2**10  # a shorter one is copied in about the time that it takes to place it
 _MOST_MISSES = 3.0
-_FORGIVEN_A_HIT = 0.1
+_FORGIVEN_A_BATCH = 0.1  # while shapes are steady
 
 
 class Seats(NamedTuple):
@@ -32,16 +32,21 @@ class Seating:
         self._rest_each = 0.0
         self._misses = 0.0
 
-    def reserve(self, samples: int) -> Seats | None:
+    def reserve(self, samples: int, most: int) -> Seats | None:
         """A miss costs workers a wait for more room, so data whose shapes vary gets no seats."""
-        if self._row < _LEAST_ROW or self._misses >= _MOST_MISSES:
-            return None
         lead = (int(self._rest_each * samples * 1.05) // mmap.PAGESIZE + 2) * mmap.PAGESIZE
-        return Seats(self._allocator.allocate(lead + samples * self._row), lead, self._row)
+        size = lead + samples * self._row
+        if self._row < _LEAST_ROW or self._misses >= _MOST_MISSES or size > most:
+            return None
+        try:
+            return Seats(self._allocator.allocate(size), lead, self._row)
+        except MemoryError:  # it is only a guess, and the batch may be far smaller
+            return None
 
     def collated(self, samples: int, batch: Written, offered: bool) -> None:
-        if batch.seated:
-            self._misses = max(0.0, self._misses - _FORGIVEN_A_HIT)
-        else:
-            self._misses += offered
+        if offered and not batch.seated:
+            self._misses += 1
+        elif batch.seated or batch.row == self._row:
+            self._misses = max(0.0, self._misses - _FORGIVEN_A_BATCH)
+        if not batch.seated:
             self._row, self._rest_each = batch.row, batch.size / samples - batch.row

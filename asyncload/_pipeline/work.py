@@ -97,6 +97,7 @@ class Batch:
         self.jobs: list[Any] = []  # whatever must be cancelled with it
         self.parts: list[Block] = []
         self.seats: Seats | None = None  # the batch holds one reference to their block
+        self.placed = False  # a task has been told where to write, so it is too late for seats
         self.picks: list[Sample] | None = None  # set while it waits to be collated
         self.noted: list[tuple[int, Failure]] = []
         self.spare = (step, self.size)  # the last place tried for a substitute: step and slot

@@ -10,7 +10,7 @@ from typing import Any
 
 from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.channel import wait
-from asyncload._ipc.messages import Collate, Failure, Lookup, Task, Traits, Written
+from asyncload._ipc.messages import Collate, Failure, Lookup, Place, Task, Traits, Written
 from asyncload._ipc.parcel import Packer, unpack
 from asyncload._workers import seeding
 from asyncload._workers.collate import deferred_collate
@@ -89,7 +89,7 @@ class Worker:
         if kind == "task":
             task = self._parked[args[0].id] = args[0]
             self._program.run(task, functools.partial(self._finish, task.id))
-        elif kind == "room" and args[0] in self._parked:
+        elif kind == "place" and args[0] in self._parked:
             self._parked[args[0]] = self._parked[args[0]]._replace(out=args[1])
         elif kind == "reply":
             self._host.deliver(*args)
@@ -113,10 +113,11 @@ class Worker:
         self._host.mark(task, WHOLE_TASK)
         outcome = None
         with self._timing.writing():
+            out = task.out or self._late_place(task)
             if task.whole and not failures:
-                outcome = self._write_batch(task, lambda: samples, task.positions[0])
+                outcome = self._write_batch(task, out, lambda: samples, task.positions[0])
             if outcome is None or type(outcome) is Failure:  # the long way tells who is at fault
-                outcome = self._write_part(task, samples, failures)
+                outcome = self._write_part(task, out, samples, failures)
         self._report(task.id, failures, outcome)
 
     def _transform(self, task: Task, slot: int, sample: Any) -> Any:
@@ -141,10 +142,12 @@ class Worker:
             return [parts[part][slot] for part, slot in task.picks]
 
         with self._timing.writing():
-            outcome = self._write_batch(task, samples, task.position)
+            outcome = self._write_batch(task, task.out, samples, task.position)
         self._report(task.id, {}, outcome)
 
-    def _write_batch(self, task: Task | Collate, samples: Samples, position: int) -> Any:
+    def _write_batch(
+        self, task: Task | Collate, out: Place, samples: Samples, position: int
+    ) -> Any:
         """Returns a `Written` or a `Failure`."""
         recipe, stage = self._recipe, "collate_fn"
         try:
@@ -157,11 +160,11 @@ class Worker:
             packer = self._pack(batch)
         except BaseException as error:
             return self._failure(error, stage)
-        (offset, room), seated = task.out, task.seated if type(task) is Collate else 0
-        if seated and use_seats(packer, self._host.arena.address + offset, room, seated):
-            self._write(task, packer)
-            return Written("batch", room + seated, seated)
-        return Written("batch", self._write(task, packer), row=largest_row(packer))
+        seated = task.seated if type(task) is Collate else 0
+        if seated and use_seats(packer, self._host.arena.address + out.offset, out.room, seated):
+            self._write(task, out, packer)
+            return Written("batch", out.room + seated, seated)
+        return Written("batch", self._write(task, out, packer), row=largest_row(packer))
 
     def _user_collate(self, task: Task | Collate, samples: Samples, position: int) -> Any:
         """A call that is the first to import torch is repeated, now that torch can be seeded."""
@@ -174,7 +177,9 @@ class Worker:
             return batch
         return self._user_collate(task, samples, position)
 
-    def _write_part(self, task: Task, samples: list[Any], failures: dict[int, Failure]) -> Any:
+    def _write_part(
+        self, task: Task, out: Place, samples: list[Any], failures: dict[int, Failure]
+    ) -> Any:
         good = {slot: s for slot, s in enumerate(samples) if slot not in failures}
         try:
             packer = self._pack(good)
@@ -186,25 +191,26 @@ class Worker:
                     failures[slot] = self._failure(error, "pickling the sample")
                     del good[slot]
             packer = self._pack(good)
-        seats = [seat for slot, seat in enumerate(task.seats) if slot in good]
-        seated = take_seats(packer, self._host.arena.view, task.row, seats)
-        return Written("part", self._write(task, packer), seated)
+        seats = [seat for slot, seat in enumerate(out.seats) if slot in good]
+        seated = take_seats(packer, self._host.arena.view, out.row, seats)
+        return Written("part", self._write(task, out, packer), seated)
 
     def _pack(self, value: Any) -> Packer:
         return Packer(self._numbers, self._host.classes if self._host.inline else None).pack(value)
 
-    def _write(self, task: Task | Collate, packer: Packer) -> int:
-        offset, room = task.out if task.out[1] else self._room_sent(task.id)
-        if packer.size > room:
-            offset = self._host.call("room", (packer.size,), task)
+    def _write(self, task: Task | Collate, out: Place, packer: Packer) -> int:
+        fits = packer.size <= out.room
+        offset = out.offset if fits else self._host.call("room", (packer.size,), task)
         packer.write(self._host.arena.view[offset : offset + packer.size])
         return packer.size
 
-    def _room_sent(self, task: int) -> tuple[int, int]:
-        """Room that came while the task ran, and saves waiting for the answer to a request."""
+    def _late_place(self, task: Task) -> Place:
+        """One that came while the task ran saves waiting for the answer to a request."""
         inbox = self._host.inbox
         inbox += self._host.channel.receive()  # unsorted, or new tasks could starve replies
-        return next((m[2] for m in inbox if m[:2] == ("room", task)), (0, 0))
+        sent = next((m[2] for m in inbox if m[:2] == ("place", task.id)), None)
+        place: Place = sent or self._host.call("place", (), task)
+        return place
 
     def _failure(self, error: BaseException, stage: str) -> Failure:
         if self._host.inline and isinstance(error, KeyboardInterrupt | SystemExit):

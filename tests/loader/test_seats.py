@@ -4,6 +4,7 @@ import mmap
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ import torch
 from torch.utils.data import default_collate
 
 import asyncload
+from asyncload._ipc.arena import Allocator
+from asyncload._ipc.messages import Written
+from asyncload._pipeline.seating import Seating
 from tests.loader.work import SIDE, first_time, number, picture, write_files
 
 COUNT, BATCH = 100, 8  # the last batch is short
@@ -124,6 +128,26 @@ def test_abandoned_batches_give_their_seats_back(load):
         assert is_seated(batch)
         addresses.append(batch[0].data_ptr())
     assert len(set(addresses)) < 20
+
+
+def test_seats_come_back_after_a_change_of_shape(make, tmp_path):
+    def sample(n):
+        return picture(n, SIDE if n < 40 else SIDE + 8), n
+
+    paths = write_files(tmp_path / "many", 480)
+    batches = list(make(paths, slowly(sample), num_workers=2, prefetch_bytes="2MB"))
+    check(batches, sample, [range(at, at + 4) for at in range(0, 480, 4)])
+    assert any(map(is_seated, batches[-10:]))
+
+
+def test_a_guess_beyond_the_budget_or_the_arena_reserves_nothing():
+    allocator = Allocator(SimpleNamespace(view=range(10**9)))
+    seating = Seating(allocator)
+    seating.collated(1, Written("batch", 48_000_200, row=48_000_000), offered=False)
+    assert seating.reserve(2, most=64_000_000) is None
+    assert seating.reserve(2000, most=10**12) is None
+    assert allocator.used == 0
+    assert seating.reserve(1, most=64_000_000).row == 48_000_000
 
 
 class Pictures:
