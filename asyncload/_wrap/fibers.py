@@ -100,12 +100,12 @@ class Fiber:
         self.greenlet = greenlet(self._serve)
         self.greenlet.gr_context = contextvars.copy_context()
         self._runner = runner
+        self.greenlet.switch()  # empty-handed: a greenlet keeps its first arguments until it ends
 
-    def _serve(self, sample: Sample | None) -> None:
-        while sample is not None:
+    def _serve(self) -> None:
+        while (sample := self.greenlet.parent.switch()) is not None:
             sample.result = self._runner.compute(sample, self.dataset)
             del sample
-            sample = self.greenlet.parent.switch()
 
 
 class Scheduler:
@@ -226,7 +226,7 @@ class Scheduler:
     def _release(self, fiber: Fiber) -> None:
         if fiber is self._original or fiber.generation == self._generation:
             self._idle.append(fiber)
-        elif fiber.greenlet:
+        else:
             fiber.greenlet.switch(None)
 
     def _enter_epoch(self, epoch: int) -> None:

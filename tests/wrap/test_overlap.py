@@ -216,6 +216,25 @@ def test_parked_samples_count_toward_prefetch_bytes(s3):
     assert max(tight[80:]) <= 12 < max(loose)
 
 
+def test_a_worker_keeps_no_sample_that_was_delivered(s3):
+    urls = numbered(s3, 8)
+    s3.set(latency_ms=10)
+
+    def get(self, index):
+        from tests.wrap.support import STATE
+
+        made = STATE.setdefault("made", weakref.WeakValueDictionary())
+        read(urls[index % 8])
+        long_gone = sum(other < index - 100 for other in made)  # the budget holds 40
+        made[index] = sample = np.full(100_000, long_gone, np.uint8)
+        return sample
+
+    with loader(
+        Calls(get, 200), s3, batch_size=4, collate_fn=None, prefetch_bytes="4MB"
+    ) as wrapped:
+        assert [int(row[0]) for batch in wrapped for row in batch] == [0] * 200
+
+
 def test_samples_that_never_park_do_not_hold_back_one_that_did(s3):
     urls = numbered(s3, 2)
 
