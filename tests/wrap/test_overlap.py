@@ -225,8 +225,10 @@ def test_a_worker_keeps_no_sample_that_was_delivered(s3):
 
         made = STATE.setdefault("made", weakref.WeakValueDictionary())
         read(urls[index % 8])
-        long_gone = sum(other < index - 100 for other in made)  # the budget holds 40
-        made[index] = sample = np.full(100_000, long_gone, np.uint8)
+        # Not the index, which starts again as soon as the next epoch is read ahead.
+        number = STATE["number"] = STATE.get("number", 0) + 1
+        long_gone = sum(other < number - 100 for other in made)  # the budget holds 40
+        made[number] = sample = np.full(100_000, long_gone, np.uint8)
         return sample
 
     with loader(
