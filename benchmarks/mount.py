@@ -31,12 +31,12 @@ def build(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def serve(root: str | os.PathLike[str], ms: float, *manner: str) -> Iterator[tuple[Path, int]]:
-    """The mount point and the server's process id. slow_mount.c lists the manners."""
+def serve(root: str | os.PathLike[str], ms: float) -> Iterator[tuple[Path, int]]:
+    """The mount point and the server's process id."""
     with tempfile.TemporaryDirectory(prefix="slow-mount-") as folder:
         program, point = build(Path(folder)), Path(folder, "mount")
         point.mkdir()
-        with subprocess.Popen([program, root, point, str(ms), *manner]) as server:
+        with subprocess.Popen([program, root, point, str(ms)]) as server:
             try:
                 deadline = time.monotonic() + 30
                 while not os.path.ismount(point):

@@ -13,7 +13,6 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FAILED = ctypes.c_void_p(-1).value
 
@@ -55,14 +54,6 @@ def advise(address: int, size: int, advice: str) -> None:
     """`madvise`, where the platform knows this advice."""
     if hasattr(mmap, advice):
         _libc.madvise(address, size, getattr(mmap, advice))
-
-
-def first_page_is_cached(fd: int) -> bool:
-    """Reads nothing. Linux always says yes of a file that we neither own nor may write."""
-    view, state = map_file(fd, 1, private=True), ctypes.c_ubyte()
-    if _libc.mincore(address_of(view), 1, ctypes.byref(state)):
-        raise OSError(ctypes.get_errno(), f"mincore: {os.strerror(ctypes.get_errno())}")
-    return bool(state.value & 1)
 
 
 def keep_freed_memory() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.messages import GONE, Collate, Failure, Lookup, Place, Task, Written
 from asyncload._pipeline.budget import Budget, blend
-from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park, slack
+from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park
 from asyncload._pipeline.pool import Member, Pool
 from asyncload._pipeline.seating import Seating
 from asyncload._pipeline.services import Services
@@ -250,10 +250,7 @@ class Dispatcher:
         elif op == "read":
             # A worker that blocks on a read must not wait behind the budget's horizon.
             priority = held.batch.number if held and self.scheduler.reads_itself else -1
-            pool, others = self._pool, member.requests + len(member.lent)
-            busy = priority > 0 and pool.sizing.use >= _BUSY
-            seconds = slack(self._seconds_a_read, pool.sizing.wanted or 1, others) if busy else 0.0
-            self._services.read(member, token, args, priority, seconds, served)
+            self._services.read(member, token, args, priority, served)
         else:
             self._services.query(member, token, op, args[0], served)
 

@@ -14,8 +14,6 @@ _TASK_SECONDS = 0.07
 _LEAST_BURST = 12
 _MOST_BURST = 48
 _BURST_SECONDS = 0.2
-_GATHERED = 8
-_MOST_SLACK = 0.015
 
 
 def parked_chunk(seconds_each: float | None, bytes_each: float, batch: int, workers: int) -> int:
@@ -44,11 +42,3 @@ def levels(allowed: int, enough: float | None, seconds_each: float | None) -> tu
         return low, allowed
     low = min(low, enough)
     return low, low + min(_MOST_BURST, allowed, max(_LEAST_BURST, _BURST_SECONDS / seconds_each))
-
-
-def slack(seconds_a_read: float, workers: int, others: int) -> float:
-    """How long a reply may wait for company, if its worker has asked for this many `others`.
-
-    It is the time in which all workers use up a few reads, so it costs only a few more in flight.
-    """
-    return min(_MOST_SLACK, _GATHERED * seconds_a_read / workers) if others >= _GATHERED else 0.0

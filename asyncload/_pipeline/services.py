@@ -43,14 +43,12 @@ class Services:
         token: int,
         args: tuple[Any, ...],
         priority: int,
-        slack: float,
         count: Callable[[int], None],
     ) -> None:
         """`count` is told how many bytes the worker is given."""
         url, start, length, limit, pinned = args
         member.requests += 1
         read = Read(url, start, length, None, None, pinned, self._allocator.allocate)
-        read.slack = slack
         job = Job(read, self._done, (member, token, count))
         if limit is not None and length is None:
             read.allocate = functools.partial(self._allocate_within, job, limit)

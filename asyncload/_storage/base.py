@@ -64,7 +64,6 @@ class Read:
         "racing",
         "received",
         "size",
-        "slack",
         "start",
         "unless",
         "url",
@@ -92,7 +91,6 @@ class Read:
         self.unless: str | None = None  # if the file has this version, succeed with no block
         self.absent: bytes | None = None  # its key in the cache, if a look has just missed
         self.racing = False  # a second try at a late read: never wait for anyone else's
-        self.slack = 0.0  # seconds that its end may go unreported, to be reported with others
         # The (start, length) ranges that were joined into this one. The cache keeps each alone.
         self.pieces: list[tuple[int, int]] | None = None
 

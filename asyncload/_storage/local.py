@@ -6,9 +6,8 @@ import stat
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from asyncload._storage.base import Block, HeapBlock, Info, Read, StorageError
+from asyncload._storage.base import Block, Info, Read, StorageError
 from asyncload._storage.context import Context, changed, wanted_length
-from asyncload._storage.direct import LARGEST, DirectReads
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Call, Stalled
@@ -31,11 +30,11 @@ def version_of(found: os.stat_result) -> str:
 
 
 class _ReadFile(Call[tuple[Block | None, str]]):
-    __slots__ = ("direct", "read")
+    __slots__ = ("read",)
 
-    def __init__(self, read: Read, direct: DirectReads) -> None:
+    def __init__(self, read: Read) -> None:
         super().__init__()
-        self.read, self.slack, self.direct = read, read.slack, direct
+        self.read = read
 
     def run(self) -> tuple[Block | None, str]:
         read, path = self.read, path_of(self.read.url)
@@ -53,14 +52,7 @@ class _ReadFile(Call[tuple[Block | None, str]]):
                 return None, version
             block = read.allocate(wanted_length(read, found.st_size))
             try:
-                view, size = block.view, found.st_size
-                if not 0 < len(view) == size <= LARGEST or isinstance(block, HeapBlock):
-                    self._fill(fd, view, version)
-                elif self.direct.read(fd, found.st_dev, view):
-                    self.progress = read.received = size
-                else:
-                    self._fill(fd, view, version)
-                    self.direct.learn(fd, found.st_dev, path)
+                self._fill(fd, block.view, version)
             except BaseException:
                 block.release()
                 raise
@@ -144,10 +136,9 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
 class LocalBackend:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._direct = DirectReads()
 
     async def read(self, read: Read) -> None:
-        read.block, read.version = await self._run(read.url, _ReadFile, read, self._direct)
+        read.block, read.version = await self._run(read.url, _ReadFile, read)
 
     async def stat(self, url: str) -> Info:
         return await self._run(url, _Stat, url)

@@ -25,13 +25,6 @@ def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
     return mounts[path] if path in mounts else _folder_kind(os.path.dirname(path))
 
 
-def is_fuse(device: int) -> bool:
-    """Raises `OSError` where there is no table of devices, which is anywhere but on Linux."""
-    number = f"{os.major(device)}:{os.minor(device)}"
-    line = rf"^\d+ \d+ {number} .* - fuse[. ]".encode()
-    return bool(re.search(line, _TABLE.read_bytes(), re.MULTILINE))
-
-
 def forget() -> None:
     """Read the mount table again at the next question."""
     _mounts.cache_clear()

@@ -35,7 +35,6 @@ class Call(Generic[T]):
         "progress",
         "result",
         "seen",
-        "slack",
         "timeout",
     )
 
@@ -48,7 +47,6 @@ class Call(Generic[T]):
         self.abandoned = False
         self.error: BaseException | None = None
         self.progress = self.seen = 0  # `run` changes `progress` to put off the deadline
-        self.slack = 0.0  # how long its result may wait for others, so that the loop wakes once
 
     def run(self) -> T:
         raise NotImplementedError
@@ -84,7 +82,7 @@ class Threads:
         self._finished: deque[Call[Any]] = deque()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
-        self._woken = self._gathering = False
+        self._woken = False
 
     async def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
         return await self.run(_Function(function), timeout)
@@ -147,14 +145,7 @@ class Threads:
             except BaseException as error:
                 call.error = error
             self._finished.append(call)
-            slack = call.slack
             del call
-            if slack and not self._woken:
-                if self._gathering:
-                    continue
-                self._gathering = True
-                time.sleep(slack)
-                self._gathering = False
             if not self._woken:
                 self._woken = True
                 with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -1,12 +1,11 @@
 """The process-wide state that a sample takes with it when it parks."""
 
+import random
 import sys
 from types import FrameType
 from typing import Any
 
 import numpy as np
-
-from asyncload._wrap import twister
 
 # These two exist from NumPy 1.24 on, but not every version's stubs list them.
 _get_bits = np.random.get_bit_generator  # type: ignore[attr-defined,unused-ignore]
@@ -40,16 +39,16 @@ def save() -> Saved:
     _set_bits(_spares.pop() if _spares else type(bits)(0))
     torch = sys.modules.get("torch")
     if torch is None:
-        return twister.get_state(), bits, None, True
+        return random.getstate(), bits, None, True
     grad = torch.is_grad_enabled()
     if grad != _resting_grad:
         torch.set_grad_enabled(_resting_grad)
-    return twister.get_state(), bits, torch.default_generator.get_state(), grad
+    return random.getstate(), bits, torch.default_generator.get_state(), grad
 
 
 def restore(saved: Saved) -> None:
     python_state, bits, torch_state, grad = saved
-    twister.set_state(python_state)
+    random.setstate(python_state)
     _spares.append(_get_bits())
     _set_bits(bits)
     if torch_state is not None:

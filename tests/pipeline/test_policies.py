@@ -14,7 +14,7 @@ from asyncload._ipc import arena
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.hedging import Hedging
-from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park, slack
+from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park
 from asyncload._pipeline.scheduler import replace_bad
 from asyncload._pipeline.sizing import Sizing, chunk_bounds
 
@@ -230,10 +230,3 @@ def test_cgroup_limits_and_affinity_are_shared_among_local_ranks(tmp_path, monke
     assert _machine.cpus(4, tmp_path / "none") == 16
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert _machine.cpus(4, tmp_path / "none") == 8
-
-
-@given(st.floats(0, 10), st.integers(1, 64), st.integers(0, 1000))
-def test_slack_costs_few_reads_and_never_delays_a_blocked_worker(seconds, workers, others):
-    assert slack(seconds, workers, others) * workers <= others * seconds + 1e-9
-    assert slack(seconds, workers, others) < 0.02
-    assert slack(seconds, workers, 0) == 0

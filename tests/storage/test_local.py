@@ -7,9 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import zipfile
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload._errors import AsyncloadError
-from asyncload._storage import mounts, sync, threads
+from asyncload._storage import mounts, sync
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.urls import scheme_of
@@ -207,27 +205,3 @@ def test_retries_end_by_the_deadline(timeout, wait, throttled, received):
             retry.advance(received, now)  # the same bytes again are not progress
             now += retry.pause("a", Transient("x", throttled=throttled, wait=wait), now) + 0.001
     assert timeout - 0.01 <= now <= timeout + 0.01
-
-
-@pytest.mark.parametrize("urgent", [True, False])
-@on_loop
-async def test_reads_with_slack_end_together_and_hold_up_no_other(file, monkeypatch, urgent):
-    gathering, over = threading.Event(), threading.Event()
-    clock = SimpleNamespace(
-        monotonic=time.monotonic, sleep=lambda _: gathering.set() or over.wait()
-    )
-    monkeypatch.setattr(threads, "time", clock)
-    reads = [Read(file) for _ in range(8)]
-    async with opened() as storage:
-        for read in reads:
-            read.slack = 1
-        tasks = [asyncio.create_task(storage.read(read)) for read in reads]
-        try:
-            await until(lambda: gathering.is_set() and all(read.received for read in reads))
-            assert not any(task.done() for task in tasks)
-            if urgent:
-                await storage.read(Read(file))
-        finally:
-            over.set()
-        await asyncio.gather(*tasks)
-    assert [bytes(read.block.view) for read in reads] == [b"data"] * 8

@@ -16,12 +16,11 @@ class Mount(NamedTuple):
 
 
 @pytest.fixture
-def mount(request, tmp_path_factory):
-    manner = getattr(request, "param", ())
+def mount(tmp_path_factory):
     root = tmp_path_factory.mktemp("mounted")
     with contextlib.ExitStack() as stack:
         try:
-            path, pid = stack.enter_context(serve(root, 1, *manner))
+            path, pid = stack.enter_context(serve(root, 1))
         except MountUnavailable as error:
             pytest.skip(str(error))
         yield Mount(root, path, pid)
