@@ -63,10 +63,10 @@ class CachedStorage:
         """
         find, load, identity = self._cache.find_now, self._cache.read_now, self.identity
         results: list[Found | bytes | None] = []
-        for url, start, length, size, listed, pinned in spans:
+        for url, start, length, size, listed, if_match in spans:
             result: Found | bytes | None = None
-            version = (self._versions.get(url) or listed) if self._validate else pinned
-            known = (version is not None or not self._validate) and pinned in (None, version)
+            version = (self._versions.get(url) or listed) if self._validate else if_match
+            known = (version is not None or not self._validate) and if_match in (None, version)
             if known and (length or size or 0) <= SMALL and self._passed < _UNCACHED_AFTER:
                 try:
                     key = file_key(identity(url), start, length)
@@ -87,9 +87,9 @@ class CachedStorage:
 
     def read_now(self, read: Read) -> bool:
         """Complete the read as `look_now` would, if it can."""
-        if read.unless is not None or read.pieces:
+        if read.if_none_match is not None or read.pieces:
             return False
-        span = read.url, read.start, read.length, read.size, read.listed, read.pinned
+        span = read.url, read.start, read.length, read.size, read.listed, read.if_match
         (found,) = self.look_now([span], read.allocate)
         if isinstance(found, tuple):
             _deliver(read, found)
@@ -100,7 +100,7 @@ class CachedStorage:
     async def read(self, read: Read) -> None:
         """A cancelled read leaves no block and no claim."""
         remote = read.url.startswith(_REMOTE) and self._cache.shelves
-        if read.unless is not None or not (remote or await self.covers(read.url)):
+        if read.if_none_match is not None or not (remote or await self.covers(read.url)):
             self._passed += 1
             return await self._storage.read(read)
         absent, read.absent, self._passed = read.absent, None, 0
@@ -183,13 +183,13 @@ class CachedStorage:
 
     def _wanted(self, read: Read) -> str | None:
         """A pinned version may come from a saved index, so it does not show what is current."""
-        return (self._versions.get(read.url) or read.listed) if self._validate else read.pinned
+        return (self._versions.get(read.url) or read.listed) if self._validate else read.if_match
 
     async def _serve(self, read: Read, keys: list[bytes]) -> bool:
         """Complete the read if the cache has it, with a request if its version is in doubt."""
         while True:
             version = self._wanted(read)
-            if version is not None and read.pinned not in (None, version):
+            if version is not None and read.if_match not in (None, version):
                 return False  # storage will say that it has changed
             doubt = version is None and self._validate
             if not doubt or read.racing or read.url not in self._checking:
@@ -208,18 +208,18 @@ class CachedStorage:
         return found is not None
 
     async def _revalidate(self, read: Read, keys: list[bytes]) -> bool:
-        found = await self._loader.load(read, keys, read.pinned)
+        found = await self._loader.load(read, keys, read.if_match)
         if found is None:
             return False
         block, version = found
         try:
-            read.unless = None if version.startswith(_UNVERSIONED) else version
+            read.if_none_match = None if version.startswith(_UNVERSIONED) else version
             await self._storage.read(read)
         except BaseException:
             block.release()
             raise
         finally:
-            read.unless = None
+            read.if_none_match = None
         if read.block is None:
             self._versions[read.url] = version
             _deliver(read, found)

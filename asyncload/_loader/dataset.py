@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from asyncload._errors import AsyncloadError, SampleError
-from asyncload._ipc import shipping
+from asyncload._ipc import code_transfer
 from asyncload._loader.batches import Batches
 from asyncload._loader.options import Options, check_function
 from asyncload._loader.run import Run
@@ -180,7 +180,7 @@ class AsyncDataset(IterableDataset[Any]):
             return
         code = self._pack_code()
         with self._busy:
-            if isinstance(code, shipping.Shipment):
+            if isinstance(code, code_transfer.Shipment):
                 session.reload(code)
             else:
                 self._close_session()
@@ -237,7 +237,7 @@ class AsyncDataset(IterableDataset[Any]):
         stager = Stager.create(options.pin_memory, options.device)
         code = self._pack_code()
         spans = program.table.span_table() if isinstance(program, NativeProgram) else None
-        tables = shipping.pack((spans, self._schedule.shared))
+        tables = code_transfer.pack((spans, self._schedule.shared))
         settings = options.settings(program.reads_itself)
         session = self._session = Session(settings, code, tables, stager)
         self._finalizer = weakref.finalize(self, _close_unattended, session)
@@ -248,7 +248,7 @@ class AsyncDataset(IterableDataset[Any]):
             raise
         return session
 
-    def _pack_code(self) -> shipping.Shipment | Recipe:
+    def _pack_code(self) -> code_transfer.Shipment | Recipe:
         options = self._options
         functions = options.transform, options.collate_fn, options.worker_init_fn
         settings = options.settings(self._program.reads_itself)
@@ -256,7 +256,7 @@ class AsyncDataset(IterableDataset[Any]):
         if options.num_workers == 0:
             return recipe
         try:
-            shipment = shipping.pack(recipe)
+            shipment = code_transfer.pack(recipe)
         except TypeError as error:
             raise TypeError(self._explain_unpicklable(error)) from error
         if shipment.generators and not self._warned_of_generators:

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 
 from asyncload._ipc.messages import KEPT_DRAWS
-from asyncload._order.plan import Draw, Plan
+from asyncload._order.plan import BatchIndices, Plan
 from asyncload._order.schedule import Pass
 
 # How far a sampler is run ahead depends on no timing, since it may share the global generators
@@ -23,8 +23,8 @@ class Run:
         self.epoch = epoch
         self.plan = plan
         self.step = plan.first if plan else 0  # the next to hand over
-        self.draws: deque[Draw] = deque()  # from a sampler, and not yet handed over
-        self.early: list[Draw] = []  # the first that were handed over
+        self.draws: deque[BatchIndices] = deque()  # from a sampler, and not yet handed over
+        self.early: list[BatchIndices] = []  # the first that were handed over
         self.ended = False
         self.begun_at: float | None = None  # when an iterator took it up
         self._ahead = 0
@@ -41,9 +41,9 @@ class Run:
         """Take a new id, under which the I/O process starts over from our step."""
         self.id = next(_ids)
 
-    def top_up(self, source: Pass, *, force: bool = False) -> list[Draw]:
+    def top_up(self, source: Pass, *, force: bool = False) -> list[BatchIndices]:
         """Run the sampler a little further. Returns the new batches."""
-        new: list[Draw] = []
+        new: list[BatchIndices] = []
         for _ in range(1 if force else _DRAWS_A_STEP if self.step else _FIRST_DRAWS):
             full = self._ahead >= _SAMPLES_AHEAD and len(self.draws) >= _FIRST_DRAWS
             if self.ended or (full and not force):

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 
 from asyncload._errors import AsyncloadError
-from asyncload._ipc import shipping
+from asyncload._ipc import code_transfer
 from asyncload._ipc.channel import Closed, Message, wait
 from asyncload._ipc.lifetime import describe_exit
 from asyncload._ipc.messages import Delivery, Failure, Settings
-from asyncload._ipc.parcel import unpack
+from asyncload._ipc.serialization import unpack
 from asyncload._loader.failures import loader_error
 from asyncload._loader.helpers import Helpers, search_path
 from asyncload._loader.run import Run
 from asyncload._loader.staging import Stager
-from asyncload._order.plan import Draw, Plan
+from asyncload._order.plan import BatchIndices, Plan
 from asyncload._workers import worker
 from asyncload._workers.host import ChannelHost
 from asyncload._workers.recipe import Recipe
@@ -46,8 +46,8 @@ class Session:
     def __init__(
         self,
         settings: Settings,
-        code: shipping.Shipment | Recipe,
-        tables: shipping.Shipment,
+        code: code_transfer.Shipment | Recipe,
+        tables: code_transfer.Shipment,
         stager: Stager | None,
     ) -> None:
         """It owns its arguments. `code` is a bare recipe when there are no workers."""
@@ -77,8 +77,8 @@ class Session:
         self._send(("tables",), os.dup(self._tables.fd))
         self._load_code()
 
-    def reload(self, code: shipping.Shipment) -> None:
-        assert isinstance(self._code, shipping.Shipment)
+    def reload(self, code: code_transfer.Shipment) -> None:
+        assert isinstance(self._code, code_transfer.Shipment)
         os.close(self._code.fd)
         self._code = code
         self._load_code()
@@ -105,7 +105,7 @@ class Session:
         )
         return next(runs, None)
 
-    def feed(self, run: Run, draws: list[Draw]) -> None:
+    def feed(self, run: Run, draws: list[BatchIndices]) -> None:
         self._send(("feed", run.id, run.drawn - len(draws), draws, run.ended))
 
     def size(self) -> int | None:
@@ -162,7 +162,7 @@ class Session:
                 self._stop(seconds)
         finally:
             for shipment in (self._code, self._tables):
-                if isinstance(shipment, shipping.Shipment):
+                if isinstance(shipment, code_transfer.Shipment):
                     os.close(shipment.fd)
 
     # The rest.
@@ -183,7 +183,7 @@ class Session:
         runs = self.runs
         self.want([])
         self._loaded = self._broken = None
-        if isinstance(self._code, shipping.Shipment):
+        if isinstance(self._code, code_transfer.Shipment):
             self._generation += 1
             self._classes = self._code.classes
             message = "code", self._generation, torch.initial_seed(), (search_path(), sys.argv)

@@ -12,7 +12,7 @@ import time
 from typing import Any
 
 from asyncload._errors import AsyncloadError
-from asyncload._order.ranks import Place, process_group
+from asyncload._order.ranks import RankInfo, process_group
 
 # Long enough for ranks that start together to hear of a quarrel. A later one is still told itself.
 _PATIENCE = 1.0
@@ -38,14 +38,14 @@ def name_dataset() -> str:
     return f"{site}#{_built[site]}"
 
 
-def can_compare(place: Place) -> bool:
+def can_compare(place: RankInfo) -> bool:
     group = process_group()
     if not group or place.world == 1:
         return False
     return (place.rank, place.world) == (group.get_rank(), group.get_world_size())
 
 
-def compare(name: str, place: Place, facts: dict[str, Any], *, first: bool) -> None:
+def compare(name: str, place: RankInfo, facts: dict[str, Any], *, first: bool) -> None:
     """Raise if any rank is known to differ. Only the `first` call posts and waits."""
     key = f"asyncload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
     try:
@@ -64,7 +64,7 @@ def compare(name: str, place: Place, facts: dict[str, Any], *, first: bool) -> N
         )
 
 
-def _post(store: Any, key: str, place: Place, facts: dict[str, Any]) -> None:
+def _post(store: Any, key: str, place: RankInfo, facts: dict[str, Any]) -> None:
     rank, theirs = json.loads(store.compare_set(key, "", json.dumps([place.rank, facts])))
     differences = [
         f"the {what} is {theirs.get(what)!r} on rank {rank} but {value!r} on rank {place.rank}"

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncload._order.plan import Draw
-from asyncload._order.ranks import Place
+from asyncload._order.plan import BatchIndices
+from asyncload._order.ranks import RankInfo
 
 Ints = NDArray[np.int64]
 
@@ -28,8 +28,8 @@ class BlockPlan(ABC):
 
     seed: int
     epoch: int
-    place: Place
-    begun: Place
+    place: RankInfo
+    begun: RankInfo
     origin: int = 0
     first: int = 0
 
@@ -67,7 +67,7 @@ class BlockPlan(ABC):
     def bind(self, shared: Any) -> None:  # noqa: B027 - most plans need no bulk arrays
         pass
 
-    def batch(self, step: int) -> Draw:
+    def batch(self, step: int) -> BatchIndices:
         span = self._block_steps()
         number, offset = divmod(step, span)
         block = self._blocks.get(number)

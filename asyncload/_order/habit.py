@@ -1,7 +1,7 @@
 """Guessing the next pass's epoch from the ones before."""
 
 
-class Habit:
+class EpochPredictor:
     """Callers count up, perhaps in strides, and may name each epoch several times running."""
 
     def __init__(self) -> None:

@@ -8,10 +8,10 @@ from asyncload._order.blocks import BlockPlan
 from asyncload._order.length_plan import LengthPlan
 from asyncload._order.lengths import Layout, LengthBatches
 from asyncload._order.options import Options
-from asyncload._order.ranks import Place
+from asyncload._order.ranks import RankInfo
 from asyncload._order.samplers import PureSampler
 from asyncload._order.slices import SlicePlan
-from asyncload._order.state import Mark
+from asyncload._order.state import Checkpoint
 
 
 class Order:
@@ -55,12 +55,12 @@ class Order:
         shuffle = f"shuffle={bool(options.shuffle)}"
         return f"LengthBatches({self.layout.digest}), {shuffle}" if self.layout else shuffle
 
-    def place(self) -> Place:
+    def place(self) -> RankInfo:
         options = self.options
         if options.shard is False:
-            return Place()
+            return RankInfo()
         if options.rank is not None and options.world_size is not None:
-            place = Place(options.rank, options.world_size)
+            place = RankInfo(options.rank, options.world_size)
         else:
             place = ranks.launched_place()
             if options.shard is None and options.given is None and place.world > 1:
@@ -73,7 +73,7 @@ class Order:
             return place._replace(nodes=ranks.count_nodes(place.world))
         return place
 
-    def steps(self, place: Place) -> int:
+    def steps(self, place: RankInfo) -> int:
         """The length of a whole epoch. `TypeError` if the sampler has none."""
         options = self.options
         if options.given is None:
@@ -85,9 +85,9 @@ class Order:
         whole, rest = divmod(len(options.sampler), options.batch_size or 1)
         return whole + (rest > 0 and not options.drop_last)
 
-    def plan(self, mark: Mark, place: Place, start_batch: int | None) -> BlockPlan:
+    def plan(self, mark: Checkpoint, place: RankInfo, start_batch: int | None) -> BlockPlan:
         """What is left of the epoch after `mark`, or after `start_batch` steps."""
-        plan = self._whole(mark.seed, mark.epoch, place, Place(0, mark.world_size, mark.nodes))
+        plan = self._whole(mark.seed, mark.epoch, place, RankInfo(0, mark.world_size, mark.nodes))
         if start_batch is not None:
             if start_batch > plan.steps:
                 raise ValueError(
@@ -98,7 +98,7 @@ class Order:
             return plan.from_step(plan.steps)
         return plan.from_cursor(mark.cursor) if mark.cursor else plan
 
-    def check_cursor(self, mark: Mark) -> None:
+    def check_cursor(self, mark: Checkpoint) -> None:
         if not mark.midway or not self.planned:
             return
         if self.layout:
@@ -108,7 +108,7 @@ class Order:
         if mark.cursor >= end:
             raise ValueError(f"the state is damaged: 'cursor' is {mark.cursor}, past the epoch")
 
-    def _whole(self, seed: int, epoch: int, place: Place, begun: Place) -> BlockPlan:
+    def _whole(self, seed: int, epoch: int, place: RankInfo, begun: RankInfo) -> BlockPlan:
         options, size = self.options, self.size
         if self._pure:
             return self._pure.plan(size, seed, epoch, place)

@@ -14,9 +14,9 @@ import xxhash
 from asyncload._errors import AsyncloadError
 from asyncload._order.blocks import BlockPlan
 from asyncload._order.options import Options
-from asyncload._order.plan import Draw, Plan
-from asyncload._order.ranks import Place
-from asyncload._order.state import Mark
+from asyncload._order.plan import BatchIndices, Plan
+from asyncload._order.ranks import RankInfo
+from asyncload._order.state import Checkpoint
 
 _log = logging.getLogger("asyncload")
 
@@ -26,7 +26,7 @@ class Pass(ABC):
 
     plan: Plan | None = None
 
-    def __init__(self, start: Mark) -> None:
+    def __init__(self, start: Checkpoint) -> None:
         self.start = start
         self.seed = start.seed
         self.epoch = start.epoch
@@ -39,17 +39,17 @@ class Pass(ABC):
     def finish(self) -> None:  # noqa: B027 - only a plan can leave one rank a step short
         """The caller asked for a batch and there was none."""
 
-    def draw(self) -> Draw | None:
+    def draw(self) -> BatchIndices | None:
         """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
         raise NotImplementedError("a pass with a plan draws nothing")
 
     @abstractmethod
-    def mark(self) -> Mark:
+    def mark(self) -> Checkpoint:
         """What has been handed over."""
 
 
 class PlannedPass(Pass):
-    def __init__(self, start: Mark, plan: BlockPlan) -> None:
+    def __init__(self, start: Checkpoint, plan: BlockPlan) -> None:
         super().__init__(start)
         self.plan = self._plan = plan
         self._over = False
@@ -57,7 +57,7 @@ class PlannedPass(Pass):
     def finish(self) -> None:
         self._over = self._plan.first + self.taken >= self._plan.stop
 
-    def mark(self) -> Mark:
+    def mark(self) -> Checkpoint:
         step = self._plan.first + self.taken
         if self._over or step >= self._plan.steps:
             return dataclasses.replace(self.start, cursor=0, finished=True)
@@ -67,7 +67,7 @@ class PlannedPass(Pass):
 class SampledPass(Pass):
     """Follows a sampler of the user's. The cursor counts what it yields: indices or batches."""
 
-    def __init__(self, start: Mark, options: Options, size: int, place: Place) -> None:
+    def __init__(self, start: Checkpoint, options: Options, size: int, place: RankInfo) -> None:
         super().__init__(start)
         self._options = options
         self._size = size
@@ -80,7 +80,7 @@ class SampledPass(Pass):
         self._handed = 0
         self._digest = xxhash.xxh3_64()
         self._pending: collections.deque[list[int]] = collections.deque()
-        self._peeked: Draw | Exception | None = None
+        self._peeked: BatchIndices | Exception | None = None
 
     def replay(self) -> None:
         """Skip what the state says was handed over, and check that it was the same."""
@@ -103,7 +103,7 @@ class SampledPass(Pass):
                 raise ValueError(f"start_batch is {batches}, but the epoch has {done} batches")
             self._count(self._pending.popleft())
 
-    def draw(self) -> Draw | None:
+    def draw(self) -> BatchIndices | None:
         found, self._peeked = self._peeked or self._draw(), None
         if isinstance(found, Exception):
             raise found
@@ -115,7 +115,7 @@ class SampledPass(Pass):
         super().advance()
         self._count(self._pending.popleft())
 
-    def mark(self) -> Mark:
+    def mark(self) -> Checkpoint:
         if not self._pending and self._peeked is None:
             # Whether the epoch is over must not depend on how far the caller has drawn.
             try:
@@ -131,7 +131,7 @@ class SampledPass(Pass):
         self._digest.update(np.array(batch, "<i8").data)
         self._handed += len(batch) if self._options.batch_sampler is None else 1
 
-    def _draw(self) -> Draw | None:
+    def _draw(self) -> BatchIndices | None:
         wanted = self._options.batch_size or 1
         batch = self._next(wanted)
         if not batch or (self._options.drop_last and len(batch) < wanted):

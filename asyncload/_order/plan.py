@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 # A batch's positions and its indices into the source. A position is the sample's place in the
 # epoch over all ranks: with the seed and the epoch, it seeds the sample.
-Draw = tuple[list[int], list[int]]
+BatchIndices = tuple[list[int], list[int]]
 
 
 class Plan(Protocol):
@@ -39,4 +39,4 @@ class Plan(Protocol):
         """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
         ...
 
-    def batch(self, step: int) -> Draw: ...
+    def batch(self, step: int) -> BatchIndices: ...

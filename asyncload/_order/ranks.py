@@ -9,7 +9,7 @@ from asyncload._errors import AsyncloadError
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank among `world`. `nodes` is 1 unless each machine keeps its own share."""
 
     rank: int = 0
@@ -23,13 +23,13 @@ def process_group() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def launched_place() -> Place:
+def launched_place() -> RankInfo:
     """The process group's answer, else the launcher's, else rank 0 of 1."""
     if group := process_group():
-        return Place(group.get_rank(), group.get_world_size())
+        return RankInfo(group.get_rank(), group.get_world_size())
     world = _number("WORLD_SIZE")
     if world is None or world <= 1:
-        return Place()
+        return RankInfo()
     rank = _number("RANK")
     if rank is None or rank >= world:
         raise AsyncloadError(
@@ -38,7 +38,7 @@ def launched_place() -> Place:
             "init_process_group() (under Lightning, once fit() has begun), pass rank= and "
             "world_size=, or pass shard=False to read everything."
         )
-    return Place(rank, world)
+    return RankInfo(rank, world)
 
 
 def local_rank() -> int | None:

@@ -10,7 +10,7 @@ import numpy as np
 from asyncload._errors import AsyncloadError
 from asyncload._order.blocks import BLOCK_SAMPLES, BlockPlan, Ints
 from asyncload._order.options import Options
-from asyncload._order.ranks import Place
+from asyncload._order.ranks import RankInfo
 
 
 def is_torch(sampler: Any, name: str) -> bool:
@@ -105,10 +105,10 @@ class PureSampler:
             f"shuffle={s.shuffle}, seed={s.seed}, drop_last={s.drop_last})"
         )
 
-    def plan(self, size: int, seed: int, epoch: int, place: Place) -> ListedPlan:
+    def plan(self, size: int, seed: int, epoch: int, place: RankInfo) -> ListedPlan:
         sampler, indices = self._sampler, None
         if is_torch(sampler, "DistributedSampler"):
-            place, indices = Place(sampler.rank, sampler.num_replicas), self._list(epoch)
+            place, indices = RankInfo(sampler.rank, sampler.num_replicas), self._list(epoch)
         reach = len(sampler) if indices is None else len(sampler.dataset)
         if reach > size:
             raise AsyncloadError(
@@ -118,7 +118,7 @@ class PureSampler:
             seed=seed,
             epoch=epoch,
             place=place,
-            begun=Place(0, place.world),
+            begun=RankInfo(0, place.world),
             indices=indices,
             recipe=self.recipe,
             count=self.count,

@@ -17,14 +17,14 @@ from asyncload._arguments import whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
 from asyncload._order.blocks import BlockPlan
-from asyncload._order.habit import Habit
+from asyncload._order.habit import EpochPredictor
 from asyncload._order.handles import GivenSampler, OwnSampler
 from asyncload._order.options import Options
 from asyncload._order.orders import Order
 from asyncload._order.passes import Pass, PlannedPass, SampledPass
 from asyncload._order.plan import Plan
-from asyncload._order.ranks import Place
-from asyncload._order.state import Mark
+from asyncload._order.ranks import RankInfo
+from asyncload._order.state import Checkpoint
 
 __all__ = ["Pass", "Schedule"]
 
@@ -40,7 +40,7 @@ class _Intent(NamedTuple):
     """What the caller has asked of the next pass."""
 
     request: _Request | None = None
-    loaded: Mark | None = None
+    loaded: Checkpoint | None = None
 
 
 class Schedule:
@@ -85,10 +85,10 @@ class Schedule:
         self._pass: Pass | None = None
         # What the very first pass was begun with, until it is known not to have been a peek.
         self._first: _Intent | None = None
-        self._habit = Habit()
+        self._habit = EpochPredictor()
         self._loads = 0
         self._compared: int | None = None
-        self._announced: Place | None = None
+        self._announced: RankInfo | None = None
         self._sampler_epoch: int | None = 0
         self._sampler_leads = False
 
@@ -96,7 +96,9 @@ class Schedule:
         if self._pass is None:
             return vars(self)
         intent = self._pending()
-        intent = intent._replace(loaded=intent.loaded or self._fresh(self._pass.epoch + 1, Place()))
+        intent = intent._replace(
+            loaded=intent.loaded or self._fresh(self._pass.epoch + 1, RankInfo())
+        )
         return {**vars(self), "_pass": None, "_first": None, "_intent": intent}
 
     def __len__(self) -> int:
@@ -156,7 +158,7 @@ class Schedule:
         self._sampler_epoch = samplers.own_epoch(self.options.given)
         begun = self._open(start, start_batch, place)
         if self._peeked():
-            self._habit = Habit()
+            self._habit = EpochPredictor()
         self._habit.record(start.epoch, named=intent.request is not None)
         self._first = intent if self._pass is None else None
         self._intent, self._pass = _Intent(), begun
@@ -211,7 +213,7 @@ class Schedule:
             return None
         return _Request(epoch)
 
-    def _start(self, intent: _Intent, place: Place) -> tuple[Mark, int | None]:
+    def _start(self, intent: _Intent, place: RankInfo) -> tuple[Checkpoint, int | None]:
         request, loaded = intent
         if request is None:
             if loaded is None:
@@ -225,14 +227,16 @@ class Schedule:
         start = dataclasses.replace(self._fresh(request.epoch, place), finished=finished)
         return start, request.start_batch
 
-    def _fresh(self, epoch: int, place: Place) -> Mark:
+    def _fresh(self, epoch: int, place: RankInfo) -> Checkpoint:
         seed = self._seed
         if seed is None:
             seed = 0 if place.world > 1 or self.split_outside else self._torch_seed
         name = self.order.name
-        return Mark(seed=seed, epoch=epoch, order=name, world_size=place.world, nodes=place.nodes)
+        return Checkpoint(
+            seed=seed, epoch=epoch, order=name, world_size=place.world, nodes=place.nodes
+        )
 
-    def _next_mark(self) -> Mark:
+    def _next_mark(self) -> Checkpoint:
         intent, place = self._pending(), self.order.place()
         if intent.loaded and not intent.request:
             return intent.loaded
@@ -253,7 +257,7 @@ class Schedule:
         start, start_batch = self._start(intent, place)
         return self.order.plan(start, place, start_batch)
 
-    def _open(self, start: Mark, start_batch: int | None, place: Place) -> Pass:
+    def _open(self, start: Checkpoint, start_batch: int | None, place: RankInfo) -> Pass:
         if self.order.planned:
             return PlannedPass(start, self.order.plan(start, place, start_batch))
         if start.midway and start.world_size != place.world:
@@ -268,7 +272,7 @@ class Schedule:
         sampled.skip(start_batch or 0)
         return sampled
 
-    def _announce(self, place: Place, intent: _Intent) -> None:
+    def _announce(self, place: RankInfo, intent: _Intent) -> None:
         request, loaded = intent
         if request and loaded and request.epoch < loaded.epoch:
             _log.warning(
@@ -289,7 +293,7 @@ class Schedule:
                 tasks,
             )
 
-    def _compare(self, place: Place, seed: int) -> None:
+    def _compare(self, place: RankInfo, seed: int) -> None:
         options = self.options
         if options.given is not None or not agreement.can_compare(place):
             return

@@ -8,7 +8,7 @@ VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Mark:
+class Checkpoint:
     """A point in the run. What `cursor` counts depends on `order`."""
 
     seed: int
@@ -28,11 +28,11 @@ class Mark:
         return self.cursor > 0 and not self.finished
 
 
-def write(mark: Mark, size: int, fingerprint: str) -> dict[str, Any]:
+def write(mark: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]:
     return {"version": VERSION, "size": size, "source": fingerprint, **dataclasses.asdict(mark)}
 
 
-def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> Mark:
+def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> Checkpoint:
     """Raises `ValueError` with the reason if this dataset cannot go on from `state`."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), got {state!r:.80}")
@@ -43,13 +43,13 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> M
             f"the state has format version {state['version']!r} and this asyncload reads version "
             f"{VERSION}. Load it with the asyncload that wrote it, or a newer one."
         )
-    kinds = {"size": int, "source": str} | {f.name: f.type for f in dataclasses.fields(Mark)}
+    kinds = {"size": int, "source": str} | {f.name: f.type for f in dataclasses.fields(Checkpoint)}
     for name, kind in kinds.items():
         value = state.get(name)
         least = 1 if name in ("world_size", "nodes") else 0
         if type(value) is not kind or (isinstance(value, int) and name != "seed" and value < least):
             raise ValueError(f"the state is damaged: {name!r} is {value!r:.80}")
-    mark = Mark(**{field.name: state[field.name] for field in dataclasses.fields(Mark)})
+    mark = Checkpoint(**{field.name: state[field.name] for field in dataclasses.fields(Checkpoint)})
     if mark.world_size % mark.nodes:
         raise ValueError(f"the state is damaged: 'nodes' is {mark.nodes}")
 

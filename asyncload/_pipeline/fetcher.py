@@ -175,6 +175,6 @@ class Fetcher:
 
 
 def _twin(read: Read) -> Read:
-    twin = Read(read.url, read.start, read.length, read.size, read.listed, read.pinned)
+    twin = Read(read.url, read.start, read.length, read.size, read.listed, read.if_match)
     twin.allocate, twin.pieces, twin.racing = read.allocate, read.pieces, True
     return twin

@@ -15,7 +15,7 @@ import uvloop
 
 from asyncload import _machine
 from asyncload._errors import scrub, show
-from asyncload._ipc import shipping
+from asyncload._ipc import code_transfer
 from asyncload._ipc.arena import Allocator, Arena
 from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.lifetime import ignore_group_signals, when_parent_exits, yield_to_trainer
@@ -126,7 +126,7 @@ class Pipeline:
         elif kind == "runs":
             scheduler.set_runs([self._run(*run) for run in args[0]])
         elif kind == "tables":
-            (scheduler.table, self._shared), _ = shipping.load(fds.popleft())
+            (scheduler.table, self._shared), _ = code_transfer.load(fds.popleft())
         elif kind == "code":
             generation, seed, context = args
             self._pool.load(generation, seed, context, None if self._pool.inline else fds.popleft())

@@ -115,7 +115,7 @@ class Reading:
                     continue
                 read.absent = look
                 if read.length:
-                    ranges[read.url, read.listed, read.pinned].append((sample, slot, read))
+                    ranges[read.url, read.listed, read.if_match].append((sample, slot, read))
                 else:
                     self._submit(batch, read, [(sample, slot, read)])
         for wants in ranges.values():
@@ -251,6 +251,6 @@ def _joined(group: list[Want]) -> Read:
         return first
     pieces = [(read.start, read.length or 0) for _, _, read in group]
     length = max(start + size for start, size in pieces) - first.start
-    read = Read(first.url, first.start, length, first.size, first.listed, first.pinned)
+    read = Read(first.url, first.start, length, first.size, first.listed, first.if_match)
     read.allocate, read.pieces = first.allocate, pieces
     return read

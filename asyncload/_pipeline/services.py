@@ -46,9 +46,9 @@ class Services:
         count: Callable[[int], None],
     ) -> None:
         """`count` is told how many bytes the worker is given."""
-        url, start, length, limit, pinned = args
+        url, start, length, limit, if_match = args
         member.requests += 1
-        read = Read(url, start, length, None, None, pinned, self._allocator.allocate)
+        read = Read(url, start, length, None, None, if_match, self._allocator.allocate)
         job = Job(read, self._done, (member, token, count))
         if limit is not None and length is None:
             read.allocate = functools.partial(self._allocate_within, job, limit)

@@ -6,7 +6,7 @@ from typing import Any
 from asyncload._errors import redact
 from asyncload._ipc.arena import Block
 from asyncload._ipc.messages import KEPT_DRAWS, Failure
-from asyncload._order.plan import Draw, Plan
+from asyncload._order.plan import BatchIndices, Plan
 from asyncload._pipeline.seating import Seats
 from asyncload._sources.table import Span
 
@@ -21,14 +21,14 @@ class Run:
         self.plan = plan
         self.next_step = first  # the next to admit
         self.stop: int | None = plan.stop if plan else None
-        self._fed: dict[int, Draw] = {}
+        self._fed: dict[int, BatchIndices] = {}
 
-    def feed(self, step: int, draws: list[Draw], ended: bool) -> None:
+    def feed(self, step: int, draws: list[BatchIndices], ended: bool) -> None:
         self._fed.update(enumerate(draws, step))
         if ended:
             self.stop = step + len(draws)
 
-    def draw(self, step: int) -> Draw | None:
+    def draw(self, step: int) -> BatchIndices | None:
         return self.plan.batch(step) if self.plan else self._fed.get(step)
 
     def taken(self, step: int) -> None:
@@ -83,7 +83,7 @@ class Sample:
 
 
 class Batch:
-    def __init__(self, number: int, run: Run, step: int, draw: Draw) -> None:
+    def __init__(self, number: int, run: Run, step: int, draw: BatchIndices) -> None:
         self.number = number  # its age: lower is needed sooner
         self.run = run
         self.step = step

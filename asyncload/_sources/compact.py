@@ -23,7 +23,7 @@ from asyncload._sources.file import File, url_text
 from asyncload._sources.items import marked_in
 from asyncload._sources.nests import Choices, Lists, Records, fold
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
-from asyncload._sources.table import Span, SpanTable, Table, Turn
+from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
 # Past these, a column for each field or for each shape costs more than it saves.
 _MOST_FIELDS = 64
@@ -44,10 +44,10 @@ class Compact(Table):
     def __len__(self) -> int:
         return self.count
 
-    def item(self, index: int, turn: Turn) -> Any:
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
         return self.items.get(index)
 
-    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+    def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         return self.items.fill(index, iter(payloads))
 
     def span_table(self) -> SpanTable:
@@ -76,7 +76,7 @@ class _ColumnSpans:
     def __init__(self, files: Column) -> None:
         self.files = files
 
-    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
+    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
         return self.files.spans(indices)
 
 

@@ -18,7 +18,7 @@ from asyncload._order.permutation import derive, permute, permute_one
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, tables_of
 from asyncload._sources.strings import fingerprint_of
-from asyncload._sources.table import Table, Turn
+from asyncload._sources.table import EpochKey, Table
 from asyncload._sources.views import Routed
 
 _FEW = 16  # below this, permuting one at a time beats NumPy's cost a call
@@ -117,12 +117,12 @@ class _Draws:
     def fingerprint(self) -> str:
         return fingerprint_of("mix", self.counts)
 
-    def locate(self, index: int, turn: Turn) -> tuple[int, int]:
+    def locate(self, index: int, epoch_key: EpochKey) -> tuple[int, int]:
         part, draw = self._deal(index)
         lap, step = divmod(draw, self.sizes[part])
-        return part, self._places(part, lap, [step], turn)[0]
+        return part, self._places(part, lap, [step], epoch_key)[0]
 
-    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]:
+    def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]:
         laps: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
         for slot, index in enumerate(indices):
             part, draw = self._deal(int(index))
@@ -130,7 +130,7 @@ class _Draws:
             laps[part, lap][slot] = step
         located = [(0, 0)] * len(indices)
         for (part, lap), steps in laps.items():
-            places = self._places(part, lap, list(steps.values()), turn)
+            places = self._places(part, lap, list(steps.values()), epoch_key)
             for slot, place in zip(steps, places, strict=True):
                 located[slot] = part, place
         return located
@@ -149,8 +149,8 @@ class _Draws:
                 low, index = middle, index - before
         return low, index
 
-    def _places(self, part: int, lap: int, steps: list[int], turn: Turn) -> list[int]:
-        seed, epoch = turn
+    def _places(self, part: int, lap: int, steps: list[int], epoch_key: EpochKey) -> list[int]:
+        seed, epoch = epoch_key
         size = self.sizes[part]
         laps, rest = divmod(self.counts[part], size)
         key = _key(seed, part, epoch, lap)

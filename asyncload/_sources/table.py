@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 Span = tuple[str, int, int | None, int | None, str | None, str | None]
 
 # The seed and the epoch. Only a mix depends on them.
-Turn = tuple[int, int]
+EpochKey = tuple[int, int]
 
 
 class SpanTable(Protocol):
     """The files of each item. Unpickling and using it runs no user code and imports no torch."""
 
-    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]: ...
+    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]: ...
 
 
 class Table(Storable, ABC):
@@ -34,7 +34,7 @@ class Table(Storable, ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def item(self, index: int, turn: Turn) -> Any:
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
         """The item, with a `File` for each file. It may run user code."""
 
     @abstractmethod
@@ -45,9 +45,9 @@ class Table(Storable, ABC):
         """Lets the I/O process find the files itself. With `None`, it asks a worker."""
         return None
 
-    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+    def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         """What `decode` gets, given the bytes of the item's spans. Override it to go faster."""
-        return fill(self.item(index, turn), payloads)
+        return fill(self.item(index, epoch_key), payloads)
 
     def unlisted(self) -> "Table":
         """The same items without listed versions, which hold only for the run that saw them."""

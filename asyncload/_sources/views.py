@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._sources.strings import fingerprint_of
-from asyncload._sources.table import Span, SpanTable, Table, Turn
+from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
 
 class Lazy(Table):
@@ -22,7 +22,7 @@ class Lazy(Table):
     def __len__(self) -> int:
         return self.count
 
-    def item(self, index: int, turn: Turn) -> Any:
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
         return self.items[index]
 
     def fingerprint(self) -> str:
@@ -44,8 +44,8 @@ class Mapped(Table):
     def __len__(self) -> int:
         return len(self.base)
 
-    def item(self, index: int, turn: Turn) -> Any:
-        return self.fn(self.base.item(index, turn))
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
+        return self.fn(self.base.item(index, epoch_key))
 
     def fingerprint(self) -> str:
         return fingerprint_of("map", self.base.fingerprint())
@@ -70,8 +70,8 @@ class Route(Protocol):
     """Says which part of a `Routed` table holds an item, and where. It runs no user code."""
 
     def __len__(self) -> int: ...
-    def locate(self, index: int, turn: Turn) -> tuple[int, int]: ...
-    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]: ...
+    def locate(self, index: int, epoch_key: EpochKey) -> tuple[int, int]: ...
+    def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]: ...
     def fingerprint(self) -> str: ...
 
 
@@ -85,13 +85,13 @@ class Routed(Table):
     def __len__(self) -> int:
         return len(self.route)
 
-    def item(self, index: int, turn: Turn) -> Any:
-        part, place = self.route.locate(index, turn)
-        return self.parts[part].item(place, turn)
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
+        part, place = self.route.locate(index, epoch_key)
+        return self.parts[part].item(place, epoch_key)
 
-    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
-        part, place = self.route.locate(index, turn)
-        return self.parts[part].filled(place, turn, payloads)
+    def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
+        part, place = self.route.locate(index, epoch_key)
+        return self.parts[part].filled(place, epoch_key, payloads)
 
     def span_table(self) -> SpanTable | None:
         tables = [table for part in self.parts if (table := part.span_table()) is not None]
@@ -114,12 +114,12 @@ class _RoutedSpans:
         self.parts = parts
         self.route = route
 
-    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
-        located = self.route.locate_many(indices, turn)
+    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
+        located = self.route.locate_many(indices, epoch_key)
         wanted: dict[int, list[int]] = {}
         for part, place in located:
             wanted.setdefault(part, []).append(place)
-        found = {part: iter(self.parts[part].spans(at, turn)) for part, at in wanted.items()}
+        found = {part: iter(self.parts[part].spans(at, epoch_key)) for part, at in wanted.items()}
         return [next(found[part]) for part, _ in located]
 
 
@@ -144,10 +144,10 @@ class _Picked:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def locate(self, index: int, turn: Turn) -> tuple[int, int]:
+    def locate(self, index: int, epoch_key: EpochKey) -> tuple[int, int]:
         return 0, self.indices.item(index)
 
-    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]:
+    def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]:
         return [(0, place) for place in self.indices.take(np.array(indices, np.int64)).tolist()]
 
     def fingerprint(self) -> str:
@@ -175,12 +175,12 @@ class _EndToEnd:
     def __len__(self) -> int:
         return self.starts[-1]
 
-    def locate(self, index: int, turn: Turn) -> tuple[int, int]:
+    def locate(self, index: int, epoch_key: EpochKey) -> tuple[int, int]:
         part = bisect_right(self.starts, index) - 1
         return part, index - self.starts[part]
 
-    def locate_many(self, indices: Sequence[int], turn: Turn) -> list[tuple[int, int]]:
-        return [self.locate(index, turn) for index in indices]
+    def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]:
+        return [self.locate(index, epoch_key) for index in indices]
 
     def fingerprint(self) -> str:
         return fingerprint_of(self.starts)

@@ -57,15 +57,15 @@ class Read:
         "allocate",
         "block",
         "cached",
+        "if_match",
+        "if_none_match",
         "length",
         "listed",
         "pieces",
-        "pinned",
         "racing",
         "received",
         "size",
         "start",
-        "unless",
         "url",
         "version",
         "waiting",
@@ -78,7 +78,7 @@ class Read:
         length: int | None = None,
         size: int | None = None,
         listed: str | None = None,
-        pinned: str | None = None,
+        if_match: str | None = None,
         allocate: Callable[[int], Block] = HeapBlock,
     ) -> None:
         self.url = url
@@ -86,9 +86,9 @@ class Read:
         self.length = length  # None reads to the end; otherwise exactly this many bytes
         self.size = size  # of the whole file: only a hint, which may be out of date
         self.listed = listed  # the version that this run's listing saw; it validates the cache
-        self.pinned = pinned  # the version that offsets came from; any other is "changed"
+        self.if_match = if_match  # the version that offsets came from; any other is "changed"
         self.allocate = allocate
-        self.unless: str | None = None  # if the file has this version, succeed with no block
+        self.if_none_match: str | None = None  # if the file has this version, succeed with no block
         self.absent: bytes | None = None  # its key in the cache, if a look has just missed
         self.racing = False  # a second try at a late read: never wait for anyone else's
         # The (start, length) ranges that were joined into this one. The cache keeps each alone.

@@ -91,12 +91,12 @@ class FsspecBackend:
         info = await self._stat(url, retry)
         if info.is_folder:
             raise StorageError("missing", url, "it is a folder, not a file")
-        if read.pinned not in (None, info.version):
+        if read.if_match not in (None, info.version):
             raise changed(url)
-        if info.version is None or info.version != read.unless:
+        if info.version is None or info.version != read.if_none_match:
             chunks = [chunk async for chunk in self._chunks(read, info.size, retry)]
             # One call gives one version, no older than `info`. Offsets and joins need more.
-            unsure = read.pinned is not None or len(chunks) > 1
+            unsure = read.if_match is not None or len(chunks) > 1
             if unsure and await self._stat(url, retry) != info:
                 raise Transient("it keeps being replaced while it is read", wait=0)
             block, at = read.allocate(sum(map(len, chunks))), 0

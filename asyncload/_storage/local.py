@@ -46,9 +46,9 @@ class _ReadFile(Call[tuple[Block | None, str]]):
                 what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or device"
                 raise StorageError("missing", read.url, f"it is {what}, not a file")
             version = version_of(found)
-            if read.pinned is not None and version != read.pinned:
+            if read.if_match is not None and version != read.if_match:
                 raise changed(read.url)
-            if version == read.unless or self.abandoned:
+            if version == read.if_none_match or self.abandoned:
                 return None, version
             block = read.allocate(wanted_length(read, found.st_size))
             try:

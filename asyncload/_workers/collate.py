@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncload._ipc.parcel import Stack, dtype_name, is_plain_tensor, tensor_bytes
+from asyncload._ipc.serialization import Stack, dtype_name, is_plain_tensor, tensor_bytes
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 _DTYPES = {np.dtype(name): name for name in _NAMES.split()}
@@ -20,7 +20,7 @@ def default_collate(samples: Sequence[Any]) -> Any:
 
 
 def deferred_collate(samples: Sequence[Any]) -> Any:
-    """What `default_collate` gives, once it has been through a parcel.
+    """What `default_collate` gives, once it has been serialized.
 
     Anything irregular is left to torch itself, so promotions and errors are torch's.
     """

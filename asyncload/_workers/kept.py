@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
 
-from asyncload._ipc.parcel import Packer, loads
+from asyncload._ipc.serialization import Packer, loads
 from asyncload._workers.recipe import Host
 from asyncload._workers.seeding import generator_states
 

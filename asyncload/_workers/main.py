@@ -13,7 +13,7 @@ import sys
 import traceback
 from typing import NoReturn
 
-from asyncload._ipc import shipping
+from asyncload._ipc import code_transfer
 from asyncload._ipc.arena import Arena
 from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.lifetime import ignore_group_signals, yield_to_trainer
@@ -54,7 +54,7 @@ class Nursery:
         sys.path[:], sys.argv[:] = path, argv
         gc.unfreeze()
         try:
-            self._recipe, host.classes = shipping.load(host.channel.fds.popleft())
+            self._recipe, host.classes = code_transfer.load(host.channel.fds.popleft())
             traits = worker.load(self._recipe, host)
         except BaseException as error:
             failure = Failure.of(error, stage="loading your code in a fresh interpreter")

@@ -7,7 +7,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from asyncload._ipc.messages import GONE, Lookup
-from asyncload._ipc.parcel import Packer, unpack
+from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
 from asyncload._workers import seeding

@@ -21,8 +21,8 @@ def pad_collate(samples: Sequence[Any], *, value: float = 0, dim: int = 0) -> tu
     return _Padder(value, dim, deferred=False)(samples)
 
 
-def for_parcel(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For `pad_collate`, a twin that needs no torch and gives the same once through a parcel."""
+def without_torch(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For `pad_collate`, a twin that needs no torch and gives the same once serialized."""
     if collate_fn is pad_collate:
         return _Padder()
     if isinstance(collate_fn, functools.partial) and collate_fn.func is pad_collate:

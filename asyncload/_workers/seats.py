@@ -6,7 +6,7 @@ Collating never writes to the seats: it uses them as they lie, or builds the bat
 
 import numpy as np
 
-from asyncload._ipc.parcel import Packer, Stack
+from asyncload._ipc.serialization import Packer, Stack
 
 
 def take_seats(packer: Packer, arena: memoryview, row: int, seats: list[int]) -> int:

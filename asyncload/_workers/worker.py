@@ -11,11 +11,11 @@ from typing import Any
 from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.channel import wait
 from asyncload._ipc.messages import Collate, Failure, Lookup, Place, Task, Traits, Written
-from asyncload._ipc.parcel import Packer, unpack
+from asyncload._ipc.serialization import Packer, unpack
 from asyncload._workers import seeding
 from asyncload._workers.collate import deferred_collate
 from asyncload._workers.host import ChannelHost
-from asyncload._workers.padding import for_parcel
+from asyncload._workers.padding import without_torch
 from asyncload._workers.recipe import Recipe
 from asyncload._workers.seats import largest_row, take_seats, use_seats
 from asyncload._workers.timing import Timing
@@ -172,7 +172,7 @@ class Worker:
         assert recipe.collate_fn
         given = samples()
         seeding.seed_sample(task.seed, task.epoch, position, seeding.COLLATE)
-        batch = for_parcel(recipe.collate_fn)(given if recipe.batched else given[0])
+        batch = without_torch(recipe.collate_fn)(given if recipe.batched else given[0])
         if had_torch or "torch" not in sys.modules:
             return batch
         return self._user_collate(task, samples, position)

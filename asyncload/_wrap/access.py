@@ -203,10 +203,10 @@ async def _directly(storage: Any, op: str, url: str, *args: Any) -> Any:
         return await storage.stat(url)
     if op == "list":
         return [info async for page in storage.list(url, recursive=False) for info in page]
-    start, length, limit, pinned = args
+    start, length, limit, if_match = args
     if limit is not None and (info := await storage.stat(url)).size > limit:
         return None, info.size, info.version
-    read = Read(url, start, length, pinned=pinned)
+    read = Read(url, start, length, if_match=if_match)
     await storage.read(read)
     assert read.block is not None
     return bytes(read.block.view), None, read.version

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from asyncload._ipc.shipping import Shipment
+from asyncload._ipc.code_transfer import Shipment
 from asyncload._loader.dataset import AsyncDataset
 from asyncload._workers.collate import default_collate
 from asyncload._workers.recipe import Recipe

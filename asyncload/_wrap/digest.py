@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from asyncload._ipc.parcel import Packer, unpack
+from asyncload._ipc.serialization import Packer, unpack
 from asyncload._wrap.clones import ATOMS, attributes, is_plain
 
 _MAX_DEPTH = 16

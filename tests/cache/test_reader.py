@@ -135,10 +135,10 @@ def test_a_file_that_changed_after_the_listing_is_fetched_once(run, s3):
 def test_a_deleted_file_is_missing_and_a_pinned_one_changed(run, s3):
     url = s3.put("a", DATA)
     version = run(lambda cached: cached.version(url, None))
-    run(lambda cached: get(cached, url, 0, 10, pinned=version))
+    run(lambda cached: get(cached, url, 0, 10, if_match=version))
     s3.put("a", DATA[::-1])
     with pytest.raises(StorageError) as caught:
-        run(lambda cached: get(cached, url, 0, 10, pinned=version))
+        run(lambda cached: get(cached, url, 0, 10, if_match=version))
     assert caught.value.kind == "changed"
     (s3.root / "data/a").unlink()
     with pytest.raises(StorageError) as caught:
@@ -149,12 +149,12 @@ def test_a_deleted_file_is_missing_and_a_pinned_one_changed(run, s3):
 def test_an_empty_range_vouches_for_no_version(run, s3):
     url = s3.put("a", DATA)
     version = run(lambda cached: cached.version(url, None))
-    run(lambda cached: get(cached, url, 0, 10, pinned=version))
+    run(lambda cached: get(cached, url, 0, 10, if_match=version))
     s3.put("a", DATA[::-1])
 
     async def empty_first(cached):
-        assert await get(cached, url, 5, 0, pinned=version) == (b"", False)
-        await get(cached, url, 0, 10, pinned=version)
+        assert await get(cached, url, 5, 0, if_match=version) == (b"", False)
+        await get(cached, url, 0, 10, if_match=version)
 
     with pytest.raises(StorageError, match="has changed"):
         run(empty_first)
@@ -297,7 +297,7 @@ def test_storage_without_versions_is_cached_for_one_run(run, s3, monkeypatch):
     url, real = s3.put("a", DATA), Storage.read
 
     async def unversioned(self, read):
-        assert read.unless is None
+        assert read.if_none_match is None
         await real(self, read)
         read.version = None
 

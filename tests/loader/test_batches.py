@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 import asyncload
 from asyncload import AsyncDataset, File, Source
-from asyncload._ipc.parcel import Packer, unpack
+from asyncload._ipc.serialization import Packer, unpack
 from asyncload._workers.collate import deferred_collate
 from tests.loader.work import augmented, bits, contents, ids, number, upload, write_files
 

@@ -15,7 +15,7 @@ from asyncload import File, Source, files, manifest, mix
 from asyncload._sources.items import files_in, fill
 from asyncload._sources.source import as_source
 
-TURN = (0, 0)
+EPOCH_KEY = (0, 0)
 Pair = collections.namedtuple("Pair", "file label")
 
 texts = st.text(st.characters(exclude_categories=()), min_size=1, max_size=6)
@@ -40,16 +40,16 @@ def shipped(value):
     return pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
 
 
-def assert_paths_agree(source, turn=TURN):
+def assert_paths_agree(source, epoch_key=EPOCH_KEY):
     """The span table and `filled` say what `item`, `files_in` and `fill` say."""
     table = shipped(source._table)
     indices = list(range(len(table)))[::-1]
-    spans = shipped(source._table.span_table()).spans(indices, turn)
+    spans = shipped(source._table.span_table()).spans(indices, epoch_key)
     for index, found in zip(indices, spans, strict=True):
-        item = table.item(index, turn)
+        item = table.item(index, epoch_key)
         assert list(found) == [file._span() for file in files_in(item)]
         payloads = [b"%d" % number for number in range(len(found))]
-        assert repr(table.filled(index, turn, payloads)) == repr(fill(item, payloads))
+        assert repr(table.filled(index, epoch_key, payloads)) == repr(fill(item, payloads))
 
 
 @given(st.lists(items, max_size=8))
@@ -68,24 +68,24 @@ def test_items_of_very_many_shapes():
 
 def test_numpy_values_keep_their_types_and_cannot_be_changed_by_decode():
     table = shipped(Source([(File("a"), np.float32(2), np.arange(3))] * 2)._table)
-    _, scalar, array = table.filled(0, TURN, [b""])
+    _, scalar, array = table.filled(0, EPOCH_KEY, [b""])
     array += 1
     assert type(scalar) is np.float32
-    assert table.item(0, TURN)[2].tolist() == [0, 1, 2]
+    assert table.item(0, EPOCH_KEY)[2].tolist() == [0, 1, 2]
 
 
 def test_arrays_of_very_many_shapes_cannot_be_changed_after_a_map():
     table = Source([(File("a"), np.zeros(n + 1)) for n in range(300)]).map(tuple)._table
-    table.filled(0, TURN, [b""])[1][:] = 1
-    assert table.item(0, TURN)[1].tolist() == [0]
+    table.filled(0, EPOCH_KEY, [b""])[1][:] = 1
+    assert table.item(0, EPOCH_KEY)[1].tolist() == [0]
 
 
 @pytest.mark.parametrize("make", [list, tuple, np.array, pd.Series])
 def test_strings_are_files(make):
     source = as_source(make(["a*.jpg", "b//../c"]), None)
     assert list(source) == ["a*.jpg", "b//../c"]
-    assert source._table.span_table().spans([1], TURN)[0][0][0] == "b//../c"
-    assert source._table.filled(0, TURN, [b"x"]) == b"x"
+    assert source._table.span_table().spans([1], EPOCH_KEY)[0][0][0] == "b//../c"
+    assert source._table.filled(0, EPOCH_KEY, [b"x"]) == b"x"
 
 
 def test_paths_are_files():
@@ -105,8 +105,8 @@ def test_the_span_table_holds_no_class_of_the_users():
         pass
 
     table = Source([Pair(File("a"), Label()), Pair(File("b"), Label())])._table
-    assert pickle.loads(pickle.dumps(table.span_table())).spans([1], TURN)[0][0][0] == "b"
-    assert type(shipped(table).item(0, TURN).label) is Label
+    assert pickle.loads(pickle.dumps(table.span_table())).spans([1], EPOCH_KEY)[0][0][0] == "b"
+    assert type(shipped(table).item(0, EPOCH_KEY).label) is Label
 
 
 def test_bulk_data_travels_outside_the_pickle():
@@ -199,12 +199,12 @@ def test_listed_versions_end_with_the_run(tmp_path):
     pinned = listed[0]
     pinned._pinned = "v1"
     for source in listed, listed.map(lambda file: file), mix([listed]), listed[:1] + listed:
-        assert shipped(source._table).item(0, TURN)._listed
+        assert shipped(source._table).item(0, EPOCH_KEY)._listed
         assert shipped(source)[0]._listed is None
     for file in shipped(pinned), shipped(Source([pinned]))[0]:
         assert file._span()[3:] == (1, None, "v1")
     nested = shipped(Source([Pair(pinned, 0)]))._table.span_table()
-    assert nested.spans([0], TURN)[0][0][3:] == (1, None, "v1")
+    assert nested.spans([0], EPOCH_KEY)[0][0][3:] == (1, None, "v1")
 
 
 def test_fingerprints_follow_items_and_not_versions_or_signatures(tmp_path):

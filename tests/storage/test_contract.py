@@ -97,23 +97,23 @@ async def test_versions(store, request):
         info = await storage.stat(url)
         assert info == (url, 5, info.version, False)
         assert info.version
-        same = Read(url, pinned=info.version)
-        same.unless = info.version
+        same = Read(url, if_match=info.version)
+        same.if_none_match = info.version
         await storage.read(same)
         assert (same.block, same.version) == (None, info.version)
-        assert await fetch(storage, url, 1, 2, pinned=info.version) == b"ir"
-        assert (await refusal(storage, url, 1, 2, pinned="other")).kind == "changed"
+        assert await fetch(storage, url, 1, 2, if_match=info.version) == b"ir"
+        assert (await refusal(storage, url, 1, 2, if_match="other")).kind == "changed"
         assert storage.identity(url) != storage.identity(url + "b")
         if "mount" in request.node.name:
             return  # like NFS, it keeps attributes for some seconds
 
         store.put("a", b"2nd")
         newer = Read(url)
-        newer.unless = info.version
+        newer.if_none_match = info.version
         await storage.read(newer)
         assert newer.block.view == b"2nd"
         assert info.version != newer.version == (await storage.stat(url)).version
-        assert (await refusal(storage, url, 4, 1, pinned=info.version)).kind == "changed"
+        assert (await refusal(storage, url, 4, 1, if_match=info.version)).kind == "changed"
 
 
 @every

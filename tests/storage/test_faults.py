@@ -165,7 +165,7 @@ async def test_an_object_replaced_between_parts(small_parts, honours_if_match):
         return serve_object(request, newer, "v2")
 
     async with Scripted(answer) as server, opened() as storage:
-        assert (await refusal(storage, server.url, 0, 100_000, pinned="v1")).kind == "changed"
+        assert (await refusal(storage, server.url, 0, 100_000, if_match="v1")).kind == "changed"
     async with Scripted(answer) as server, opened() as storage:
         read = Read(server.url, size=len(DATA), allocate=(blocks := Blocks()))
         await storage.read(read)
@@ -371,7 +371,7 @@ async def test_text_stays_text_in_a_request():
         async with opened({"endpoint_url": server.url}) as storage:
             await fetch(storage, server.url + "/é a%20b%\r\nX: y?q=1 2#fragment")
             await fetch(storage, "s3://b/../a//b\r\nX: y")
-            await refusal(storage, "s3://b/a", pinned="v\r\nX: y")
+            await refusal(storage, "s3://b/a", if_match="v\r\nX: y")
             assert (await refusal(storage, "http://a b/c")).kind == "other"
             with pytest.raises(StorageError, match="cannot be listed"):
                 await listed(storage, server.url)

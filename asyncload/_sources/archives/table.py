@@ -13,7 +13,7 @@ from asyncload._sources.archives.zip import unpack
 from asyncload._sources.file import File
 from asyncload._sources.storable import Rebuilt
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of, scalars
-from asyncload._sources.table import Span, SpanTable, Table, Turn
+from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 from asyncload._storage.base import Info
 
 Shard = tuple[str, int, str | None, str | None]  # url, size, listed, pinned
@@ -63,13 +63,13 @@ class ArchiveTable(Rebuilt, Table):
     def __len__(self) -> int:
         return len(self._keys)
 
-    def item(self, index: int, turn: Turn) -> Any:
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
         sample: dict[str, Any] = {"__key__": self._keys[index]}
         for (extension, packing), span in zip(self._parts(index), self._spans(index), strict=True):
             sample[extension] = File._of(span) if packing is None else _Zipped(span, packing)
         return sample
 
-    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+    def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         sample: dict[str, Any] = {"__key__": self._keys[index]}
         for (extension, packing), data in zip(self._parts(index), payloads, strict=True):
             sample[extension] = data if packing is None else bytes(unpack(data, *packing))
@@ -84,7 +84,7 @@ class ArchiveTable(Rebuilt, Table):
     def span_table(self) -> SpanTable:
         return self
 
-    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
+    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
         return [self._spans(index) for index in indices]
 
     def _spans(self, index: int) -> list[Span]:

@@ -14,7 +14,7 @@ from asyncload._sources.arrays.npy import check_dtype
 from asyncload._sources.file import File
 from asyncload._sources.storable import Rebuilt
 from asyncload._sources.strings import fingerprint_of
-from asyncload._sources.table import Span, SpanTable, Table, Turn
+from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
 
 class _Row(File):
@@ -99,10 +99,10 @@ class ArrayTable(Rebuilt, Table):
     def __len__(self) -> int:
         return self._count
 
-    def item(self, index: int, turn: Turn) -> Any:
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
         return self._shaped([column.part(index) for column in self._columns])
 
-    def filled(self, index: int, turn: Turn, payloads: Sequence[bytes]) -> Any:
+    def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         data = iter(payloads)
         return self._shaped(
             [c.layout.build(next(data)) if c.held is None else c.part(index) for c in self._columns]
@@ -116,7 +116,7 @@ class ArrayTable(Rebuilt, Table):
     def span_table(self) -> SpanTable:
         return self
 
-    def spans(self, indices: Sequence[int], turn: Turn) -> list[Sequence[Span]]:
+    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
         return [[column.span(index) for column in self._ranged] for index in map(int, indices)]
 
     def fingerprint(self) -> str:

@@ -47,7 +47,7 @@ class Client(ABC):
 
     async def read(self, read: Read) -> None:
         if read.length == 0:  # no Range header can ask for this
-            read.block, read.version = read.allocate(0), read.pinned or read.listed
+            read.block, read.version = read.allocate(0), read.if_match or read.listed
             return
         context = self._context
         retry = Retry(context.timeout, context.now())
@@ -103,8 +103,8 @@ class Client(ABC):
         read = first.read
         if first.unchanged:
             return
-        if first.status == 304 and read.unless is not None:
-            first.version = read.unless
+        if first.status == 304 and read.if_none_match is not None:
+            first.version = read.if_none_match
         elif first.status == 200:
             if read.length is None and not first.keep:
                 raise download.too_large(read, len(first.body))
@@ -112,11 +112,11 @@ class Client(ABC):
                 raise out_of_range(read, None)
             first.block = read.allocate(len(first.body))
             first.block.view[:] = first.body
-        elif first.status == 412 and read.pinned is not None:
+        elif first.status == 412 and read.if_match is not None:
             raise changed(read.url)
         elif first.status == 416:
             info = await self._stat(read.url, first.retry)
-            if read.pinned not in (None, info.version):
+            if read.if_match not in (None, info.version):
                 raise changed(read.url)
             if wanted_length(read, info.size):
                 raise Transient("the server refused a range that the file holds")
@@ -149,7 +149,7 @@ class Client(ABC):
         try:
             await asyncio.gather(*workers)
         except Replaced:
-            if read.pinned is not None:
+            if read.if_match is not None:
                 raise changed(read.url) from None
             first.retry.advance(read.received, self._context.now())
             raise Transient("it keeps being replaced while it is read", wait=0) from None

@@ -71,10 +71,10 @@ class Download(Exchange):
             lines = f"Range: bytes={read.start}-{read.start + length - 1}\r\n"
         elif read.start:
             lines = f"Range: bytes={read.start}-\r\n"
-        if read.pinned is not None:
-            lines += condition("If-Match", read.pinned)
-        if read.unless is not None and read.pinned in (None, read.unless):
-            lines += condition("If-None-Match", read.unless)
+        if read.if_match is not None:
+            lines += condition("If-Match", read.if_match)
+        if read.if_none_match is not None and read.if_match in (None, read.if_none_match):
+            lines += condition("If-None-Match", read.if_none_match)
         return lines
 
     def begin(self, length: int | None) -> None:
@@ -83,9 +83,9 @@ class Download(Exchange):
         read = self.read
         start, stop, size = (0, length, length) if self.status == 200 else extent(self, length)
         version = self.version = version_of(self, size)
-        if read.pinned is not None and version != read.pinned:
+        if read.if_match is not None and version != read.if_match:
             raise changed(read.url)
-        if version is not None and version == read.unless:
+        if version is not None and version == read.if_none_match:
             self.unchanged, self.keep = True, 0
             return
         if (

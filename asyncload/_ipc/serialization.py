@@ -178,6 +178,8 @@ class _Unpickler(pickle.Unpickler):
     classes: Any = ()
 
     def find_class(self, module: str, name: str) -> Any:
+        if module == "asyncload._ipc.parcel":  # this module's name in older decoded cache entries
+            module = __name__
         if module == __name__ and name == "known":
             return self.classes.__getitem__
         return super().find_class(module, name)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncload._ipc.mapping import anonymous_file, map_file
-from asyncload._ipc.parcel import Packer, unpack
+from asyncload._ipc.serialization import Packer, unpack
 
 _LRU_CACHE = type(functools.lru_cache(len))
 
