@@ -60,11 +60,14 @@ def raise_descriptor_limit(wanted: int) -> int:
 
 def thread_seconds() -> tuple[float, float] | None:
     """Time that this thread has spent on a core, and queueing for one. The rest it was blocked."""
+    queued = seconds_queued("thread-self")
+    return None if queued is None else (time.thread_time(), queued)
+
+
+def seconds_queued(pid: int | str | None) -> float | None:
+    """Time that a process's main thread has been ready to run without a core, if that is known."""
     try:
-        fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        with open(f"/proc/{pid}/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
     except OSError:
         return None
-    try:
-        return time.thread_time(), int(os.read(fd, 128).split()[1]) / 1e9
-    finally:
-        os.close(fd)

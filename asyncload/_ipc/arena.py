@@ -1,8 +1,9 @@
 """One sparse shared file that holds every payload, so that an offset is an address everywhere.
 
-All processes map it once. Only the I/O process allocates. Address space is plentiful and pages
-cost nothing until touched, so blocks are never split or merged: a freed block waits, with its
-pages, for the next request of its size class, and gives them up when too many are waiting.
+All processes map it once. Only the I/O process allocates. Pages cost nothing until touched, and a
+fresh one must be faulted in by every process that uses it. So a freed block waits, with its pages,
+for the next request of its size class, and gives them up when too many are waiting. Free blocks
+are merged only if the address space runs out, as it can under `ulimit -v`.
 """
 
 import functools
@@ -13,22 +14,35 @@ import os
 import resource
 import struct
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from asyncload._ipc.mapping import address_of, advise, anonymous_file, map_file
 
 MAX_WORKERS = 1024
 
-# The start of the arena has a slot for each worker: task, sample within it, and time. It outlives
-# the worker, which is how a crash is pinned on a sample.
-MARK = struct.Struct("qqd")
-MARK_STRIDE = 64
+_HEARTBEAT = struct.Struct("qqd")
+_HEARTBEAT_STRIDE = 64  # a cache line each
 NO_TASK = -1
 WHOLE_TASK = -1
 
 
+class Heartbeat(NamedTuple):
+    """What a worker last said that it was doing.
+
+    It is kept at the start of the arena and so outlives the worker, which is how a crash gets
+    the name of a sample.
+    """
+
+    task: int  # or NO_TASK
+    sample_index: int  # within the task, or WHOLE_TASK
+    at: float
+
+
 def create() -> int:
+    """A descriptor for a new arena: as large as could be of use, or as the limits allow."""
     size = max(2**36, 4 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
     for kind, share in ((resource.RLIMIT_AS, 8), (resource.RLIMIT_FSIZE, 1)):
         limit = resource.getrlimit(kind)[0]
@@ -40,10 +54,20 @@ def create() -> int:
 
 
 class Arena:
+    """One process's mapping of the shared file."""
+
     def __init__(self, fd: int) -> None:
         self.view = map_file(fd, os.fstat(fd).st_size, private=False)
         self.address = address_of(self.view)
         advise(self.address, len(self.view), "MADV_DONTDUMP")  # a core dump would fill it in
+
+    def beat(self, slot: int, task: int, sample_index: int) -> None:
+        """Write a worker's `Heartbeat`."""
+        at = slot * _HEARTBEAT_STRIDE
+        _HEARTBEAT.pack_into(self.view, at, task, sample_index, time.monotonic())
+
+    def heartbeat(self, slot: int) -> Heartbeat:
+        return Heartbeat(*_HEARTBEAT.unpack_from(self.view, slot * _HEARTBEAT_STRIDE))
 
     def discard(self, offset: int, size: int) -> None:
         """Give the whole pages in this range back to the system."""
@@ -54,7 +78,9 @@ class Arena:
 
 
 class Block:
-    __slots__ = ("allocator", "capacity", "offset", "references", "size")
+    """Memory in the arena, with a count of references that starts at one."""
+
+    __slots__ = ("allocator", "capacity", "offset", "references", "size", "whole")
 
     def __init__(self, allocator: "Allocator", offset: int, capacity: int, size: int) -> None:
         self.allocator = allocator
@@ -62,10 +88,18 @@ class Block:
         self.capacity = capacity
         self.size = size
         self.references = 1
+        self.whole: Block | None = None  # the block that this is a slice of
 
     @property
     def view(self) -> memoryview:
         return self.allocator.arena.view[self.offset : self.offset + self.size]
+
+    def slice(self, start: int, size: int) -> "Block":
+        """Part of this block, which keeps the whole alive until it is released."""
+        self.retain()
+        part = Block(self.allocator, self.offset + start, 0, size)
+        part.whole = self
+        return part
 
     def retain(self) -> None:
         with self.allocator.lock:
@@ -85,6 +119,8 @@ def capacity_for(size: int) -> int:
 
 
 class Allocator:
+    """Hands out the arena in blocks. Any thread may use it."""
+
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.lock = threading.RLock()
@@ -93,8 +129,8 @@ class Allocator:
         # By capacity, the offsets of free blocks, each with the turn in which it was freed.
         self._warm: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._turn = self._swept = 0
-        self._cold: defaultdict[int, list[int]] = defaultdict(list)
-        self._top = MAX_WORKERS * MARK_STRIDE
+        self._cold: defaultdict[int, list[int]] = defaultdict(list)  # free, with no pages
+        self._unused = [range(MAX_WORKERS * _HEARTBEAT_STRIDE, len(arena.view))]  # in no class
 
     def allocate(self, size: int) -> Block:
         capacity = capacity_for(size)
@@ -105,27 +141,20 @@ class Allocator:
             elif cold := self._cold[capacity]:
                 offset = cold.pop()
             else:
-                offset = self._top + -self._top % min(capacity, mmap.PAGESIZE)
-                if offset + capacity > len(self.arena.view):
-                    raise MemoryError(
-                        f"no room in shared memory for {size} more bytes; read large files by "
-                        "range, or lift `ulimit -v` and `ulimit -f`"
-                    )
-                self._top = offset + capacity
+                offset = self._cut(capacity) or self._cut_after_merging(capacity)
             self.used += capacity
         return Block(self, offset, capacity, size)
-
-    def retain(self, blocks: Iterable[Block]) -> None:
-        with self.lock:
-            for block in blocks:
-                block.references += 1
 
     def release(self, blocks: Iterable[Block]) -> None:
         with self.lock:
             turn = self._turn = self._turn + 1
             for block in blocks:
                 block.references -= 1
-                if not block.references:
+                if block.references:
+                    continue
+                if block.whole:
+                    block.whole.release()
+                else:
                     self.used -= block.capacity
                     self.spare += block.capacity
                     self._warm[block.capacity].append((turn, block.offset))
@@ -153,3 +182,30 @@ class Allocator:
                 self.spare -= capacity
                 if free:
                     heapq.heappush(oldest, (free[0][0], capacity))
+
+    def _cut(self, capacity: int) -> int | None:
+        """Take a block from the first unused range that can hold it."""
+        for number, space in enumerate(self._unused):
+            offset = space.start + -space.start % min(capacity, mmap.PAGESIZE)
+            if offset + capacity <= space.stop:
+                self._unused[number] = range(offset + capacity, space.stop)
+                return offset
+        return None
+
+    def _cut_after_merging(self, capacity: int) -> int:
+        """Sizes that are no longer asked for may be holding the address space."""
+        self.trim(0)
+        spaces = [range(at, at + size) for size, free in self._cold.items() for at in free]
+        merged: list[range] = []
+        for space in sorted([*spaces, *filter(None, self._unused)], key=lambda space: space.start):
+            if merged and merged[-1].stop == space.start:
+                space = range(merged.pop().start, space.stop)
+            merged.append(space)
+        self._cold.clear()
+        self._unused = merged
+        if offset := self._cut(capacity):
+            return offset
+        raise MemoryError(
+            f"no room in shared memory for {capacity} more bytes; read large files by range, or "
+            "lift `ulimit -v` and `ulimit -f`"
+        )

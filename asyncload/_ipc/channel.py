@@ -6,22 +6,19 @@ import select
 import socket
 import struct
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
-Message = tuple[Any, ...]
+from asyncload._ipc.protocol import Message
 
 _LENGTH = struct.Struct("Q")
 _ROOM_FOR_FDS = socket.CMSG_LEN(8 * struct.calcsize("i"))
 _QUIET = getattr(socket, "MSG_NOSIGNAL", 0)  # the user may have restored SIGPIPE's default
+_TICK = 0.25  # seconds: the most that one suspension of the process can take from a deadline
 
 
 class Closed(Exception):
     """The other process is gone, or has stopped listening."""
-
-
-def frame(message: Message) -> bytes:
-    data = pickle.dumps(message, 5)
-    return _LENGTH.pack(len(data)) + data
 
 
 class Channel:
@@ -33,6 +30,7 @@ class Channel:
         self.socket = sock
         self.fds: deque[int] = deque()  # received, in the order of the messages that carry them
         self._incoming = bytearray()
+        self._queued: list[Message] = []  # pickled together, they share class names
         self._outgoing = bytearray()
         self._outgoing_fds: list[int] = []
 
@@ -41,12 +39,15 @@ class Channel:
 
     def put(self, message: Message, fd: int | None = None) -> None:
         """Queue a message. The channel takes over `fd`."""
-        self._outgoing += frame(message)
+        self._queued.append(message)
         if fd is not None:
             self._outgoing_fds.append(fd)
 
     def flush(self) -> bool:
         """Send what fits now, and say whether that was all."""
+        if self._queued:
+            data, self._queued = pickle.dumps(self._queued, 5), []
+            self._outgoing += _LENGTH.pack(len(data)) + data
         try:
             while self._outgoing:
                 if fds := self._outgoing_fds[:8]:
@@ -68,6 +69,7 @@ class Channel:
         self.drain(timeout)
 
     def drain(self, timeout: float | None = None) -> None:
+        """Send all that is queued. `Closed` if the other side takes none of it for `timeout`."""
         while not self.flush():
             if not wait([self], timeout, select.POLLOUT):
                 raise Closed
@@ -86,12 +88,13 @@ class Channel:
             self.fds += memoryview(fds).cast("i")
         buffer = self._incoming
         buffer += data
-        messages, at = [], 0
+        messages: list[Message] = []
+        at = 0
         while at + _LENGTH.size <= len(buffer):
             stop = at + _LENGTH.size + _LENGTH.unpack_from(buffer, at)[0]
             if stop > len(buffer):
                 break
-            messages.append(pickle.loads(buffer[at + _LENGTH.size : stop]))
+            messages += pickle.loads(buffer[at + _LENGTH.size : stop])
             at = stop
         del buffer[:at]
         return messages
@@ -104,12 +107,28 @@ class Channel:
             os.close(self._outgoing_fds.pop())
 
 
+def _ticks(seconds: float) -> Iterator[float]:
+    """Split a wait into short ones, so that time spent suspended does not count against it."""
+    while seconds > _TICK:
+        seconds -= _TICK
+        yield _TICK
+    yield seconds
+
+
+def acquire(lock: Any, timeout: float) -> bool:
+    """Take a lock, unless `timeout` seconds of this process running pass first."""
+    return lock.acquire(False) or any(lock.acquire(timeout=tick) for tick in _ticks(timeout))
+
+
 def wait(files: list[Any], timeout: float | None, event: int = select.POLLIN) -> bool:
-    """Like `select`, which cannot take descriptors above 1023."""
-    poll = select.poll()
-    for file in files:
-        fd = file if isinstance(file, int) else file.fileno()
-        if fd < 0:  # closed by another thread, as the caller is about to find
+    """Whether one of the files becomes ready within `timeout` seconds of this process running."""
+    for seconds in (None,) if timeout is None else _ticks(timeout):
+        poll = select.poll()  # `select.select` cannot take descriptors above 1023
+        for file in files:
+            fd = file if isinstance(file, int) else file.fileno()
+            if fd < 0:  # closed by another thread, as the caller is about to find
+                return True
+            poll.register(fd, event)
+        if poll.poll(None if seconds is None else seconds * 1000):
             return True
-        poll.register(fd, event)
-    return bool(poll.poll(None if timeout is None else min(timeout, 1e6) * 1000))
+    return False

@@ -16,7 +16,14 @@ from asyncload._ipc.serialization import Packer, unpack
 _LRU_CACHE = type(functools.lru_cache(len))
 
 
-class Shipment(NamedTuple):
+class Unpacked(NamedTuple):
+    value: Any
+    classes: list[Any]
+
+
+class PackedCode(NamedTuple):
+    """A pickle in an anonymous file, which its holder must close."""
+
     fd: int
     classes: list[Any]  # every class and function inside, in the order that `load` gives them
     generators: list[str]  # the types of the random generators inside
@@ -65,7 +72,7 @@ class _Roster:
     """Pickled last, it lists the classes met so far. They are in the memo, so cost nothing."""
 
 
-class _Shipper(Packer):
+class _CodePacker(Packer):
     def __init__(self) -> None:
         super().__init__({})
         self.classes: dict[int, Any] = {}
@@ -102,28 +109,27 @@ class _Shipper(Packer):
         return super().reducer_override(value)
 
 
-def pack(value: Any) -> Shipment:
+def pack(value: Any) -> PackedCode:
     """Raises `TypeError` if something in `value` cannot be pickled."""
-    shipper = _Shipper()
+    packer = _CodePacker()
     try:
-        shipper.pack((value, _Roster()))
+        packer.pack((value, _Roster()))
     except Exception as error:
         raise TypeError(f"{type(error).__name__}: {error}") from error
     fd = anonymous_file("asyncload-code")
     try:
-        os.ftruncate(fd, shipper.size)
-        shipper.write(map_file(fd, shipper.size, private=False))
+        os.ftruncate(fd, packer.size)
+        packer.write(map_file(fd, packer.size, private=False))
     except BaseException:
         os.close(fd)
         raise
-    return Shipment(fd, shipper.roster, shipper.generators)
+    return PackedCode(fd, packer.roster, packer.generators)
 
 
-def load(fd: int) -> tuple[Any, list[Any]]:
-    """The value and its classes. Arrays are shared with other readers until written to."""
+def load(fd: int) -> Unpacked:
+    """Read and close the file. Arrays are shared with other readers until written to."""
     try:
         view = map_file(fd, os.fstat(fd).st_size, private=True)
     finally:
         os.close(fd)
-    value, classes = unpack(view, ())
-    return value, classes
+    return Unpacked(*unpack(view, ()))

@@ -140,33 +140,20 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def pack(self, value: Any) -> "Packer":
         self.dump(value)
         self.pickled = self._file.getvalue()
-        self.leave_out({})
-        return self
-
-    def leave_out(self, places: dict[int, int]) -> None:
-        """These buffers, by number, are written already, and `size` is to count only the others.
-
-        A place is an offset from the parcel's start, or the negative of an offset in the arena.
-        """
         at = _HEADER.size + 16 * len(self.buffers) + len(self.pickled)
-        self._left_out = places
-        self._table: list[int] = []
-        for number, buffer in enumerate(self.buffers):
-            if number in places:
-                self._table += places[number], buffer.nbytes
-            else:
-                at += -at % _ALIGN
-                self._table += at, buffer.nbytes
-                at += buffer.nbytes
+        self._table: list[int] = []  # each buffer's offset and size
+        for buffer in self.buffers:
+            at += -at % _ALIGN
+            self._table += at, buffer.nbytes
+            at += buffer.nbytes
         self.size = at
+        return self
 
     def write(self, into: memoryview) -> None:
         table = self._table
         head = struct.pack(f"QQ{len(table)}q", len(self.pickled), len(self.buffers), *table)
         into[: len(head) + len(self.pickled)] = head + self.pickled
         for number, buffer in enumerate(self.buffers):
-            if number in self._left_out:
-                continue
             at, size = table[2 * number : 2 * number + 2]
             if isinstance(buffer, Stack):
                 buffer.write(into[at : at + size])
@@ -195,14 +182,12 @@ def unpack(
     view: memoryview,
     classes: Any,
     copy: Callable[[int, int], bool] | None = None,
-    arena: Any = None,
 ) -> Any:
-    """Arrays point into `view` or `arena`, but for those where `copy(size, largest size)` holds."""
+    """Arrays point into `view`, but for those where `copy(size, largest size)` holds."""
     length, count = _HEADER.unpack_from(view)
     table = struct.unpack_from(f"{2 * count}q", view, _HEADER.size)
     buffers: list[Any] = [
-        arena[-at : size - at] if at < 0 else view[at : at + size]
-        for at, size in zip(table[::2], table[1::2], strict=True)
+        view[at : at + size] for at, size in zip(table[::2], table[1::2], strict=True)
     ]
     if copy and buffers:
         largest = max(table[1::2])

@@ -1,7 +1,7 @@
 """Turns a helper's account of a failure into the error that the user sees."""
 
 from asyncload._errors import AsyncloadError, DecodeError, ReadError, SampleError, printable, show
-from asyncload._ipc.messages import Failure
+from asyncload._ipc.protocol import Failure
 
 
 def _with_trace(message: str, failure: Failure) -> str:

@@ -11,9 +11,20 @@ import torch
 from asyncload._arguments import check_options, flag
 from asyncload._cache.options import cache_folders
 from asyncload._ipc.arena import MAX_WORKERS
-from asyncload._ipc.messages import Settings
+from asyncload._ipc.protocol import Settings
 from asyncload._order.ranks import local_ranks
 from asyncload._units import parse_size
+
+ORDER_OPTIONS = (
+    *("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"),
+    *("seed", "shard", "rank", "world_size", "even_batches"),
+)
+
+
+def split_options(options: dict[str, Any]) -> "tuple[LoaderOptions, dict[str, Any]]":
+    """The checked options, and those about order as they are."""
+    order = {name: value for name, value in options.items() if name in ORDER_OPTIONS}
+    return LoaderOptions(**{k: v for k, v in options.items() if k not in order}), order
 
 
 def check_function(name: str, value: Any) -> Callable[[Any], Any] | None:
@@ -49,7 +60,9 @@ def _device(value: Any) -> torch.device | None:
         ) from error
 
 
-class Options:
+class LoaderOptions:
+    """The options in their checked forms, where `None` stands for "auto"."""
+
     def __init__(
         self,
         *,
@@ -93,7 +106,7 @@ class Options:
         if on_error not in ("raise", "replace", "skip"):
             raise ValueError(f"on_error must be 'raise', 'replace' or 'skip', got {on_error!r}")
         self.on_error: str = on_error
-        self.max_errors = _count("max_errors", max_errors, 0)
+        self.max_errors = math.inf if max_errors is None else _count("max_errors", max_errors, 0)
         advice = f"timeout must be a positive number of seconds, got {timeout!r}"
         if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
             raise TypeError(advice)
@@ -103,7 +116,7 @@ class Options:
         self.pin_memory = flag("pin_memory", pin_memory)
         self.device = _device(device)
 
-    def settings(self, reads_itself: bool) -> Settings:
+    def settings(self, reads_on_demand: bool, even_batches: bool) -> Settings:
         return Settings(
             io_concurrency=self.io_concurrency,
             num_workers=self.num_workers,
@@ -115,9 +128,10 @@ class Options:
             storage_options=self.storage_options,
             on_error=self.on_error,
             max_errors=self.max_errors,
+            omit_bad_batches=self.on_error == "skip" and not even_batches,
             timeout=self.timeout,
             local_ranks=local_ranks(),
-            reads_itself=reads_itself,
+            reads_on_demand=reads_on_demand,
         )
 
     def fixed(self) -> frozenset[str]:

@@ -1,8 +1,10 @@
 """Pins batches and copies them to the device, on a thread and a stream of their own."""
 
+import array
 import copy
+import dataclasses
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,17 +12,53 @@ import torch
 
 from asyncload._order.ranks import local_rank
 
+_FLAT = (bytearray, array.array)  # sequences that cannot hold a tensor
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, MutableMapping):
-        mapped = copy.copy(value)
-        mapped.update({key: map_leaves(function, entry) for key, entry in value.items()})
-        return mapped
-    if isinstance(value, tuple) and hasattr(value, "_fields") and not hasattr(value, "to"):
-        return type(value)(*(map_leaves(function, entry) for entry in value))
-    if type(value) is tuple or type(value) is list:
-        return type(value)(map_leaves(function, entry) for entry in value)
+
+def map_leaves(function: Callable[[Any], Any], value: Any, method: str) -> Any:
+    """Rebuild nested containers around `function(leaf)`, keeping their types.
+
+    Whatever has its own `method`, such as `to` or `pin_memory`, is a leaf.
+    """
+
+    def mapped(entry: Any) -> Any:
+        return map_leaves(function, entry, method)
+
+    if callable(getattr(type(value), method, None)) or isinstance(value, _FLAT):
+        return function(value)
+    if isinstance(value, MutableMapping | MutableSequence):
+        twin: Any = copy.copy(value)
+        for key, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
+            twin[key] = mapped(entry)
+        return twin
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        twin = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):  # it may be frozen, so go past its `__setattr__`
+                object.__setattr__(twin, field.name, mapped(getattr(value, field.name)))
+        return twin
+    if isinstance(value, Mapping):
+        return _rebuild(type(value), {key: mapped(entry) for key, entry in value.items()})
+    if isinstance(value, tuple):
+        return _rebuild(getattr(value, "_make", type(value)), tuple(map(mapped, value)))
     return function(value)
+
+
+def _rebuild(make: Callable[[Any], Any], plain: Any) -> Any:
+    """A container with a constructor of its own becomes a plain one, as it does in torch."""
+    try:
+        return make(plain)
+    except TypeError:
+        return plain
+
+
+def _pin(leaf: Any) -> Any:
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+
+
+def _can_record(leaf: Any) -> bool:
+    """Whether `record_stream` takes it. Anything else is moved on the caller's stream."""
+    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested
 
 
 def own_gpu(current: int, rank: int | None, count: int) -> int:
@@ -29,8 +67,11 @@ def own_gpu(current: int, rank: int | None, count: int) -> int:
 
 
 class Stager:
+    """`submit` starts on a batch, and `collect` finishes it on the training thread."""
+
     @classmethod
     def create(cls, pin: bool, device: torch.device | None) -> "Stager | None":
+        """`None` if there is nothing to do."""
         if device is not None and device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device={str(device)!r} was asked for, but CUDA is not available")
         if pin and not torch.cuda.is_available():
@@ -53,9 +94,11 @@ class Stager:
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pin = pin or on_gpu  # only a copy from pinned memory overlaps with computing
         self._device = device
-        self._thread = ThreadPoolExecutor(1, "asyncload-staging", self._choose_gpu)
+        torch.get_num_threads()  # settles the caller's count, which would else follow our thread's
+        self._thread = ThreadPoolExecutor(1, "asyncload-staging", self._set_up_thread)
 
-    def _choose_gpu(self) -> None:
+    def _set_up_thread(self) -> None:
+        torch.set_num_threads(1)  # or each copy would take every core from training
         if self._gpu is not None:
             torch.cuda.set_device(self._gpu)  # or pinning opens a context on GPU 0 in every rank
 
@@ -65,16 +108,16 @@ class Stager:
     def _stage(self, open_batch: Callable[[], Any]) -> tuple[Any, Any]:
         batch = open_batch()
         if self._pin:
-            batch = map_leaves(lambda x: x.pin_memory() if hasattr(x, "pin_memory") else x, batch)
+            batch = map_leaves(_pin, batch, "pin_memory")
         if self._device is None:
             return batch, None
         if self._stream is None:
-            return map_leaves(self._move_tensor, batch), None
+            return map_leaves(self._move_tensor, batch, "to"), None
         with torch.cuda.stream(self._stream):
-            return map_leaves(self._move_tensor, batch), self._stream.record_event()
+            return map_leaves(self._move_tensor, batch, "to"), self._stream.record_event()
 
     def _move_tensor(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
+        if not _can_record(leaf):
             return leaf
         return leaf.to(self._device, non_blocking=self._stream is not None)
 
@@ -88,14 +131,13 @@ class Stager:
             stream.wait_event(copied)
 
         def adopt(leaf: Any) -> Any:
-            if not isinstance(leaf, torch.Tensor):
-                # An object's tensors cannot be found to mark, so it moves on the caller's stream.
+            if not _can_record(leaf):
                 return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
             if stream is not None:
                 leaf.record_stream(stream)  # or its memory could be reused while still being read
             return leaf
 
-        return map_leaves(adopt, batch)
+        return map_leaves(adopt, batch, "to")
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

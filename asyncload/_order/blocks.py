@@ -80,7 +80,7 @@ class BlockPlan(ABC):
             # The block before is kept, for a caller that looks back to replace a bad sample.
             self._blocks = dict([*self._blocks.items()][-1:]) | {number: block}
         start, end = block[0][offset], block[0][offset + 1]
-        return block[1][start:end], block[2][start:end]
+        return BatchIndices(block[1][start:end], block[2][start:end])
 
     def count_samples(self) -> int:
         """How many samples this rank takes from step 0 on."""

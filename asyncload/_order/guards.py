@@ -15,7 +15,7 @@ from asyncload._order.schedule import Schedule
 _PACKAGES = ("torch.utils.data.", "accelerate.", "lightning.pytorch.", "pytorch_lightning.")
 
 
-def check_caller(schedule: Schedule) -> None:
+def check_caller(schedule: Schedule, dataset: Any) -> None:
     """Call it from `__iter__`, `set_epoch` and the first `next()`."""
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info() is not None:
@@ -29,9 +29,10 @@ def check_caller(schedule: Schedule) -> None:
         if name in callers:
             _check_accelerate(schedule, callers[name])
     if "_IterableDatasetFetcher" in callers:
-        _check_batching(schedule, callers["_IterableDatasetFetcher"])
+        _check_batching(schedule, dataset, callers["_IterableDatasetFetcher"])
     if "_TrainingEpochLoop" in callers and "_PrefetchDataFetcher" in callers:
-        _check_lightning(schedule, callers["_TrainingEpochLoop"], callers["_PrefetchDataFetcher"])
+        loop, fetcher = callers["_TrainingEpochLoop"], callers["_PrefetchDataFetcher"]
+        _check_lightning(schedule, dataset, loop, fetcher)
 
 
 def _callers() -> Iterator[Any]:
@@ -43,10 +44,10 @@ def _callers() -> Iterator[Any]:
         frame = frame.f_back
 
 
-def _leads_to(wrapper: Any, schedule: Schedule) -> bool:
-    """Whether only DataLoaders and the like lie between `wrapper` and the schedule's dataset."""
+def _leads_to(wrapper: Any, dataset: Any) -> bool:
+    """Whether only DataLoaders and the like lie between `wrapper` and the dataset."""
     for _ in range(4):
-        if getattr(wrapper, "_schedule", None) is schedule:
+        if wrapper is dataset:
             return True
         if not type(wrapper).__module__.startswith((*_PACKAGES, "torchdata.")):
             break
@@ -54,9 +55,9 @@ def _leads_to(wrapper: Any, schedule: Schedule) -> bool:
     return False
 
 
-def _check_batching(schedule: Schedule, fetcher: Any) -> None:
+def _check_batching(schedule: Schedule, dataset: Any, fetcher: Any) -> None:
     batching = getattr(fetcher, "auto_collation", False)
-    if batching and schedule.batched and _leads_to(fetcher, schedule):
+    if batching and schedule.batched and _leads_to(fetcher, dataset):
         raise AsyncloadError(
             "this AsyncDataset already yields batches, and a DataLoader would stack them into "
             "batches of batches. Iterate it directly, or use DataLoader(dataset, "
@@ -78,12 +79,12 @@ def _check_accelerate(schedule: Schedule, wrapper: Any) -> None:
     schedule.split_outside = True
 
 
-def _check_lightning(schedule: Schedule, loop: Any, fetcher: Any) -> None:
+def _check_lightning(schedule: Schedule, dataset: Any, loop: Any, fetcher: Any) -> None:
     """Lightning counts off the batches from before a checkpoint, whether or not we skip them."""
     done = getattr(fetcher, "fetched", 0)
     if not done or getattr(fetcher, "length", None) is None or schedule.started:
         return
-    if not schedule.batched or not _leads_to(loop.trainer.train_dataloader, schedule):
+    if not schedule.batched or not _leads_to(loop.trainer.train_dataloader, dataset):
         return
     length = len(schedule)
     if (left := schedule.steps_left()) is not None and left != max(0, length - done):

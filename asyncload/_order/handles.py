@@ -1,19 +1,21 @@
 """The `.sampler` and `.batch_sampler` that frameworks look for."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from asyncload._order.blocks import BlockPlan
 from asyncload._order.samplers import tell_epoch
 
-if TYPE_CHECKING:
-    from asyncload._order.schedule import Schedule
+
+class _Schedule(Protocol):
+    def set_epoch(self, n: int) -> None: ...
+    def upcoming(self) -> BlockPlan | None: ...
 
 
 class OwnSampler:
     """Stands where no sampler was given. It lists this rank's indices for the coming pass."""
 
-    def __init__(self, schedule: "Schedule") -> None:
+    def __init__(self, schedule: _Schedule) -> None:
         self._schedule = schedule
 
     def set_epoch(self, epoch: int) -> None:
@@ -21,7 +23,7 @@ class OwnSampler:
 
     def __iter__(self) -> Iterator[int]:
         plan = self._plan()
-        return (index for step in range(plan.stop) for index in plan.batch(step)[1])
+        return (index for step in range(plan.stop) for index in plan.batch(step).indices)
 
     def __len__(self) -> int:
         return self._plan().count_samples()
@@ -38,7 +40,7 @@ class OwnSampler:
 class GivenSampler:
     """The user's sampler in all but identity, with a `set_epoch` that the dataset hears too."""
 
-    def __init__(self, schedule: "Schedule", sampler: Any) -> None:
+    def __init__(self, schedule: _Schedule, sampler: Any) -> None:
         vars(self).update(_schedule=schedule, _sampler=sampler)
 
     def set_epoch(self, epoch: int) -> None:

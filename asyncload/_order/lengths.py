@@ -37,9 +37,12 @@ class Layout:
 class LengthBatches:
     """A `batch_sampler` whose batches hold items of like length, and fit a budget once padded.
 
-    A batch's size times its greatest length is at most `max_total`. `lengths` has one number for
-    each item of the source, in any unit. The dataset's `shuffle`, `seed` and sharding apply.
-    Iterated by itself it gives one rank's unshuffled batches, longest first.
+    The dataset's `shuffle`, `seed` and sharding apply. Iterated by itself it gives one rank's
+    unshuffled batches, longest first.
+
+    Args:
+        lengths: One number for each item of the source, in any unit.
+        max_total: The most that a batch's size times its greatest length may be.
     """
 
     __module__ = "asyncload"
@@ -136,3 +139,7 @@ def _cut(ends: list[int], longest: list[float], max_total: float) -> Ints:
         pieces.append(np.arange(slot, end, room))
         slot += pieces[-1].size * room
     return np.concatenate([*pieces, [size]]).astype(np.int64)
+
+
+def layout_of(batches: LengthBatches) -> Layout:
+    return batches._layout

@@ -1,12 +1,11 @@
 """From a dataset's arguments to its place among the ranks, and to the plan of any epoch."""
 
-import functools
 from collections.abc import Callable
 
 from asyncload._order import ranks
 from asyncload._order.blocks import BlockPlan
 from asyncload._order.length_plan import LengthPlan
-from asyncload._order.lengths import Layout, LengthBatches
+from asyncload._order.lengths import LengthBatches, layout_of
 from asyncload._order.options import Options
 from asyncload._order.ranks import RankInfo
 from asyncload._order.samplers import PureSampler
@@ -18,26 +17,36 @@ class Order:
     """Holds nothing that changes from epoch to epoch."""
 
     def __init__(
-        self, size: int | Callable[[], int], fingerprint: Callable[[], str], options: Options
+        self, count: Callable[[], int], fingerprint: Callable[[int], str], options: Options
     ) -> None:
+        """The functions are called late, since either may be slow. `fingerprint` gets the count."""
         self.options = options
-        self._size = size
-        self._fingerprint = fingerprint
+        self._count = count
+        self._identify = fingerprint
+        self._size: int | None = None
+        self._fingerprint: str | None = None
         self._pure = PureSampler.of(options)
         lengths = options.batch_sampler
-        self.layout: Layout | None = lengths._layout if isinstance(lengths, LengthBatches) else None
-        if not callable(size):
-            self._check_lengths(size)
+        self.layout = layout_of(lengths) if isinstance(lengths, LengthBatches) else None
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
-        size = self._size() if callable(self._size) else self._size
-        self._check_lengths(size)
-        return size
+        """The number of items, as of the last `recount`."""
+        return self.recount() if self._size is None else self._size
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        return self._fingerprint()
+        if self._fingerprint is None:
+            self._fingerprint = self._identify(self.size)
+        return self._fingerprint
+
+    def recount(self) -> int:
+        """Count the items again, as a wrapped dataset's length may change between epochs."""
+        size = self._count()
+        if size != self._size:
+            self._check_lengths(size)
+            self._size, self._fingerprint = size, None
+        return size
 
     @property
     def planned(self) -> bool:

@@ -108,7 +108,7 @@ class SampledPass(Pass):
         if isinstance(found, Exception):
             raise found
         if found is not None:
-            self._pending.append(found[1])
+            self._pending.append(found.indices)
         return found
 
     def advance(self) -> None:
@@ -138,7 +138,7 @@ class SampledPass(Pass):
             return None
         rank, world, _ = self._place
         end = self._read * world + rank
-        return list(range(end - len(batch) * world, end, world)), batch
+        return BatchIndices(list(range(end - len(batch) * world, end, world)), batch)
 
     def _next(self, wanted: int) -> list[int]:
         """One batch of a batch sampler, or up to `wanted` indices of a sampler."""

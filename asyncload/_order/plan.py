@@ -1,11 +1,14 @@
 """What the I/O process is told about an epoch."""
 
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-# A batch's positions and its indices into the source. A position is the sample's place in the
-# epoch over all ranks: with the seed and the epoch, it seeds the sample.
-BatchIndices = tuple[list[int], list[int]]
+
+class BatchIndices(NamedTuple):
+    """Which samples make up a batch."""
+
+    positions: list[int]  # in the epoch, over all ranks; with seed and epoch, each seeds its sample
+    indices: list[int]  # in the source
 
 
 class Plan(Protocol):

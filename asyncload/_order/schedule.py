@@ -17,7 +17,6 @@ from asyncload._arguments import whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
 from asyncload._order.blocks import BlockPlan
-from asyncload._order.habit import EpochPredictor
 from asyncload._order.handles import GivenSampler, OwnSampler
 from asyncload._order.options import Options
 from asyncload._order.orders import Order
@@ -43,11 +42,33 @@ class _Intent(NamedTuple):
     loaded: Checkpoint | None = None
 
 
+class EpochPredictor:
+    """Guesses the next pass's epoch. Callers count up, and may name each epoch several times."""
+
+    def __init__(self) -> None:
+        self._epoch = -1
+        self._named = False
+        self._repeats = 0  # passes in this epoch
+        self._last_repeats = 1  # and in the one before
+
+    def record(self, epoch: int, *, named: bool) -> None:
+        if epoch != self._epoch:
+            self._last_repeats, self._repeats = self._repeats or self._last_repeats, 0
+        self._epoch, self._named = epoch, named
+        self._repeats += 1
+
+    def next_epoch(self) -> int:
+        again = self._named and self._repeats != self._last_repeats
+        return self._epoch if again else self._epoch + 1
+
+
 class Schedule:
+    """The cursor of one dataset. It does no I/O, and takes no lock."""
+
     def __init__(
         self,
-        size: int | Callable[[], int],
-        fingerprint: Callable[[], str],
+        count: Callable[[], int],
+        fingerprint: Callable[[int], str],
         *,
         batch_size: int | None = 1,
         shuffle: bool | str | None = False,
@@ -72,7 +93,7 @@ class Schedule:
             world_size=world_size,
             even_batches=even_batches,
         )
-        self.order = Order(size, fingerprint, self.options)
+        self.order = Order(count, fingerprint, self.options)
         self.batched = batch_size is not None or batch_sampler is not None
         self.shared = self.order.layout
         # Set where a wrapper splits our samples among ranks, which then need one order.
@@ -85,7 +106,7 @@ class Schedule:
         self._pass: Pass | None = None
         # What the very first pass was begun with, until it is known not to have been a peek.
         self._first: _Intent | None = None
-        self._habit = EpochPredictor()
+        self._predictor = EpochPredictor()
         self._loads = 0
         self._compared: int | None = None
         self._announced: RankInfo | None = None
@@ -158,8 +179,8 @@ class Schedule:
         self._sampler_epoch = samplers.own_epoch(self.options.given)
         begun = self._open(start, start_batch, place)
         if self._peeked():
-            self._habit = EpochPredictor()
-        self._habit.record(start.epoch, named=intent.request is not None)
+            self._predictor = EpochPredictor()
+        self._predictor.record(start.epoch, named=intent.request is not None)
         self._first = intent if self._pass is None else None
         self._intent, self._pass = _Intent(), begun
         return begun
@@ -187,7 +208,7 @@ class Schedule:
             moved = samplers.own_epoch(self.options.given) != self._sampler_epoch
             asked = self._intent.request or intent.loaded or moved
             if self._pass and not asked and not (self._pass.taken and self._peeked()):
-                intent = _Intent(_Request(self._habit.next_epoch()))
+                intent = _Intent(_Request(self._predictor.next_epoch()))
             return self._plan(intent)
         except Exception:
             return None

@@ -1,11 +1,12 @@
 """How far to read ahead."""
 
-_BASE = 64_000_000
+_MIN_AUTO_LIMIT = 64_000_000  # thousands of small files, and little beside a training job
 _OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
-_MOST_SAMPLES = 16_384
+_MAX_SAMPLES = 16_384  # far more than the reads in flight at their ceiling
 
 
 def blend(old: float | None, new: float, weight: float) -> float:
+    """One step of a moving average."""
     return new if old is None else old + (new - old) * min(1.0, weight)
 
 
@@ -13,19 +14,21 @@ class Budget:
     """Counts bytes that are read or decoded and not yet handed over.
 
     A sample that is not decoded yet is charged its files' size or its likely decoded size,
-    whichever is more. The caller lets the oldest batch proceed whatever this says.
+    whichever is more. `Ledger` keeps the counts. The scheduler lets the oldest batch
+    proceed whatever this says.
     """
 
     def __init__(self, fixed: int | None, memory: int) -> None:
         self._fixed = fixed
         self._ceiling = memory // 8  # batches in use, and other loaders, need room as well
-        self.limit = fixed or min(_BASE, self._ceiling)
+        self.limit = fixed or min(_MIN_AUTO_LIMIT, self._ceiling)
         self.raw = 0  # files of undecoded samples: true sizes where known, else estimates
         self.undecoded = 0  # samples
         self.decoded = 0  # bytes
         self.samples = 0  # admitted and not handed over
         self.raw_each: float | None = None
         self.decoded_each: float | None = None
+        self._largest_each = 0.0  # decoded bytes a sample, in a recent task
         self._rate: float | None = None  # samples handed over a second
         self._since: float | None = None
         self._taken = 0
@@ -35,12 +38,22 @@ class Budget:
         return self.raw + self.decoded
 
     def saw_raw(self, size: int, samples: int = 1) -> None:
-        # It rises faster than it falls: guessing low costs memory, guessing high only depth.
+        """Note the mean size of some samples' files.
+
+        The estimate rises faster than it falls: guessing low costs memory, and high only depth.
+        """
         old = size if self.raw_each is None else self.raw_each
         self.raw_each = size + (old - size) * (0.95 if size > old else 0.98) ** samples
 
     def saw_decoded(self, size: int, samples: int) -> None:
+        """Note the total size of some decoded samples."""
         self.decoded_each = blend(self.decoded_each, size / samples, 0.05 * samples)
+        self._largest_each = max(size / samples, blend(self._largest_each, size / samples, 0.1))
+
+    def guess_output(self, samples: int) -> int:
+        """The bytes that decoding this many samples will likely need, erring high."""
+        each = min(self._largest_each, 2 * (self.decoded_each or 0))
+        return int(min(1.05 * each * samples, self.limit))
 
     def room(self) -> int:
         """How many more samples fit."""
@@ -51,7 +64,7 @@ class Budget:
         pending = max(self.raw, self.undecoded * decoded_each)
         free = limit - pending - self.decoded - self.samples * _OVERHEAD
         fit = int(free / (max(self.raw_each, decoded_each) + _OVERHEAD))
-        return max(0, min(fit, _MOST_SAMPLES - self.samples))
+        return max(0, min(fit, _MAX_SAMPLES - self.samples))
 
     def may_decode(self, running: int) -> bool:
         """Whether output has room, with this many samples already being decoded."""
@@ -75,4 +88,4 @@ class Budget:
     def _fit(self, samples: float) -> None:
         if not self._fixed:
             each = max(self.raw_each or 0, self.decoded_each or 0) + _OVERHEAD
-            self.limit = int(min(self._ceiling, max(_BASE, (samples + 1) * each)))
+            self.limit = int(min(self._ceiling, max(_MIN_AUTO_LIMIT, (samples + 1) * each)))

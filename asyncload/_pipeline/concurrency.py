@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Callable
 
-_FEWEST = 4
-_FIRST = 64
+_MIN_READS = 4
+_INITIAL_READS = 64
 _DISTANT_SECONDS = 0.08
 
 
@@ -21,12 +21,12 @@ class Concurrency:
         self._had_worked = worked()
         self._fixed = fixed is not None
         self._ceiling = min(fixed or ceiling, ceiling)
-        self.limit = self._ceiling if self._fixed else min(_FIRST, ceiling)
+        self.limit = self._ceiling if self._fixed else min(_INITIAL_READS, ceiling)
         self.latency = 0.0  # the median of the last round
         self.starved = False  # set by the caller when a read had to wait for the limit
         self.read_ahead = 0  # kept by the caller: samples that are read, and not yet needed
         self._floor = min(32, ceiling)
-        self._sized = False
+        self.sized = False  # whether `expect` has been called
         self._best = float("inf")
         self._round: list[float] = []
         self._round_bytes = 0
@@ -35,9 +35,9 @@ class Concurrency:
 
     def expect(self, size: int) -> None:
         """Start lower for large files, of which a few fill a link."""
-        if not self._sized and not self._fixed:
-            self._sized = True
-            self.limit = min(self.limit, max(_FEWEST, 64_000_000 // max(1, size)))
+        if not self.sized and not self._fixed:
+            self.limit = min(self.limit, max(_MIN_READS, 64_000_000 // max(1, size)))
+        self.sized = True
 
     def record(self, now: float, latency: float, size: int, throttled: int) -> None:
         """Note a finished read. `throttled` is the total of throttling replies so far."""
@@ -46,11 +46,11 @@ class Concurrency:
         self._round.append(latency)
         self._round_bytes += size
         count = len(self._round)
-        if count < min(256, max(_FEWEST, self.limit // 2)) or now - self._round_began < latency:
+        if count < min(256, max(_MIN_READS, self.limit // 2)) or now - self._round_began < latency:
             return
         self.latency = statistics.median(self._round)
         if not self._fixed:
-            self._floor = min(32, max(_FEWEST, 32_000_000 * count // max(1, self._round_bytes)))
+            self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
             refused, worked = throttled - self._throttled, self._worked()
             busy = worked - self._had_worked > 0.9 * (now - self._round_began)
             self.starved &= self.read_ahead < 4 * self.limit  # or else the consumer is behind
@@ -71,7 +71,7 @@ class Concurrency:
                 self._best = self.latency / 1.3  # so it is the storage that has become slower
             return max(min(limit, self._floor), limit * 3 // 4)
         if busy and swelling > 1.5:  # replies queue for the loop, and each one held slows it
-            return max(min(limit, _FIRST), limit * 15 // 16)
+            return max(min(limit, _INITIAL_READS), limit * 15 // 16)
         if busy:  # until replies queue, it still gains from taking more of them in each turn
             return limit + limit // 4 if self.starved and swelling < 1.25 else limit
         if self.starved and swelling < 1.25:

@@ -15,34 +15,38 @@ from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, Read, StorageError
 
 
-class Job:
-    """One wanted read. `done(job, read or error)` is called once, unless it is cancelled."""
+class Transfer:
+    """One read from storage. Unless cancelled, it ends in `done(wants, read or error)`."""
 
-    __slots__ = ("about", "done", "read", "settled", "size", "tries")
+    __slots__ = ("done", "lanes", "priority", "read", "settled", "size", "wants")
 
     def __init__(
-        self, read: Read, done: Callable[["Job", Read | StorageError], None], about: Any
+        self, read: Read, done: Callable[[Any, Read | StorageError], None], wants: list[Any]
     ) -> None:
         self.read = read
         self.done = done
-        self.about = about
-        self.size = read.length if read.length is not None else read.size
+        self.wants = wants  # whom it is for
+        self.priority = 0
+        self.size: int | None = None  # set by the caller, if it turns out to be large
         self.settled = False
-        self.tries: list[_Lane] = []
+        self.lanes: list[_Lane] = []  # more than one while it is raced
 
 
 class _Lane:
     """A task that runs one read after another, which is cheaper than a task for each."""
 
-    __slots__ = ("began", "job", "read", "seen", "task")
+    __slots__ = ("began", "began_on_clock", "read", "seen", "task", "transfer")
     task: "asyncio.Task[None]"
-    job: Job
+    transfer: Transfer
     read: Read
     began: float
+    began_on_clock: float  # by the clock that leaves out our own stalls
     seen: int  # bytes received when last looked at
 
 
 class Fetcher:
+    """The queue of transfers, and those in flight."""
+
     def __init__(
         self,
         read: Callable[[Read], Awaitable[None]],
@@ -53,125 +57,154 @@ class Fetcher:
     ) -> None:
         """`spare` is how many racing reads may run beyond the limit."""
         self.concurrency = concurrency
-        self.horizon: float = math.inf  # reads with a later priority wait
+        self.horizon: float = math.inf  # transfers with a later priority wait, and are not raced
         self._read = read
         self._counters = counters
         self._meter = meter
         self._spare = spare
         self._hedging = Hedging()
         self._loop = asyncio.get_running_loop()
-        self._queue: list[tuple[int, int, Job]] = []
+        self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
         self._order = itertools.count()
         self._running: dict[_Lane, None] = {}  # oldest first
-        self._sweeping = False
+        self._sweep_due: float | None = None
+        self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
-    def submit(self, job: Job, priority: int) -> None:
-        """Queue a job. It starts at the next `fill`."""
-        heapq.heappush(self._queue, (priority, next(self._order), job))
+    def submit(self, transfer: Transfer, priority: int) -> None:
+        """Queue a transfer. It starts at the next `fill`."""
+        transfer.priority = priority
+        heapq.heappush(self._queue, (priority, next(self._order), transfer))
 
     @property
-    def backed_up(self) -> bool:
-        """Whether enough is queued. A longer queue would only spoil the CPU's caches."""
-        return len(self._queue) > 64 + self.concurrency.limit // 2
+    def capacity(self) -> int:
+        """How many more transfers to queue. A longer queue would only spoil the CPU's caches."""
+        return 65 + self.concurrency.limit // 2 - len(self._queue)
 
     def fill(self) -> None:
-        while job := self._next():
-            self._launch(job, job.read)
+        """Start queued transfers, up to the limit."""
+        while transfer := self._next():
+            self._launch(transfer, transfer.read)
 
-    def cancel(self, job: Job) -> None:
-        job.settled = True
-        for lane in job.tries:
+    def cancel(self, transfer: Transfer) -> None:
+        transfer.settled = True
+        for lane in transfer.lanes:
             del self._running[lane]
             lane.task.cancel()
-        job.tries.clear()
+        transfer.lanes.clear()
 
-    def oldest(self) -> tuple[str, float] | None:
-        """The read that has been running longest, and for how long."""
-        lane = next(iter(self._running), None)
-        return (lane.read.url, monotonic() - lane.began) if lane else None
+    def oldest_url(self) -> str | None:
+        """That of the read that has been running longest."""
+        return next((lane.read.url for lane in self._running), None)
 
-    def _next(self) -> Job | None:
+    def _next(self) -> Transfer | None:
         queue = self._queue
-        while queue and queue[0][0] <= self.horizon:
-            if not queue[0][2].settled and len(self._running) >= self.concurrency.limit:
-                self.concurrency.starved = True
-                break
-            job = heapq.heappop(queue)[2]
-            if not job.settled:
-                return job
+        while queue:
+            priority, _, transfer = queue[0]
+            if not transfer.settled:
+                if priority > self.horizon:
+                    break
+                if len(self._running) >= self.concurrency.limit:
+                    self.concurrency.starved = True
+                    break
+            heapq.heappop(queue)
+            if not transfer.settled:
+                return transfer
         return None
 
-    def _launch(self, job: Job, read: Read) -> None:
+    def _launch(self, transfer: Transfer, read: Read) -> None:
+        if not self.concurrency.sized and (size := _size_of(read)) is not None:
+            self.concurrency.expect(size)
         lane = _Lane()
-        self._assign(lane, job, read)
+        self._assign(lane, transfer, read)
         lane.task = self._loop.create_task(self._run(lane))
-        if not self._sweeping:
-            self._sweeping = True
-            self._loop.call_later(0.02, self._sweep)
+        if self._sweep_due is None:
+            self._sweep_in(0.02)
 
-    def _assign(self, lane: _Lane, job: Job, read: Read) -> None:
-        lane.job, lane.read, lane.began, lane.seen = job, read, monotonic(), 0
-        job.tries.append(lane)
+    def _assign(self, lane: _Lane, transfer: Transfer, read: Read) -> None:
+        lane.transfer, lane.read, lane.seen = transfer, read, 0
+        lane.began = now = monotonic()
+        lane.began_on_clock = now - self._stalled
+        transfer.lanes.append(lane)
         self._running[lane] = None
 
     async def _run(self, lane: _Lane) -> None:
         while True:
-            job, read = lane.job, lane.read
+            transfer, read = lane.transfer, lane.read
             outcome: Read | StorageError = read
             try:
                 await self._read(read)
-            except StorageError as error:
-                outcome = error
             except Exception as error:
-                outcome = StorageError("other", read.url, scrub(f"{type(error).__name__}: {error}"))
-            if job.settled:  # cancelled, and the backend finished regardless
+                outcome = as_storage_error(error, read.url)
+            if transfer.settled:  # cancelled, and the backend finished regardless
                 if read.block:
                     read.block.release()
                 return
             del self._running[lane]
-            job.tries.remove(lane)
-            self._settle(job, lane, outcome)
+            transfer.lanes.remove(lane)
+            self._settle(transfer, lane, outcome)
             following = self._next()
             if following is None:
                 return
             self._assign(lane, following, following.read)
 
-    def _settle(self, job: Job, lane: _Lane, outcome: Read | StorageError) -> None:
+    def _settle(self, transfer: Transfer, lane: _Lane, outcome: Read | StorageError) -> None:
         now = monotonic()
-        began, job.settled = lane.began, True
-        if job.tries:  # it won a race
-            began = min(began, job.tries[0].began)
-            self.cancel(job)
+        began, transfer.settled = lane.began, True
+        if transfer.lanes:  # it won a race
+            began = min(began, transfer.lanes[0].began)
+            self.cancel(transfer)
         if isinstance(outcome, Read) and outcome.block:
             size = outcome.block.size  # type: ignore[attr-defined]
             if outcome.cached:
                 self._meter.cache_hits += 1
             else:
                 self._meter.fetched(outcome.url, size, began, now)
-                self._hedging.record(job.size, now - lane.began)
+                self._hedging.record(size, now - lane.began)
+            if not self.concurrency.sized:
+                self.concurrency.expect(size)
             self.concurrency.record(now, now - lane.began, size, self._counters.throttled)
-        job.done(job, outcome)
+        transfer.done(transfer.wants, outcome)
+
+    def _sweep_in(self, seconds: float) -> None:
+        self._sweep_due = monotonic() + seconds
+        self._loop.call_later(seconds, self._sweep)
 
     def _sweep(self) -> None:
-        self._sweeping = bool(self._running)
-        if not self._sweeping:
-            return
+        """Race the reads that are late. Time in which we could not have heard is not lateness."""
+        assert self._sweep_due is not None
         now, hedging = monotonic(), self._hedging
+        self._stalled += max(0.0, now - self._sweep_due)
+        self._sweep_due, clock = None, now - self._stalled
+        if not self._running:
+            return
         hedging.observe(now, self._counters.throttled)
-        soonest = hedging.shortest_patience()
-        old = list(itertools.takewhile(lambda lane: now - lane.began > soonest, self._running))
-        for lane in old:
-            job, read = lane.job, lane.read
+        soonest = hedging.soonest_late()
+        self._sweep_in(min(0.05, max(0.01, soonest / 4)))
+        old = itertools.takewhile(lambda x: clock - x.began_on_clock > soonest, self._running)
+        for lane in list(old):
+            transfer, read = lane.transfer, lane.read
             moving, lane.seen = read.received != lane.seen, read.received
-            if lane is not job.tries[-1] or read.waiting:
+            if lane is not transfer.lanes[-1] or read.waiting or transfer.priority > self.horizon:
                 continue
-            if hedging.is_late(job.size, now - lane.began, moving, len(job.tries)):
+            size = transfer.size or _size_of(read) or read.received or None
+            age = clock - lane.began_on_clock
+            if hedging.is_late(size, age, moving, len(transfer.lanes)):
                 crowded = len(self._running) >= self.concurrency.limit + self._spare
                 if crowded or not hedging.allow(now, self._counters.throttled):
                     break
                 self._meter.hedges += 1
-                self._launch(job, _twin(read))
-        self._loop.call_later(min(0.05, max(0.01, soonest / 4)), self._sweep)
+                self._launch(transfer, _twin(read))
+
+
+def as_storage_error(error: Exception, url: str) -> StorageError:
+    """Backends translate the faults that they know. This names the file for any other."""
+    if isinstance(error, StorageError):
+        return error
+    return StorageError("other", url, scrub(f"{type(error).__name__}: {error}"))
+
+
+def _size_of(read: Read) -> int | None:
+    return read.length if read.length is not None else read.size
 
 
 def _twin(read: Read) -> Read:

@@ -4,14 +4,18 @@ import asyncio
 import socket
 from collections.abc import Callable
 
-from asyncload._ipc.channel import Channel, Closed, Message
+from asyncload._ipc.channel import Channel, Closed, wait
+from asyncload._ipc.protocol import Message
 
 
 class Link:
     """Messages sent in one turn of the loop leave in one write."""
 
     def __init__(
-        self, sock: socket.socket, on_message: Callable[..., None], on_close: Callable[[], None]
+        self,
+        sock: socket.socket,
+        on_message: Callable[[Message], None],
+        on_close: Callable[[], None],
     ) -> None:
         self.channel = Channel(sock)
         self.closed = False
@@ -39,7 +43,13 @@ class Link:
             return
         for message in messages:
             if not self.closed:
-                self._on_message(*message)
+                self._on_message(message)
+
+    def drain(self) -> None:
+        """Handle all that a dead process had sent, and close."""
+        while not self.closed and wait([self.channel], 0):
+            self.read()
+        self.close()
 
     def _flush(self) -> None:
         if self.closed:

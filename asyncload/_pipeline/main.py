@@ -1,204 +1,234 @@
-"""The I/O process: builds the stages, and connects them to the training process."""
+"""The I/O process: a shell that feeds events to the scheduler and carries out its commands."""
 
 import asyncio
 import contextlib
 import gc
 import os
-import pickle
 import signal
 import socket
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import uvloop
 
 from asyncload import _machine
-from asyncload._errors import scrub, show
-from asyncload._ipc import code_transfer
+from asyncload._errors import show
+from asyncload._ipc import code_transfer, protocol
 from asyncload._ipc.arena import Allocator, Arena
-from asyncload._ipc.channel import Channel, Closed, wait
+from asyncload._ipc.channel import Channel
 from asyncload._ipc.lifetime import ignore_group_signals, when_parent_exits, yield_to_trainer
 from asyncload._ipc.mapping import keep_freed_memory
-from asyncload._ipc.messages import Failure, Settings, Traits
+from asyncload._ipc.protocol import Failure, Settings
+from asyncload._pipeline import commands
 from asyncload._pipeline.budget import Budget
+from asyncload._pipeline.commands import Tables
 from asyncload._pipeline.concurrency import Concurrency
-from asyncload._pipeline.dispatch import Dispatcher
 from asyncload._pipeline.fetcher import Fetcher
 from asyncload._pipeline.link import Link
-from asyncload._pipeline.pool import Pool
-from asyncload._pipeline.reading import Reading
+from asyncload._pipeline.pool import WorkerPool
+from asyncload._pipeline.read_service import Caches, ReadService
 from asyncload._pipeline.scheduler import Scheduler
-from asyncload._pipeline.services import Services
 from asyncload._pipeline.sizing import Sizing
-from asyncload._pipeline.work import Run
 from asyncload._report.meter import Meter
 from asyncload._storage.router import Storage
 
-_MOST_READS = 2048
+_MAX_READS = 2048  # in flight; one process has no CPU for more
 _OTHER_DESCRIPTORS = 64  # the loop's own, DNS, credentials
 
 
-class Pipeline:
-    def __init__(self, settings: Settings, sockets: list[socket.socket], arena: Arena) -> None:
-        self.finished: asyncio.Future[float] = asyncio.get_running_loop().create_future()
-        self._trainer = Link(sockets[0], self._from_trainer, self._abandon)
-        self._questions = Link(sockets[1], self._answer, lambda: None)
+class Sockets(NamedTuple):
+    trainer: socket.socket
+    questions: socket.socket
+    fork_server: socket.socket
+
+
+class Shell:
+    """Owns the sockets, processes and timers. What to do with them is the scheduler's decision."""
+
+    def __init__(self, settings: Settings, tables: Tables, sockets: Sockets, arena: Arena) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._finished: asyncio.Future[float] = self._loop.create_future()
+        self._awake = False
         self._warned: set[str] = set()
-        self._shared: Any = None
+        self._trainer = Link(sockets.trainer, self._from_trainer, lambda: self._finish(1.0))
+        self._questions = Link(sockets.questions, self._answer, lambda: None)
+
         self._meter = meter = Meter()
         self._budget = Budget(settings.prefetch_bytes, _machine.memory(settings.local_ranks))
-        sizing = Sizing(settings.num_workers, _machine.cpus(settings.local_ranks))
-
-        reserved = _OTHER_DESCRIPTORS + sizing.most
-        wanted = (settings.io_concurrency or _MOST_READS) * 9 // 8 + 16
-        descriptors = _machine.raise_descriptor_limit(2 * (wanted + reserved))
-        reserved += len(settings.cache_folders) * (10 + descriptors // 16)
-        sockets_left = max(4, min(wanted, descriptors - reserved))
-        spare = max(1, sockets_left // 10, sockets_left - (settings.io_concurrency or _MOST_READS))
-        self._concurrency = Concurrency(
-            settings.io_concurrency,
-            sockets_left - spare,
-            lambda: sum(_machine.thread_seconds() or [time.thread_time()]),
-        )
-        self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
-        storage.limit_connections(sockets_left)
-        self._cache, decoded = self._open_cache(settings)
-        # With decoded samples kept, a raw copy would only take their room.
-        raw_cache = None if decoded else self._cache
-
+        self._sizing = sizing = Sizing(settings.num_workers, _machine.cpus(settings.local_ranks))
         allocator = Allocator(arena)
-        read = (raw_cache or storage).read
-        self._fetcher = fetcher = Fetcher(read, storage.counters, self._concurrency, meter, spare)
-        self._pool = pool = Pool(sockets[2], arena, sizing, settings.timeout)
-        pool.listener = self
-        reading = Reading(
-            fetcher, allocator, self._budget, meter, self._cache, decoded, settings.cache_validate
+        self._scheduler = Scheduler(settings, tables, allocator, self._budget, sizing, meter)
+        self._pool = WorkerPool(
+            sockets.fork_server,
+            arena,
+            self._scheduler,
+            sizing,
+            settings.timeout,
+            self._tell_trainer,
+            self._wake,
         )
-        services = Services(storage, raw_cache, fetcher, allocator, meter)
-        dispatcher = Dispatcher(pool, allocator, self._budget, services, meter)
-        stages = allocator, self._budget, reading, dispatcher, pool, meter
-        self._scheduler = Scheduler(settings, self._trainer.send, self._warn, *stages)
-        self.heard, self.lost, self.wake = dispatcher.heard, dispatcher.lost, self._scheduler.wake
 
-    def _open_cache(self, settings: Settings) -> tuple[Any, Any]:
+        self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
+        connections, for_races = _share_descriptors(settings, sizing.most)
+        storage.limit_connections(connections)
+        self._caches = caches = self._open_caches(settings)
+        read = caches.files.read if caches and not caches.decoded else storage.read
+        concurrency = Concurrency(settings.io_concurrency, connections - for_races, _seconds_worked)
+        self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_races)
+        self._reads = ReadService(storage, caches, self._fetcher, allocator, meter, self._wake)
+
+    async def serve(self) -> None:
+        """Run until the trainer says to stop, or goes away."""
+        self._loop.set_exception_handler(self._crashed)
+        seconds = await self._finished
+        self._scheduler.want(protocol.Want([]))
+        self._turn()
+        self._pool.close()
+        if self._caches:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._caches.files.close(seconds), seconds + 0.2)
+
+    # The loop: events, then one turn.
+
+    def _wake(self) -> None:
+        """Take a turn once the events that are waiting on the loop have been handled."""
+        if not self._awake:
+            self._awake = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        self._awake = False
+        now, reads, pool = time.monotonic(), self._reads, self._pool
+        if events := reads.take_events():
+            self._scheduler.from_reads(events, now)
+        for command in self._scheduler.advance(reads.status(), now):
+            match command:
+                case commands.TellWorker():
+                    pool.send(command.slot, command.message)
+                case commands.StartReads():
+                    reads.submit(command.requests)
+                case commands.AdvanceAgain():
+                    self._wake()
+                case commands.PaceReads():
+                    reads.pace(command)
+                case commands.TellTrainer():
+                    self._tell_trainer(command.message)
+                case commands.StartQuery():
+                    reads.query(command.key, command.call)
+                case commands.CancelReads():
+                    reads.cancel(command.keys)
+                case commands.ReleaseClaims():
+                    reads.release_claims(command.claims)
+                case _:
+                    protocol.unexpected(command)
+        reads.start_queued()
+        pool.grow()
+
+    def _from_trainer(self, message: protocol.Message) -> None:
+        scheduler = self._scheduler
+        match message:
+            case protocol.Taken():
+                scheduler.taken(message, time.monotonic())
+            case protocol.Release():
+                scheduler.release(message)
+            case protocol.Waiting():
+                scheduler.trainer_waiting()
+            case protocol.Feed():
+                scheduler.feed(message)
+            case protocol.Want():
+                scheduler.want(message)
+            case protocol.LoadCode():
+                self._pool.load(message, self._trainer.channel.fds.popleft())
+            case protocol.Shutdown():
+                self._finish(message.seconds)
+            case _:
+                protocol.unexpected(message)
+        self._wake()
+
+    def _tell_trainer(self, message: protocol.ToTrainer) -> None:
+        if isinstance(message, protocol.Warn):
+            if message.text in self._warned:
+                return
+            self._warned.add(message.text)
+        self._trainer.send(message)
+
+    def _finish(self, seconds: float) -> None:
+        if not self._finished.done():
+            self._finished.set_result(seconds)
+
+    def _crashed(self, loop: Any, context: dict[str, Any]) -> None:
+        """Report a bug in a callback. State may be torn, and a hang is worse than an error."""
+        error = context.get("exception")
+        if error is None or "transport" in context or "protocol" in context:
+            return  # a backend's connection, whose reader sees the failure
+        if "future" in context and not _raised_by_us(error):
+            return  # a library's background task
+        self._tell_trainer(protocol.Broken(Failure.of(error, stage="the I/O process")))
+
+    def _open_caches(self, settings: Settings) -> Caches | None:
         if not settings.cache_folders:
-            return None, None
+            return None
         from asyncload._cache.decoded import DecodedCache
         from asyncload._cache.reader import CachedStorage
         from asyncload._cache.store import Cache
 
-        loop = asyncio.get_running_loop()
-
         def warn(text: str) -> None:
-            loop.call_soon_threadsafe(self._warn, text)
+            self._loop.call_soon_threadsafe(self._tell_trainer, protocol.Warn(text))
 
         cache = Cache(settings.cache_folders, settings.cache_size, warn)
-        cached = CachedStorage(self._storage, cache, validate=settings.cache_validate, warn=warn)
-        if settings.reads_itself:  # it asks only for what it knows to be remote
-            cached.cover_everything()
+        files = CachedStorage(self._storage, cache, validate=settings.cache_validate, warn=warn)
+        if settings.reads_on_demand:  # workers ask only for what they know to be remote
+            files.cover_everything()
         label = settings.cache_decoded
-        return cached, None if label is None else DecodedCache(cache, label, "", warn)
+        decoded = None if label is None else DecodedCache(cache, label, "", warn)
+        return Caches(files, decoded, settings.cache_validate)
 
-    def _warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self._trainer.send(("warn", text))
+    # Questions.
 
-    def loaded(self, generation: int, traits: Traits) -> None:
-        self._trainer.send(("loaded", generation, traits.size))
-
-    def broken(self, failure: Failure, generation: int | None = None) -> None:
-        self._trainer.send(("broken", failure, generation))
-
-    def _from_trainer(self, kind: str, *args: Any) -> None:
-        scheduler, fds = self._scheduler, self._trainer.channel.fds
-        if kind == "taken":
-            run, step, self._pool.sizing.starved, offsets = args
-            scheduler.taken(run, step)
-            scheduler.release(offsets)
-        elif kind == "waiting":
-            self._pool.sizing.starved = True
-        elif kind == "release":
-            scheduler.release(*args)
-        elif kind == "feed":
-            scheduler.feed(*args)
-        elif kind == "runs":
-            scheduler.set_runs([self._run(*run) for run in args[0]])
-        elif kind == "tables":
-            (scheduler.table, self._shared), _ = code_transfer.load(fds.popleft())
-        elif kind == "code":
-            generation, seed, context = args
-            self._pool.load(generation, seed, context, None if self._pool.inline else fds.popleft())
-        elif kind == "close" and not self.finished.done():
-            self.finished.set_result(args[0])
-        scheduler.wake()
-
-    def _run(self, number: int, seed: int, epoch: int, plan: Any, first: int) -> Run:
-        if number in self._scheduler.runs:
-            return self._scheduler.runs[number]
-        if plan is not None:
-            plan.bind(self._shared)
-        return Run(number, seed, epoch, plan, first)
-
-    def _answer(self, token: int, question: str) -> None:
+    def _answer(self, question: protocol.Message) -> None:
+        if not isinstance(question, protocol.Question):
+            protocol.unexpected(question)
         answers = {"stats": self._stats, "trace": self._meter.trace, "status": self._status}
-        self._questions.send((token, answers[question]()))
+        self._questions.send(protocol.Answer(question.token, answers[question.topic]()))
 
     def _stats(self) -> dict[str, Any]:
-        pool, figures = self._pool, self._meter.figures()
-        if not self._cache:
+        figures, workers = self._meter.figures(), self._sizing.wanted
+        if not self._caches:
             figures["cache_misses"] = 0
         return figures | {
             **vars(self._storage.counters),
-            "workers": pool.sizing.wanted,
-            "worker_use": self._meter.worker_use(pool.started_at, max(1, pool.sizing.wanted)),
-            "worker_restarts": pool.restarts,
-            "io_concurrency": self._concurrency.limit,
+            "workers": workers,
+            "worker_use": self._meter.worker_use(self._scheduler.workers_ready_at, max(1, workers)),
+            "worker_restarts": self._pool.restarts,
+            "io_concurrency": self._fetcher.concurrency.limit,
             "prefetch_bytes": self._budget.limit,
             "held_bytes": self._budget.held,
         }
 
     def _status(self) -> str:
         """What the oldest batch is waiting for."""
-        batch = next(iter(self._scheduler.batches.values()), None)
-        if not self._pool.workers:
-            return "the workers to start and import your code"
-        unread = [s for s in batch.samples if s.missing and not s.failure] if batch else []
-        oldest = self._fetcher.oldest()
-        if unread:
-            sample = unread[0]
-            url = next(s[0] for s, got in zip(sample.spans, sample.inputs, strict=True) if not got)
+        unread = self._scheduler.unread()
+        if unread and (url := self._reads.missing_url(unread[0])):
             return f"storage: {len(unread)} samples are unread, among them {show(url)}"
-        for worker in self._pool.workers:
-            number, slot, _ = self._pool.mark(worker)
-            if (held := worker.tasks.get(number)) and not worker.requests:
-                if slot < 0:
-                    return "a worker that is collating a batch"
-                sample = held.samples[slot]
-                return f"decode of item {sample.index} {show(sample.url or '')}".rstrip()
-        return f"storage: {show(oldest[0])}" if oldest else "the workers"
+        if work := self._pool.describe_work():
+            return work
+        url = self._fetcher.oldest_url()
+        return f"storage: {show(url)}" if url else "the workers"
 
-    def _abandon(self) -> None:
-        if not self.finished.done():
-            self.finished.set_result(1.0)
 
-    async def close(self, seconds: float) -> None:
-        self._scheduler.set_runs([])
-        self._pool.close()
-        if self._cache:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._cache.close(seconds), seconds + 0.2)
+def _share_descriptors(settings: Settings, workers: int) -> tuple[int, int]:
+    """How many connections the limit on descriptors allows, and how many of those are for races."""
+    reads = settings.io_concurrency or _MAX_READS
+    reserved, wanted = _OTHER_DESCRIPTORS + workers, reads * 9 // 8 + 16
+    descriptors = _machine.raise_descriptor_limit(2 * (wanted + reserved))
+    reserved += len(settings.cache_folders) * (10 + descriptors // 16)
+    connections = max(4, min(wanted, descriptors - reserved))
+    return connections, max(1, connections // 10, connections - reads)
 
-    def crashed(self, loop: Any, context: dict[str, Any]) -> None:
-        """State may be torn after a bug in a callback, and a hang is worse than an error."""
-        error = context.get("exception")
-        if error is None or "transport" in context or "protocol" in context:
-            return  # a backend's connection, whose reader sees the failure
-        if "future" in context and not _raised_by_us(error):
-            return  # a library's background task
-        text = scrub("".join(traceback.format_exception(error)))
-        self.broken(Failure("the I/O process", scrub(repr(error)), trace=text))
+
+def _seconds_worked() -> float:
+    return sum(_machine.thread_seconds() or [time.thread_time()])
 
 
 def _raised_by_us(error: BaseException) -> bool:
@@ -206,50 +236,43 @@ def _raised_by_us(error: BaseException) -> bool:
     return any(frame.f_globals.get("__package__") == __package__ for frame, _ in frames)
 
 
-def _first_message(sock: socket.socket) -> Settings:
-    """The settings come alone on their socket: no question is asked before we answer them."""
-    channel = Channel(sock)
-    while not (messages := channel.receive()):
-        wait([channel], None)
-    channel.send(("started", True))
-    settings: Settings = pickle.loads(messages[0][0])
-    return settings
-
-
-async def _serve(sockets: list[socket.socket], arena: Arena) -> None:
+async def _serve(settings_fd: int, tables_fd: int, sockets: Sockets, arena: Arena) -> None:
     try:
-        pipeline = Pipeline(_first_message(sockets[1]), sockets, arena)
-    except Closed:
-        return
-    except Exception as error:
-        Channel(sockets[0]).send(
-            ("broken", Failure.of(error, stage="starting the I/O process"), None)
+        settings, tables = (
+            code_transfer.load(settings_fd).value,
+            code_transfer.load(tables_fd).value,
         )
+        shell = Shell(settings, tables, sockets, arena)
+    except Exception as error:
+        failure = Failure.of(error, stage="starting the I/O process")
+        Channel(sockets.trainer).send(protocol.Broken(failure))
         return
-    asyncio.get_running_loop().set_exception_handler(pipeline.crashed)
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)  # the hot path makes many objects and no cycles
-    await pipeline.close(await pipeline.finished)
+    await shell.serve()
 
 
-def main(trainer: int, nursery: int, arena_fd: int, *socket_fds: int) -> NoReturn:
+def main(
+    trainer: int, fork_server: int, arena_fd: int, settings_fd: int, tables_fd: int, *fds: int
+) -> NoReturn:
+    """Takes two process ids, three files, and the descriptors of `Sockets`."""
     ignore_group_signals()
     keep_freed_memory()
     yield_to_trainer()
 
     def end(delay: float, status: int = 0) -> NoReturn:
         time.sleep(delay)
-        if nursery and os.getppid() != trainer:  # else the trainer sees to it
+        if fork_server and os.getppid() != trainer:  # else the trainer sees to it
             with contextlib.suppress(OSError):
-                os.killpg(nursery, signal.SIGKILL)
+                os.killpg(fork_server, signal.SIGKILL)
         os._exit(status)  # no thread is joined: one may be stuck in a dead mount
 
     when_parent_exits(trainer, lambda: end(2))
     arena = Arena(arena_fd)
     os.close(arena_fd)
     try:
-        sockets = [socket.socket(fileno=fd) for fd in socket_fds]
-        uvloop.new_event_loop().run_until_complete(_serve(sockets, arena))
+        sockets = Sockets(*(socket.socket(fileno=fd) for fd in fds))
+        uvloop.new_event_loop().run_until_complete(_serve(settings_fd, tables_fd, sockets, arena))
     except BaseException:
         traceback.print_exc()
         end(0, 1)

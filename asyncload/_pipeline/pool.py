@@ -2,203 +2,278 @@
 
 import asyncio
 import contextlib
+import enum
 import functools
 import itertools
 import os
 import signal
 import socket
+from collections.abc import Callable
 from time import monotonic
-from typing import Any, Protocol
 
-from asyncload._ipc.arena import MARK, MARK_STRIDE, Arena, Block
+from asyncload import _machine
+from asyncload._ipc import protocol
+from asyncload._ipc.arena import NO_TASK, Arena, Heartbeat
 from asyncload._ipc.lifetime import describe_exit
-from asyncload._ipc.messages import Failure, Traits
+from asyncload._ipc.protocol import Failure
 from asyncload._pipeline.link import Link
+from asyncload._pipeline.scheduler import FORK_SERVER, Activity, Scheduler
 from asyncload._pipeline.sizing import Sizing
 
-_LEAST_START_SECONDS = 60.0  # importing torch on a busy cluster can outlast a short timeout
+# The least that is allowed, however short `timeout` is.
+_MIN_START_SECONDS = 60.0  # importing torch on a busy cluster is slow
+_MIN_EXIT_SECONDS = 10.0  # so is freeing a large process's memory
 
 
-class Member:
-    """A worker, or their parent."""
+class WorkerState(enum.Enum):
+    STARTING = enum.auto()  # being forked, or in `worker_init_fn`
+    READY = enum.auto()
+    LEAVING = enum.auto()  # it has hung up or been killed, and the fork server has yet to reap it
+
+
+class WorkerHandle:
+    """One worker process, from the request to fork it until it is reaped."""
 
     link: Link
 
-    def __init__(self, slot: int, number: int) -> None:
-        self.slot = slot  # its place among the marks, held until the process has ended
-        self.number = number  # its id for the user
+    def __init__(self, slot: int, worker_id: int) -> None:
+        self.slot = slot
+        self.worker_id = worker_id
+        self.state = WorkerState.STARTING
         self.pid: int | None = None
-        self.ready = False
-        self.retired = False
-        self.frozen = False
-        self.tasks: dict[int, Any] = {}
-        self.samples = 0  # in those tasks
-        self.lent: dict[int, Block] = {}  # bytes that it has yet to copy, by request
-        self.requests = 0  # not yet answered
-        self.active_at = monotonic()  # when it last went from idle to having work
+        self.started = False  # it reached READY
+        self.outdated = False  # we ended it because the code was replaced
+        self.frozen = False  # we ended it because it was silent
+        self.silence = 0.0  # seconds since it last showed progress or changed state
+        self.heartbeat: Heartbeat | None = None  # at the last check
+        self.queued: float | None = None  # its total wait for a core, at the last check
 
 
-class Listener(Protocol):
-    def heard(self, member: Member, kind: str, *args: Any) -> None: ...
-    def lost(self, member: Member, how: str, task: int, slot: int) -> None: ...
-    def loaded(self, generation: int, traits: Traits) -> None: ...
-    def broken(self, failure: Failure, generation: int | None) -> None: ...
-    def wake(self) -> None: ...
+class WorkerPool:
+    """Keeps `Sizing.wanted` workers alive, and tells the scheduler what they do and say.
 
+    Deadlines are counted in checks, not read from a clock. So a suspension of the whole job, or
+    of this process, uses up at most one check's worth.
+    """
 
-class Pool:
-    listener: Listener
-
-    def __init__(self, sock: socket.socket, arena: Arena, sizing: Sizing, timeout: float) -> None:
-        """`sock` leads to the workers' parent, or with no workers to the training process."""
-        self.sizing = sizing
+    def __init__(
+        self,
+        sock: socket.socket,
+        arena: Arena,
+        scheduler: Scheduler,
+        sizing: Sizing,
+        timeout: float,
+        tell_trainer: Callable[[protocol.ToTrainer], None],
+        wake: Callable[[], None],
+    ) -> None:
+        """`sock` leads to the fork server, or with `num_workers=0` to the trainer."""
         self.inline = sizing.wanted == 0
-        self.workers: list[Member] = []  # those that can take a task
-        self.traits: Traits | None = None
-        self.started_at = 0.0
         self.restarts = 0
         self._arena = arena
+        self._scheduler = scheduler
+        self._sizing = sizing
         self._timeout = timeout
-        self._members: dict[int, Member] = {}
-        self._generation = -1
-        self._seed = 0
+        self._tell_trainer = tell_trainer
+        self._wake = wake
+        self._fork_server = Link(sock, self._from_fork_server, _give_up)
+        self._workers: dict[int, WorkerHandle] = {}  # by slot
+        self._code: protocol.LoadCode | None = None
+        self._producer: protocol.ProducerInfo | None = None
+        self._load_silence: float | None = None  # seconds; `None` unless code is loading
         self._failed_starts = 0
-        self._loading = False
+        self._interval = min(1.0, timeout / 4)
         self._watching = False
-        self._parent = Member(0, 0)
-        self._parent.link = Link(sock, self._from_parent, self._parent_gone)
 
-    def load(self, generation: int, seed: int, context: tuple[Any, ...], fd: int | None) -> None:
+    def load(self, code: protocol.LoadCode, fd: int) -> None:
         """Have the user's code loaded, and replace all workers with ones that hold it."""
-        self._generation, self._seed, self.traits = generation, seed, None
-        self.started_at = 0.0
-        if self.inline:
-            return
-        for member in self._members.values():
-            self._retire(member)
-        self._loading, self._parent.active_at = True, monotonic()
-        self._parent.link.send(("load", generation, *context), fd)
-        self.watch()
+        self._code, self._load_silence = code, 0.0
+        self._set_producer(None)
+        for worker in self._workers.values():
+            worker.outdated = True
+            self._dismiss(worker)
+        self._fork_server.send(code, fd)
+        self._watch()
+
+    def send(self, slot: int, message: protocol.ToWorker) -> None:
+        if slot == FORK_SERVER:
+            self._fork_server.send(message)
+        elif worker := self._workers.get(slot):  # it may have exited since the command was made
+            worker.link.send(message)
+            self._watch()
 
     def grow(self) -> None:
-        if not self.traits or self.inline or len(self.workers) >= self.sizing.wanted:
+        """Fork whichever workers are lacking."""
+        if not self._producer or not self._code:
             return
-        numbers = {member.number for member in self._members.values() if not member.retired}
-        for number in set(range(self.sizing.wanted)) - numbers:
-            slot = next(slot for slot in itertools.count() if slot not in self._members)
-            member = self._members[slot] = Member(slot, number)
-            ours, theirs = socket.socketpair()
-            member.link = Link(
-                ours,
-                functools.partial(self._from_worker, member),
-                functools.partial(self._withdraw, member),
-            )
-            message = ("fork", slot, number, self.sizing.most, self._seed)
-            self._parent.link.send(message, theirs.detach())
-            self.watch()
+        ids = {worker.worker_id for worker in self._workers.values() if not worker.outdated}
+        if len(ids) < self._sizing.wanted:
+            for worker_id in sorted(set(range(self._sizing.wanted)) - ids):
+                self._fork(worker_id, self._code.seed)
 
-    def watch(self) -> None:
-        """Keep deadlines from now until nothing is running. An idle pool sets no timer."""
-        if not self._watching and not self.inline:
-            self._watching = True
-            asyncio.get_running_loop().call_later(min(1.0, self._timeout / 4), self._check)
+    def describe_work(self) -> str | None:
+        """What the workers are holding up, for the warning about a long wait."""
+        if self.inline:
+            return None
+        ready = [slot for slot, w in self._workers.items() if w.state is WorkerState.READY]
+        found = (self._scheduler.describe_work(slot, self._arena.heartbeat(slot)) for slot in ready)
+        return (
+            next(filter(None, found), None)
+            if ready
+            else "the workers to start and import your code"
+        )
 
     def close(self) -> None:
-        self._parent.link.close()
+        self._fork_server.close()
 
-    def mark(self, member: Member) -> tuple[int, int, float]:
-        return MARK.unpack_from(self._arena.view, member.slot * MARK_STRIDE)
+    def _fork(self, worker_id: int, seed: int) -> None:
+        slot = next(slot for slot in itertools.count() if slot not in self._workers)
+        worker = self._workers[slot] = WorkerHandle(slot, worker_id)
+        self._arena.beat(slot, NO_TASK, 0)
+        self._scheduler.worker_forked(slot, worker_id)
+        ours, theirs = socket.socketpair()
+        heard = functools.partial(self._from_worker, worker)
+        worker.link = Link(ours, heard, functools.partial(self._dismiss, worker))
+        fork = protocol.Fork(slot, worker_id, self._sizing.most, seed)
+        self._fork_server.send(fork, theirs.detach())
+        self._watch()
 
-    def _from_parent(self, kind: str, *args: Any) -> None:
-        self._parent.active_at = monotonic()
-        if kind == "loaded":
-            if args[0] == self._generation:
-                self._loading, self.traits = False, args[1]
-                self.listener.loaded(*args)
-                self.grow()
-        elif kind == "broken":
-            if args[0] == self._generation:
-                self._break(args[1])
-        elif kind == "forked":
-            member = self._members[args[0]]
-            member.pid = args[1]
-            if member.retired:
-                self._retire(member)
-        elif kind == "exited":
-            self._exited(self._members.pop(args[0]), args[1])
+    # Messages.
+
+    def _from_fork_server(self, message: protocol.Message) -> None:
+        if self._load_silence is not None:
+            self._load_silence = 0.0
+        match message:
+            case protocol.Loaded():
+                if self._is_current(message.generation):
+                    self._load_silence = None
+                    self._set_producer(message.info)
+                    self._tell_trainer(message)
+            case protocol.Broken():
+                if self._is_current(message.generation):
+                    self._break(message.failure)
+            case protocol.Forked():
+                worker = self._workers[message.slot]
+                worker.pid = message.pid
+                if worker.state is WorkerState.LEAVING:
+                    _kill(worker)
+            case protocol.Exited():
+                self._exited(self._workers[message.slot], message.code)
+            case protocol.Ready():  # the trainer, acting as the worker
+                self._scheduler.worker_ready(FORK_SERVER, monotonic())
+            case protocol.Warn():
+                self._tell_trainer(message)
+            case _:
+                self._scheduler.from_worker(FORK_SERVER, message, monotonic())
+        self._wake()
+
+    def _from_worker(self, worker: WorkerHandle, message: protocol.Message) -> None:
+        kind = type(message)
+        if kind is protocol.Ready:
+            worker.started, self._failed_starts = True, 0
+            if worker.state is WorkerState.STARTING:
+                worker.state, worker.silence = WorkerState.READY, 0.0
+                self._scheduler.worker_ready(worker.slot, monotonic())
+        elif kind is protocol.Warn:
+            self._tell_trainer(message)  # type: ignore[arg-type]
+        elif kind is protocol.Broken:
+            if not worker.outdated:
+                self._break(message.failure)  # type: ignore[union-attr]
         else:
-            self._from_worker(self._parent, kind, *args)
+            self._scheduler.from_worker(worker.slot, message, monotonic())
+        self._wake()
+
+    def _is_current(self, generation: int | None) -> bool:
+        return self._code is None or generation == self._code.generation
+
+    def _set_producer(self, producer: protocol.ProducerInfo | None) -> None:
+        self._producer = producer
+        self._scheduler.code_changed(producer)
 
     def _break(self, failure: Failure) -> None:
-        self._loading, self.traits = False, None
-        self.listener.broken(failure, self._generation)
+        self._load_silence = None
+        self._set_producer(None)
+        self._tell_trainer(protocol.Broken(failure, self._code.generation if self._code else None))
 
-    def _parent_gone(self) -> None:
-        os._exit(1)  # the trainer starts everything again, from its cursor
+    # A worker's end.
 
-    def _from_worker(self, member: Member, kind: str, *args: Any) -> None:
-        if kind == "ready":
-            member.ready, self._failed_starts = True, 0
-            self.started_at = self.started_at or monotonic()
-            if not member.retired and member not in self.workers:
-                self.workers.append(member)
-            self.listener.wake()
-        elif kind == "broken":
-            if not member.retired:
-                self._break(args[0])
-        else:
-            self.listener.heard(member, kind, *args)
+    def _dismiss(self, worker: WorkerHandle) -> None:
+        """Give it no more work, end it, and start the deadline for hearing of its exit."""
+        if worker.state is not WorkerState.LEAVING:
+            worker.state, worker.silence = WorkerState.LEAVING, 0.0
+            self._scheduler.worker_leaving(worker.slot)
+            _kill(worker)
+            self._watch()
 
-    def _withdraw(self, member: Member) -> None:
-        if member in self.workers:
-            self.workers.remove(member)
-
-    def _retire(self, member: Member) -> None:
-        member.retired = True
-        self._kill(member)
-
-    def _kill(self, member: Member) -> None:
-        self._withdraw(member)
-        if member.pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(member.pid, signal.SIGKILL)
-
-    def _exited(self, member: Member, code: int) -> None:
+    def _exited(self, worker: WorkerHandle, code: int) -> None:
         """Only now is it certain that the worker will write no more to its blocks."""
-        if not member.link.closed:
-            member.link.read()
-        member.link.close()
-        self._withdraw(member)
-        how = f"made no progress for {self._timeout:g} s" if member.frozen else describe_exit(code)
-        if member.frozen and self.traits and self.traits.stall_advice:
-            how += f". {self.traits.stall_advice}"
-        self.listener.lost(member, how, *self.mark(member)[:2])
-        if member.retired:
+        worker.pid = None
+        worker.link.drain()  # its last results count
+        del self._workers[worker.slot]
+        how = f"made no progress for {self._timeout:g} s" if worker.frozen else describe_exit(code)
+        if worker.frozen and self._producer and self._producer.stall_advice:
+            how += f". {self._producer.stall_advice}"
+        last = None if worker.outdated else self._arena.heartbeat(worker.slot)
+        self._scheduler.worker_exited(worker.slot, last, how)
+        if worker.outdated:
             return
         self.restarts += 1
-        self._failed_starts += not member.ready
-        if self._failed_starts >= 2 + self.sizing.wanted or (member.frozen and not member.ready):
-            self._break(Failure("starting a worker", f"the process {how}"))
-        self.grow()
+        if not worker.started:
+            self._failed_starts += 1
+            if worker.frozen or self._failed_starts >= 2 + self._sizing.wanted:
+                self._break(Failure("starting a worker", f"the process {how}"))
+
+    # Deadlines.
+
+    def _watch(self) -> None:
+        """Check from now until nothing is running. An idle pool sets no timer."""
+        if not self._watching:
+            self._watching = True
+            asyncio.get_running_loop().call_later(self._interval, self._check)
 
     def _check(self) -> None:
-        self._watching, now = False, monotonic()
-        to_start = max(self._timeout, _LEAST_START_SECONDS)
-        parent = self._parent
-        if self._loading and not parent.requests and now - parent.active_at > to_start:
-            self._break(Failure("loading your code", f"no progress for {to_start:g} s"))
-        for member in self._members.values():
-            if member.retired or (member.ready and not member.tasks):
+        self._watching = False
+        to_start = max(self._timeout, _MIN_START_SECONDS)
+        if self._load_silence is not None:
+            self._watch()
+            if self._scheduler.activity(FORK_SERVER) is Activity.IDLE:
+                self._load_silence += self._interval
+            if self._load_silence > to_start:
+                self._break(Failure("loading your code", f"no progress for {to_start:g} s"))
+            return  # the fork server neither forks nor reaps meanwhile
+        for worker in self._workers.values():
+            activity = self._scheduler.activity(worker.slot)
+            if worker.state is WorkerState.READY and activity is Activity.IDLE:
+                worker.silence = 0.0
                 continue
-            self.watch()
-            quiet = now - max(member.active_at, self.mark(member)[2])
-            limit = self._timeout if member.ready else to_start
-            if quiet > limit + to_start:
-                self._parent_gone()  # it neither forks nor reports the exit
-            elif quiet > limit:
-                member.frozen = True
-                self._kill(member)
-            elif quiet > limit / 4 and member.requests:
-                member.link.send(("ping",))  # one that only waits for a read renews its mark
-        if self._loading:
-            self.watch()
+            self._watch()
+            self._count_silence(worker)
+            limit = self._timeout if worker.state is WorkerState.READY else to_start
+            if worker.state is WorkerState.LEAVING:
+                if worker.silence > max(self._timeout, _MIN_EXIT_SECONDS):
+                    _give_up()
+            elif worker.silence > limit:
+                worker.frozen = True
+                self._dismiss(worker)
+            elif worker.silence > limit / 4 and activity is Activity.AWAITING_STORAGE:
+                worker.link.send(protocol.Ping())
+
+    def _count_silence(self, worker: WorkerHandle) -> None:
+        """Add the time since the last check, less what the worker spent queueing for a core."""
+        heartbeat = self._arena.heartbeat(worker.slot)
+        if heartbeat != worker.heartbeat:
+            worker.heartbeat, worker.silence, worker.queued = heartbeat, 0.0, None
+            return
+        before, worker.queued = worker.queued, _machine.seconds_queued(worker.pid)
+        starved = worker.queued - before if worker.queued and before else 0.0
+        worker.silence += max(0.0, self._interval - starved)
+
+
+def _kill(worker: WorkerHandle) -> None:
+    if worker.pid:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker.pid, signal.SIGKILL)
+
+
+def _give_up() -> None:
+    """The fork server is dead or frozen. The trainer starts everything again, from its cursor."""
+    os._exit(1)

@@ -1,339 +1,714 @@
-"""Moves samples through the stages, oldest first and within the budget.
+"""Decides what the pipeline does next: events in, commands out.
 
-    runs --admit--> [look up] --> read --> decode --> collate --> trainer
-                     (worker)   (Reading)    (Dispatcher)
+    admit --> [look up] --> read --> decode --> collate --> deliver
+              (a worker)   (ReadService)  (workers)         (trainer)
 
-Every event changes some state and calls `wake`. `_pump` then starts whatever can start, once in
-that turn of the loop.
+It is plain synchronous code, with no socket, loop or clock. An event only changes state. `advance`
+then starts whatever can start, oldest batch first and within the budget, and returns the commands.
+The states and their transitions are in state.py.
 """
 
-import asyncio
+import enum
 import itertools
 import math
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Sequence
 from typing import Any
 
-from asyncload._ipc.arena import Allocator, Block
-from asyncload._ipc.channel import Message
-from asyncload._ipc.messages import Delivery, Failure, Settings
+from asyncload._errors import show
+from asyncload._ipc import protocol
+from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
+from asyncload._ipc.protocol import ENTRY_GONE, Failure, ItemFailure, Region, Written
+from asyncload._pipeline.admission import (
+    BUSY,
+    TASKS_EACH,
+    Admission,
+    ReadAhead,
+    ReadOnDemand,
+    least_loaded,
+)
 from asyncload._pipeline.budget import Budget
-from asyncload._pipeline.dispatch import Dispatcher
-from asyncload._pipeline.pool import Pool
-from asyncload._pipeline.reading import Reading
-from asyncload._pipeline.work import Batch, Run, Sample
+from asyncload._pipeline.commands import (
+    AdvanceAgain,
+    Command,
+    Outbox,
+    PaceReads,
+    ReadDone,
+    ReadEvent,
+    ReadFailed,
+    ReadGrew,
+    ReadRequest,
+    ReadStatus,
+    ReleaseClaims,
+    Tables,
+    TellTrainer,
+)
+from asyncload._pipeline.sizing import Sizing
+from asyncload._pipeline.state import (
+    ASSEMBLED,
+    CLOSED,
+    COLLATING,
+    DECODED,
+    DECODING,
+    DROPPED,
+    FAILED,
+    LOADING,
+    NEEDS_INDICES,
+    NEW,
+    READING,
+    READY,
+    RESOLVING,
+    SENT,
+    UNRESOLVED,
+    Batch,
+    BatchState,
+    Ledger,
+    RunQueue,
+    Sample,
+    Task,
+    TaskKind,
+    WorkerLoad,
+)
+from asyncload._pipeline.worker_requests import WorkerRequest
 from asyncload._report.meter import Meter
-from asyncload._sources.table import SpanTable
+from asyncload._sources.table import Span
 
-_ADMITTED_AT_ONCE = 512  # more would keep the loop from its sockets
-_HITS_TO_TRUST = 1024
+FORK_SERVER = -1  # its slot; with `num_workers=0`, that of the trainer acting as the worker
+
+_MAX_ADMITTED = 512  # in one `advance`; more would keep the loop from its sockets
+_LOOKUP_SIZE = 64
+# Workers that must end on a sample, or on a batch outside any sample, before it is blamed. Once
+# may be chance, such as the kernel killing for memory.
+_SAMPLE_CRASHES = 2
+_BATCH_CRASHES = 3
 # Shared memory that goes unused for both of these is left over from a peak.
 _SWEEP_BATCHES = 4
 _SWEEP_SECONDS = 4.0
 
 
+class Activity(enum.Enum):
+    """What a worker is expected to be doing, which says what its silence means."""
+
+    IDLE = enum.auto()
+    WORKING = enum.auto()
+    AWAITING_STORAGE = enum.auto()
+
+
 class Scheduler:
+    """The state machine of one pipeline. Its public methods are its events, then `advance`."""
+
     def __init__(
         self,
-        settings: Settings,
-        send: Callable[[Message], None],
-        warn: Callable[[str], None],
+        settings: protocol.Settings,
+        tables: Tables,
         allocator: Allocator,
         budget: Budget,
-        reading: Reading,
-        dispatcher: Dispatcher,
-        pool: Pool,
+        sizing: Sizing,
         meter: Meter,
     ) -> None:
-        self.reads_itself = settings.reads_itself
-        self.table: SpanTable | None = None
-        self.runs: dict[int, Run] = {}
-        self.batches: dict[tuple[int, int], Batch] = {}  # until handed over; oldest first
-        self.warn = warn
+        self.ledger = Ledger(budget, allocator)
         self._settings = settings
-        self._send = send
+        self._tables = tables
         self._allocator = allocator
         self._budget = budget
-        self._reading = reading
-        self._concurrency = reading.fetcher.concurrency
-        self._dispatcher = dispatcher
-        self._pool = pool
+        self._sizing = sizing
         self._meter = meter
-        self._loop = asyncio.get_running_loop()
-        self._numbers = itertools.count()
-        self._filling: Batch | None = None  # admitted in part
-        self._hungry: list[Batch] = []  # their substitutes are yet to be fed
+        self._keeps_decoded = settings.cache_decoded is not None
+        self._admission: Admission = (
+            ReadOnDemand(budget, sizing)
+            if settings.reads_on_demand
+            else ReadAhead(needs_lookup=tables.spans is None or self._keeps_decoded)
+        )
+        self._producer: protocol.ProducerInfo | None = None  # `None` while code is loading
+
+        self._runs: dict[int, RunQueue] = {}
+        self._batches: dict[tuple[int, int], Batch] = {}  # by run and step, oldest first
+        self._newest: Batch | None = None  # the only one that may have NEW samples
         self._lent: dict[int, Block] = {}  # batches that the trainer holds, by offset
-        self._awake = False
-        self._swept = 0, 0.0  # at which batch, and when
-        reading.ready, reading.failed, reading.wake = self._ready, self.failed, self.wake
-        dispatcher.scheduler = self
+        self._workers = {FORK_SERVER: WorkerLoad(FORK_SERVER, 0)}  # by slot, until reaped
+        self._available: list[WorkerLoad] = []  # those that can take a task
+        self._priorities = itertools.count()
+        self._task_ids = itertools.count()
 
-    # What the trainer says.
+        self._outbox = Outbox()
+        self._pace = PaceReads(math.inf, 0)
+        self._reads = ReadStatus(0, 0, 0.0, False)
+        self._now = 0.0  # when the event in hand happened
+        self._swept_batch, self._swept_at = 0, 0.0
+        self.workers_ready_at = 0.0
 
-    def set_runs(self, runs: list[Run]) -> None:
-        self.runs = {run.id: run for run in runs}
-        for key in [key for key in self.batches if key[0] not in self.runs]:
-            self._forget(key)
+    # Events from the trainer.
 
-    def feed(self, number: int, step: int, draws: list[Any], ended: bool) -> None:
-        self.runs[number].feed(step, draws, ended)
-        hungry, self._hungry = self._hungry, []
-        for batch in hungry:
-            if not batch.over:
+    def want(self, message: protocol.Want) -> None:
+        runs = [self._runs[r] if isinstance(r, int) else self._new_run(r) for r in message.runs]
+        self._runs = {run.id: run for run in runs}
+        for batch in [b for b in self._batches.values() if b.run.id not in self._runs]:
+            self._close(batch)
+
+    def feed(self, message: protocol.Feed) -> None:
+        self._runs[message.run].feed(message)
+        for batch in self._batches.values():
+            if batch.state is NEEDS_INDICES:
+                self._move(batch, LOADING)
                 self._substitute(batch)
 
-    def taken(self, run: int, step: int) -> None:
-        batch = self._forget((run, step))
-        batch.run.taken(step)
-        now, latency = monotonic(), self._concurrency.latency
-        self._budget.handed_over(now, batch.size, latency, 3 * self._pool.sizing.wanted)
-        number, swept_at = self._swept
-        if batch.number - number >= _SWEEP_BATCHES and now - swept_at >= _SWEEP_SECONDS:
-            self._swept = batch.number, now
+    def taken(self, message: protocol.Taken, now: float) -> None:
+        batch = self._batches[message.run, message.step]
+        self._close(batch)
+        batch.run.forget(batch.step)
+        self._sizing.starved = message.waited
+        self._budget.handed_over(now, batch.size, self._reads.latency, 3 * self._sizing.wanted)
+        since = batch.priority - self._swept_batch
+        if since >= _SWEEP_BATCHES and now - self._swept_at >= _SWEEP_SECONDS:
+            self._swept_batch, self._swept_at = batch.priority, now
             self._allocator.sweep()
 
-    def release(self, offsets: list[int]) -> None:
-        for offset in offsets:
-            self._lent.pop(offset).release()
+    def release(self, message: protocol.Release) -> None:
+        self._allocator.release([self._lent.pop(offset) for offset in message.offsets])
+
+    def trainer_waiting(self) -> None:
+        self._sizing.starved = True
+
+    # Events from the pool.
+
+    def code_changed(self, producer: protocol.ProducerInfo | None) -> None:
+        """The user's code has been loaded, or with `None`, is being replaced."""
+        self._producer = producer
+        if producer is None:
+            self.workers_ready_at = 0.0
+
+    def worker_forked(self, slot: int, worker_id: int) -> None:
+        self._workers[slot] = WorkerLoad(slot, worker_id)
+
+    def worker_ready(self, slot: int, now: float) -> None:
+        self._available.append(self._workers[slot])
+        self.workers_ready_at = self.workers_ready_at or now
+
+    def worker_leaving(self, slot: int) -> None:
+        """It gets no more tasks. It may still be writing, so what it holds stays until its exit."""
+        self._available = [worker for worker in self._available if worker.slot != slot]
+
+    def worker_exited(self, slot: int, last: Heartbeat | None, how: str) -> None:
+        """Run its tasks again, but for a sample or batch that has ended too many workers.
+
+        `last` names what it was doing, and is `None` if we ended it to replace the code.
+        """
+        self.worker_leaving(slot)
+        worker = self._workers.pop(slot)
+        self._allocator.release(worker.lent.values())
+        self._outbox.cancel_reads(list(worker.requests))
+        worker.requests.clear()
+        for task_id, task in worker.tasks.items():
+            if task.output:
+                task.output.release()
+            culprit = last.sample_index if last and last.task == task_id else None
+            self._retry(task, culprit, how)
+
+    # Events from a worker.
+
+    def from_worker(self, slot: int, message: protocol.Message, now: float) -> None:
+        worker, self._now = self._workers[slot], now
+        match message:
+            case protocol.Request():
+                self._requested(worker, message)
+            case protocol.Copied():
+                self._allocator.release([worker.lent.pop(token) for token in message.tokens])
+            case protocol.TaskDone():
+                self._task_done(worker, message)
+            case protocol.LookedUp():
+                self._looked_up(worker.tasks.pop(message.task), message.items)
+            case protocol.Swallowed():
+                if task := worker.tasks.get(message.task):
+                    index = task.samples[message.sample_index].index
+                    task.batch.swallowed.append(ItemFailure(index, message.failure))
+            case _:
+                protocol.unexpected(message)
+
+    # Events from the read service.
+
+    def from_reads(self, events: list[ReadEvent], now: float) -> None:
+        self._now = now
+        arrived: dict[Batch, list[Sample]] = {}
+        sizes = []
+        for event in events:
+            sample = event.key
+            if type(sample) is WorkerRequest:
+                if sample.wanted and not isinstance(event, ReadGrew):
+                    sample.finish(event, now, self._outbox)
+                else:
+                    self._discard(event)
+            elif sample.state is not READING:  # dropped since
+                self._discard(event)
+            elif type(event) is ReadDone:
+                _, sample.inputs, _, sample.entry, claim = event
+                sample.claim = claim or sample.claim
+                size = 0
+                for block in event.blocks:
+                    size += block.size
+                if size != sample.charge:
+                    self.ledger.charge_sample(sample, size)
+                sizes.append(size)
+                arrived.setdefault(sample.batch, []).append(sample)
+            elif type(event) is ReadFailed:
+                self._fail_sample(sample, Failure.of(event.error))
+            elif type(event) is ReadGrew:
+                self.ledger.charge_sample(sample, max(sample.charge, event.size))
+            else:
+                protocol.unexpected(event)
+        if sizes:
+            self._budget.saw_raw(sum(sizes) // len(sizes), len(sizes))
+        for batch, samples in arrived.items():
+            if not batch.ended:  # a later event in the list may have failed it
+                self.ledger.move_samples(samples, READY)
+                self.ledger.note_read(batch, now)
 
     # Starting work.
 
-    def wake(self) -> None:
-        if not self._awake:
-            self._awake = True
-            self._loop.call_soon(self._pump)
-
-    def _pump(self) -> None:
-        self._awake = False
-        budget, fetcher = self._budget, self._reading.fetcher
-        if self.batches:
-            budget.expect(next(iter(self.batches.values())).size)
-        self._admit()
-        backed_up, sated = fetcher.backed_up, self._sated()
-        oldest = next(iter(self.batches.values())).number if self.batches else None
-        # Sizes that were guessed may turn out far larger, and then the queued reads must wait.
-        over = oldest is not None and budget.held > budget.limit * 1.1 and not self.reads_itself
-        fetcher.horizon = oldest if over and oldest is not None else math.inf
-        fetcher.fill()
-        if backed_up and not fetcher.backed_up:
-            self.wake()
-        self._pool.grow()
-        parked = fetcher.concurrency.limit * 3 // 2 if self.reads_itself else 0
-        self._dispatcher.dispatch(oldest, parked)
-        if sated and not self._sated():
-            self.wake()
+    def advance(self, reads: ReadStatus, now: float) -> list[Command]:
+        """Start what can start, and return all the commands since the last call."""
+        self._reads, self._now = reads, now
+        budget, outbox = self._budget, self._outbox
+        if self._producer and self._available:
+            self._dispatch(self._producer)
+        if self._admit():
+            outbox.add(AdvanceAgain())
+        if claims := self.ledger.finished_claims:
+            outbox.add(ReleaseClaims(claims.copy()))
+            claims.clear()
+        if (pace := PaceReads(self._horizon(), self.ledger.read_ahead)) != self._pace:
+            self._pace = pace
+            outbox.add(pace)
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
-        allocator = self._allocator
-        if allocator.spare > budget.limit // 4:
-            allocator.trim(max(budget.limit // 2, budget.limit * 5 // 4 - budget.held))
+        if self._allocator.spare > budget.limit // 4:
+            self._allocator.trim(max(budget.limit // 2, budget.limit * 5 // 4 - budget.held))
+        return outbox.take()
 
-    def _admit(self) -> None:
+    def _oldest(self) -> Batch | None:
+        """The batch that the trainer needs first. It proceeds whatever the budget says."""
+        return next(iter(self._batches.values()), None)
+
+    def _horizon(self) -> float:
+        """Sizes that were guessed may turn out far larger, and then later reads must wait."""
+        overdrawn = self._budget.held > 1.1 * self._budget.limit and not self._admission.on_demand
+        return oldest.priority if overdrawn and (oldest := self._oldest()) else math.inf
+
+    def _new_run(self, spec: protocol.RunSpec) -> RunQueue:
+        if spec.plan is not None:
+            spec.plan.bind(self._tables.for_plans)
+        return RunQueue(spec)
+
+    def _admit(self) -> int:
+        """Take NEW samples into the pipeline, and say how many."""
         admitted = 0
-        while admitted < _ADMITTED_AT_ONCE:
-            room, batch = self._budget.room(), self._filling
-            if batch is None or batch.over:
-                if self.batches and (not room or self._reading.fetcher.backed_up or self._sated()):
-                    return
-                batch = self._filling = self._next_batch()
-                if batch is None:
-                    return
-            start = len(batch.samples)
-            oldest = batch is next(iter(self.batches.values()))
-            stop = batch.size if oldest else min(batch.size, start + room)
-            if stop == start:
-                return
-            if stop == batch.size:
-                self._filling = None
-            admitted += stop - start
-            self._start(batch, batch.positions[start:stop], batch.indices[start:stop])
-        self.wake()
+        while batch := self._batch_to_admit(admitted):
+            waiting = batch.count[NEW]
+            count = waiting if batch is self._oldest() else min(waiting, self._budget.room())
+            if not count:
+                break
+            first = batch.size - waiting
+            self._start(batch.samples[first : first + count])
+            admitted += count
+        return admitted
 
-    def _sated(self) -> bool:
-        """Hits from memory have no wait to hide, and read far ahead they leave the CPU's caches."""
-        return self._reading.hits_in_a_row > _HITS_TO_TRUST and len(self._dispatcher.waiting) > 1
+    def _batch_to_admit(self, admitted: int) -> Batch | None:
+        if newest := self._newest:
+            self._budget.expect(newest.size)
+            if newest.count[NEW] and not newest.ended:
+                return newest
+        if self._batches and not self._wants_another_batch(admitted):
+            return None
+        run = next((run for run in self._runs.values() if not run.exhausted), None)
+        if run is None or (indices := run.indices(step := run.steps[0])) is None:
+            return None
+        run.steps = run.steps[1:]
+        batch = self._newest = Batch(next(self._priorities), run, step, indices, self._now)
+        self._batches[run.id, step] = batch
+        return batch
 
-    def _next_batch(self) -> Batch | None:
-        for run in self.runs.values():
-            if run.stop is None or run.next_step < run.stop:
-                draw = run.draw(run.next_step)
-                if draw is None:
-                    return None
-                batch = Batch(next(self._numbers), run, run.next_step, draw)
-                self.batches[run.id, run.next_step] = batch
-                run.next_step += 1
-                return batch
-        return None
+    def _wants_another_batch(self, admitted: int) -> bool:
+        """A hot cache has no wait to hide. Reading far ahead would only spoil the CPU's caches."""
+        if self._reads.cache_is_hot and (admitted or len(self.ledger.dispatchable) > 1):
+            return False
+        return admitted < min(_MAX_ADMITTED, self._reads.capacity) and self._budget.room() > 0
 
-    def _start(self, batch: Batch, positions: list[int], indices: list[int]) -> None:
-        budget = self._budget
-        charge = int(budget.raw_each or 0)
-        drawn = enumerate(zip(positions, indices, strict=True), len(batch.samples))
-        samples = [Sample(batch, seat, p, i, charge) for seat, (p, i) in drawn]
-        batch.samples += samples
-        budget.raw += charge * len(samples)
-        budget.undecoded += len(samples)
-        budget.samples += len(samples)
-        if self.reads_itself:
-            batch.ready += samples
-            self._dispatcher.waiting[batch.number] = batch
-        elif self.table is None or self._reading.keeps_decoded:
-            batch.unknown += samples
-            self._dispatcher.waiting[batch.number] = batch
-        else:
-            turn = batch.run.seed, batch.run.epoch
-            for sample, spans in zip(samples, self.table.spans(indices, turn), strict=True):
+    def _start(self, samples: list[Sample]) -> None:
+        state, run = self._admission.first_state, samples[0].batch.run
+        self.ledger.move_samples(samples, state)
+        if state is READING:
+            assert self._tables.spans
+            found = self._tables.spans.spans([s.index for s in samples], (run.seed, run.epoch))
+            for sample, spans in zip(samples, found, strict=True):
                 sample.spans = spans
-            self._reading.start(batch, samples)
+            self._read(samples)
 
-    # A sample's progress.
+    def _read(self, samples: list[Sample], refill: bool = False) -> None:
+        """Ask for the files of samples that have just entered READING."""
+        budget, requests = self._budget, self._outbox.reads
+        for sample in samples:
+            if self._keeps_decoded:  # the files may not be needed, so the estimate stands
+                request = ReadRequest(
+                    sample, sample.batch.priority, sample.spans, sample.item, refill
+                )
+            else:
+                request = ReadRequest(sample, sample.batch.priority, sample.spans)
+                size = _stated_size(sample.spans)
+                if size is not None and size != sample.charge:
+                    self.ledger.charge_sample(sample, size)
+                    if budget.raw_each is None:
+                        budget.saw_raw(size)
+            requests.append(request)
 
-    def found(self, batch: Batch, samples: list[Sample], results: list[Any]) -> None:
-        good = []
-        for sample, result in zip(samples, results, strict=True):
-            if type(result) is not Failure:
-                sample.spans, sample.item = result
-                good.append(sample)
-            elif not batch.over:
-                self.failed(sample, result)
-        if not batch.over:
-            self._reading.start(batch, good)
+    # Giving tasks to workers.
 
-    def _ready(self, batch: Batch, samples: list[Sample]) -> None:
-        batch.ready += samples
-        if len(batch.ready) == batch.unsent:
-            batch.read_at = monotonic()
-            self._concurrency.read_ahead += batch.size - batch.read
-            batch.read = batch.size
-        self._dispatcher.waiting[batch.number] = batch
-        if not self._awake:
-            self.wake()
-
-    def read_again(self, sample: Sample) -> None:
-        """Its decoded entry went missing after all."""
-        sample.batch.unsent += 1
-        self._reading.fetch(sample.batch, [sample])
-
-    def add_part(self, batch: Batch, part: Block, seated: int) -> None:
-        batch.parts.append(part)
-        batch.decoded += part.size + seated
-        self._budget.decoded += part.size + seated
-
-    def decoded(self, sample: Sample, slot: int) -> None:
-        sample.part = len(sample.batch.parts) - 1, slot
-        self._close_sample(sample)
-
-    def failed(self, sample: Sample, failure: Failure) -> None:
-        sample.failure = failure = failure._replace(url=failure.url or sample.url)
-        sample.batch.unsent -= 1
-        if self._settings.on_error == "raise" or not failure.tolerable:
-            self.fail(sample.batch, sample.index, failure)
-        else:
-            self._close_sample(sample)
-            self.wake()
-
-    def _close_sample(self, sample: Sample) -> None:
-        self._uncharge([sample])
-        batch = sample.batch
-        batch.open -= 1
-        if batch.open:
+    def _dispatch(self, producer: protocol.ProducerInfo) -> None:
+        if not self.ledger.dispatchable:
             return
-        good = [sample for sample in batch.samples if sample.part]
-        if not good:
-            self._substitute(batch)
-            return
+        batches = [batch for _, batch in sorted(self.ledger.dispatchable.items())]
+        for batch in batches:  # these unblock other work, so they may join a full worker's queue
+            if batch.state is ASSEMBLED:
+                self._send_collate(least_loaded(self._available), batch)
+            while batch.count[UNRESOLVED]:
+                if len((worker := least_loaded(self._available)).tasks) > 2 * TASKS_EACH:
+                    break
+                self._send_lookup(worker, batch)
+        for batch in batches:
+            if batch.count[READY] and not self._dispatch_decodes(batch, producer):
+                return
+
+    def _dispatch_decodes(self, batch: Batch, producer: protocol.ProducerInfo) -> bool:
+        """Returns whether later batches may have a turn."""
+        admission, workers = self._admission, self._available
+        fewest, most = admission.task_sizes(batch.size, len(workers))
+        if producer.whole_batches:
+            fewest = most = batch.size
+        overlapping = self._reads.concurrency if producer.overlap else 0
+        while (ready := batch.count[READY]) and (ready >= fewest or not batch.unread):
+            worker = admission.idle_worker(workers)
+            worker = worker or admission.spare_worker(workers, most, overlapping)
+            if not worker:
+                return False
+            decoding = self.ledger.count[DECODING]
+            if batch is not self._oldest() and not self._budget.may_decode(decoding):
+                return False
+            count = most if ready - most >= fewest / 2 else ready  # leave no scrap behind
+            self._send_decode(worker, batch, count, producer.default_collate)
+        return True
+
+    def _send_lookup(self, worker: WorkerLoad, batch: Batch) -> None:
+        samples = self.ledger.dequeue(batch, UNRESOLVED, _LOOKUP_SIZE, RESOLVING)
+        task_id, run = self._assign(worker, Task(TaskKind.LOOKUP, batch, samples)), batch.run
+        positions, indices = [s.position for s in samples], [s.index for s in samples]
+        self._outbox.tell_worker(
+            worker.slot, protocol.LookupTask(task_id, run.seed, run.epoch, positions, indices)
+        )
+
+    def _send_decode(self, worker: WorkerLoad, batch: Batch, count: int, may_collate: bool) -> None:
+        samples = self.ledger.dequeue(batch, READY, count, DECODING)
+        whole = len(samples) == batch.size == len(batch.samples)
+        if whole:
+            samples = list(batch.samples)  # in their order, not that of their arrival
+        task = Task(TaskKind.DECODE, batch, samples)
+        worker.samples += len(samples)
+        blocks = [block for sample in samples for block in sample.inputs]
+        message = protocol.DecodeTask(
+            id=self._assign(worker, task),
+            seed=batch.run.seed,
+            epoch=batch.run.epoch,
+            positions=[sample.position for sample in samples],
+            indices=[sample.index for sample in samples],
+            inputs=protocol.Inputs(
+                offsets=[block.offset for block in blocks],
+                sizes=[block.size for block in blocks],
+                ends=[0, *itertools.accumulate([len(sample.inputs) for sample in samples])],
+            ),
+            items=[sample.item for sample in samples],
+            entries=[sample.entry for sample in samples],
+            collate=whole and may_collate,
+            output=self._allocate_output(task, self._budget.guess_output(len(samples))),
+        )
+        self._outbox.tell_worker(worker.slot, message)
+
+    def _send_collate(self, worker: WorkerLoad, batch: Batch) -> None:
+        self._move(batch, COLLATING)
+        samples = good = [sample for sample in batch.samples if sample.state is DECODED]
         if self._settings.on_error == "replace" and len(good) < batch.size:
-            good = replace_bad([s if s.part else None for s in batch.samples])[: batch.size]
-        batch.picks = good
-        self._dispatcher.waiting[batch.number] = batch
+            gaps = [sample if sample.state is DECODED else None for sample in batch.samples]
+            samples = replace_bad(gaps)[: batch.size]
+        task = Task(TaskKind.COLLATE, batch, samples)
+        message = protocol.CollateTask(
+            id=self._assign(worker, task),
+            seed=batch.run.seed,
+            epoch=batch.run.epoch,
+            position=batch.samples[0].position,
+            parts=[Region(part.offset, part.size) for part in batch.parts],
+            part_of=[sample.part for sample in samples],
+            index_in_part=[sample.index_in_part for sample in samples],
+            output=self._allocate_output(task, batch.charge * len(samples) // len(good)),
+        )
+        self._outbox.tell_worker(worker.slot, message)
 
-    def _uncharge(self, samples: list[Sample]) -> None:
-        charged = [sample for sample in samples if sample.charge is not None]
-        self._budget.undecoded -= len(charged)
-        for sample in charged:
-            self._budget.raw -= sample.charge or 0
-            sample.charge = None
-        self._reading.release(charged)
+    def _assign(self, worker: WorkerLoad, task: Task) -> int:
+        task_id = next(self._task_ids)
+        worker.tasks[task_id] = task
+        return task_id
+
+    def _allocate_output(self, task: Task, size: int) -> Region:
+        """Too large costs nothing, as untouched pages are not backed. Too small, it is regrown."""
+        task.output = self._allocator.allocate(size + 4096)
+        return Region(task.output.offset, task.output.capacity)
+
+    # A task's end.
+
+    def _looked_up(self, task: Task, items: list[protocol.Item | Failure]) -> None:
+        failures = {}
+        for index, (sample, item) in enumerate(zip(task.samples, items, strict=True)):
+            if isinstance(item, Failure):
+                failures[index] = item
+            else:
+                sample.spans, sample.item = item
+        if not task.batch.ended:
+            good = [sample for index, sample in enumerate(task.samples) if index not in failures]
+            self.ledger.move_samples(good, READING)
+            self._read(good)
+        self._settle_rest(task, failures)
+
+    def _task_done(self, worker: WorkerLoad, done: protocol.TaskDone) -> None:
+        task = worker.tasks.pop(done.task)
+        batch, output, outcome = task.batch, task.output, done.outcome
+        assert output
+        if task.kind is TaskKind.DECODE:
+            worker.samples -= len(task.samples)
+        self._measure(worker, task, done)
+        if batch.ended or not isinstance(outcome, Written):
+            output.release()
+            if not batch.ended:
+                assert isinstance(outcome, Failure)
+                self._fail_batch(batch, outcome)
+        else:
+            output.size = outcome.size
+            if task.kind is TaskKind.DECODE:
+                self._keep_decoded(task, done.failures, None if outcome.is_batch else output)
+            if outcome.is_batch:
+                self._deliver(batch, output, len(task.samples))
+        if task.kind is TaskKind.COLLATE:
+            self.ledger.free_parts(batch)
+        else:
+            self._settle_rest(task, done.failures)
+
+    def _keep_decoded(self, task: Task, failures: dict[int, Failure], part: Block | None) -> None:
+        good = task.samples
+        if part:
+            number = self.ledger.add_part(task.batch, part)
+            for index, sample in enumerate(good):
+                sample.part, sample.index_in_part = number, index
+        if failures:
+            good = [sample for index, sample in enumerate(good) if index not in failures]
+        self.ledger.move_samples(good, DECODED)
+
+    def _settle_rest(self, task: Task, failures: dict[int, Failure]) -> None:
+        """Deal with the samples that an answered task has not moved on, and then its batch."""
+        batch = task.batch
+        for index, failure in sorted(failures.items()):
+            if batch.ended:
+                break
+            if failure == ENTRY_GONE:
+                self.ledger.move_samples([task.samples[index]], READING)
+                self._read([task.samples[index]], refill=True)
+            else:
+                self._fail_sample(task.samples[index], failure)
+        if batch.ended:
+            held = RESOLVING if task.kind is TaskKind.LOOKUP else DECODING
+            self.ledger.move_samples([s for s in task.samples if s.state is held], DROPPED)
+        else:
+            self._check_batch(batch)
+
+    def _retry(self, task: Task, culprit: int | None, how: str) -> None:
+        """Put back the task of a dead worker, which was on sample `culprit` of it, if on any."""
+        batch = task.batch
+        if culprit == WHOLE_TASK and not batch.ended:
+            batch.crashes += 1
+            if batch.crashes == _BATCH_CRASHES:
+                reason = f"three workers ended on this batch; the last {how}"
+                self._fail_batch(batch, Failure("collate_fn", reason))
+        if task.kind is TaskKind.COLLATE:
+            if batch.ended:
+                self.ledger.free_parts(batch)
+            else:
+                self._move(batch, ASSEMBLED)
+            return
+        failures = {}
+        if culprit is not None and culprit != WHOLE_TASK:
+            task.samples[culprit].crashes += 1
+            if task.samples[culprit].crashes == _SAMPLE_CRASHES:
+                reason = f"two workers ended on this sample; the second {how}"
+                failures[culprit] = Failure("decode", reason)
+        if not batch.ended:
+            again = [sample for index, sample in enumerate(task.samples) if index not in failures]
+            self.ledger.move_samples(again, UNRESOLVED if task.kind is TaskKind.LOOKUP else READY)
+        self._settle_rest(task, failures)
+
+    def _measure(self, worker: WorkerLoad, task: Task, done: protocol.TaskDone) -> None:
+        busy, blocked, decoding = done.times
+        count = len(task.samples)
+        self._sizing.record(self._now, busy, blocked)
+        self._meter.worked(task.kind.value, worker.worker_id, count, busy, blocked, self._now)
+        good = count - len(done.failures)
+        if task.kind is TaskKind.DECODE and isinstance(done.outcome, Written) and good:
+            self._budget.saw_decoded(done.outcome.size, good)
+            self._admission.record(task, decoding)
+            if self._keeps_decoded:
+                hits = sum(bool(s.entry and s.entry.exists) for s in task.samples)
+                self._meter.decoded_hits += hits
+
+    # Bad samples.
+
+    def _fail_sample(self, sample: Sample, failure: Failure) -> None:
+        sample.failure = failure = failure._replace(url=failure.url or sample.url)
+        self.ledger.move_samples([sample], FAILED)
+        if self._settings.on_error == "raise" or not failure.tolerable:
+            self._deliver(sample.batch, error=ItemFailure(sample.index, failure))
+        else:
+            self._check_batch(sample.batch)
+
+    def _fail_batch(self, batch: Batch, failure: Failure) -> None:
+        """Report a failure that belongs to no one sample."""
+        items = ", ".join(str(sample.index) for sample in batch.samples[: min(8, batch.size)])
+        summary = f"{failure.summary} (in the batch of items {items}{', ...' * (batch.size > 8)})"
+        failure = failure._replace(summary=summary, url=failure.url or batch.samples[0].url)
+        self._deliver(batch, error=ItemFailure(None, failure))
+
+    def _check_batch(self, batch: Batch) -> None:
+        """Move a batch on if the last of its samples has just finished."""
+        if batch.state is not LOADING or batch.unfinished:
+            return
+        if batch.count[DECODED]:
+            self._move(batch, ASSEMBLED)
+        elif self._settings.omit_bad_batches:
+            self._deliver(batch)
+        else:
+            self._substitute(batch)
 
     def _substitute(self, batch: Batch) -> None:
-        """Nothing in the batch is good: try the next sample of this rank's order."""
-        run, (step, slot) = batch.run, batch.spare
-        draw, slot = run.draw(step), slot + 1
-        if draw and slot >= len(draw[0]):
-            step, slot = run.following(step), 0
-            draw = run.draw(step)
-        if draw is None and run.stop is None:
-            self._hungry.append(batch)
-            self._send(("hungry", run.id, batch.step, step))
-        elif not draw or step == batch.step or len(batch.samples) > self._settings.max_errors:
+        """Nothing in the batch is good, so try the next sample of this rank's order."""
+        run, (step, at) = batch.run, batch.last_substitute
+        found, at = run.indices(step), at + 1
+        if found and at >= len(found.indices):
+            step, at = run.following(step), 0
+            found = run.indices(step)
+        if found is None and run.stop is None:
+            self._move(batch, NEEDS_INDICES)
+            self._outbox.add(TellTrainer(protocol.NeedIndices(run.id, batch.step, step)))
+        elif not found or step == batch.step or len(batch.samples) > self._settings.max_errors:
             first = batch.samples[0]
             assert first.failure
             summary = f"{first.failure.summary} (and no good sample was found to stand in for it)"
-            self.fail(batch, first.index, first.failure._replace(summary=summary))
+            failure = first.failure._replace(summary=summary)
+            self._deliver(batch, error=ItemFailure(first.index, failure))
         else:
-            batch.spare = step, slot
-            batch.open += 1
-            batch.unsent += 1
-            self._start(batch, draw[0][slot : slot + 1], draw[1][slot : slot + 1])
+            batch.last_substitute = step, at
+            self._start([self.ledger.add_substitute(batch, found.positions[at], found.indices[at])])
 
     # A batch's end.
 
-    def deliver(self, batch: Batch, block: Block, samples: int) -> None:
-        self._lent[block.offset] = block
-        self._report(batch, block, samples, None)
-        batch.decoded = block.size
-        self._budget.decoded += block.size
-
-    def fail(self, batch: Batch, index: int | None, failure: Failure) -> None:
-        if index is None:
-            summary = f"{failure.summary} (in the batch of items {_abridged(batch.indices)})"
-            failure = failure._replace(summary=summary, url=failure.url or batch.samples[0].url)
-        self._report(batch, None, 0, (index, failure))
-
-    def _report(self, batch: Batch, block: Block | None, samples: int, failure: Any) -> None:
-        errors = [(s.index, s.failure) for s in batch.samples[: batch.size] if s.failure]
-        if self.reads_itself:  # its reads are inside its tasks, so idle workers are the sign
-            batch.read_at = monotonic() if self._pool.sizing.use < 0.7 else 0.0
-        delivery = Delivery(
+    def _deliver(
+        self,
+        batch: Batch,
+        block: Block | None = None,
+        samples: int = 0,
+        error: ItemFailure | None = None,
+    ) -> None:
+        own = batch.samples[: batch.size] if batch.count[FAILED] else []
+        read_at = batch.read_at or 0.0
+        if self._admission.on_demand:  # its reads are inside its tasks, so go by idle workers
+            read_at = self._now if self._sizing.use < BUSY else 0.0
+        delivery = protocol.Delivery(
             run=batch.run.id,
             step=batch.step,
-            offset=block.offset if block else 0,
-            size=block.size if block else 0,
+            batch=Region(block.offset, block.size) if block else None,
             samples=samples,
-            errors=errors,
-            noted=batch.noted,
-            failure=failure,
-            began_at=batch.began_at,
-            started_at=self._pool.started_at,
-            read_at=batch.read_at,
+            error=error,
+            passed_over=[ItemFailure(s.index, s.failure) for s in own if s.failure],
+            swallowed=batch.swallowed,
+            admitted_at=batch.admitted_at,
+            workers_ready_at=self.workers_ready_at,
+            read_at=read_at,
         )
-        self._send(("batch", delivery))
-        self._end(batch)
+        self._outbox.add(TellTrainer(delivery))
+        self._move(batch, SENT)
+        if block:
+            self._lent[block.offset] = block
+            self.ledger.charge_batch(batch, block.size)
 
-    def _end(self, batch: Batch) -> None:
-        self._budget.decoded -= batch.decoded
-        batch.decoded = 0
-        if batch.over:
+    def _close(self, batch: Batch) -> None:
+        del self._batches[batch.run.id, batch.step]
+        self._move(batch, CLOSED)
+
+    def _move(self, batch: Batch, state: BatchState) -> None:
+        """Change a batch's state. If that ends it, call off what is still being done for it."""
+        had_ended = batch.ended
+        if dropped := self.ledger.move_batch(batch, state):
+            self._outbox.cancel_reads(dropped)
+        if batch.ended and not had_ended and batch.count[DECODING] and self._admission.on_demand:
+            for worker in self._workers.values():
+                for task_id, task in worker.tasks.items():
+                    if task.batch is batch:
+                        self._outbox.tell_worker(worker.slot, protocol.Cancel(task_id))
+
+    # What workers ask for.
+
+    def _requested(self, worker: WorkerLoad, request: protocol.Request) -> None:
+        token, task_id, call = request
+        task = None if task_id is None else worker.tasks.get(task_id)
+        if isinstance(call, protocol.GrowOutput):
+            assert task and task.output
+            task.output.release()
+            self._outbox.tell_worker(
+                worker.slot, protocol.Reply(token, self._allocate_output(task, call.size))
+            )
             return
-        batch.over = True
-        self._reading.cancel(batch)
-        self._dispatcher.withdraw(batch)
-        self._uncharge(batch.samples)
-        self._allocator.release(batch.parts)
-        if batch.seats:
-            batch.seats.block.release()
-            batch.seats = None
-        batch.admitted = len(batch.samples)
-        # Samples refer to their batch, and a cycle would wait for the garbage collector.
-        batch.samples, batch.ready, batch.unknown, batch.parts, batch.picks = [], [], [], [], None
-        self.wake()
+        # A worker that blocks on a read must not wait behind the horizon.
+        priority = task.batch.priority if task and self._admission.on_demand else -1
+        WorkerRequest(worker, token, task, self._now).start(call, priority, self._outbox)
 
-    def _forget(self, key: tuple[int, int]) -> Batch:
-        batch = self.batches.pop(key)
-        self._end(batch)
-        self._budget.samples -= batch.admitted
-        self._concurrency.read_ahead -= batch.read
-        return batch
+    def _discard(self, event: ReadEvent) -> None:
+        if isinstance(event, ReadDone):
+            self._allocator.release(event.blocks)
+            if event.claim:
+                self.ledger.finished_claims.append(event.claim)
+
+    # Questions, which change nothing.
+
+    def activity(self, slot: int) -> Activity:
+        worker = self._workers[slot]
+        if worker.requests:
+            return Activity.AWAITING_STORAGE
+        return Activity.WORKING if worker.tasks else Activity.IDLE
+
+    def unread(self) -> list[Sample]:
+        """The samples of the oldest batch that are with the read service."""
+        oldest = self._oldest()
+        return [s for s in oldest.samples if s.state is READING] if oldest else []
+
+    def describe_work(self, slot: int, heartbeat: Heartbeat) -> str | None:
+        """What a worker is computing, for the warning about a long wait."""
+        worker = self._workers[slot]
+        if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
+            return None
+        if heartbeat.sample_index == WHOLE_TASK:
+            return "a worker that is collating a batch"
+        sample = task.samples[heartbeat.sample_index]
+        return f"decode of item {sample.index} {show(sample.url or '')}".rstrip()
+
+
+def _stated_size(spans: Sequence[Span]) -> int | None:
+    """The bytes in these spans, if the source says."""
+    total = 0
+    for _, start, length, size, _, _ in spans:
+        if length is None:
+            if size is None:
+                return None
+            length = max(0, size - start)
+        total += length
+    return total
 
 
 def replace_bad(samples: list[Any]) -> list[Any]:
@@ -344,7 +719,3 @@ def replace_bad(samples: list[Any]) -> list[Any]:
         following = following if sample is None else sample
         result.append(following)
     return result[::-1]
-
-
-def _abridged(indices: list[int]) -> str:
-    return ", ".join(map(str, indices[:8])) + (", ..." if len(indices) > 8 else "")

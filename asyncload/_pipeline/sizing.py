@@ -1,28 +1,8 @@
-"""How many workers to run, and how many samples to give one at a time."""
+"""How many workers to run."""
 
-import math
-
-_MOST_WHEN_BLOCKED = 32
-_SHORTEST_TASK = 0.004  # seconds: a shorter task is mostly messaging
-_LONGEST_TASK = 0.03
-_WHOLE_BATCH = 0.01  # a quicker batch is not split, which saves a task and a copy to collate it
-
-
-def power_of_two(count: float) -> int:
-    """The nearest. Tasks of a few sizes give results of a few sizes, whose memory is reused."""
-    return 1 << max(0, round(math.log2(count)))
-
-
-def chunk_bounds(seconds_each: float | None, batch: int, workers: int) -> tuple[int, int]:
-    """The fewest samples worth a task, and the most that leave some for the other workers."""
-    if seconds_each is None:
-        return 1, 1
-    if batch * seconds_each < _WHOLE_BATCH:
-        return batch, batch
-    seconds_each = max(seconds_each, 1e-7)
-    fewest = max(1, int(_SHORTEST_TASK / seconds_each))
-    most = min(math.ceil(batch / max(1, workers)), power_of_two(_LONGEST_TASK / seconds_each))
-    return fewest, max(fewest, most)
+_MAX_WHEN_BLOCKED = (
+    32  # workers that mostly wait, as on reads that we cannot see, need no core each
+)
 
 
 class Sizing:
@@ -33,7 +13,7 @@ class Sizing:
         # A larger machine keeps a core each for the trainer and the I/O process.
         self._cores = cpus if cpus <= 4 else min(64, max(4, cpus - 2))
         self.wanted = min(self._cores, 4) if fixed is None else fixed
-        self.most = fixed if fixed is not None else max(self._cores, _MOST_WHEN_BLOCKED)
+        self.most = fixed if fixed is not None else max(self._cores, _MAX_WHEN_BLOCKED)
         self.use = 1.0  # the share of the last period that workers were busy
         self.starved = False  # set by the caller when the trainer had to wait
         self._began: float | None = None

@@ -12,6 +12,8 @@ _SLOWEST_KEPT = 5
 
 
 class Meter:
+    """Counters, and the latest reads and tasks for latencies and the trace."""
+
     def __init__(self) -> None:
         self.hedges = 0
         self.cache_hits = 0
@@ -60,6 +62,6 @@ class Meter:
     def trace(self) -> list[Event]:
         events = [Event("reads", None, show(url), *times) for url, *times in self._reads]
         for kind, worker, samples, began, ended in self._tasks:
-            name = f"{'decode' if kind == 'task' else kind} {samples} samples"
+            name = f"{kind} {samples} samples"
             events.append(Event("workers", worker, name, began, ended))
         return events

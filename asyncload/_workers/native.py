@@ -1,24 +1,30 @@
-"""The program behind `AsyncDataset`: fill an item with its bytes, decode it, transform it."""
+"""The producer behind `AsyncDataset`: fill an item with its bytes, decode it, transform it."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.messages import GONE, Lookup
+from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, Item, LookupTask
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
 from asyncload._workers import seeding
-from asyncload._workers.kept import MISS, KeptSamples
-from asyncload._workers.recipe import Failure, Host, Program, Task
+from asyncload._workers.decoded_cache import MISS, DecodedSamples
+from asyncload._workers.io_client import IOClient
+from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import seed_sample
 
+_PROBED_ITEMS = 64  # if none of so many has a file, the user has forgotten `File`
 
-class NativeProgram(Program):
-    reads_itself = False
-    transforms_itself = True  # a large decoded sample is dropped before the next is made
+
+class SourceProducer(SampleProducer):
+    """Makes samples from a source's items, whose files the I/O process has already read."""
+
+    reads_on_demand = False
+    applies_transform = True  # a large decoded sample is dropped before the next is made
 
     def __init__(
         self,
@@ -31,72 +37,82 @@ class NativeProgram(Program):
         self.transform = transform
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return NativeProgram, (self.table, self.decode, self.transform)
+        return SourceProducer, (self.table, self.decode, self.transform)
 
-    def load(self, host: Host) -> None:
-        if host.settings.cache_decoded is not None:
-            from asyncload._cache.decoded import Checked
+    def load(self, client: IOClient) -> None:
+        self._decoded: DecodedSamples | None = None
+        if client.settings.cache_decoded is not None:
+            self._decoded = DecodedSamples(self.decode)
 
-            self._checked = Checked()
-
-    def start(self, host: Host) -> None:
-        self._host = host
+    def start(self, client: IOClient) -> None:
+        self._client = client
         # Items outlive this process in cache keys, so their classes go by name.
-        self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in host.classes}
+        self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
         self._names = {id(value): name for name, value in self._classes.items()}
-        self._kept: KeptSamples | None = None
-        if host.settings.cache_decoded is not None:
-            self._kept = KeptSamples(host, self.decode, self._classes, self._names, self._checked)
+        if self._decoded:
+            self._decoded.open(client, self._classes)
 
     def stop(self) -> None:
-        vars(self).pop("_host", None)  # it holds the shared memory
-        if kept := vars(self).pop("_kept", None):
-            kept.close()
+        vars(self).pop("_client", None)  # it holds the shared memory
+        if decoded := vars(self).pop("_decoded", None):
+            decoded.close()
 
-    def look_up(self, task: Lookup) -> list[Any]:
-        """For each index, its spans and its pickled item, or a `Failure`."""
+    def look_up(self, task: LookupTask) -> list[Item | Failure]:
         return self._each(task, self._look_up)
 
-    def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
+    def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         done(self._each(task, self._sample))
 
-    def _each(self, task: Any, make: Callable[[Any, int], Any]) -> list[Any]:
+    def _each(self, task: LookupTask | DecodeTask, make: Callable[[Any, int], Any]) -> list[Any]:
         results = []
-        for slot in range(len(task.indices)):
-            self._host.mark(task, slot)
+        for at in range(len(task.indices)):
+            self._client.beat(task.id, at)
             try:
                 had_torch = "torch" in sys.modules
-                result = make(task, slot)
+                result = make(task, at)
                 if not had_torch and "torch" in sys.modules:
-                    result = make(task, slot)  # torch's generator was not there to be seeded
+                    result = make(task, at)  # torch's generator was not there to be seeded
             except BaseException as error:
-                if self._host.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+                if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
                     raise
                 result = Failure.of(error, stage=self._stage)
             results.append(result)
         return results
 
-    def _look_up(self, task: Lookup, slot: int) -> Any:
+    def _look_up(self, task: LookupTask, at: int) -> Item | Failure:
         self._stage = "the source"
-        seed_sample(task.seed, task.epoch, task.positions[slot], seeding.LOOKUP)
-        item = self.table.item(task.indices[slot], (task.seed, task.epoch))
+        seed_sample(task.seed, task.epoch, task.positions[at], seeding.LOOKUP)
+        item = self.table.item(task.indices[at], (task.seed, task.epoch))
         spans = [file._span() for file in files_in(item)]
-        if not spans and task.positions[slot] == 0:
-            return Failure("the source", NO_FILE_ADVICE, tolerable=False)
         packer = Packer(self._names).pack(item)
         packed = bytearray(packer.size)
         packer.write(memoryview(packed))
-        return spans, bytes(packed)
+        if not spans and not self._has_files:
+            return Failure("the source", NO_FILE_ADVICE, tolerable=False)
+        return Item(spans, bytes(packed))
 
-    def _sample(self, task: Task, slot: int) -> Any:
+    @functools.cached_property
+    def _has_files(self) -> bool:
+        """Some items may have no file. The same items answer this in every epoch and worker."""
+        count = len(self.table)
+        for index in range(0, count, -(-count // _PROBED_ITEMS)):
+            seed_sample(0, 0, index, seeding.LOOKUP)
+            try:
+                if files_in(self.table.item(index, (0, 0))):
+                    return True
+            except Exception:  # a bad item is reported when its own turn comes
+                continue
+        return False
+
+    def _sample(self, task: DecodeTask, at: int) -> Any:
         self._stage = "decode"
-        seed, epoch, position = task.seed, task.epoch, task.positions[slot]
-        if self._kept:
-            sample = self._kept_sample(self._kept, task, slot)
+        seed, epoch, position = task.seed, task.epoch, task.positions[at]
+        if self._decoded:
+            sample = self._cached_sample(self._decoded, task, at)
             if sample is MISS:
-                return GONE
+                return ENTRY_GONE
         else:
-            sample = self._filled(task, slot)
+            sample = self._filled(task, at)
             if self.decode:
                 seed_sample(seed, epoch, position, seeding.DECODE)
                 sample = self.decode(sample)
@@ -106,22 +122,22 @@ class NativeProgram(Program):
             sample = self.transform(sample)
         return sample
 
-    def _filled(self, task: Task, slot: int) -> Any:
-        payloads = self._host.payloads(task, slot)
-        if task.items is None:
-            return self.table.filled(task.indices[slot], (task.seed, task.epoch), payloads)
-        return fill(unpack(memoryview(bytearray(task.items[slot][0])), self._classes), payloads)
+    def _filled(self, task: DecodeTask, at: int) -> Any:
+        payloads = self._client.payloads(task, at)
+        if (item := task.items[at]) is None:
+            return self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
+        return fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
 
-    def _kept_sample(self, kept: KeptSamples, task: Task, slot: int) -> Any:
-        assert task.items is not None
-        item, place = task.items[slot]
-        if place and place[2]:
-            return kept.load(place[0], place[1])
-        filled = self._filled(task, slot)
+    def _cached_sample(self, decoded: DecodedSamples, task: DecodeTask, at: int) -> Any:
+        item, entry = task.items[at], task.entries[at]
+        assert item is not None
+        if entry and entry.exists:
+            return decoded.load(entry)
+        filled = self._filled(task, at)
         # The item alone seeds it, so that an entry is the same whichever run made it.
         had_torch = "torch" in sys.modules
         seed_sample(0, 0, xxh3_64_intdigest(item), seeding.FROZEN)
-        sample = kept.decode(filled)
-        if place and had_torch == ("torch" in sys.modules):
-            kept.store(place[0], place[1], sample)
+        sample = decoded.decode(filled)
+        if entry and had_torch == ("torch" in sys.modules):
+            decoded.store(entry, sample)
         return sample

@@ -4,8 +4,9 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from asyncload._ipc.protocol import TaskTimes
 from asyncload._machine import thread_seconds
-from asyncload._workers.host import ChannelHost
+from asyncload._workers.io_client import IOClient
 
 _PROBE_EVERY = 0.02  # asking the kernel costs too much to do for each quick task
 _SLOW = 0.002
@@ -14,8 +15,8 @@ _SLOW = 0.002
 class Timing:
     """Counts from `begin` to `pause`, less the time spent waiting for the I/O process."""
 
-    def __init__(self, host: ChannelHost) -> None:
-        self._host = host
+    def __init__(self, client: IOClient) -> None:
+        self._client = client
         self._busy = self._blocked = self._queued = self._writing = 0.0
         self._began = self._probed = 0.0
         self._probe: tuple[float, float] | None = None
@@ -41,13 +42,13 @@ class Timing:
         yield
         self._writing += self._now() - began
 
-    def take(self) -> tuple[float, float, float]:
-        """Seconds since the last call: at work, blocked, and decoding had a core been free."""
+    def take(self) -> TaskTimes:
+        """The times since the last call."""
         self.pause()
         busy, blocked = self._busy, self._blocked
         decoding = max(0.0, busy - self._writing) * (1 - self._queued / busy) if busy else 0.0
         self._busy = self._blocked = self._queued = self._writing = 0.0
-        return busy, blocked, decoding
+        return TaskTimes(busy, blocked, decoding)
 
     def _now(self) -> float:
-        return time.monotonic() - self._host.waited
+        return time.monotonic() - self._client.waited

@@ -4,35 +4,32 @@ import errno
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncload._errors import redact
+from asyncload._ipc.protocol import ListFolder, ReadFile, StatFile, StorageCall
 from asyncload._storage.base import Info, Read, StorageError
+from asyncload._workers.io_client import FileData, IOClient
 from asyncload._wrap import ambient
 from asyncload._wrap.fibers import Sample, Scheduler, Stop
 from asyncload._wrap.routes import Routes
-
-if TYPE_CHECKING:
-    from asyncload._workers.recipe import Host
 
 # The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
 # and databases, of which a sample wants a small part, mostly do not.
 WHOLE_LIMIT = 32 * 2**20
 
-Reply = tuple[bytes | None, int | None, str | None]  # data, or else the size; and the version
-
 
 class Access:
-    """One process's way to storage. Without a host, or off its thread, it reads by itself."""
+    """One process's way to storage. Without a client, or off its thread, it reads by itself."""
 
-    def __init__(self, host: "Host | None", routes: Routes, options: Any = None) -> None:
-        self.host = host
+    def __init__(self, client: IOClient | None, routes: Routes, options: Any = None) -> None:
+        self.client = client
         self.routes = routes
-        self.options = options if host is None else host.storage_options
+        self.options = options if client is None else client.settings.storage_options
         self.scheduler: Scheduler | None = None
         self.serial: Sample | None = None  # a sample that is being run outside the scheduler
-        self._owner = (host and host.pid, threading.main_thread().ident)
-        self._large: dict[str, Reply] = {}
+        self._owner = (client and client.pid, threading.main_thread().ident)
+        self._large: dict[str, FileData] = {}
         self._small: dict[str, bool] = {}  # by extension: whether all so far were
 
     def sample(self) -> Sample | None:
@@ -40,13 +37,13 @@ class Access:
         return self._running() if self.is_hosted() else None
 
     def adopt(self) -> None:
-        """Make this the host's thread. In the training process, that is whichever one iterates."""
+        """Make this the client's thread. In the training process, that is the one that iterates."""
         self._owner = (os.getpid(), threading.get_ident())
 
     def is_hosted(self) -> bool:
-        return self.host is not None and self._owner == (os.getpid(), threading.get_ident())
+        return self.client is not None and self._owner == (os.getpid(), threading.get_ident())
 
-    def whole(self, url: str, *, park: bool = True) -> Reply | None:
+    def whole(self, url: str, *, park: bool = True) -> FileData | None:
         """A file's bytes, or only its size if it is large.
 
         None leaves a path to the OS, which knows best what to do with a folder or a device.
@@ -74,19 +71,19 @@ class Access:
     def part(self, url: str, start: int, length: int, version: str | None) -> bytes:
         """A range. It never parks: the handle may be shared, and another sample would move it."""
         try:
-            reply = self._ask("read", (url, start, length, None, version), self.sample())
+            reply = self._ask(ReadFile(url, start, length, if_match=version), self.sample())
         except OSError:
             self._large.pop(url, None)
             raise
-        data: bytes = reply[0]
+        data: bytes = reply.data
         return data
 
     def stat(self, url: str) -> Info:
-        info: Info = self._ask("stat", (url,), self.sample(), park=True)
+        info: Info = self._ask(StatFile(url), self.sample(), park=True)
         return info
 
     def list(self, url: str) -> list[Info]:
-        infos: list[Info] = self._ask("list", (url,), self.sample(), park=True)
+        infos: list[Info] = self._ask(ListFolder(url), self.sample(), park=True)
         return infos
 
     def wait(self, ask: Callable[[Callable[[Any], None]], None]) -> bool:
@@ -99,90 +96,89 @@ class Access:
 
     def progress(self) -> None:
         """Say that a long wait is still going somewhere."""
-        if self.host is not None and (sample := self.sample()):
-            self.host.mark(sample.task, sample.slot)
+        if self.client is not None and (sample := self.sample()):
+            self.client.beat(sample.task.id, sample.slot)
 
     def warn(self, text: str) -> None:
-        if self.host is not None and self.is_hosted():
-            self.host.warn(text)
+        if self.client is not None and self.is_hosted():
+            self.client.warn(text)
 
     def _running(self) -> Sample | None:
         return self.serial or (self.scheduler.current if self.scheduler else None)
 
-    def _read_unless_large(self, url: str, sample: Sample | None, park: bool) -> Reply:
+    def _read_unless_large(self, url: str, sample: Sample | None, park: bool) -> FileData:
         """Asking a server for the size first doubles the wait, and not asking starts to download
         a large file. So ask, until files with this extension have proved to be small."""
         extension = url.rpartition(".")[2]
         kind = extension if extension.isalnum() and extension[0].isalpha() else ""
         info = None
-        trusted = self.host is None or not self.host.settings.cache_validate  # it may be offline
+        trusted = (
+            self.client is None or not self.client.settings.cache_validate
+        )  # it may be offline
         if url[0] != "/" and not self._small.get(kind) and not trusted:
             info = self._size_up(url, sample, park)
         if info is None or info.size <= WHOLE_LIMIT:
-            reply: Reply = self._ask("read", (url, 0, None, WHOLE_LIMIT, None), sample, park)
-            if reply[0] is not None:
+            reply: FileData = self._ask(ReadFile(url, 0, None, WHOLE_LIMIT), sample, park)
+            if reply.data is not None:
                 self._small.setdefault(kind, True)
                 return reply
-            info = self._size_up(url, sample, park) or Info(url, reply[1] or 0, None)
+            info = self._size_up(url, sample, park) or Info(url, reply.size, None)
         self._small[kind] = False
-        self._large[url] = None, info.size, info.version  # its ranges are pinned to this version
+        self._large[url] = FileData(None, info.size, info.version)  # ranges must match this version
         return self._large[url]
 
     def _size_up(self, url: str, sample: Sample | None, park: bool) -> Info | None:
         """None where only a read will tell: a presigned URL, for one, refuses anything else."""
         if sample is None:
-            reply = self._call("stat", (url,), None)
+            reply = self._call(StatFile(url), None)
         else:
-            reply = self._ask_for(sample, "stat", (url,), park)
+            reply = self._ask_for(sample, StatFile(url), park)
         if isinstance(reply, StorageError) and reply.kind == "unavailable":
-            raise self._translate(reply, "stat", url, sample)
+            raise self._translate(reply, StatFile(url), sample)
         return reply if isinstance(reply, Info) else None
 
-    def _ask(
-        self, op: str, args: tuple[Any, ...], sample: Sample | None, park: bool = False
-    ) -> Any:
-        if sample is None:
-            reply = self._call(op, args, None)
-        else:
-            reply = self._ask_for(sample, op, args, park)
+    def _ask(self, call: StorageCall, sample: Sample | None, park: bool = False) -> Any:
+        reply = self._ask_for(sample, call, park) if sample else self._call(call, None)
         if isinstance(reply, StorageError):
-            raise self._translate(reply, op, args[0], sample)
+            raise self._translate(reply, call, sample)
         if isinstance(reply, BaseException):
             raise reply
         return reply
 
-    def _ask_for(self, sample: Sample, op: str, args: tuple[Any, ...], park: bool) -> Any:
-        host, scheduler, replies = self.host, self.scheduler, sample.replies
-        assert host is not None
+    def _ask_for(self, sample: Sample, call: StorageCall, park: bool) -> Any:
+        client, scheduler, replies = self.client, self.scheduler, sample.replies
+        assert client is not None
         sample.check()
         if park:
             ambient.touch()
-        if replies is not None and (op, args) in replies:
-            return replies[op, args]
+        if replies is not None and (type(call), call) in replies:
+            return replies[type(call), call]
         if park and scheduler is not None and sample.can_park():
-            reply = scheduler.park(sample, lambda wake: host.request(op, args, wake, sample.task))
+            reply = scheduler.park(sample, lambda wake: client.request(call, wake, sample.task.id))
         else:
             # A range is used and dropped, so a long run of them is not charged to the read-ahead.
-            reply = self._call(op, args, sample.task if park else None)
-            host.mark(sample.task, sample.slot)
+            reply = self._call(call, sample.task.id if park else None)
+            client.beat(sample.task.id, sample.slot)
         if replies is not None and park:
-            replies[op, args] = reply
+            replies[type(call), call] = reply
         return reply
 
-    def _call(self, op: str, args: tuple[Any, ...], task: Any) -> Any:
+    def _call(self, call: StorageCall, task: int | None) -> Any:
         try:
-            if self.host is not None and self.is_hosted():
-                return self.host.call(op, args, task)
+            if self.client is not None and self.is_hosted():
+                return self.client.call(call, task)
             from asyncload._storage import sync
 
-            timeout = {} if self.host is None else {"timeout": self.host.settings.timeout}
-            return sync.run(lambda storage: _directly(storage, op, *args), self.options, **timeout)
+            timeout = {} if self.client is None else {"timeout": self.client.settings.timeout}
+            return sync.run(lambda storage: _directly(storage, call), self.options, **timeout)
         except StorageError as error:
             return error
 
     def _translate(
-        self, error: StorageError, op: str, url: str, sample: Sample | None
+        self, error: StorageError, call: StorageCall, sample: Sample | None
     ) -> BaseException:
+        """The exception for user code: the OS's own, or `Stop` if it must not be caught."""
+        url = call.url
         # A dataset that skips files it cannot read would turn an outage into wrong batches.
         if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
             if running := sample or self._running():  # the latter for a thread that it started
@@ -192,21 +188,20 @@ class Access:
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))
         raised.__cause__ = error
-        if sample is not None and op == "read":
+        if sample is not None and isinstance(call, ReadFile):
             sample.raised.append((raised, error))
         return raised
 
 
-async def _directly(storage: Any, op: str, url: str, *args: Any) -> Any:
+async def _directly(storage: Any, call: StorageCall) -> Any:
     """What the I/O process would answer, less the cache."""
-    if op == "stat":
-        return await storage.stat(url)
-    if op == "list":
-        return [info async for page in storage.list(url, recursive=False) for info in page]
-    start, length, limit, if_match = args
-    if limit is not None and (info := await storage.stat(url)).size > limit:
-        return None, info.size, info.version
-    read = Read(url, start, length, if_match=if_match)
+    if isinstance(call, StatFile):
+        return await storage.stat(call.url)
+    if isinstance(call, ListFolder):
+        return [info async for page in storage.list(call.url, recursive=False) for info in page]
+    if call.max_size is not None and (info := await storage.stat(call.url)).size > call.max_size:
+        return FileData(None, info.size, info.version)
+    read = Read(call.url, call.start, call.length, if_match=call.if_match)
     await storage.read(read)
     assert read.block is not None
-    return bytes(read.block.view), None, read.version
+    return FileData(bytes(read.block.view), len(read.block.view), read.version)

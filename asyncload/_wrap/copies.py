@@ -83,7 +83,7 @@ class Copies:
         if (reply := access.whole(url, park=park)) is None:
             return None
         data, size, version = reply
-        length = len(data) if data is not None else size or 0
+        length = len(data) if data is not None else size
 
         def chunks() -> Iterator[bytes]:
             if data is not None:

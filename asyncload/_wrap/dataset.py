@@ -9,12 +9,13 @@ from typing import Any
 
 import cloudpickle
 
-from asyncload._ipc.code_transfer import Shipment
 from asyncload._loader.dataset import AsyncDataset
+from asyncload._loader.epochs import Epochs
+from asyncload._loader.options import split_options
+from asyncload._loader.workload import Workload
 from asyncload._workers.collate import default_collate
-from asyncload._workers.recipe import Recipe
 from asyncload._wrap import changes, shapes, spool
-from asyncload._wrap.program import DatasetProgram
+from asyncload._wrap.producer import DatasetProducer
 from asyncload._wrap.routes import as_text, as_url
 from asyncload._wrap.summary import DatasetView
 
@@ -43,113 +44,104 @@ def wrap(
             lock or uses a module global across an `open`. The cache still applies.
         **options: As for `AsyncDataset`. With several ranks and no sampler, `shard` is required.
     """
-    return WrappedDataset(dataset, remote, overlap, options)
+    options = _translate(options)
+    workload = DatasetWorkload(dataset, remote, overlap, options)
+    return WrappedDataset(Epochs(workload, *split_options(options)), workload.producer)
 
 
 class WrappedDataset(AsyncDataset):
-    """What `wrap` returns."""
+    """What `wrap` returns. It adds two of DataLoader's attributes, and changes no behaviour."""
 
-    def __init__(
-        self, dataset: Any, remote: Prefixes, overlap: bool, options: dict[str, Any]
-    ) -> None:
-        if not isinstance(overlap, bool):
-            raise TypeError(f"overlap must be True or False, not {overlap!r}")
-        factory = _factory_of(dataset)
-        options = _translate(options)
-        program = DatasetProgram(None if factory else dataset, factory, _prefixes(remote), overlap)
-        program.batched = (
-            options.get("batch_size", 1) is not None or options.get("batch_sampler") is not None
-        )
-        program.transformed = options.get("transform") is not None
-        collate_fn = options.get("collate_fn")
-        if program.batched and (callable(collate_fn) if factory else shapes.reads_batches(dataset)):
-            options["collate_fn"] = shapes.CollateWhole(collate_fn or default_collate)
-            program.unwraps = True
-        self._wrapped = program
-        self._watch = None if factory else changes.Watch(dataset)
-        self._seen_size = 0 if factory else len(dataset)
-        self._unsent = False  # it has changed since it was last packed for the workers
-        if options.get("num_workers") == 0:
-            program.watch = self._watch
-        self._setup(program, self._count, self._identify, **options)
+    def __init__(self, epochs: Epochs, producer: DatasetProducer) -> None:
+        self._epochs = epochs
+        self._producer = producer
 
     @property
     def dataset(self) -> Any:
         """The dataset. If a function builds it, a view of its length and plain attributes."""
-        if self._wrapped.factory is None:
-            return self._wrapped.dataset
-        return DatasetView(self._loaded_size)
+        if self._producer.factory is None:
+            return self._producer.dataset
+        return DatasetView(self._epochs.summary)
 
     @property
     def collate_fn(self) -> Callable[[Any], Any] | None:
-        collate_fn = self._options.collate_fn
+        """The function that makes batches, as a DataLoader would show it."""
+        collate_fn = self._epochs.options.collate_fn
         if isinstance(collate_fn, shapes.CollateWhole):
             collate_fn = collate_fn.collate_fn
-        if collate_fn in (None, default_collate) and self._wrapped.batched:
+        if collate_fn in (None, default_collate) and self._producer.batched:
             import torch.utils.data
 
             return torch.utils.data.default_collate
         return collate_fn
 
-    def __len__(self) -> int:
-        if self._watch:
-            self._recount()
-        return super().__len__()
 
-    def refresh(self) -> None:
-        super().refresh()
-        self._recount()
+class DatasetWorkload(Workload):
+    """The user's dataset, watched for changes that the workers should see; or its factory."""
 
-    def close(self) -> None:
-        super().close()
-        spool.sweep()
+    producer: DatasetProducer
 
-    def _count(self) -> int:
-        return len(self.dataset)
+    def __init__(
+        self, dataset: Any, remote: Prefixes, overlap: bool, options: dict[str, Any]
+    ) -> None:
+        """It may put another `collate_fn` in `options`."""
+        if not isinstance(overlap, bool):
+            raise TypeError(f"overlap must be True or False, not {overlap!r}")
+        factory = _factory_of(dataset)
+        producer = DatasetProducer(
+            None if factory else dataset, factory, _prefixes(remote), overlap
+        )
+        producer.batched = (
+            options.get("batch_size", 1) is not None or options.get("batch_sampler") is not None
+        )
+        producer.transformed = options.get("transform") is not None
+        collate_fn = options.get("collate_fn")
+        if producer.batched and (
+            callable(collate_fn) if factory else shapes.reads_batches(dataset)
+        ):
+            options["collate_fn"] = shapes.CollateWhole(collate_fn or default_collate)
+            producer.unwraps = True
+        self.producer = producer
+        self.counts_itself = factory is None
+        self._watch = None if factory else changes.Watch(dataset)
+        self._seen_size = 0 if factory else len(dataset)
+        self._changed = False
+        if options.get("num_workers") == 0:
+            producer.watch = self._watch
 
-    def _recount(self) -> None:
-        """The order remembers the length, and a dataset's may change between epochs."""
-        remembered = vars(self._schedule.order)
-        if "size" in remembered and remembered["size"] != self._count():
-            del remembered["size"]
-            remembered.pop("fingerprint", None)
+    def count(self) -> int:
+        return len(self.producer.dataset)
 
-    def _identify(self) -> str:
+    def fingerprint(self, count: int) -> str:
         """Nothing but the length can be known of the samples without reading them."""
-        return f"a wrapped dataset of {self._count()} samples"
+        return f"a wrapped dataset of {count} samples"
 
-    def _before_pass(self) -> None:
-        self._notice_changes()
-        if self._unsent:
-            self.refresh()
+    def has_changed(self) -> bool:
+        if self._watch is not None:
+            size, self._seen_size = self._seen_size, self.count()
+            changed = self._watch.take()
+            if changed or size != self._seen_size:
+                if _is_work_of_set_epoch(self.producer.dataset, changed):
+                    self.producer.sets_epoch = False
+                self._changed = True
+        return self._changed
 
-    def _pack_code(self) -> Shipment | Recipe:
-        self._notice_changes()
-        code = super()._pack_code()
-        self._unsent = False
-        return code
+    def sent(self) -> None:
+        self._changed = False
 
-    def _notice_changes(self) -> None:
-        if self._watch is None:
-            return
-        size, self._seen_size = self._seen_size, self._count()
-        changed = self._watch.take()
-        if changed or size != self._seen_size:
-            if _is_work_of_set_epoch(self._wrapped.dataset, changed):
-                self._wrapped.sets_epoch = False
-            self._unsent = True
-            self._recount()
-
-    def _explain_unpicklable(self, error: Exception) -> str:
-        found = changes.find_unpicklable(self._wrapped.dataset, _try_pickle)
+    def explain_unpicklable(self, error: Exception) -> str:
+        found = changes.find_unpicklable(self.producer.dataset, _try_pickle)
         if found is None:
-            return super()._explain_unpicklable(error)
+            return super().explain_unpicklable(error)
         path, value = found
-        name = type(self._wrapped.dataset).__name__
+        name = type(self.producer.dataset).__name__
         return (
             f"{changes.spell(path)} (a {type(value).__name__}) cannot be pickled, so it cannot "
             f"reach the workers. Have them build the dataset: wrap(lambda: {name}(...)). {error}"
         )
+
+    def clean_up(self) -> None:
+        spool.sweep()
 
 
 def _factory_of(dataset: Any) -> Callable[[], Any] | None:

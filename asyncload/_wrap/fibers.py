@@ -8,16 +8,14 @@ Only `_pump`, on the worker's own greenlet, switches to a sample, so exactly one
 import contextvars
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from greenlet import getcurrent, greenlet
 
+from asyncload._ipc.protocol import DecodeTask
 from asyncload._storage.base import StorageError
 from asyncload._wrap import ambient
 from asyncload._wrap.clones import Cloner
-
-if TYPE_CHECKING:
-    from asyncload._workers.recipe import Task
 
 _MAX_STOPS = 8  # a retry loop with a bare `except:` would catch them for ever
 
@@ -45,7 +43,7 @@ class Sample:
         "url",
     )
 
-    def __init__(self, task: "Task", slot: int) -> None:
+    def __init__(self, task: DecodeTask, slot: int) -> None:
         self.task = task
         self.slot = slot
         self.fiber: Fiber | None = None  # without one it blocks instead of parking

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from asyncload._workers.recipe import current_host
+from asyncload._workers.io_client import current_client
 from asyncload._wrap import spool
 from asyncload._wrap.access import Access
 from asyncload._wrap.copies import Copies
@@ -36,7 +36,7 @@ def local_path(
     if name is None:
         raise TypeError(f"url must be a string or a path, not {url!r}")
     access, copies = _reader(storage_options)
-    target = access.routes.resolve(name) if access.host is not None else as_url(name)
+    target = access.routes.resolve(name) if access.client is not None else as_url(name)
     if target is None:
         os.stat(name)
         yield name
@@ -48,12 +48,12 @@ def local_path(
 def _reader(options: dict[str, Any] | None) -> tuple[Access, Copies]:
     if HOOKS.access is not None and HOOKS.copies is not None:
         return HOOKS.access, HOOKS.copies
-    host = current_host()
-    if host is None:
+    client = current_client()
+    if client is None:
         access = Access(None, Routes(), options)
         return access, Copies(access, keep=False)
     if os.getpid() not in _native:
         spool.sweep()
-        access = Access(host, Routes())
+        access = Access(client, Routes())
         _native[os.getpid()] = access, Copies(access, keep=True)
     return _native[os.getpid()]

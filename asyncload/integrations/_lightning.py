@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from asyncload._loader.dataset import AsyncDataset
+from asyncload._loader.dataset import AsyncDataset, schedule_of
 
 _KEY = "asyncload"
 
@@ -68,7 +68,7 @@ class LightningResume(_Callback):  # type: ignore[misc]
                 f"uses {len(datasets)}"
             )
         pairs = list(zip(datasets, loaded, strict=False))
-        if _reads_ahead(trainer) and all(d._schedule.began_at(state) for d, state in pairs):
+        if _reads_ahead(trainer) and all(schedule_of(d).began_at(state) for d, state in pairs):
             loaded, pairs = [], []
         for dataset, state in pairs:
             dataset.load_state_dict(state)
@@ -112,7 +112,7 @@ def _reads_ahead(trainer: Any) -> bool:
 
 def _recount(trainer: Any, dataset: AsyncDataset, state: dict[str, Any]) -> None:
     """Restate Lightning's count of this epoch's batches in batches of today's size."""
-    schedule = dataset._schedule
+    schedule = schedule_of(dataset)
     progress = trainer.fit_loop.epoch_loop.batch_progress
     if not schedule.batched or not progress.current.processed:
         return

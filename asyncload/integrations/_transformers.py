@@ -7,7 +7,7 @@ from accelerate.utils import recursively_apply
 from transformers import Trainer, TrainerCallback
 
 from asyncload._errors import AsyncloadError
-from asyncload._loader.dataset import AsyncDataset
+from asyncload._loader.dataset import AsyncDataset, schedule_of
 
 _KEY = "asyncload"
 
@@ -47,13 +47,13 @@ class HFTrainer(Trainer):  # type: ignore[misc]
 
     def num_examples(self, dataloader: Any) -> Any:
         if _is_loader(dataloader):
-            return dataloader._schedule.order.size
+            return schedule_of(dataloader).order.size
         return super().num_examples(dataloader)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_loader(dataloader) and self.accelerator.num_processes > 1:
             # Trainer puts its own back when the loop ends.
-            whole = dataloader._schedule.options.shard is False
+            whole = schedule_of(dataloader).options.shard is False
             self.gather_function = (lambda data: data) if whole else self._gather_uneven
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
@@ -105,4 +105,4 @@ class _Resume(TrainerCallback):  # type: ignore[misc]
 
 def _is_loader(dataset: Any) -> bool:
     """A dataset that yields samples is left to Trainer's own DataLoader."""
-    return isinstance(dataset, AsyncDataset) and dataset._schedule.batched
+    return isinstance(dataset, AsyncDataset) and schedule_of(dataset).batched

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from asyncload import AsyncloadError, DecodeError, File, ReadError, Source
-from tests.loader.work import contents, eventually, ids, number, upload
+from tests.loader.work import contents, eventually, ids, number, ready, upload
 
 
 def failing_on(*bad):
@@ -165,7 +165,7 @@ def test_a_failure_that_was_read_ahead_is_not_raised_once_mended(make, paths):
     os.rename(paths[0], paths[0] + ".away")
     dataset = make(paths)
     dataset.prefetch()
-    eventually(lambda: dataset._session._tidy() or dataset._session._arrived)
+    eventually(lambda: ready(dataset))
     os.rename(paths[0] + ".away", paths[0])
     assert ids(dataset)[0] == [0, 1, 2, 3]
 

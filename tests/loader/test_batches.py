@@ -13,7 +13,17 @@ import asyncload
 from asyncload import AsyncDataset, File, Source
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._workers.collate import deferred_collate
-from tests.loader.work import augmented, bits, contents, ids, number, upload, write_files
+from tests.loader.work import (
+    augmented,
+    bits,
+    client,
+    contents,
+    ids,
+    number,
+    processes,
+    upload,
+    write_files,
+)
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -174,7 +184,7 @@ def test_kept_labels_do_not_keep_images(make, paths):
     dataset = make(paths, lambda data: (np.zeros(100_000), number(data)))
     labels = [label for _, label in dataset]
     assert ids(labels)[-1] == [36, 37, 38, 39]
-    assert len(dataset._session._helpers.leases.owners) == 0
+    assert len(processes(dataset).leases.owners) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -222,7 +232,7 @@ def test_a_memmap_travels_by_name(make, paths, tmp_path):
     table = np.load(tmp_path / "table.npy", mmap_mode="r")[::-2]
     dataset = make(paths, lambda data: table[number(data)])
     assert ids(dataset)[0] == [999_999, 999_997, 999_995, 999_993]
-    assert os.fstat(dataset._session._code.fd).st_size < 100_000
+    assert os.fstat(client(dataset)._code.fd).st_size < 100_000
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import random
 import psutil
 import pytest
 
-from tests.loader.work import augmented, bits, io_process, nursery, upload
+from tests.loader.work import augmented, bits, fork_server, io_process, upload
 
 FAULTS = {
     "throttle_rate": 0.03,
@@ -35,7 +35,7 @@ def test_faults_of_every_kind_change_no_bit(make, s3, tmp_path, seed):
             batches.append(batch)
             with contextlib.suppress(psutil.NoSuchProcess, IndexError, OSError, ValueError):
                 if len(batches) % 7 == 0:
-                    chance.choice(nursery(dataset).children()).kill()
+                    chance.choice(fork_server(dataset).children()).kill()
                 if len(batches) % 19 == 0:
                     io_process(dataset).kill()
                 if len(batches) % 3 == 0:

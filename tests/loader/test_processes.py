@@ -11,10 +11,10 @@ from tests.loader.work import (
     augmented,
     bits,
     first_time,
+    fork_server,
     ids,
     io_process,
     number,
-    nursery,
     write_files,
 )
 
@@ -77,7 +77,7 @@ def test_crashes_outside_any_sample_end_in_an_error(make, paths):
 def test_a_worker_stopped_while_idle_is_replaced(make, paths):
     dataset = make(paths, num_workers=1, timeout=1, sampler=range(40))
     assert ids(dataset) == ALL
-    nursery(dataset).children()[0].suspend()
+    fork_server(dataset).children()[0].suspend()
     assert ids(dataset) == ALL
 
 
@@ -87,7 +87,7 @@ def test_a_worker_stopped_while_idle_is_replaced(make, paths):
         (io_process, {"shuffle": True}),
         (io_process, {"sampler": range(39, -1, -1)}),
         (io_process, {"num_workers": 0}),
-        (nursery, {}),
+        (fork_server, {}),
     ],
 )
 def test_the_pipeline_restarts_from_the_cursor(make, paths, victim, options, caplog):
@@ -103,7 +103,7 @@ def test_the_pipeline_restarts_from_the_cursor(make, paths, victim, options, cap
 
 
 def test_a_frozen_io_process_is_replaced(make, paths, monkeypatch):
-    monkeypatch.setattr("asyncload._loader.helpers._SILENCE", 3)
+    monkeypatch.setattr("asyncload._loader.processes._MIN_TIMEOUT", 3)
     dataset = make(paths, prefetch_bytes=1, timeout=3)
     batches = iter(dataset)
     first = next(batches)

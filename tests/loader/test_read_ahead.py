@@ -2,13 +2,18 @@ import itertools
 
 import pytest
 
-from tests.loader.work import augmented, bits, eventually, ids, io_process, nursery, settled, upload
-
-
-def ready(dataset):
-    """How many batches are finished and waiting."""
-    dataset._session._wait(0, 0)
-    return len(dataset._session._arrived)
+from tests.loader.work import (
+    augmented,
+    bits,
+    client,
+    eventually,
+    fork_server,
+    ids,
+    io_process,
+    ready,
+    settled,
+    upload,
+)
 
 
 def test_prefetch_and_a_finished_pass_ready_the_next_and_then_nothing_runs(make, s3):
@@ -19,7 +24,7 @@ def test_prefetch_and_a_finished_pass_ready_the_next_and_then_nothing_runs(make,
         assert s3.stats()["get"] - dataset.stats().hedges == 20 * passes
         assert len(ids(dataset)) == 5
     eventually(lambda: ready(dataset) == 5)
-    helpers = [io_process(dataset), nursery(dataset), *nursery(dataset).children()]
+    helpers = [io_process(dataset), fork_server(dataset), *fork_server(dataset).children()]
     wakings = settled(lambda: [p.num_ctx_switches() for p in helpers], 1.5)
     assert wakings == [p.num_ctx_switches() for p in helpers]
 
@@ -30,11 +35,11 @@ def test_the_guess_follows_a_repeated_epoch_number(make, paths):
     for _ in range(3):
         dataset.sampler.set_epoch(7)
         passes.append(bits(dataset))
-    guessed = dataset._session.runs[0]
+    guessed = client(dataset).runs[0]
     dataset.sampler.set_epoch(7)
     batches = iter(dataset)
     assert bits([next(batches)]) == passes[0][:1] == passes[2][:1]
-    assert dataset._current is guessed
+    assert dataset._epochs._current is guessed
 
 
 def test_a_wrong_guess_is_never_delivered(make, paths):
@@ -50,7 +55,7 @@ def test_a_wrong_guess_is_never_delivered(make, paths):
 def test_iter_changes_nothing_and_a_newer_iterator_supersedes(make, paths):
     dataset = make(paths, shuffle=True, seed=1)
     iter(dataset)
-    assert dataset._session is None
+    assert client(dataset) is None
     peek = iter(dataset)
     first = next(peek).tolist()
     assert ids(dataset)[0] == first

@@ -80,7 +80,7 @@ def test_the_advice_on_storage(figures, advice):
 def test_one_warning_names_what_a_long_wait_is_for(make, s3, caplog, monkeypatch):
     dataset = make(upload(s3, 8), sampler=range(8), io_concurrency=4)
     ids(dataset)
-    monkeypatch.setattr("asyncload._loader.session.LONG_WAIT", 0.3)
+    monkeypatch.setattr("asyncload._loader.client.LONG_WAIT", 0.3)
     s3.set(latency_ms=1200, jitter=0)
     ids(dataset)
     [record] = caplog.records

@@ -76,12 +76,26 @@ def settled(read, seconds=0.4):
             return value
 
 
+def client(dataset):
+    return dataset._epochs._client
+
+
+def processes(dataset):
+    return client(dataset)._processes
+
+
+def ready(dataset):
+    """How many batches are finished and waiting."""
+    client(dataset)._receive_all()
+    return len(client(dataset)._arrived)
+
+
 def io_process(dataset):
-    return psutil.Process(dataset._session._helpers._io.pid)
+    return psutil.Process(processes(dataset).io.pid)
 
 
-def nursery(dataset):
-    return psutil.Process(dataset._session._helpers._nursery.pid)
+def fork_server(dataset):
+    return psutil.Process(processes(dataset).fork_server.pid)
 
 
 def is_gone(process):

@@ -1,5 +1,6 @@
 """Runs schedules as a dataset would, without reading anything."""
 
+import functools
 import itertools
 import json
 import pickle
@@ -11,12 +12,14 @@ class Fingerprint:
     def __init__(self, text="source"):
         self.text = text
 
-    def __call__(self):
+    def __call__(self, count):
         return self.text
 
 
 def make(size, **options):
-    return Schedule(size, Fingerprint(), **options)
+    schedule = Schedule(functools.partial(int, size), Fingerprint(), **options)
+    schedule.order.recount()
+    return schedule
 
 
 def make_ranks(size, world, **options):

@@ -128,7 +128,7 @@ def test_a_pickled_schedule_goes_on_alike():
 
 def test_the_source_is_consulted_late_and_once():
     calls = []
-    schedule = Schedule(lambda: calls.append("size") or 8, lambda: calls.append("print") or "x")
+    schedule = Schedule(lambda: calls.append("size") or 8, lambda _: calls.append("print") or "x")
     assert calls == []
     take(schedule), take(schedule)
     assert calls == ["size"]
@@ -143,7 +143,7 @@ def test_the_source_is_consulted_late_and_once():
         ([0, 1, 2, 3], []),
         ([0, 0, 0, 0], [1]),
         ([0, 0, 0, 1, 1, 1, 2, 2, 2, 3], [1, 3]),
-        ([0, 5, 10, 15, 20], [1, 2]),
+        ([0, 5, 10, 11, 12], [1, 2]),
     ],
 )
 def test_the_guess_follows_the_callers_habit(named, misses):
@@ -186,7 +186,7 @@ def test_sharding_logs_one_line(caplog):
     ("other", "reason"),
     [
         (lambda: make(21, shuffle=True), "had 20 items and this has 21"),
-        (lambda: Schedule(20, Fingerprint("other"), shuffle=True), "not the same ones"),
+        (lambda: Schedule(lambda: 20, Fingerprint("other"), shuffle=True), "not the same ones"),
         (lambda: make(20), "ordered by 'shuffle=True'"),
     ],
 )

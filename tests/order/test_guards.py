@@ -13,7 +13,7 @@ class Guarded(IterableDataset):
         self._schedule = make(4, **options)
 
     def __iter__(self):
-        check_caller(self._schedule)
+        check_caller(self._schedule, self)
         return iter(take(self._schedule))
 
 

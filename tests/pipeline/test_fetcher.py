@@ -5,7 +5,7 @@ import uvloop
 
 from asyncload._ipc import arena
 from asyncload._pipeline.concurrency import Concurrency
-from asyncload._pipeline.fetcher import Fetcher, Job
+from asyncload._pipeline.fetcher import Fetcher, Transfer
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Read
 from asyncload._storage.router import Storage
@@ -27,7 +27,7 @@ def test_a_file_read_that_blocks_twice_is_raced_twice_and_its_memory_comes_back(
         storage, result = Storage(None), asyncio.get_running_loop().create_future()
         fetcher = Fetcher(storage.read, storage.counters, Concurrency(1, 1, float), meter, 4)
         read = Read(str(tmp_path / "file"), allocate=allocate)
-        fetcher.submit(Job(read, lambda job, outcome: result.set_result(outcome), None), 0)
+        fetcher.submit(Transfer(read, lambda _, outcome: result.set_result(outcome), []), 0)
         fetcher.fill()
         block = (await result).block
         data = bytes(block.view)

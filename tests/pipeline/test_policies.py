@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from asyncload import _machine
 from asyncload._ipc import arena
+from asyncload._pipeline.admission import parked_task_size, samples_to_park, task_sizes
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.hedging import Hedging
-from asyncload._pipeline.parking import levels, parked_chunk, samples_to_park
 from asyncload._pipeline.scheduler import replace_bad
-from asyncload._pipeline.sizing import Sizing, chunk_bounds
+from asyncload._pipeline.sizing import Sizing
 
 
 def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
@@ -123,7 +123,7 @@ def test_an_automatic_budget_holds_three_batches_where_memory_allows(memory, eac
 
 @given(st.floats(1e-6, 10), st.integers(1, 1024), st.integers(1, 64))
 def test_a_costly_batch_is_split_among_all_workers(seconds, batch, workers):
-    fewest, most = chunk_bounds(seconds, batch, workers)
+    fewest, most = task_sizes(seconds, batch, workers)
     assert 1 <= fewest <= most
     if seconds * batch > 0.01 * workers:
         assert most <= -(-batch // workers)
@@ -149,17 +149,10 @@ def test_parked_samples_cover_the_wait_for_storage(seconds, waited, chunk):
 
 @given(st.floats(0, 10), st.floats(0, 1e9), st.integers(1, 1024), st.integers(1, 64))
 def test_a_parked_task_is_small_and_leaves_work_for_the_others(seconds, size, batch, workers):
-    chunk = parked_chunk(seconds, size, batch, workers)
+    chunk = parked_task_size(seconds, size, batch, workers)
     assert 1 <= chunk <= -(-batch // workers)
     assert chunk <= 4 or chunk * size < 6e6
     assert chunk == 1 or chunk * seconds < 0.1
-
-
-@given(st.integers(1, 3000), st.none() | st.floats(1, 1e6), st.floats(0, 10))
-def test_a_burst_starts_before_reads_or_workers_run_short(allowed, enough, seconds):
-    low, high = levels(allowed, enough, seconds)
-    assert min(allowed / 2, enough or allowed) <= low < high <= 2 * allowed
-    assert levels(0, enough, seconds) == (0, 0)
 
 
 def test_a_sweep_frees_only_what_lay_unused_since_the_last():

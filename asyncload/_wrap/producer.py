@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from asyncload._workers.recipe import Failure, Host, Program, Task
+from asyncload._ipc.protocol import DecodeTask, Failure
+from asyncload._workers.io_client import IOClient
+from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import DECODE, seed_sample
 from asyncload._wrap import shapes, spool
 from asyncload._wrap.access import Access
@@ -30,7 +32,9 @@ _MISMATCH = (
 )
 
 
-class DatasetProgram(Program):
+class DatasetProducer(SampleProducer):
+    """Makes samples by calling the user's dataset, with its file calls hooked."""
+
     blocked_advice = (
         "Workers spend their time blocked where asyncload cannot see. Libraries such as soundfile, "
         "safetensors, OpenCV and h5py open files in C: give them a name from asyncload.local_path."
@@ -57,18 +61,18 @@ class DatasetProgram(Program):
         state = {name: value for name, value in vars(self).items() if name[0] != "_"}
         return state if self.factory is None else state | {"dataset": None}
 
-    def load(self, host: Host) -> int | None:
+    def load(self, client: IOClient) -> int | None:
         size = None
         if self.factory is not None:
-            size = self._build(host, self.factory)
+            size = self._build(client, self.factory)
         self.whole_batches = self.batched and shapes.reads_batches(self.dataset)
         self._patch = Patch(type(layer) for layer in shapes.layers(self.dataset))
         return size
 
-    def _build(self, host: Host, factory: Callable[[], Any]) -> int:
-        access = Access(host, Routes(self.remote))
+    def _build(self, client: IOClient, factory: Callable[[], Any]) -> int:
+        access = Access(client, Routes(self.remote))
         copies = Copies(access, keep=True)
-        HOOKS.opened = None if host.inline else weakref.WeakSet()
+        HOOKS.opened = None if client.inline else weakref.WeakSet()
         with contextlib.closing(copies), _hooked(Patch([factory]), access, copies):
             self.dataset = factory()
             if not shapes.is_map_style(self.dataset) or not hasattr(self.dataset, "__len__"):
@@ -78,16 +82,16 @@ class DatasetProgram(Program):
                 )
             return Summary.of(len(self.dataset), attributes(self.dataset))
 
-    def start(self, host: Host) -> None:
-        self._worker = _Worker(self, host, self._patch)
+    def start(self, client: IOClient) -> None:
+        self._worker = _Worker(self, client, self._patch)
 
     def stop(self) -> None:
         vars(self).pop("_worker", None)
 
-    def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
+    def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         self._worker.run(task, done)
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: DecodeTask) -> None:
         self._worker.cancel(task)
 
 
@@ -113,46 +117,46 @@ class _Job:
 
 
 class _Worker:
-    """The program's state in one process, and the scheduler's `Runner`."""
+    """The producer's state in one process, and the scheduler's `Runner`."""
 
-    def __init__(self, program: DatasetProgram, host: Host, patch: Patch) -> None:
-        self._program = program
-        self._host = host
+    def __init__(self, producer: DatasetProducer, client: IOClient, patch: Patch) -> None:
+        self._producer = producer
+        self._client = client
         self._patch = patch
-        self._access = Access(host, Routes(program.remote))
-        self._copies = Copies(self._access, keep=not host.inline)
-        self._setters = shapes.epoch_setters(program.dataset) if program.sets_epoch else []
+        self._access = Access(client, Routes(producer.remote))
+        self._copies = Copies(self._access, keep=not client.inline)
+        self._setters = shapes.epoch_setters(producer.dataset) if producer.sets_epoch else []
         self._epoch: int | None = None
         self._epoch_failure: Failure | None = None
         self._jobs: dict[int, _Job] = {}
-        self._checks = _CHECKS if program.overlap and not host.inline else 0
-        if not host.inline:
+        self._checks = _CHECKS if producer.overlap and not client.inline else 0
+        if not client.inline:
             self._access.scheduler = Scheduler(
-                self, program.dataset, overlap=program.overlap, drains=bool(self._setters)
+                self, producer.dataset, overlap=producer.overlap, drains=bool(self._setters)
             )
             spool.sweep()
             HOOKS.detach_inherited()
             HOOKS.access, HOOKS.copies = self._access, self._copies
             patch.apply()
 
-    def run(self, task: Task, done: Callable[[list[Any]], None]) -> None:
-        count = 1 if self._program.whole_batches else len(task.indices)
+    def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
+        count = 1 if self._producer.whole_batches else len(task.indices)
         samples = [Sample(task, slot) for slot in range(count)]
         if self._access.scheduler is not None:
             self._jobs[task.id] = _Job(samples, done, count)
             self._access.scheduler.submit(samples)
             return
-        watch = self._program.watch
+        watch = self._producer.watch
         excused = watch.excusing() if watch else contextlib.nullcontext()
         with excused, _hooked(self._patch, self._access, self._copies):
             if task.epoch != self._epoch:
                 self.enter_epoch(task.epoch)
             for sample in samples:
-                self._run_alone(sample, self._program.dataset)
+                self._run_alone(sample, self._producer.dataset)
                 self._settle(sample)
         done(self._results(samples))
 
-    def cancel(self, task: Task) -> None:
+    def cancel(self, task: DecodeTask) -> None:
         job = self._jobs.pop(task.id, None)
         if job is not None and self._access.scheduler is not None:
             self._access.scheduler.cancel(job.samples)
@@ -167,7 +171,7 @@ class _Worker:
             self._epoch_failure = Failure.of(error, stage="set_epoch")._replace(tolerable=False)
 
     def resuming(self, sample: Sample) -> None:
-        self._host.mark(sample.task, sample.slot)
+        self._client.beat(sample.task.id, sample.slot)
 
     def compute(self, sample: Sample, dataset: Any) -> Any:
         if self._epoch_failure is not None:
@@ -175,16 +179,16 @@ class _Worker:
         task, slot = sample.task, sample.slot
         if self._checks and sample.replies is None:
             sample.replies = {}
-        self._host.mark(task, slot)
+        self._client.beat(task.id, slot)
         seed_sample(task.seed, task.epoch, task.positions[slot], DECODE)
         had_torch = "torch" in sys.modules
         try:
-            if self._program.whole_batches:
+            if self._producer.whole_batches:
                 result = dataset.__getitems__(list(task.indices))
             else:
                 result = dataset[task.indices[slot]]
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and self._host.inline:
+            if isinstance(error, KeyboardInterrupt) and self._client.inline:
                 raise
             # A traceback looks at source files, which may be remote, so it too can be stopped.
             with contextlib.suppress(Stop):
@@ -214,7 +218,7 @@ class _Worker:
         if sample.fatal is not None:
             sample.result = Failure.of(sample.fatal)
         for _, cause in sample.raised:
-            self._host.note_error(sample.task, sample.slot, cause)
+            self._client.note_swallowed(sample.task.id, sample.slot, cause)
         sample.raised.clear()
         sample.last = sample.replies = None
 
@@ -237,21 +241,21 @@ class _Worker:
         overlapped, spare = _outcome(sample.result), snapshot(sample.result)
         if overlapped != (serial := alone()) and serial == alone():
             self._checks = 0
-            self._host.warn(_MISMATCH)
+            self._client.warn(_MISMATCH)
         if overlapped != _outcome(sample.result):  # it is a record that the dataset edits in place
             sample.result = spare
 
     def _results(self, samples: list[Sample]) -> list[Any]:
-        if not self._program.whole_batches:
+        if not self._producer.whole_batches:
             return [sample.result for sample in samples]
         batch, count = samples[0].result, len(samples[0].task.indices)
         if type(batch) is list and len(batch) == count:
             return batch
         if type(batch) is Failure:
             return [batch] * count
-        if self._program.transformed:
+        if self._producer.transformed:
             fix = "transform takes one sample at a time, so do its work in collate_fn"
-        elif self._program.unwraps:
+        elif self._producer.unwraps:
             return [shapes.Whole(batch), *(shapes.Whole() for _ in range(count - 1))]
         else:
             fix = "If that is a finished batch, pass collate_fn=lambda batch: batch"

@@ -1,4 +1,4 @@
-"""The workers' parent: a clean process that loads the user's code once and forks on request.
+"""The fork server: a clean process that loads the user's code once and forks on request.
 
 It leads a process group that holds the workers and whatever they start, and ends that group when
 the I/O process goes.
@@ -13,71 +13,74 @@ import sys
 import traceback
 from typing import NoReturn
 
-from asyncload._ipc import code_transfer
+from asyncload._ipc import code_transfer, protocol
 from asyncload._ipc.arena import Arena
 from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.lifetime import ignore_group_signals, yield_to_trainer
 from asyncload._ipc.mapping import keep_freed_memory
-from asyncload._ipc.messages import Failure
+from asyncload._ipc.protocol import Failure
 from asyncload._workers import worker
-from asyncload._workers.host import ChannelHost
-from asyncload._workers.recipe import Recipe, set_host
+from asyncload._workers.io_client import IOClient, set_current_client
+from asyncload._workers.producer import WorkerConfig
 
 
-class Nursery:
-    _recipe: Recipe
+class ForkServer:
+    """Answers `LoadCode` and `Fork`, and reports each worker's exit."""
+
+    _config: WorkerConfig
 
     def __init__(self, channel: Channel, arena: Arena) -> None:
-        self._host = ChannelHost(channel, arena, None, inline=False)
+        self._client = IOClient(channel, arena, None, inline=False)
         self._children: dict[int, int] = {}  # slots by pid
-        self._exits, self._exits_in = socket.socketpair()
+        self._exits, self._exits_in = socket.socketpair()  # a byte for each SIGCHLD
         self._exits.setblocking(False)
         self._exits_in.setblocking(False)
-        set_host(self._host)
+        set_current_client(self._client)
 
     def serve(self) -> None:
-        host = self._host
+        """Work until the channel closes, which raises `Closed`."""
+        client = self._client
         while True:
-            wait([host.channel, self._exits], None)
-            host.inbox += host.channel.receive()
-            while host.inbox:
-                kind, *args = host.inbox.popleft()
-                if kind == "load":
-                    self._load(*args)
-                elif kind == "fork":
-                    self._fork(*args)
+            wait([client.channel, self._exits], None)
+            client.inbox += client.channel.receive()
+            while client.inbox:
+                match message := client.inbox.popleft():
+                    case protocol.LoadCode():
+                        self._load(message)
+                    case protocol.Fork():
+                        self._fork(message)
+                    case _:
+                        protocol.unexpected(message)
             self._reap()
-            host.flush()
+            client.flush()
 
-    def _load(self, generation: int, path: list[str], argv: list[str]) -> None:
-        host = self._host
-        sys.path[:], sys.argv[:] = path, argv
+    def _load(self, code: protocol.LoadCode) -> None:
+        client = self._client
+        sys.path[:], sys.argv[:] = code.search_path, code.argv
         gc.unfreeze()
         try:
-            self._recipe, host.classes = code_transfer.load(host.channel.fds.popleft())
-            traits = worker.load(self._recipe, host)
+            self._config, client.classes = code_transfer.load(client.channel.fds.popleft())
+            info = worker.load(self._config, client)
         except BaseException as error:
             failure = Failure.of(error, stage="loading your code in a fresh interpreter")
-            host.channel.send(("broken", generation, failure))
+            client.channel.send(protocol.Broken(failure, code.generation))
             return
         gc.freeze()  # or collections in the workers would copy every page that holds an object
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._exits_in.fileno(), warn_on_full_buffer=False)
-        host.channel.send(("loaded", generation, traits))
+        client.channel.send(protocol.Loaded(code.generation, info))
 
-    def _fork(self, slot: int, number: int, count: int, seed: int) -> None:
-        sock = socket.socket(fileno=self._host.channel.fds.popleft())
+    def _fork(self, fork: protocol.Fork) -> None:
+        sock = socket.socket(fileno=self._client.channel.fds.popleft())
         _flush_output()
         if pid := os.fork():
             sock.close()
-            self._children[pid] = slot
-            self._host.channel.send(("forked", slot, pid))
+            self._children[pid] = fork.slot
+            self._client.channel.send(protocol.Forked(fork.slot, pid))
         else:
-            self._become_worker(Channel(sock), slot, number, count, seed)
+            self._become_worker(Channel(sock), fork)
 
-    def _become_worker(
-        self, channel: Channel, slot: int, number: int, count: int, seed: int
-    ) -> NoReturn:
+    def _become_worker(self, channel: Channel, fork: protocol.Fork) -> NoReturn:
         status = 1
         try:
             signal.set_wakeup_fd(-1)
@@ -86,17 +89,17 @@ class Nursery:
             os.register_at_fork(
                 after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
             )
-            for inherited in (self._host.channel, self._exits, self._exits_in):
+            for inherited in (self._client.channel, self._exits, self._exits_in):
                 inherited.close()
             yield_to_trainer()
-            host = ChannelHost(channel, self._host.arena, slot, inline=False)
-            host.settings, host.classes = self._host.settings, self._host.classes
-            set_host(host)
-            runner = worker.Worker(self._recipe, host)
+            client = IOClient(channel, self._client.arena, fork.slot, inline=False)
+            client.settings, client.classes = self._client.settings, self._client.classes
+            set_current_client(client)
+            runner = worker.Worker(self._config, client)
             try:
-                runner.start(number, count, seed)
+                runner.start(fork.worker_id, fork.num_workers, fork.seed)
             except BaseException as error:
-                channel.send(("broken", Failure.of(error, stage="worker_init_fn")))
+                channel.send(protocol.Broken(Failure.of(error, stage="worker_init_fn")))
             else:
                 runner.serve()
         except Closed:
@@ -114,9 +117,10 @@ class Nursery:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 code = os.waitstatus_to_exitcode(status)
-                self._host.channel.put(("exited", self._children.pop(pid), code))
+                self._client.channel.put(protocol.Exited(self._children.pop(pid), code))
 
     def end(self) -> NoReturn:
+        """Exit, with the workers and whatever they started."""
         for pid in self._children:
             os.kill(pid, signal.SIGKILL)
         for pid in self._children:  # leave no zombies to a container's init, which may not reap
@@ -135,12 +139,12 @@ def _flush_output() -> None:
 def main(channel_fd: int, arena_fd: int) -> NoReturn:
     ignore_group_signals()
     keep_freed_memory()
-    nursery = Nursery(Channel(socket.socket(fileno=channel_fd)), Arena(arena_fd))
+    server = ForkServer(Channel(socket.socket(fileno=channel_fd)), Arena(arena_fd))
     os.close(arena_fd)
     try:
-        nursery.serve()
+        server.serve()
     except Closed:
         pass
     except BaseException:
         traceback.print_exc()
-    nursery.end()
+    server.end()

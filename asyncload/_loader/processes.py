@@ -9,16 +9,13 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
-import cloudpickle
-
-from asyncload._ipc import arena
-from asyncload._ipc.channel import Channel, Closed, Message, wait
+from asyncload._ipc import arena, protocol
+from asyncload._ipc.channel import Channel, Closed, acquire, wait
 from asyncload._ipc.lifetime import GROUP_SIGNALS
-from asyncload._ipc.messages import Settings
 from asyncload._loader.leases import Leases
 
 _BOOT = (
@@ -26,12 +23,14 @@ _BOOT = (
     "from {} import main; main(*map(int, sys.argv[1:]))"
 )
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
-_SILENCE = 10.0  # the least that a busy I/O process is given to answer
+_MIN_TIMEOUT = 10.0  # the least that a busy I/O process is given to answer
+_ANSWER_POLL = 0.1
 
-_running: "weakref.WeakSet[Helpers]" = weakref.WeakSet()
+_running: "weakref.WeakSet[Processes]" = weakref.WeakSet()
 
 
 def search_path() -> list[str]:
+    """`sys.path`, as a helper should have it."""
     return [os.path.abspath(entry) if entry == "" else str(entry) for entry in sys.path]
 
 
@@ -52,33 +51,31 @@ def _spawn(module: str, numbers: list[int], fds: list[int]) -> "subprocess.Popen
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Helpers:
-    """Any method but `stop` raises `Closed` if the I/O process has died or frozen."""
+class Processes:
+    """One I/O process and one fork server, and the sockets and memory that we share with them.
 
-    def __init__(self, settings: Settings) -> None:
-        try:
-            # Storage options may hold sessions and the like. They go by socket, never by argv.
-            packed_settings = cloudpickle.dumps(settings)
-        except Exception as error:
-            raise TypeError(f"storage_options cannot be sent to the I/O process: {error}") from None
+    Any method but `stop` raises `Closed` if the I/O process has died or frozen.
+    """
+
+    def __init__(self, settings: protocol.Settings, *files: int) -> None:
+        """`files` hold the packed settings and tables, and stay the caller's."""
         self.alive = True
-        self.patience = max(_SILENCE, settings.timeout)
-        self._io: subprocess.Popen[bytes] | None = None
-        self._nursery: subprocess.Popen[bytes] | None = None
+        self.timeout = max(_MIN_TIMEOUT, settings.timeout)
+        self.io: subprocess.Popen[bytes] | None = None
+        self.fork_server: subprocess.Popen[bytes] | None = None
         self._channels: list[Channel] = []
-        self._asking = threading.RLock()
+        self._asking = threading.RLock()  # one reader of the answers at a time
         self._tokens = itertools.count()
-        self._started = False
+        self._answers: dict[int, protocol.Answer | None] = {}  # those still awaited, by token
         _running.add(self)
         with contextlib.ExitStack() as theirs:
             try:
-                self._start(settings.num_workers == 0, theirs)
-                self._questions.send((packed_settings,))
+                self._start(settings.num_workers == 0, files, theirs)
             except BaseException:
                 self.stop(0)
                 raise
 
-    def _start(self, inline: bool, theirs: contextlib.ExitStack) -> None:
+    def _start(self, inline: bool, files: Sequence[int], theirs: contextlib.ExitStack) -> None:
         def connect() -> tuple[Channel, int]:
             ours, other = socket.socketpair()
             self._channels.append(Channel(ours))
@@ -93,37 +90,49 @@ class Helpers:
         self.worker_channel, workers = connect()
         if not inline:
             fds = [self.worker_channel.fileno(), memory]
-            self._nursery = _spawn("asyncload._workers.main", [], fds)
+            self.fork_server = _spawn("asyncload._workers.fork_server", [], fds)
             self.worker_channel.close()
-        pids = [os.getpid(), self._nursery.pid if self._nursery else 0]
-        self._io = _spawn("asyncload._pipeline.main", pids, [memory, batches, questions, workers])
+        pids = [os.getpid(), self.fork_server.pid if self.fork_server else 0]
+        fds = [memory, *files, batches, questions, workers]
+        self.io = _spawn("asyncload._pipeline.main", pids, fds)
 
-    def send(self, message: Message, fd: int | None = None) -> None:
-        self.channel.send(message, fd, self.patience)
-
-    def ask(self, question: str, seconds: float) -> Any:
-        """It has a socket to itself, so any thread may ask while another waits for a batch."""
-        deadline = time.monotonic() + seconds
-        if not self._asking.acquire(timeout=seconds):
-            raise Closed
+    def send(self, messages: Sequence[protocol.ToPipeline], fd: int | None = None) -> None:
+        """Send them in one write. `fd` goes with the first, and is taken over."""
+        for message in messages:
+            self.channel.put(message, fd)
+            fd = None
         try:
+            self.channel.drain(self.timeout)
+        except Closed:
             if not self.alive:
-                raise Closed
-            if not self._started:
-                self._started = self._await("started", deadline)
-            token = next(self._tokens)
-            self._questions.send((token, question), None, seconds)
-            return self._await(token, deadline)
+                self.channel.close()  # for the descriptor that it has just been given
+            raise
+
+    def ask(self, topic: protocol.Topic, seconds: float) -> Any:
+        """It has a socket to itself, so any thread may ask while another waits for a batch."""
+        if not self.alive or not acquire(self._asking, seconds):
+            raise Closed
+        token = next(self._tokens)
+        self._answers[token] = None
+        try:
+            self._questions.send(protocol.Question(token, topic), None, seconds)
+            # In short waits, as a signal handler that asks too may receive our answer.
+            for _ in range(round(seconds / _ANSWER_POLL) + 1):
+                while not self._answers[token] and wait([self._questions], _ANSWER_POLL):
+                    self._receive_answers()
+                if answer := self._answers[token]:
+                    return answer.value
+            raise Closed
         finally:
+            del self._answers[token]
             self._asking.release()
 
-    def _await(self, token: object, deadline: float) -> Any:
-        while self.alive and time.monotonic() < deadline:
-            wait([self._questions], min(0.5, max(0, deadline - time.monotonic())))
-            for answered, answer in self._questions.receive():
-                if answered == token:
-                    return answer
-        raise Closed
+    def _receive_answers(self) -> None:
+        for answer in self._questions.receive():
+            if not isinstance(answer, protocol.Answer):
+                protocol.unexpected(answer)
+            if answer.token in self._answers:
+                self._answers[answer.token] = answer
 
     def stop(self, seconds: float) -> int | None:
         """Allow this long for cache writes to finish. Returns the I/O process's own exit status."""
@@ -131,21 +140,21 @@ class Helpers:
             return None
         self.alive, status = False, None
         try:
-            if self._io and seconds:
+            if self.io and seconds:
                 with contextlib.suppress(Closed):
-                    self.channel.send(("close", seconds), None, 0.1)
-                    _wait_for_exit(self._io, seconds + 0.3)
+                    self.channel.send(protocol.Shutdown(seconds), None, 0.1)
+                    _wait_for_exit(self.io, seconds + 0.3)
         finally:
             for channel in self._channels:
                 channel.close()
-            if self._io:
-                status = self._io.poll()
-                self._io.kill()
-            if self._nursery:
-                _wait_for_exit(self._nursery, 0.3)  # time to reap its workers
+            if self.io:
+                status = self.io.poll()
+                self.io.kill()
+            if self.fork_server:
+                _wait_for_exit(self.fork_server, 0.3)  # time to reap its workers
                 with contextlib.suppress(OSError):
-                    os.killpg(self._nursery.pid, signal.SIGKILL)
-            for process in filter(None, (self._io, self._nursery)):
+                    os.killpg(self.fork_server.pid, signal.SIGKILL)
+            for process in filter(None, (self.io, self.fork_server)):
                 if not _wait_for_exit(process, 0.5):  # stuck in the kernel, on a dead mount
                     threading.Thread(target=process.wait, daemon=True).start()
             if hasattr(self, "leases"):
@@ -158,7 +167,7 @@ class Helpers:
         self._asking = threading.RLock()
         for channel in self._channels:
             channel.close()
-        for process in filter(None, (self._io, self._nursery)):
+        for process in filter(None, (self.io, self.fork_server)):
             process.returncode = 0
 
 
@@ -171,8 +180,8 @@ def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
 
 
 def _disown_all() -> None:
-    for helpers in _running:
-        helpers.disown()
+    for processes in _running:
+        processes.disown()
 
 
 os.register_at_fork(after_in_child=_disown_all)

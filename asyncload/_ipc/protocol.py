@@ -1,0 +1,447 @@
+"""Every message that the processes send each other. None needs user code or torch to unpickle.
+
+    trainer <----> I/O process <----> fork server
+                        ^
+                        +-----------> each worker
+
+Payloads stay in the shared arena, and messages carry their offsets.
+"""
+
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from asyncload._errors import ReadError, redact, scrub
+
+# The first batches of a sampler are kept: substitutes for a bad last batch come from them.
+KEPT_BATCHES = 128
+
+
+def unexpected(message: object) -> NoReturn:
+    """End a `match` over messages. One that nobody handles would otherwise be a silent hang."""
+    raise TypeError(f"unexpected message: {type(message).__name__}")
+
+
+# Parts of messages.
+
+
+@dataclass
+class Settings:
+    """The options that the helper processes need. For a count or size, `None` is "auto"."""
+
+    io_concurrency: int | None
+    num_workers: int | None
+    prefetch_bytes: int | None
+    cache_folders: list[str]
+    cache_size: int | None
+    cache_validate: bool
+    cache_decoded: str | None
+    storage_options: dict[str, Any] | None = field(repr=False)
+    on_error: str
+    max_errors: float  # infinite for no limit
+    omit_bad_batches: bool  # a batch with no good sample is left out, and gets no substitute
+    timeout: float
+    local_ranks: int
+    reads_on_demand: bool  # user code asks for files as it runs, so none can be read ahead
+
+
+class ProducerInfo(NamedTuple):
+    """What is known only once the user's code is loaded."""
+
+    summary: bytes  # what `SampleProducer.load` returned, pickled for the trainer
+    whole_batches: bool  # a task must be a whole batch
+    overlap: bool  # a worker can run other samples while one waits for a file
+    default_collate: bool
+    stall_advice: str  # added to the error when a worker freezes
+
+
+class Failure(NamedTuple):
+    """An exception as text, since the exception itself may not survive pickling."""
+
+    stage: str  # "read", or the user's function that failed
+    summary: str
+    url: str | None = None
+    trace: str = ""
+    tolerable: bool = True  # whether `on_error` may pass over it
+
+    @classmethod
+    def of(cls, error: BaseException, url: str | None = None, stage: str = "decode") -> "Failure":
+        if isinstance(error, ReadError) and hasattr(error, "kind"):
+            tolerable = error.kind in ("missing", "range")
+            return cls("read", scrub(str(error)), error.url, "", tolerable)
+        try:
+            summary = f"{type(error).__name__}: {error}"
+        except Exception:
+            summary = type(error).__name__
+        trace = "".join(traceback.format_exception(error))
+        return cls(stage, scrub(summary), url and redact(url), scrub(trace))
+
+
+# A worker's answer for a sample that was promised in the decoded cache and is not there.
+ENTRY_GONE = Failure("cache", "the decoded entry is gone")
+
+
+class ItemFailure(NamedTuple):
+    """A failure, and the index of its item in the source. `None` blames a whole batch."""
+
+    item: int | None
+    failure: Failure
+
+
+class Region(NamedTuple):
+    """Some bytes of the arena."""
+
+    offset: int
+    size: int
+
+
+class DecodedEntry(NamedTuple):
+    """A sample's entry in the decoded cache."""
+
+    key: bytes
+    version: str | None
+    exists: bool  # if so the worker loads it; if not, it decodes the sample and stores it
+
+
+# Trainer to I/O process.
+
+
+class LoadCode(NamedTuple):
+    """Load the user's code from the attached file, and replace the workers.
+
+    The I/O process passes it on to the fork server.
+    """
+
+    generation: int  # counts loads, so that an answer about older code can be ignored
+    seed: int  # for `worker_init_fn`
+    search_path: list[str]
+    argv: list[str]
+
+
+class RunSpec(NamedTuple):
+    """Make these steps of this plan. With no plan, `Feed` brings the steps' indices."""
+
+    id: int
+    seed: int
+    epoch: int
+    plan: Any  # a `Plan`
+    steps: range
+
+
+class Want(NamedTuple):
+    """Work on these runs, in this order, and drop all others. An id stands for a known run."""
+
+    runs: list[RunSpec | int]
+
+
+class Feed(NamedTuple):
+    """More batches from the user's sampler, which runs in the trainer."""
+
+    run: int
+    first_step: int
+    batches: list[Any]  # of `BatchIndices`
+    ended: bool
+
+
+class Taken(NamedTuple):
+    """A batch was handed to the user, so it no longer counts as read ahead."""
+
+    run: int
+    step: int
+    waited: bool  # the trainer had to wait for it
+
+
+class Release(NamedTuple):
+    """Nothing refers to the batches at these offsets any more."""
+
+    offsets: list[int]
+
+
+class Waiting(NamedTuple):
+    """The trainer has been waiting for a while."""
+
+
+class Shutdown(NamedTuple):
+    """Exit, after at most this long for pending cache writes."""
+
+    seconds: float
+
+
+Topic = Literal["stats", "trace", "status"]
+
+
+class Question(NamedTuple):
+    """Asks for an `Answer`, on a socket of its own so that any thread can ask at any time."""
+
+    token: int
+    topic: Topic
+
+
+# I/O process to trainer.
+
+
+class Delivery(NamedTuple):
+    """The end of a step: its batch; or an error to raise; or neither, if it is left out."""
+
+    run: int
+    step: int
+    batch: Region | None
+    samples: int
+    error: ItemFailure | None
+    passed_over: list[ItemFailure]  # bad samples that `on_error` dealt with
+    swallowed: list[ItemFailure]  # read errors that user code caught
+    admitted_at: float  # when work on it began
+    workers_ready_at: float
+    read_at: float  # until when it was waiting for storage
+
+
+class NeedIndices(NamedTuple):
+    """A wholly bad batch needs a substitute from a step that has not been fed yet."""
+
+    run: int
+    step: int
+    wanted_step: int
+
+
+class Answer(NamedTuple):
+    token: int
+    value: Any
+
+
+# From the fork server or a worker, passed on to the trainer.
+
+
+class Loaded(NamedTuple):
+    """The user's code is loaded."""
+
+    generation: int
+    info: ProducerInfo
+
+
+class Broken(NamedTuple):
+    """The pipeline cannot go on. With a generation, only that load of the code is at fault."""
+
+    failure: Failure
+    generation: int | None = None
+
+
+class Warn(NamedTuple):
+    """Log this text, once."""
+
+    text: str
+
+
+# Between the I/O process and the fork server.
+
+
+class Fork(NamedTuple):
+    """Start a worker that talks over the attached socket."""
+
+    slot: int  # its heartbeat's place in the arena, which no other live process has
+    worker_id: int  # what the user sees; a replacement gets the same
+    num_workers: int
+    seed: int
+
+
+class Forked(NamedTuple):
+    slot: int
+    pid: int
+
+
+class Exited(NamedTuple):
+    """A worker has been reaped, so it will write no more to the arena."""
+
+    slot: int
+    code: int
+
+
+# I/O process to worker.
+
+
+class LookupTask(NamedTuple):
+    """Find the files of items that only user code can produce. The answer is `LookedUp`."""
+
+    id: int
+    seed: int
+    epoch: int
+    positions: list[int]
+    indices: list[int]
+
+
+class Inputs(NamedTuple):
+    """Where a task's files are in the arena. Sample `n` has files `ends[n]` to `ends[n + 1]`."""
+
+    offsets: list[int]
+    sizes: list[int]
+    ends: list[int]
+
+
+class DecodeTask(NamedTuple):
+    """Make some samples of one batch. The answer is `TaskDone`."""
+
+    id: int
+    seed: int
+    epoch: int
+    positions: list[int]
+    indices: list[int]
+    inputs: Inputs
+    items: list[bytes | None]  # serialized, if a worker looked them up
+    entries: list[DecodedEntry | None]
+    collate: bool  # these are the whole batch: collate them too, unless one fails
+    output: Region
+
+
+class CollateTask(NamedTuple):
+    """Make a batch from the outputs of its decode tasks. The answer is `TaskDone`."""
+
+    id: int
+    seed: int
+    epoch: int
+    position: int
+    parts: list[Region]
+    part_of: list[int]  # for each sample of the batch, its part
+    index_in_part: list[int]
+    output: Region
+
+
+class Cancel(NamedTuple):
+    """Give up a task that is waiting for files. It is still answered, with no outcome."""
+
+    task: int
+
+
+class Ping(NamedTuple):
+    """Wakes a worker that is waiting for storage, so that it renews its heartbeat."""
+
+
+class SharedFile(NamedTuple):
+    """The answer to `ReadFile`. The worker copies the bytes out, and then says `Copied`."""
+
+    offset: int
+    size: int
+    version: str | None
+
+
+class TooLarge(NamedTuple):
+    """The answer to `ReadFile` for a file over its `max_size`."""
+
+    size: int
+
+
+class Reply(NamedTuple):
+    """The answer to a `Request`, or else the `StorageError` that it met."""
+
+    token: int
+    value: Any
+
+
+# Worker to I/O process.
+
+
+class Ready(NamedTuple):
+    """`worker_init_fn` has run, and tasks are welcome."""
+
+
+class Item(NamedTuple):
+    """An item that a worker has looked up."""
+
+    spans: list[Any]  # of `Span`
+    serialized: bytes
+
+
+class LookedUp(NamedTuple):
+    task: int
+    items: list[Item | Failure]
+
+
+class Written(NamedTuple):
+    """What a task has left in its output: a batch, or else a part that holds separate samples."""
+
+    is_batch: bool
+    size: int
+
+
+class TaskTimes(NamedTuple):
+    """Seconds that a worker has spent since its last task ended."""
+
+    busy: float
+    blocked: float  # of those, neither on a core nor queueing for one
+    decoding: float  # what user code would have taken with a core to itself
+
+
+class TaskDone(NamedTuple):
+    task: int
+    failures: dict[int, Failure]  # by the sample's index within the task
+    outcome: Written | Failure | None  # a `Failure` is that of collating; `None` answers `Cancel`
+    times: TaskTimes
+
+
+class ReadFile(NamedTuple):
+    """Read a file, or a range of it, through the cache."""
+
+    url: str
+    start: int = 0
+    length: int | None = None
+    max_size: int | None = None
+    if_match: str | None = None
+
+
+class StatFile(NamedTuple):
+    """The answer is an `Info`."""
+
+    url: str
+
+
+class ListFolder(NamedTuple):
+    """The answer is a list of `Info`."""
+
+    url: str
+
+
+class GrowOutput(NamedTuple):
+    """The task's output is too small. The answer is a `Region` that replaces it."""
+
+    size: int
+
+
+StorageCall = ReadFile | StatFile | ListFolder
+
+
+class Request(NamedTuple):
+    """Asks for a `Reply`. The fork server may ask too, while it builds a dataset."""
+
+    token: int
+    task: int | None  # the one that waits for it
+    call: StorageCall | GrowOutput
+
+
+class Copied(NamedTuple):
+    """The `SharedFile`s of these requests may be reused."""
+
+    tokens: list[int]
+
+
+class Swallowed(NamedTuple):
+    """User code caught a read error, which the user should still hear of."""
+
+    task: int
+    sample_index: int
+    failure: Failure
+
+
+ToPipeline = LoadCode | Want | Feed | Taken | Release | Waiting | Shutdown
+ToTrainer = Delivery | NeedIndices | Loaded | Broken | Warn
+ToWorker = LookupTask | DecodeTask | CollateTask | Cancel | Ping | Reply
+FromWorker = Ready | LookedUp | TaskDone | Request | Copied | Swallowed | Broken | Warn
+ToForkServer = LoadCode | Fork
+FromForkServer = Loaded | Forked | Exited
+Message = (
+    ToPipeline
+    | ToTrainer
+    | ToWorker
+    | FromWorker
+    | ToForkServer
+    | FromForkServer
+    | Question
+    | Answer
+)

@@ -1,0 +1,449 @@
+"""The training process's way through the epochs: its cursor, its look-ahead and its one lock."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from asyncload._errors import AsyncloadError, SampleError
+from asyncload._ipc import code_transfer
+from asyncload._ipc.channel import acquire
+from asyncload._ipc.code_transfer import PackedCode
+from asyncload._ipc.protocol import Delivery, Settings
+from asyncload._loader.client import PipelineClient
+from asyncload._loader.failures import sample_error, too_many
+from asyncload._loader.options import LoaderOptions
+from asyncload._loader.run import Run
+from asyncload._loader.staging import Stager
+from asyncload._loader.workload import Workload
+from asyncload._order.passes import Pass
+from asyncload._order.plan import Plan
+from asyncload._order.schedule import Schedule
+from asyncload._pipeline.commands import Tables
+from asyncload._report.stats import TOTALS, Stats
+from asyncload._report.trace import Event
+from asyncload._report.waits import Waits
+from asyncload._workers.producer import WorkerConfig
+
+_log = logging.getLogger("asyncload")
+
+_ERRORS_KEPT = 10_000
+_CLOSE_WAIT = 1.0  # seconds for another thread's `next()` to notice a close
+_LASTING = ("workload", "options", "schedule")  # the attributes that a pickle or a copy keeps
+
+
+class Progress:
+    """How far one iterator has got."""
+
+    def __init__(self, order: Pass, run: Run) -> None:
+        self.order = order  # the cursor that `state_dict` reads
+        self.run = run
+        self.started = False  # it has given a batch
+        self.bad_samples = 0
+        self.sampler_seconds = 0.0  # within the current `next()`
+
+
+class Step(NamedTuple):
+    """A batch, boxed, since the batch itself may be `None`."""
+
+    batch: Any
+
+
+class Epochs:
+    """Begins passes, takes their batches, and keeps the pipeline working on what comes next.
+
+    The lock is held while talking to the pipeline, and nothing under it calls back for more than
+    is already known. A signal handler, a finalizer or the user's sampler may still arrive in the
+    middle, so a call either needs no lock, skips what it can do later, or raises. None hangs.
+    """
+
+    def __init__(self, workload: Workload, options: LoaderOptions, order: dict[str, Any]) -> None:
+        self.workload = workload
+        self.options = options
+        # Where it can, the schedule does not refer back to us: a cycle would delay the close.
+        count = workload.count if workload.counts_itself else self._loaded_count
+        self.schedule = Schedule(count, workload.fingerprint, **order)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.errors: list[SampleError] = []
+        self._lock = threading.Lock()
+        self._lock_holder: int | None = None  # a thread's id
+        self._pid = os.getpid()
+        self._client: PipelineClient | None = None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
+        self._current: Run | None = None  # that of the newest iterator, until that ends
+        self._summary: Any = None  # from the producer, if it had to count the samples
+        self._waits = Waits()
+        self._bad_samples = 0
+        self._past_figures: dict[str, Any] = {}  # of pipelines that have closed
+        self._past_events: list[Event] = []
+        self._warned_of_generators = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _LASTING}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    # Between passes.
+
+    def steps(self) -> int:
+        """The length of a whole epoch."""
+        if self.workload.counts_itself:
+            self.schedule.order.recount()
+        return len(self.schedule)
+
+    def set_epoch(self, n: int, start_batch: int | None) -> None:
+        self.schedule.set_epoch(n, start_batch)
+        self._look_ahead_if_free()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.schedule.load_state_dict(state)
+        self._look_ahead_if_free()
+
+    def prefetch(self) -> None:
+        if not self._live():
+            with self._locked():
+                self._running()
+        self._look_ahead_if_free()
+
+    def refresh(self) -> None:
+        """Send the user's code again."""
+        with self._locked(guard=False):
+            self._summary = None
+            if client := self._live():
+                code = self._pack_code()
+                with self._guard():
+                    if isinstance(code, PackedCode):
+                        client.reload(code)
+                    else:
+                        self._close_client()
+                        self._running().want([self._current] if self._current else [])
+        if self._live() or self.workload.counts_itself:
+            self.schedule.order.recount()
+        self._look_ahead_if_free()
+
+    def summary(self) -> Any:
+        """What the producer's `load` returned. The first call waits for it."""
+        if self._summary is None:
+            with self._locked():
+                self._summary = self._running().summary()
+        return self._summary
+
+    def close(self) -> None:
+        """Stop the helpers, and with them any `next()` that is waiting."""
+        self._current = None
+        if client := self._live():
+            self._keep_figures(client)
+            client.interrupt()
+        locked = not self._inside() and acquire(self._lock, _CLOSE_WAIT)
+        try:
+            self._close_client()
+        finally:
+            if locked:
+                self._lock.release()
+        self.workload.clean_up()
+
+    # A pass.
+
+    def begin(self) -> Progress:
+        """Bind the next pass to its epoch. Any older iterator is no longer valid."""
+        self._refuse_reentry()
+        if self.workload.has_changed():
+            self.refresh()
+        if not self._live():
+            with self._locked():
+                self._summary = None  # a new pipeline builds the dataset anew
+                self._running()
+        self.schedule.order.recount()
+        order = self.schedule.begin()
+        guess = self.schedule.guess()
+        with self._locked():
+            client = self._running()
+            run = _guessed(client, order.plan) or Run(order.seed, order.epoch, order.plan)
+            run.begun_at = time.monotonic()
+            self._current = run
+            self._look_ahead(client, guess)
+        return Progress(order, run)
+
+    def next(self, progress: Progress, began: float) -> Step | None:
+        """The pass's next batch, or `None` at its end. An error ends the pass."""
+        run, step = progress.run, None
+        if run is not self._current and not run.finished:
+            raise RuntimeError(
+                "this iterator is no longer valid: it failed, the dataset was closed, or a newer "
+                "iterator has started. Iterate the dataset again; for two passes at once, make two."
+            )
+        if not run.finished:
+            self._refuse_reentry()  # before the pass that we are inside of comes to harm
+        try:
+            while step is None and not run.finished:
+                step = self._take(progress, began)
+        except BaseException:
+            self.end(run)
+            raise
+        if step is None:
+            progress.order.finish()
+        if run.finished:  # some frameworks count batches and never ask for the end
+            self.end(run)
+        return step
+
+    def end(self, run: Run) -> None:
+        """Drop a run's work, and turn to the next pass."""
+        if self._current is run:
+            self._current = None
+            self._look_ahead_if_free()
+
+    def _take(self, progress: Progress, began: float) -> Step | None:
+        """Do one step. `None` if it is left out, or if the sampler turns out to have ended."""
+        run = progress.run
+        with self._locked():
+            if not (client := self._live()) or run not in client.runs:
+                raise AsyncloadError("this iterator's helpers are gone: iterate the dataset again")
+            if run.plan is None:
+                _draw(client, progress, force=False)
+            if run.finished:
+                return None
+            delivery, batch = client.take(run, lambda: _draw(client, progress, force=True))
+            if not delivery.error:
+                self._note_errors(progress, delivery)
+                run.advance()
+                progress.order.advance()
+        if delivery.error:
+            raise sample_error(*delivery.error)
+        if not delivery.batch:
+            return None
+        self._waits.record(delivery, not progress.started, began, progress.sampler_seconds)
+        progress.started, progress.sampler_seconds = True, 0.0
+        return Step(batch)
+
+    def _note_errors(self, progress: Progress, delivery: Delivery) -> None:
+        if not delivery.passed_over and not delivery.swallowed:
+            return
+        errors = [sample_error(*entry) for entry in delivery.passed_over + delivery.swallowed]
+        if not self._bad_samples:
+            _log.warning("Going on without a bad sample; .errors lists them all. %s", errors[0])
+        self._bad_samples += len(errors)
+        self.errors += errors
+        del self.errors[:-_ERRORS_KEPT]
+        progress.bad_samples += len(delivery.passed_over)
+        if progress.bad_samples > self.options.max_errors:
+            raise too_many(int(self.options.max_errors), errors[len(delivery.passed_over) - 1])
+
+    # Reading ahead.
+
+    def _look_ahead_if_free(self) -> None:
+        """If the lock is taken, this can wait: `begin` and `end` look ahead again."""
+        if not self._live() or self._lock.locked():
+            return
+        guess = self.schedule.guess()  # outside the lock: it may have to wait for the summary
+        with self._locked():
+            if client := self._live():
+                self._look_ahead(client, guess)
+
+    def _look_ahead(self, client: PipelineClient, guess: Plan | None) -> None:
+        """Have the pipeline work on the current run, then on the likeliest next one."""
+        current = self._current
+        wanted = [current] if current else []
+        if guess:
+            # Earlier work can be kept only if it is still in the order in which it is needed.
+            kept = _guessed(client, guess) if not current or current in client.runs else None
+            wanted.append(kept or Run(guess.seed, guess.epoch, guess))
+        if wanted != client.runs:
+            client.want(wanted)
+
+    # The lock.
+
+    @contextlib.contextmanager
+    def _locked(self, *, guard: bool = True) -> Iterator[None]:
+        self._refuse_reentry()
+        if not acquire(self._lock, self.options.timeout):
+            raise AsyncloadError(
+                f"another thread has been inside this dataset for {self.options.timeout:g} s. "
+                "Use it from one thread at a time, or raise timeout="
+            )
+        try:
+            self._lock_holder = threading.get_ident()
+            with self._guard() if guard else contextlib.nullcontext():
+                yield
+        finally:
+            self._lock_holder = None
+            self._lock.release()
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """An interruption may leave half a message behind, so it ends the pipeline."""
+        try:
+            yield
+        except AsyncloadError:
+            raise
+        except BaseException:
+            if client := self._live():
+                client.close(0)
+            raise
+
+    def _inside(self) -> bool:
+        """Whether this thread holds the lock. A forked child starts with a free one."""
+        if self._pid != os.getpid():
+            self._pid, self._lock, self._lock_holder = os.getpid(), threading.Lock(), None
+        return self._lock_holder == threading.get_ident()
+
+    def _refuse_reentry(self) -> None:
+        if self._inside():
+            raise AsyncloadError(
+                "the dataset was used from inside its own next(), by a signal handler, a sampler "
+                "or code run with num_workers=0. Only len, set_epoch, state_dict, stats and close "
+                "can be called there."
+            )
+
+    # The pipeline.
+
+    def _live(self) -> PipelineClient | None:
+        client = self._client
+        return client if client and client.usable else None
+
+    def _running(self) -> PipelineClient:
+        """The live client, or else a new one. The lock must be held."""
+        if client := self._live():
+            return client
+        self._close_client()
+        options = self.options
+        stager = Stager.create(options.pin_memory, options.device)
+        tables = Tables(self.workload.span_table(), self.schedule.shared)
+        convert = not self.schedule.batched and not options.collate_fn
+        client = PipelineClient(
+            self._settings(), self._pack_code(), tables, stager, convert=convert
+        )
+        self._client = client
+        self._finalizer = weakref.finalize(self, _close_unattended, client)
+        client.start()
+        return client
+
+    def _settings(self) -> Settings:
+        on_demand = self.workload.producer.reads_on_demand
+        return self.options.settings(on_demand, self.schedule.options.even_batches)
+
+    def _pack_code(self) -> PackedCode | WorkerConfig:
+        options, workload = self.options, self.workload
+        workload.has_changed()  # so that it knows what this copy holds
+        config = WorkerConfig(
+            producer=workload.producer,
+            transform=options.transform,
+            collate_fn=options.collate_fn,
+            worker_init_fn=options.worker_init_fn,
+            batched=self.schedule.batched,
+            settings=self._settings(),
+        )
+        try:
+            code = config if options.num_workers == 0 else code_transfer.pack(config)
+        except TypeError as error:
+            raise TypeError(workload.explain_unpicklable(error)) from error
+        workload.sent()
+        if isinstance(code, PackedCode) and code.generators and not self._warned_of_generators:
+            self._warned_of_generators = True
+            _log.warning(
+                "Your code holds its own %s. Each worker gets a copy, so draws repeat and depend "
+                "on timing. Draw from random, np.random or torch's global generator, which are "
+                "seeded for each sample.",
+                code.generators[0],
+            )
+        return code
+
+    def _loaded_count(self) -> int:
+        return int(self.summary())
+
+    def _close_client(self) -> None:
+        if client := self._client:
+            try:
+                if client.usable:
+                    self._keep_figures(client)
+            finally:
+                client.close(_flush_seconds())
+        if self._finalizer:
+            self._finalizer.detach()
+        self._client = self._finalizer = None
+
+    # Reports. They need no lock.
+
+    def stats(self) -> Stats:
+        return Stats(
+            **self._figures(self._live(), 10),
+            **self._waits.figures(),
+            errors=self._bad_samples,
+            _fixed=self.options.fixed(),
+            _blocked_advice=self.workload.producer.blocked_advice,
+        )
+
+    def trace(self) -> list[Event]:
+        client = self._live()
+        events = (client.ask("trace") if client else None) or self._past_events
+        return [*events, *self._waits.events.copy()]
+
+    def _figures(self, client: PipelineClient | None, seconds: float) -> dict[str, Any]:
+        past, now = self._past_figures, (client.ask("stats", seconds) if client else None) or {}
+        return past | now | {name: past.get(name, 0) + now.get(name, 0) for name in TOTALS}
+
+    def _keep_figures(self, client: PipelineClient) -> None:
+        """Take over the figures of a pipeline that is about to close."""
+        self._past_figures = self._figures(client, 0.5)
+        self._past_events = client.ask("trace", 0.3) or self._past_events
+
+
+class Batches(Iterator[Any]):
+    """One pass. Making it changes nothing: the epoch binds at the first `next()`."""
+
+    def __init__(self, epochs: Epochs, check_caller: Callable[[], None]) -> None:
+        self._epochs = epochs
+        self._check_caller = check_caller
+        self._progress: Progress | None = None
+        self._over = False
+
+    def __next__(self) -> Any:
+        if self._over:
+            raise StopIteration
+        began = time.monotonic()
+        if self._progress is None:
+            self._check_caller()
+            self._progress = self._epochs.begin()
+            dropped = weakref.finalize(self, _end, weakref.ref(self._epochs), self._progress.run)
+            dropped.atexit = False
+        if step := self._epochs.next(self._progress, began):
+            return step.batch
+        self._over = True
+        raise StopIteration
+
+
+def _end(epochs: "weakref.ref[Epochs]", run: Run) -> None:
+    if (alive := epochs()) is not None:
+        alive.end(run)
+
+
+def _guessed(client: PipelineClient, plan: Plan | None) -> Run | None:
+    """The run that has been reading ahead for this plan, if any."""
+    guesses = (run for run in client.runs if run.begun_at is None and run.plan)
+    return next((run for run in guesses if plan and run.plan and run.plan.key == plan.key), None)
+
+
+def _draw(client: PipelineClient, progress: Progress, *, force: bool) -> None:
+    began = time.monotonic()
+    feed = progress.run.draw(progress.order, force=force)
+    progress.sampler_seconds += time.monotonic() - began
+    if feed:
+        client.feed(feed)
+
+
+def _flush_seconds() -> float:
+    """How long cache writes may hold up a close: hardly at all after Ctrl-C."""
+    error = sys.exception() or getattr(sys, "last_value", None)
+    return 0.3 if isinstance(error, KeyboardInterrupt) else 10.0
+
+
+def _close_unattended(client: PipelineClient) -> None:
+    client.close(_flush_seconds())

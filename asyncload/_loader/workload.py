@@ -1,0 +1,72 @@
+"""What is to be loaded, as the training process sees it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncload._sources.table import SpanTable, Table
+from asyncload._workers.native import SourceProducer
+from asyncload._workers.producer import SampleProducer
+
+
+class Workload:
+    """Supplies the workers' producer, and says what the order needs to know of its samples."""
+
+    producer: SampleProducer
+    # `False` if only the workers can count the samples: then the producer's `load` returns an int.
+    counts_itself = True
+
+    def count(self) -> int:
+        """The number of samples."""
+        raise NotImplementedError
+
+    def fingerprint(self, count: int) -> str:
+        """Tells these samples from others, in a checkpoint and between ranks."""
+        raise NotImplementedError
+
+    def span_table(self) -> SpanTable | None:
+        """Lets the I/O process find each item's files without user code."""
+        return None
+
+    def has_changed(self) -> bool:
+        """Whether the workers' copy is out of date. It stays so until `sent`."""
+        return False
+
+    def sent(self) -> None:
+        """The producer has just been packed for the workers."""
+
+    def explain_unpicklable(self, error: Exception) -> str:
+        return (
+            f"your functions and source cannot be sent to the workers ({error}). Make handles, "
+            "locks and clients inside the function or in worker_init_fn, or pass num_workers=0."
+        )
+
+    def clean_up(self) -> None:
+        """Remove what the workers, now ended, may have left behind."""
+
+
+class SourceWorkload(Workload):
+    """A source and the functions that decode its items."""
+
+    producer: SourceProducer
+
+    def __init__(
+        self,
+        table: Table,
+        decode: Callable[[Any], Any] | None,
+        transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self.producer = SourceProducer(table, decode, transform)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What a listing saw says nothing about the files in whatever run unpickles this."""
+        old = state["producer"]
+        self.producer = SourceProducer(old.table.unlisted(), old.decode, old.transform)
+
+    def count(self) -> int:
+        return len(self.producer.table)
+
+    def fingerprint(self, count: int) -> str:
+        return self.producer.table.fingerprint()
+
+    def span_table(self) -> SpanTable | None:
+        return self.producer.table.span_table()

@@ -1,0 +1,154 @@
+"""What the scheduler asks the shell to do, and what the read service tells the scheduler.
+
+A `key` is whatever the scheduler wants back with the result. The read service only hashes it.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from asyncload._ipc.arena import Block
+from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, ToTrainer, ToWorker
+from asyncload._sources.table import Span, SpanTable
+from asyncload._storage.base import StorageError
+
+
+class Tables(NamedTuple):
+    """The bulk data about the source, which the scheduler gets once."""
+
+    spans: SpanTable | None  # `None` if only user code can tell an item's files
+    for_plans: Any  # what `Plan.bind` takes
+
+
+class ReadRequest(NamedTuple):
+    """Get some files into the arena. It ends in one `ReadDone`, `ReadFailed` or `Answered`."""
+
+    key: Any
+    priority: int  # lower goes first
+    spans: Sequence[Span]
+    item: bytes | None = None  # with it, look in the decoded cache first
+    refill: bool = False  # its decoded entry has gone missing, so read the files regardless
+    max_size: int | None = None  # a larger file is answered with `TooLarge`
+
+
+# Commands.
+
+
+class TellTrainer(NamedTuple):
+    message: ToTrainer
+
+
+class TellWorker(NamedTuple):
+    slot: int
+    message: ToWorker
+
+
+class StartReads(NamedTuple):
+    requests: list[ReadRequest]
+
+
+class StartQuery(NamedTuple):
+    """Stat or list. It ends in one `Answered` or `ReadFailed`."""
+
+    key: Any
+    call: StatFile | ListFolder
+
+
+class CancelReads(NamedTuple):
+    """A result that is already on its way may still arrive."""
+
+    keys: list[Any]
+
+
+class PaceReads(NamedTuple):
+    horizon: float  # reads with a later priority wait, as the budget is overdrawn
+    read_ahead: int  # samples that are read and not yet needed; more reads in flight won't help
+
+
+class ReleaseClaims(NamedTuple):
+    claims: list[bytes]
+
+
+class AdvanceAgain(NamedTuple):
+    """There may be more to start, without waiting for an event."""
+
+
+Command = (
+    TellTrainer
+    | TellWorker
+    | StartReads
+    | StartQuery
+    | CancelReads
+    | PaceReads
+    | ReleaseClaims
+    | AdvanceAgain
+)
+
+
+class Outbox:
+    """Collects commands. Reads leave together, so that the read service can join neighbours."""
+
+    def __init__(self) -> None:
+        self.reads: list[ReadRequest] = []
+        self._commands: list[Command] = []
+
+    def add(self, command: Command) -> None:
+        self._commands.append(command)
+
+    def tell_worker(self, slot: int, message: ToWorker) -> None:
+        self._commands.append(TellWorker(slot, message))
+
+    def cancel_reads(self, keys: list[Any]) -> None:
+        self._flush_reads()  # a cancellation must not overtake its request
+        self._commands.append(CancelReads(keys))
+
+    def take(self) -> list[Command]:
+        self._flush_reads()
+        commands, self._commands = self._commands, []
+        return commands
+
+    def _flush_reads(self) -> None:
+        if self.reads:
+            self._commands.append(StartReads(self.reads))
+            self.reads = []
+
+
+# Events from the read service.
+
+
+class ReadDone(NamedTuple):
+    """The receiver owns the blocks, and the claim."""
+
+    key: Any
+    blocks: list[Block]  # one for each span; none if the decoded entry exists
+    version: str | None = None  # of the file that came last
+    entry: DecodedEntry | None = None
+    claim: bytes | None = None
+
+
+class ReadFailed(NamedTuple):
+    key: Any
+    error: StorageError
+
+
+class ReadGrew(NamedTuple):
+    """A request in progress has turned out to need this much memory, racing copies included."""
+
+    key: Any
+    size: int
+
+
+class Answered(NamedTuple):
+    key: Any
+    value: Any
+
+
+ReadEvent = ReadDone | ReadFailed | ReadGrew | Answered
+
+
+class ReadStatus(NamedTuple):
+    """How the read service is doing."""
+
+    capacity: int  # how many more requests are worth queueing now
+    concurrency: int  # its limit on reads in flight
+    latency: float  # seconds, of recent reads
+    cache_is_hot: bool  # everything has lately come from memory, with no wait

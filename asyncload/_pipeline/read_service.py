@@ -1,0 +1,408 @@
+"""Gets files into shared memory, from the cache or from storage: submit many, complete many.
+
+    ReadRequest --> decoded cache? --> cache, from memory? --> Fetcher --> events
+
+A request's files are fetched separately, but for ranges that touch, which share one transfer even
+across requests. The service knows nothing of samples or batches.
+"""
+
+import asyncio
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from asyncload._ipc.arena import Allocator, Block
+from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, TooLarge
+from asyncload._pipeline.commands import (
+    Answered,
+    PaceReads,
+    ReadDone,
+    ReadEvent,
+    ReadFailed,
+    ReadGrew,
+    ReadRequest,
+    ReadStatus,
+)
+from asyncload._pipeline.fetcher import Fetcher, Transfer, as_storage_error
+from asyncload._report.meter import Meter
+from asyncload._storage.base import Backend, Read, StorageError
+
+if TYPE_CHECKING:
+    from asyncload._cache.decoded import DecodedCache
+    from asyncload._cache.reader import CachedStorage
+
+_MAX_JOINED = 8_000_000  # bytes in one transfer; the lower end of what AWS advises for a range
+_HEADER_GAP = 2048  # between one sample's members of an archive
+_HOT_AFTER = 1024  # requests in a row that came from memory
+_LARGE = 256 * 2**10  # a smaller size is not worth reporting before its read ends
+_MAX_VERSION_CHECKS = 128  # in flight, for the decoded cache
+_MAX_VERSION = 4060  # characters; the most that the head of a cache entry can hold
+
+
+class Caches(NamedTuple):
+    """With a decoded cache, files are not kept: they would only take its room."""
+
+    files: "CachedStorage"
+    decoded: "DecodedCache | None"
+    validate: bool
+
+
+class _Pending:
+    """A request in progress."""
+
+    __slots__ = (
+        "blocks",
+        "claim",
+        "entry",
+        "held",
+        "missing",
+        "request",
+        "too_large",
+        "versions",
+        "work",
+    )
+
+    def __init__(self, request: ReadRequest) -> None:
+        self.request = request
+        self.missing = len(request.spans)
+        self.blocks: list[Any] = [None] * self.missing
+        self.versions: list[str | None] = [None] * self.missing
+        self.held = 0  # bytes in the large blocks that its transfers have allocated
+        self.too_large = 0  # its file's size, if that is over the request's `max_size`
+        self.entry: DecodedEntry | None = None
+        self.claim: bytes | None = None
+        self.work: list[Transfer | asyncio.Task[None]] = []  # to cancel with it
+
+
+class FileWant(NamedTuple):
+    """One file of one request, and the read that would fetch it alone."""
+
+    pending: _Pending
+    file_index: int
+    read: Read
+
+
+def join_neighbours(wants: list[FileWant]) -> list[list[FileWant]]:
+    """Group ranges of one file, so that each group is one transfer.
+
+    Ranges of one priority join if they touch. One of another priority joins only if it adds no
+    bytes, since it would hold up the more urgent.
+    """
+    groups: list[list[FileWant]] = []
+    first = end = 0
+    for want in sorted(wants, key=lambda want: want.read.start):
+        start = want.read.start
+        stop = start + (want.read.length or 0)
+        if groups:
+            group = groups[-1]
+            gap = _HEADER_GAP if group[-1].pending is want.pending else 0
+            peers = group[0].pending.request.priority == want.pending.request.priority
+            if stop <= end or (peers and start <= end + gap and stop - first <= _MAX_JOINED):
+                group.append(want)
+                end = max(end, stop)
+                continue
+        groups.append([want])
+        first, end = start, stop
+    return groups
+
+
+class ReadService:
+    """Carries out the scheduler's reads. `wake` is called when `take_events` has something."""
+
+    def __init__(
+        self,
+        storage: Backend,
+        caches: Caches | None,
+        fetcher: Fetcher,
+        allocator: Allocator,
+        meter: Meter,
+        wake: Callable[[], None],
+    ) -> None:
+        self._storage = storage
+        self._caches = caches
+        self._file_cache = caches.files if caches and not caches.decoded else None
+        self._fetcher = fetcher
+        self._allocator = allocator
+        self._meter = meter
+        self._wake = wake
+        self._loop = asyncio.get_running_loop()
+        self._pending: dict[Any, _Pending] = {}  # by key
+        self._events: list[ReadEvent] = []
+        self._hits_in_a_row = 0
+        self._version_checks = asyncio.Semaphore(_MAX_VERSION_CHECKS)
+
+    def submit(self, requests: list[ReadRequest]) -> None:
+        """Queue requests. They start at the next `start_queued`."""
+        misses = []
+        for request in requests:
+            if request.item is None:
+                misses.append(request)
+            else:
+                pending = self._pending[request.key] = _Pending(request)
+                self._spawn(pending, self._find_decoded(pending))
+        if cache := self._file_cache:
+            spans = [span for request in misses for span in request.spans]
+            looks = cache.look_now(spans, self._allocator.allocate)
+            if not self._all_hit(misses, looks):
+                self._fetch(self._register(misses), iter(looks))
+        else:
+            self._fetch(self._register(misses))
+
+    def query(self, key: Any, call: StatFile | ListFolder) -> None:
+        [pending] = self._register([ReadRequest(key, -1, ())])
+        self._spawn(pending, self._query(pending, call))
+
+    def cancel(self, keys: list[Any]) -> None:
+        """A transfer goes on for as long as any request wants it."""
+        for key in keys:
+            if pending := self._pending.get(key):
+                self._abandon(pending)
+
+    def pace(self, pace: PaceReads) -> None:
+        self._fetcher.horizon = pace.horizon
+        self._fetcher.concurrency.read_ahead = pace.read_ahead
+
+    def release_claims(self, claims: list[bytes]) -> None:
+        assert self._caches
+        for claim in claims:
+            self._caches.files.release(claim)
+
+    def start_queued(self) -> None:
+        was_full = self._fetcher.capacity <= 0
+        self._fetcher.fill()
+        if was_full and self._fetcher.capacity > 0:
+            self._wake()
+
+    def take_events(self) -> list[ReadEvent]:
+        events, self._events = self._events, []
+        return events
+
+    def status(self) -> ReadStatus:
+        concurrency, hot = self._fetcher.concurrency, self._hits_in_a_row > _HOT_AFTER
+        return ReadStatus(self._fetcher.capacity, concurrency.limit, concurrency.latency, hot)
+
+    def missing_url(self, key: Any) -> str | None:
+        """A file that this request is still waiting for."""
+        pending = self._pending.get(key)
+        files = zip(pending.request.spans, pending.blocks, strict=True) if pending else ()
+        return next((url for (url, *_), block in files if block is None), None)
+
+    # Starting.
+
+    def _register(self, requests: list[ReadRequest]) -> list[_Pending]:
+        made = [_Pending(request) for request in requests]
+        for pending in made:
+            self._pending[pending.request.key] = pending
+        return made
+
+    def _all_hit(self, requests: list[ReadRequest], looks: list[Any]) -> bool:
+        """The short way for requests of one cached file each, which is all of a warm epoch."""
+        if {*map(type, looks)} != {tuple} or any(len(r.spans) != 1 for r in requests):
+            return False
+        for request, (block, version) in zip(requests, looks, strict=True):
+            self._events.append(ReadDone(request.key, [block], _public(version)))
+        self._meter.cache_hits += len(looks)
+        self._hits_in_a_row += len(looks)
+        self._wake()
+        return True
+
+    def _fetch(self, pendings: list[_Pending], looks: Iterator[Any] | None = None) -> None:
+        """`looks` has what `CachedStorage.look_now` said of each file."""
+        self._hits_in_a_row = 0
+        looks = looks or itertools.repeat(None)
+        ranges: defaultdict[Any, list[FileWant]] = defaultdict(list)
+        for pending in pendings:
+            if not pending.missing:
+                self._complete(pending)
+            for file_index, span in enumerate(pending.request.spans):
+                if type(look := next(looks)) is tuple:
+                    block, version = look
+                    self._meter.cache_hits += 1
+                    self._accept(pending, file_index, block, _public(version))
+                    continue
+                read = Read(*span)
+                read.absent = look
+                want = FileWant(pending, file_index, read)
+                if read.length:
+                    ranges[read.url, read.listed, read.if_match].append(want)
+                else:
+                    self._transfer([want])
+        for wants in ranges.values():
+            for group in join_neighbours(wants):
+                self._transfer(group)
+
+    def _transfer(self, wants: list[FileWant]) -> None:
+        first = wants[0]
+        read, priority = first.read, first.pending.request.priority
+        if len(wants) > 1:
+            pieces = [(want.read.start, want.read.length or 0) for want in wants]
+            length = max(start + size for start, size in pieces) - read.start
+            read = Read(read.url, read.start, length, read.size, read.listed, read.if_match)
+            read.pieces = pieces
+            priority = min(want.pending.request.priority for want in wants)
+        read.allocate = functools.partial(self._allocate, first.pending, first.file_index)
+        transfer = Transfer(read, self._transferred, wants)
+        for want in wants:
+            want.pending.work.append(transfer)
+        self._fetcher.submit(transfer, priority)
+
+    def _spawn(self, pending: _Pending, work: Coroutine[Any, Any, None]) -> None:
+        pending.work.append(self._loop.create_task(work))
+
+    # While a transfer runs.
+
+    def _allocate(self, pending: _Pending, file_index: int, size: int) -> Block:
+        """A file's true size is first known here, perhaps on a reading thread."""
+        limit = pending.request.max_size
+        if limit is not None and size > limit:
+            pending.too_large = size
+            raise StorageError("other", "", "too large")  # `_failed` answers with the size
+        if size > _LARGE:
+            self._loop.call_soon_threadsafe(self._grew, pending, file_index, size)
+        return self._allocator.allocate(size)
+
+    def _grew(self, pending: _Pending, file_index: int, size: int) -> None:
+        """Tell the budget, and the hedging: a large file is not late when a small one would be."""
+        if self._is_wanted(pending):
+            for work in pending.work:
+                if isinstance(work, Transfer) and work.wants[0].file_index == file_index:
+                    work.size = size
+            pending.held += size
+            self._emit(ReadGrew(pending.request.key, pending.held))
+
+    # Ending.
+
+    def _transferred(self, wants: list[FileWant], outcome: Read | StorageError) -> None:
+        if isinstance(outcome, StorageError):
+            self._failed(wants, outcome)
+            return
+        block: Any = outcome.block
+        if len(wants) == 1:
+            pending, file_index, _ = wants[0]
+            self._accept(pending, file_index, block, outcome.version)
+            return
+        for pending, file_index, read in wants:
+            if self._is_wanted(pending):
+                part = block.slice(read.start - outcome.start, read.length)
+                self._accept(pending, file_index, part, outcome.version)
+        block.release()
+
+    def _failed(self, wants: list[FileWant], error: StorageError) -> None:
+        for want in wants:
+            if not self._is_wanted(want.pending):
+                continue
+            if len(wants) > 1 and error.kind == "range":  # only some of them are at fault
+                self._transfer([want])
+                self._wake()
+            else:
+                self._abandon(want.pending)
+                key, size = want.pending.request.key, want.pending.too_large
+                self._emit(Answered(key, TooLarge(size)) if size else ReadFailed(key, error))
+
+    def _accept(self, pending: _Pending, index: int, block: Block, version: str | None) -> None:
+        pending.blocks[index], pending.versions[index] = block, version
+        pending.missing -= 1
+        if not pending.missing:
+            self._complete(pending)
+
+    def _complete(self, pending: _Pending) -> None:
+        key, entry, versions = pending.request.key, pending.entry, pending.versions
+        if entry and not entry.exists:  # it is stored under the versions that were really read
+            assert self._caches
+            version = _joint_version(versions)
+            entry = entry._replace(version=version)
+            if version is None and self._caches.validate:
+                entry = None
+        del self._pending[key]
+        pending.work.clear()  # a cycle would wait for the garbage collector
+        last = versions[-1] if versions else None
+        self._emit(ReadDone(key, pending.blocks, last, entry, pending.claim))
+
+    def _abandon(self, pending: _Pending) -> None:
+        del self._pending[pending.request.key]
+        self._allocator.release(filter(None, pending.blocks))
+        if pending.claim:
+            self.release_claims([pending.claim])
+        for work in pending.work:
+            if not isinstance(work, Transfer):
+                work.cancel()
+            elif not any(self._is_wanted(want.pending) for want in work.wants):
+                self._fetcher.cancel(work)
+        pending.work.clear()
+
+    def _is_wanted(self, pending: _Pending) -> bool:
+        return self._pending.get(pending.request.key) is pending
+
+    def _emit(self, event: ReadEvent) -> None:
+        if not self._events:
+            self._wake()
+        self._events.append(event)
+
+    # Coroutines.
+
+    async def _query(self, pending: _Pending, call: StatFile | ListFolder) -> None:
+        key = pending.request.key
+        event: ReadEvent
+        try:
+            if isinstance(call, StatFile):
+                event = Answered(key, await self._storage.stat(call.url))
+            else:
+                pages = self._storage.list(call.url, recursive=False)
+                event = Answered(key, [info async for page in pages for info in page])
+        except Exception as error:
+            event = ReadFailed(key, as_storage_error(error, call.url))
+        if self._is_wanted(pending):
+            del self._pending[key]
+            self._emit(event)
+
+    async def _find_decoded(self, pending: _Pending) -> None:
+        """Complete the request from the decoded cache, or else claim its entry and fetch."""
+        try:
+            pending.entry = await self._locate_entry(pending)
+        except Exception:  # the read will meet the same fault, and report it
+            pending.entry = None
+        if not self._is_wanted(pending):
+            return
+        if pending.entry and pending.entry.exists:
+            pending.blocks = []
+            self._complete(pending)
+        else:
+            self._fetch([pending])
+            self._wake()
+
+    async def _locate_entry(self, pending: _Pending) -> DecodedEntry:
+        request = pending.request
+        assert self._caches and self._caches.decoded and request.item is not None
+        cache, validate = self._caches.files, self._caches.validate
+        digest = xxh3_128(request.item)
+        for url, *_ in request.spans:
+            digest.update(ascii(cache.identity(url)).encode())
+        key = digest.digest()
+        async with self._version_checks:
+            checks = [cache.version(url, listed) for url, _, _, _, listed, _ in request.spans]
+            versions = [await checks[0]] if len(checks) == 1 else await asyncio.gather(*checks)
+        version = _joint_version(versions) if validate else None
+        if request.refill or (validate and version is None):
+            return DecodedEntry(key, version, False)
+        exists = functools.partial(self._caches.decoded.contains, key, version)
+        size = sum(length or size or 0 for _, _, length, size, _, _ in request.spans)
+        if await cache.claim(key, size, exists):
+            pending.claim = key
+        return DecodedEntry(key, version, exists())
+
+
+def _joint_version(versions: list[str | None]) -> str | None:
+    """The version of an item, from those of its files."""
+    if None in versions:
+        return None
+    joint = ascii(versions)
+    return joint if len(joint) <= _MAX_VERSION else xxh3_128_hexdigest(joint.encode())
+
+
+def _public(version: str) -> str | None:
+    """The cache makes up a version, starting with NUL, for a file that has none."""
+    return None if version[:1] == "\0" else version

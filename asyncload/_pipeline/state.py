@@ -1,0 +1,341 @@
+"""The scheduler's records, their states, and the `Ledger` that makes every change to them."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+from asyncload._errors import redact
+from asyncload._ipc.arena import Allocator, Block
+from asyncload._ipc.protocol import KEPT_BATCHES, DecodedEntry, Failure, Feed, ItemFailure, RunSpec
+from asyncload._order.plan import BatchIndices, Plan
+from asyncload._pipeline.budget import Budget
+from asyncload._sources.table import Span
+
+
+class SampleState(enum.IntEnum):
+    NEW = 0  # its batch is admitted, but the budget has no room for it yet
+    UNRESOLVED = 1  # waiting for a worker to say which files it has
+    RESOLVING = 2  # in a `LookupTask`
+    READING = 3  # with the read service
+    READY = 4  # waiting for a worker to decode it
+    DECODING = 5  # in a `DecodeTask`
+    DECODED = 6
+    FAILED = 7
+    DROPPED = 8  # its batch ended without it
+
+
+NEW, UNRESOLVED, RESOLVING, READING, READY, DECODING, DECODED, FAILED, DROPPED = SampleState
+
+SAMPLE_TRANSITIONS = {
+    NEW: {UNRESOLVED, READING, READY},
+    UNRESOLVED: {RESOLVING, DROPPED},
+    RESOLVING: {READING, FAILED, DROPPED, UNRESOLVED},  # the last if its worker died
+    READING: {READY, FAILED, DROPPED},
+    READY: {DECODING, DROPPED},
+    # Back to READY if its worker died, and to READING if its entry left the decoded cache.
+    DECODING: {DECODED, FAILED, DROPPED, READY, READING},
+    DECODED: set(),
+    FAILED: set(),
+    DROPPED: set(),
+}
+
+
+class BatchState(enum.Enum):
+    LOADING = enum.auto()  # some sample is neither decoded nor failed
+    NEEDS_INDICES = enum.auto()  # all failed, and the sampler has yet to name a substitute
+    ASSEMBLED = enum.auto()  # waiting for a worker to collate it
+    COLLATING = enum.auto()  # in a `CollateTask`
+    SENT = enum.auto()  # its `Delivery` is with the trainer
+    CLOSED = enum.auto()  # handed to the user, or no longer wanted
+
+
+LOADING, NEEDS_INDICES, ASSEMBLED, COLLATING, SENT, CLOSED = BatchState
+
+BATCH_TRANSITIONS = {
+    LOADING: {NEEDS_INDICES, ASSEMBLED, SENT, CLOSED},  # SENT if it failed, or one task made it
+    NEEDS_INDICES: {LOADING, CLOSED},
+    ASSEMBLED: {COLLATING, CLOSED},
+    COLLATING: {SENT, CLOSED, ASSEMBLED},  # the last if its worker died
+    SENT: {CLOSED},
+    CLOSED: set(),
+}
+
+
+class RunQueue:
+    """The steps of one run that are still to be admitted, and the indices of any of its steps."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        self.id = spec.id
+        self.seed = spec.seed
+        self.epoch = spec.epoch
+        self.plan: Plan | None = spec.plan
+        self.steps = spec.steps
+        self.stop = self.plan.stop if self.plan else None  # unknown until a sampler ends
+        self._fed: dict[int, BatchIndices] = {}
+
+    @property
+    def exhausted(self) -> bool:
+        return not self.steps or (self.stop is not None and self.steps[0] >= self.stop)
+
+    def feed(self, message: Feed) -> None:
+        self._fed.update(enumerate(message.batches, message.first_step))
+        if message.ended:
+            self.stop = message.first_step + len(message.batches)
+
+    def indices(self, step: int) -> BatchIndices | None:
+        """`None` if the step has not been fed, or has been forgotten."""
+        return self.plan.batch(step) if self.plan else self._fed.get(step)
+
+    def forget(self, step: int) -> None:
+        if step >= KEPT_BATCHES:
+            self._fed.pop(step, None)
+
+    def following(self, step: int) -> int:
+        """The step after this one, going round at the end."""
+        return 0 if step + 1 == self.stop else step + 1
+
+
+class Sample:
+    """One item of one batch, on its way from an index to a decoded value."""
+
+    __slots__ = (
+        "batch",
+        "charge",
+        "claim",
+        "crashes",
+        "entry",
+        "failure",
+        "index",
+        "index_in_part",
+        "inputs",
+        "item",
+        "part",
+        "position",
+        "spans",
+        "state",
+    )
+
+    # Once it is DECODED: which of its batch's `parts` holds it, and where within that.
+    part: int
+    index_in_part: int
+
+    def __init__(self, batch: "Batch", position: int, index: int) -> None:
+        self.batch = batch
+        self.position = position  # in the epoch; it seeds the sample
+        self.index = index  # in the source
+        self.state = NEW
+        self.spans: Sequence[Span] = ()
+        self.item: bytes | None = None  # serialized, if a worker looked it up
+        self.inputs: Sequence[Block] = ()  # its files, from READY until it leaves DECODING
+        self.entry: DecodedEntry | None = None
+        self.claim: bytes | None = None  # tells other ranks that we are making that entry
+        self.charge = 0  # what it adds to `Budget.raw`
+        self.crashes = 0  # workers that died or froze on it
+        self.failure: Failure | None = None
+
+    @property
+    def url(self) -> str | None:
+        """That of its first file, fit to show."""
+        return next((redact(url) for url, *_ in self.spans), None)
+
+
+class Batch:
+    """One step of one run, from its admission until the trainer takes it."""
+
+    def __init__(
+        self, priority: int, run: RunQueue, step: int, indices: BatchIndices, now: float
+    ) -> None:
+        self.priority = priority  # lower is needed sooner
+        self.run = run
+        self.step = step
+        self.state = LOADING
+        # Its own samples, then any that were tried as substitutes.
+        self.samples = [Sample(self, *pair) for pair in zip(*indices, strict=True)]
+        self.size = len(self.samples)
+        self.count = [self.size] + [0] * (len(SampleState) - 1)  # of samples, by state
+        self.queues: dict[SampleState, list[Sample]] = {UNRESOLVED: [], READY: []}
+        self.parts: list[Block] = []  # the outputs of its decode tasks
+        self.charge = 0  # what it adds to `Budget.decoded`
+        self.crashes = 0  # workers that died or froze on it, outside any one sample
+        self.swallowed: list[ItemFailure] = []
+        self.last_substitute = step, self.size - 1  # a step, and an index within that
+        self.admitted_at = now
+        self.read_at: float | None = None  # when all of its own samples had been read
+
+    @property
+    def ended(self) -> bool:
+        """Whether any work still being done for it is of no use."""
+        return self.state is SENT or self.state is CLOSED
+
+    @property
+    def unread(self) -> int:
+        return sum(self.count[:READY])
+
+    @property
+    def unfinished(self) -> int:
+        return sum(self.count[:DECODED])
+
+
+class TaskKind(enum.Enum):
+    LOOKUP = "lookup"
+    DECODE = "decode"
+    COLLATE = "collate"
+
+
+class Task:
+    """Work that one worker holds. Its memory stays put until the worker answers or is reaped."""
+
+    def __init__(self, kind: TaskKind, batch: Batch, samples: list[Sample]) -> None:
+        self.kind = kind
+        self.batch = batch
+        self.samples = samples
+        self.output: Block | None = None
+        # What its user code has asked of storage.
+        self.bytes_read = 0
+        self.seconds_waited = 0.0
+        self.longest_wait = 0.0
+
+
+class WorkerLoad:
+    """What a worker, or the fork server, has been given and has asked for."""
+
+    def __init__(self, slot: int, worker_id: int) -> None:
+        self.slot = slot
+        self.worker_id = worker_id
+        self.tasks: dict[int, Task] = {}
+        self.samples = 0  # in its decode tasks
+        self.requests: set[Any] = set()  # the keys of those with the read service
+        self.lent: dict[int, Block] = {}  # files that it has yet to copy, by token
+
+
+class Ledger:
+    """Changes states, and keeps counts, the budget and memory in step with them.
+
+    A sample is charged from when it leaves NEW until it is DECODED, FAILED or DROPPED, and then
+    its files are freed. A batch is charged for its parts, and then for its result until CLOSED.
+    """
+
+    def __init__(self, budget: Budget, allocator: Allocator) -> None:
+        self.count = [0] * len(SampleState)  # of samples in progress, by state
+        self.read_ahead = 0  # samples in batches that are wholly read, and not yet CLOSED
+        self.dispatchable: dict[int, Batch] = {}  # those with work for a worker, by priority
+        self.finished_claims: list[bytes] = []  # for the scheduler to pass on, and clear
+        self._budget = budget
+        self._allocator = allocator
+
+    def move_samples(self, samples: list[Sample], state: SampleState) -> None:
+        """They share a batch and a state. Samples leave a queue by `dequeue`."""
+        if not samples:
+            return
+        batch, old, count = samples[0].batch, samples[0].state, len(samples)
+        if state not in SAMPLE_TRANSITIONS[old]:
+            raise AssertionError(f"a sample cannot go from {old.name} to {state.name}")
+        for sample in samples:
+            assert sample.state is old
+            sample.state = state
+        batch.count[old] -= count
+        batch.count[state] += count
+        if old is not NEW:
+            self.count[old] -= count
+        if state < DECODED:
+            self.count[state] += count
+        if old is NEW:
+            self._start_charging(samples)
+        elif state >= DECODED:
+            self._stop_charging(samples)
+        if state in batch.queues:
+            batch.queues[state] += samples
+            self.dispatchable[batch.priority] = batch
+
+    def dequeue(self, batch: Batch, old: SampleState, count: int, new: SampleState) -> list[Sample]:
+        """Move on the first `count` samples that wait for a worker in state `old`."""
+        queue = batch.queues[old]
+        samples, queue[:count] = queue[:count], []
+        self.move_samples(samples, new)
+        if not any(batch.queues.values()):
+            self.dispatchable.pop(batch.priority, None)
+        return samples
+
+    def add_substitute(self, batch: Batch, position: int, index: int) -> Sample:
+        batch.samples.append(Sample(batch, position, index))
+        batch.count[NEW] += 1
+        return batch.samples[-1]
+
+    def charge_sample(self, sample: Sample, size: int) -> None:
+        """Replace the estimate of its files' size."""
+        self._budget.raw += size - sample.charge
+        sample.charge = size
+
+    def add_part(self, batch: Batch, part: Block) -> int:
+        """Give the batch a decode task's output. Returns its number among the parts."""
+        batch.parts.append(part)
+        self.charge_batch(batch, batch.charge + part.size)
+        return len(batch.parts) - 1
+
+    def charge_batch(self, batch: Batch, size: int) -> None:
+        self._budget.decoded += size - batch.charge
+        batch.charge = size
+
+    def note_read(self, batch: Batch, now: float) -> None:
+        """Record the moment at which the last of a batch's samples has been read."""
+        if batch.read_at is None and not batch.unread:
+            batch.read_at = now
+            self.read_ahead += batch.size
+
+    def move_batch(self, batch: Batch, state: BatchState) -> list[Sample]:
+        """Returns the samples whose reads should now be cancelled."""
+        old, reading = batch.state, []
+        if state not in BATCH_TRANSITIONS[old]:
+            raise AssertionError(f"a batch cannot go from {old.name} to {state.name}")
+        batch.state = state
+        if state is ASSEMBLED:
+            self.dispatchable[batch.priority] = batch
+        elif old is ASSEMBLED:
+            del self.dispatchable[batch.priority]
+        if batch.ended and old is not SENT:
+            reading = self._drop_samples(batch)
+            self.charge_batch(batch, 0)
+            if old is not COLLATING:  # or else a worker may be reading them
+                self.free_parts(batch)
+        if state is CLOSED:
+            self.charge_batch(batch, 0)
+            self._budget.samples -= sum(batch.count) - batch.count[NEW]
+            self.read_ahead -= 0 if batch.read_at is None else batch.size
+        return reading
+
+    def free_parts(self, batch: Batch) -> None:
+        self._allocator.release(batch.parts)
+        batch.parts = []
+
+    def _drop_samples(self, batch: Batch) -> list[Sample]:
+        """Those in a worker's hands are dropped when their task ends, as it may be using them."""
+        reading = []
+        if batch.unfinished:
+            for state in batch.queues:
+                self.dequeue(batch, state, batch.count[state], DROPPED)
+            reading = [sample for sample in batch.samples if sample.state is READING]
+            self.move_samples(reading, DROPPED)
+        batch.samples = []  # they refer to their batch, and a cycle would wait for the collector
+        return reading
+
+    def _start_charging(self, samples: list[Sample]) -> None:
+        budget = self._budget
+        estimate = int(budget.raw_each or 0)
+        for sample in samples:
+            sample.charge = estimate
+        budget.raw += estimate * len(samples)
+        budget.undecoded += len(samples)
+        budget.samples += len(samples)
+
+    def _stop_charging(self, samples: list[Sample]) -> None:
+        blocks: list[Block] = []
+        charged = 0
+        for sample in samples:
+            charged += sample.charge
+            blocks += sample.inputs
+            sample.inputs = ()
+            if sample.claim:
+                self.finished_claims.append(sample.claim)
+        self._budget.raw -= charged
+        self._budget.undecoded -= len(samples)
+        self._allocator.release(blocks)

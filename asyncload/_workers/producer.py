@@ -1,0 +1,55 @@
+"""The user's code as a worker sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from asyncload._ipc.protocol import DecodeTask, Failure, Item, LookupTask, Settings
+from asyncload._workers.io_client import IOClient
+
+
+class SampleProducer:
+    """Turns indices into samples. It is loaded once, and each worker forks with a copy."""
+
+    reads_on_demand = True  # it asks the `IOClient` for files as it runs
+    applies_transform = False  # or else the worker does, when a task ends
+    whole_batches = False  # each task must be a whole batch
+    overlap = True  # it may be given more tasks while some are waiting for files
+    dataset: Any = None  # for `get_worker_info()`
+    stall_advice = ""  # added to the error when a worker freezes
+    blocked_advice = (
+        "Workers spend their time blocked, perhaps opening files themselves: put those files in "
+        "the item as File objects, or open them through asyncload.local_path."
+    )
+
+    def load(self, client: IOClient) -> Any:
+        """Runs once, before the fork. What it returns is pickled for the trainer."""
+
+    def start(self, client: IOClient) -> None:
+        """Runs in each worker, before `worker_init_fn`."""
+
+    def stop(self) -> None:
+        """Undoes `start` in the training process. Workers just exit."""
+
+    def look_up(self, task: LookupTask) -> list[Item | Failure]:
+        """Find each item's files. Not needed with `reads_on_demand`."""
+        raise NotImplementedError
+
+    def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
+        """Start the task. Now or later, give `done` a sample or a `Failure` for each index."""
+        raise NotImplementedError
+
+    def cancel(self, task: DecodeTask) -> None:
+        """Give up a task that is waiting for files, without calling its `done`."""
+
+
+@dataclass
+class WorkerConfig:
+    """All that the trainer sends to the fork server, as one pickle."""
+
+    producer: SampleProducer
+    transform: Callable[[Any], Any] | None
+    collate_fn: Callable[[Any], Any] | None
+    worker_init_fn: Callable[[int], Any] | None
+    batched: bool
+    settings: Settings

@@ -1,0 +1,530 @@
+"""The scheduler, driven through any order of events, with no process, socket or clock.
+
+The machine plays the trainer, the workers and the read service. They pass real values through the
+real arena, so memory that is freed or handed out too early shows as a wrong batch.
+"""
+
+import math
+import os
+import pickle
+import random
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from asyncload._ipc import arena, protocol
+from asyncload._ipc.arena import NO_TASK, WHOLE_TASK, Heartbeat
+from asyncload._ipc.protocol import ENTRY_GONE, DecodedEntry, Failure, TaskDone, TaskTimes, Written
+from asyncload._order.plan import BatchIndices
+from asyncload._pipeline import commands, state
+from asyncload._pipeline.budget import Budget
+from asyncload._pipeline.scheduler import Scheduler, replace_bad
+from asyncload._pipeline.sizing import Sizing
+from asyncload._report.meter import Meter
+from asyncload._storage.base import StorageError
+
+STEPS, BATCH = 4, 3
+ITEMS = STEPS * BATCH
+PICK = st.integers(0, 1000)
+
+
+def indices_of(epoch, step):
+    positions = list(range(step * BATCH, (step + 1) * BATCH))
+    return BatchIndices(positions, [(position + 5 * epoch) % ITEMS for position in positions])
+
+
+class Plan:
+    stop = STEPS
+
+    def __init__(self, epoch):
+        self.epoch = epoch
+
+    def bind(self, shared):
+        pass
+
+    def batch(self, step):
+        return indices_of(self.epoch, step)
+
+
+def spans_of(index):
+    """No file, one or two, and only some of known size."""
+    return [(f"{index}/{n}", 0, None, 40 if n else None, None, None) for n in range(index % 3)]
+
+
+class Spans:
+    def spans(self, indices, epoch_key):
+        return [spans_of(index) for index in indices]
+
+
+class Run:
+    def __init__(self, number, epoch, first, planned):
+        self.id, self.epoch, self.step = number, epoch, first
+        self.fed = STEPS if planned else 0
+        self.delivered = {}
+
+
+class Worker:
+    def __init__(self):
+        self.ready = False
+        self.tasks = {}
+        self.cancelled = set()
+        self.asked = {}  # the URL of each request
+        self.lent = {}
+
+
+def take(collection, pick):
+    return list(collection)[pick % len(collection)]
+
+
+class Pipeline(RuleBasedStateMachine):
+    @initialize(
+        mode=st.sampled_from(["listed", "looked up", "decoded cache", "on demand"]),
+        on_error=st.sampled_from(["raise", "replace", "skip", "omit"]),
+        budget=st.sampled_from([1, 12_000, 10**9]),
+        missing=st.sets(st.integers(0, ITEMS - 1), max_size=3),
+        undecodable=st.sampled_from([(), (4,), (3, 4, 5, 6), tuple(range(ITEMS))]),
+        seconds=st.sampled_from([1e-4, 0.005, 1]),
+        default_collate=st.booleans(),
+        planned=st.booleans(),
+    )
+    def build(
+        self, mode, on_error, budget, missing, undecodable, seconds, default_collate, planned
+    ):
+        self.mode, self.on_error, self.seconds = mode, on_error, seconds
+        self.missing = {n for n in missing if spans_of(n) and mode != "on demand"}
+        self.bad = self.missing | set(undecodable)
+        options = protocol.Settings(
+            *(None, 2, budget, [], None, True, "v1" if mode == "decoded cache" else None, None),
+            on_error="skip" if on_error == "omit" else on_error,
+            max_errors=math.inf,
+            omit_bad_batches=on_error == "omit",
+            timeout=1,
+            local_ranks=1,
+            reads_on_demand=mode == "on demand",
+        )
+        fd = arena.create()
+        self.allocator = arena.Allocator(arena.Arena(fd))
+        os.close(fd)
+        self.view = self.allocator.arena.view
+        self.budget = Budget(budget, 10**12)
+        tables = commands.Tables(Spans() if mode == "listed" else None, None)
+        self.scheduler = Scheduler(
+            options, tables, self.allocator, self.budget, Sizing(2, 2), Meter()
+        )
+        self.scheduler.code_changed(protocol.ProducerInfo(b"", False, True, default_collate, ""))
+        self.now, self.ids = 1.0, iter(range(10**9))
+        self.runs, self.workers, self.held = {}, {}, {}
+        self.reads, self.cancelled_reads, self.claims = {}, {}, set()
+        self.crashes = {}  # by epoch and index, or by epoch and `None`
+        self.horizon, self.hot = math.inf, False
+        self.want(1, 0, 0, planned)
+        if not planned:
+            self.feed()
+        self.fork()
+        self.start_worker(0)
+
+    # The shell.
+
+    def turn(self):
+        again = True
+        while again:
+            self.now += 0.5
+            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, 0.01, self.hot)
+            for command in self.scheduler.advance(status, self.now):
+                match command:
+                    case commands.AdvanceAgain():
+                        again = True
+                    case commands.StartReads(requests):
+                        assert not any(request.key in self.reads for request in requests)
+                        self.reads |= {request.key: request for request in requests}
+                    case commands.CancelReads(keys):
+                        running = [key for key in keys if key in self.reads]
+                        self.cancelled_reads |= {key: self.reads.pop(key) for key in running}
+                        again = True
+                    case commands.PaceReads():
+                        self.horizon = command.horizon
+                    case commands.ReleaseClaims(claims):
+                        for claim in claims:
+                            self.claims.remove(claim)
+                    case commands.TellWorker(slot, message):
+                        self.worker_hears(self.workers[slot], message)
+                    case commands.TellTrainer(protocol.Delivery() as delivery):
+                        self.trainer_hears(delivery)
+                    case commands.TellTrainer(protocol.NeedIndices(run, _, wanted)):
+                        assert wanted >= self.runs[run].fed
+                    case _:
+                        raise AssertionError(command)
+
+    def write(self, offset, value):
+        data = pickle.dumps(value)
+        self.view[offset : offset + len(data)] = data
+        return len(data)
+
+    def read(self, offset, size):
+        return pickle.loads(self.view[offset : offset + size])
+
+    # The trainer.
+
+    @rule(keep=st.integers(0, 3), epoch=st.integers(0, 2), first=PICK, planned=st.booleans())
+    def want(self, keep, epoch, first, planned):
+        kept = [run for bit, run in enumerate(self.runs.values()) if keep >> bit & 1]
+        first = first % STEPS if planned else 0
+        new = Run(next(self.ids), epoch, first, planned)
+        steps = range(first, STEPS if planned else 10**9)
+        spec = protocol.RunSpec(new.id, 0, epoch, Plan(epoch) if planned else None, steps)
+        self.replace_runs([*kept, new], [*(run.id for run in kept), spec])
+
+    def replace_runs(self, runs, specs):
+        for run in self.runs.values():
+            if run not in runs:
+                for delivery in filter(None, run.delivered.values()):
+                    self.give_back(delivery.batch)
+        self.runs = {run.id: run for run in runs}
+        self.scheduler.want(protocol.Want(specs))
+        self.turn()
+
+    def give_back(self, region):
+        if region:
+            self.scheduler.release(protocol.Release([region.offset]))
+
+    def unfed(self):
+        return [run for run in self.runs.values() if run.fed < STEPS]
+
+    @precondition(unfed)
+    @rule()
+    def feed(self):
+        run = self.unfed()[0]
+        run.fed += 1
+        batches = [indices_of(run.epoch, run.fed - 1)]
+        self.scheduler.feed(protocol.Feed(run.id, run.fed - 1, batches, run.fed == STEPS))
+        self.turn()
+
+    def trainer_hears(self, delivery):
+        run = self.runs[delivery.run]
+        assert delivery.step >= run.step and delivery.step not in run.delivered
+        run.delivered[delivery.step] = delivery
+
+    def next_run(self):
+        run = next((run for run in self.runs.values() if run.step < STEPS), None)
+        return run if run and run.step in run.delivered else None
+
+    @precondition(next_run)
+    @rule()
+    def take_batch(self):
+        run = self.next_run()
+        delivery, run.delivered[run.step] = run.delivered[run.step], None
+        batch = delivery.batch and self.read(*delivery.batch)
+        self.check(run.epoch, run.step, delivery, batch)
+        if delivery.batch:
+            self.held[delivery.batch] = batch
+        self.scheduler.taken(protocol.Taken(run.id, run.step, False), self.now)
+        run.step += 1
+        self.turn()
+
+    def check(self, epoch, step, delivery, batch):
+        own = indices_of(epoch, step).indices
+        killers = {index for (e, index), n in self.crashes.items() if e == epoch and n >= 2}
+        if delivery.error and delivery.error.item is None:
+            assert self.crashes[epoch, None] >= 3
+            return
+        if delivery.error:
+            assert delivery.error.item in set(own) & (self.bad | killers)
+            assert self.on_error == "raise" or len(self.bad | killers) >= ITEMS
+            assert self.on_error != "omit"
+            return
+        failed = {entry.item for entry in delivery.passed_over}
+        assert self.bad & set(own) <= failed <= (self.bad | killers) & set(own)
+        assert self.on_error != "raise" or not failed
+        good = [None if index in failed else (epoch, index) for index in own]
+        if any(good):
+            assert batch == (
+                replace_bad(good) if self.on_error == "replace" else [*filter(None, good)]
+            )
+        elif self.on_error == "omit":
+            assert batch is None
+        else:
+            later = [i for n in range(1, STEPS) for i in indices_of(epoch, (step + n) % STEPS)[1]]
+            chosen = batch[0][1]
+            assert batch == [(epoch, chosen)] * (BATCH if self.on_error == "replace" else 1)
+            assert (
+                chosen not in self.bad and set(later[: later.index(chosen)]) <= self.bad | killers
+            )
+
+    @precondition(lambda self: self.held)
+    @rule(pick=PICK)
+    def let_go(self, pick):
+        region = take(self.held, pick)
+        assert self.read(*region) == self.held.pop(region)
+        self.give_back(region)
+        self.turn()
+
+    # The read service.
+
+    def may_start(self):
+        return [key for key, request in self.reads.items() if request.priority <= self.horizon]
+
+    @precondition(may_start)
+    @rule(pick=PICK, count=st.integers(1, 5), hit=st.booleans())
+    def finish_reads(self, pick, count, hit):
+        events = []
+        while len(events) < count and self.may_start():
+            events.append(self.result(self.reads.pop(take(self.may_start(), pick)), hit))
+        self.scheduler.from_reads(events, self.now)
+        self.turn()
+
+    @precondition(lambda self: self.cancelled_reads)
+    @rule(pick=PICK)
+    def finish_cancelled_read(self, pick):
+        request = self.cancelled_reads.pop(take(self.cancelled_reads, pick))
+        self.scheduler.from_reads([self.result(request, False)], self.now)
+        self.turn()
+
+    @precondition(lambda self: self.reads)
+    @rule(pick=PICK, size=st.sampled_from([10**3, 10**8]))
+    def grow_read(self, pick, size):
+        self.scheduler.from_reads([commands.ReadGrew(take(self.reads, pick), size)], self.now)
+        self.turn()
+
+    @rule(hot=st.booleans())
+    def change_cache(self, hot):
+        self.hot = hot
+        self.turn()
+
+    def result(self, request, hit):
+        entry = claim = None
+        if any(int(url.split("/")[0]) in self.missing for url, *_ in request.spans):
+            return commands.ReadFailed(request.key, StorageError("missing", "url", "no such file"))
+        if request.item:
+            entry = DecodedEntry(b"key", None, hit and not request.refill)
+            if not request.refill:
+                self.claims.add(claim := b"%d" % next(self.ids))
+        blocks = []
+        for url, *_ in () if entry and entry.exists else request.spans:
+            blocks.append(self.allocator.allocate(40))
+            self.write(blocks[-1].offset, url)
+        return commands.ReadDone(request.key, blocks, None, entry, claim)
+
+    # The workers.
+
+    @precondition(lambda self: len(self.workers) < 3)
+    @rule()
+    def fork(self):
+        slot = min({0, 1, 2} - set(self.workers))
+        self.workers[slot] = Worker()
+        self.scheduler.worker_forked(slot, slot)
+
+    def starting(self):
+        return [slot for slot, worker in self.workers.items() if not worker.ready]
+
+    @precondition(starting)
+    @rule(pick=PICK)
+    def start_worker(self, pick):
+        slot = take(self.starting(), pick)
+        self.workers[slot].ready = True
+        self.scheduler.worker_ready(slot, self.now)
+        self.turn()
+
+    def worker_hears(self, worker, message):
+        assert worker.ready
+        match message:
+            case protocol.Cancel(task):
+                worker.cancelled.add(task)
+            case protocol.Reply(token, protocol.Region() as output):
+                worker.tasks[token] = worker.tasks[token]._replace(output=output)
+            case protocol.Reply(token, value):
+                worker.lent[token] = value
+            case _:
+                worker.tasks[message.id] = message
+
+    def tasks(self):
+        return [(slot, task) for slot, w in self.workers.items() for task in w.tasks.values()]
+
+    def says(self, slot, message):
+        self.scheduler.from_worker(slot, message, self.now)
+        self.turn()
+
+    @precondition(tasks)
+    @rule(pick=PICK, gone=st.booleans())
+    def finish_task(self, pick, gone):
+        slot, task = take(self.tasks(), pick)
+        worker = self.workers[slot]
+        del worker.tasks[task.id]
+        if isinstance(task, protocol.LookupTask):
+            items = [
+                Failure("the source", "bad")
+                if n in self.bad and n % 2
+                else protocol.Item(spans_of(n), b"i")
+                for n in task.indices
+            ]
+            return self.says(slot, protocol.LookedUp(task.id, items))
+        failures, outcome = {}, None
+        if isinstance(task, protocol.CollateTask):
+            parts = [self.read(*part) for part in task.parts]
+            batch = [parts[p][n] for p, n in zip(task.part_of, task.index_in_part, strict=True)]
+            outcome = Written(True, self.write(task.output.offset, batch))
+        elif task.id not in worker.cancelled:
+            failures, outcome = self.decode(task, gone)
+        seconds = self.seconds * len(getattr(task, "indices", "1"))
+        self.says(slot, TaskDone(task.id, failures, outcome, TaskTimes(seconds, 0, seconds)))
+
+    def decode(self, task, gone):
+        failures, samples = {}, {}
+        offsets, sizes, ends = task.inputs
+        for at, (index, entry) in enumerate(zip(task.indices, task.entries, strict=True)):
+            cached = entry and entry.exists
+            files = [self.read(offsets[n], sizes[n]) for n in range(ends[at], ends[at + 1])]
+            wanted = [] if cached or self.mode == "on demand" else spans_of(index)
+            assert files == [url for url, *_ in wanted]
+            if cached and gone:
+                failures[at] = ENTRY_GONE
+            elif index in self.bad:
+                failures[at] = Failure("decode", "bad")
+            else:
+                samples[at] = task.epoch, index
+        whole = task.collate and not failures
+        size = self.write(task.output.offset, list(samples.values()) if whole else samples)
+        return failures, Written(whole, size)
+
+    @precondition(tasks)
+    @rule(pick=PICK, read=st.booleans())
+    def ask(self, pick, read):
+        slot, task = take(self.tasks(), pick)
+        if read:
+            token = next(self.ids)
+            url = self.workers[slot].asked[token] = f"{ITEMS + token}/asked"
+            self.says(slot, protocol.Request(token, task.id, protocol.ReadFile(url)))
+        elif not isinstance(task, protocol.LookupTask):
+            self.says(slot, protocol.Request(task.id, task.id, protocol.GrowOutput(9000)))
+
+    def lent(self):
+        return [(slot, token) for slot, worker in self.workers.items() for token in worker.lent]
+
+    @precondition(lent)
+    @rule(pick=PICK)
+    def copy(self, pick):
+        slot, token = take(self.lent(), pick)
+        worker = self.workers[slot]
+        file = worker.lent.pop(token)
+        assert self.read(file.offset, file.size) == worker.asked[token]
+        self.says(slot, protocol.Copied([token]))
+
+    @precondition(lambda self: self.workers)
+    @rule(pick=PICK, where=st.sampled_from(["idle", "sample", "collate", "replaced"]))
+    def crash(self, pick, where):
+        slot = take(self.workers, pick)
+        self.scheduler.worker_leaving(slot)
+        self.turn()
+        worker, last = self.workers.pop(slot), Heartbeat(NO_TASK, 0, 0)
+        if where == "replaced":
+            last = None
+        elif worker.tasks and where != "idle":
+            task = take(worker.tasks.values(), pick)
+            whole = where == "collate" or isinstance(task, protocol.CollateTask)
+            at = WHOLE_TASK if whole else pick % len(task.indices)
+            last, key = Heartbeat(task.id, at, 0), (task.epoch, None if whole else task.indices[at])
+            self.crashes[key] = self.crashes.get(key, 0) + 1
+        self.scheduler.worker_exited(slot, last, "was killed")
+        self.turn()
+
+    # What must hold.
+
+    @rule(steps=st.integers(1, 25), seed=PICK, feeds=st.booleans())
+    def work(self, steps, seed=0, feeds=True):
+        """Something can always be done, until every wanted step has been handed over."""
+        chance = random.Random(seed)
+        for _ in range(steps):
+            pick, coin = chance.randrange(1000), chance.random() < 0.5
+            if self.next_run():
+                self.take_batch()
+            elif self.may_start() and (not self.tasks() or chance.random() < 0.5):
+                self.finish_reads(pick, 2, coin)
+            elif self.tasks():
+                self.finish_task(pick, coin)
+            elif self.unfed():
+                if not feeds:
+                    return
+                self.feed()
+            elif self.starting():
+                self.start_worker(0)
+            elif not self.workers:
+                self.fork()
+            else:
+                assert all(run.step == STEPS for run in self.runs.values()), "it is stuck"
+                return
+
+    @invariant()
+    def nothing_is_overdrawn(self):
+        budget, ledger = self.budget, self.scheduler.ledger
+        counts = [budget.raw, budget.decoded, budget.samples, ledger.read_ahead, *ledger.count]
+        assert min(counts) >= 0 and budget.undecoded == sum(ledger.count)
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        if self.now % 1:
+            self.work(10_000)
+            assert all(run.step == STEPS for run in self.runs.values())
+        self.replace_runs([], [])
+        self.work(10_000)
+        while self.held:
+            self.let_go(0)
+        while self.lent():
+            self.copy(0)
+        budget, ledger = self.budget, self.scheduler.ledger
+        assert (budget.raw, budget.undecoded, budget.decoded, budget.samples) == (0, 0, 0, 0)
+        assert not any(ledger.count) and not ledger.read_ahead and not ledger.dispatchable
+        assert self.allocator.used == 0 and not self.claims and not self.reads
+
+
+def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monkeypatch):
+    untried = {
+        (old.name, new.name)
+        for table in (state.SAMPLE_TRANSITIONS, state.BATCH_TRANSITIONS)
+        for old, targets in table.items()
+        for new in targets
+    }
+    move_samples, move_batch = state.Ledger.move_samples, state.Ledger.move_batch
+
+    def samples_moved(ledger, samples, new):
+        untried.difference_update((sample.state.name, new.name) for sample in samples)
+        return move_samples(ledger, samples, new)
+
+    def batch_moved(ledger, batch, new):
+        untried.discard((batch.state.name, new.name))
+        return move_batch(ledger, batch, new)
+
+    monkeypatch.setattr(state.Ledger, "move_samples", samples_moved)
+    monkeypatch.setattr(state.Ledger, "move_batch", batch_moved)
+    run_state_machine_as_test(Pipeline, settings=settings(max_examples=400, stateful_step_count=60))
+    # Chance seldom drops a run at just the moment when a batch waits for the sampler.
+    machine = Pipeline()
+    machine.build("listed", "skip", 10**9, set(), range(ITEMS), 1, True, planned=False)
+    machine.work(100, feeds=False)
+    machine.want(0, 1, 0, True)
+    machine.teardown()
+    assert not untried
+
+
+def test_a_move_that_is_not_in_the_table_is_refused():
+    run = state.RunQueue(protocol.RunSpec(0, 0, 0, Plan(0), range(STEPS)))
+    batch, ledger = state.Batch(0, run, 0, indices_of(0, 0), 0), state.Ledger(Budget(1, 1), None)
+    with pytest.raises(AssertionError, match="from NEW to DECODED"):
+        ledger.move_samples(batch.samples, state.DECODED)
+    with pytest.raises(AssertionError, match="from LOADING to COLLATING"):
+        ledger.move_batch(batch, state.COLLATING)
+
+
+def test_an_unknown_message_raises():
+    machine = Pipeline()
+    machine.build("listed", "raise", 1, set(), (), 1, True, True)
+    with pytest.raises(TypeError, match="unexpected message: Waiting"):
+        machine.says(0, protocol.Waiting())
