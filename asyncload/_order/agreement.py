@@ -14,8 +14,8 @@ from typing import Any
 from asyncload._errors import AsyncloadError
 from asyncload._order.ranks import RankInfo, process_group
 
-# Long enough for ranks that start together to hear of a quarrel. A later one is still told itself.
-_PATIENCE = 1.0
+# Long enough for ranks that start together to hear of a difference. A later one finds it itself.
+_WAIT_SECONDS = 1.0
 
 _built: collections.Counter[str] = collections.Counter()
 
@@ -38,36 +38,38 @@ def name_dataset() -> str:
     return f"{site}#{_built[site]}"
 
 
-def can_compare(place: RankInfo) -> bool:
+def can_compare(rank_info: RankInfo) -> bool:
     group = process_group()
-    if not group or place.world == 1:
+    if not group or rank_info.world == 1:
         return False
-    return (place.rank, place.world) == (group.get_rank(), group.get_world_size())
+    return (rank_info.rank, rank_info.world) == (group.get_rank(), group.get_world_size())
 
 
-def compare(name: str, place: RankInfo, facts: dict[str, Any], *, first: bool) -> None:
+def compare(name: str, rank_info: RankInfo, facts: dict[str, Any], *, first: bool) -> None:
     """Raise if any rank is known to differ. Only the `first` call posts and waits."""
     key = f"asyncload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
     try:
         store = process_group().distributed_c10d._get_default_store()
         if first:
-            _post(store, key, place, facts)
-        quarrel = store.get(f"{key}/quarrel").decode() if store.add(f"{key}/differ", 0) else None
+            _post(store, key, rank_info, facts)
+        disagreement = (
+            store.get(f"{key}/quarrel").decode() if store.add(f"{key}/differ", 0) else None
+        )
     except (AttributeError, RuntimeError):
         # The store is private to torch, and goes when its host does. The check is a courtesy.
         return
-    if quarrel:
+    if disagreement:
         raise AsyncloadError(
-            f"ranks disagree, so they would repeat some samples and miss others: {quarrel}. Give "
-            "every rank the same source, seed and batch options, or pass shard=False if each "
+            f"ranks disagree, so they would repeat some samples and miss others: {disagreement}. "
+            "Give every rank the same source, seed and batch options, or pass shard=False if each "
             "rank has its own data."
         )
 
 
-def _post(store: Any, key: str, place: RankInfo, facts: dict[str, Any]) -> None:
-    rank, theirs = json.loads(store.compare_set(key, "", json.dumps([place.rank, facts])))
+def _post(store: Any, key: str, rank_info: RankInfo, facts: dict[str, Any]) -> None:
+    rank, theirs = json.loads(store.compare_set(key, "", json.dumps([rank_info.rank, facts])))
     differences = [
-        f"the {what} is {theirs.get(what)!r} on rank {rank} but {value!r} on rank {place.rank}"
+        f"the {what} is {theirs.get(what)!r} on rank {rank} but {value!r} on rank {rank_info.rank}"
         for what, value in facts.items()
         if theirs.get(what) != value
     ]
@@ -75,8 +77,8 @@ def _post(store: Any, key: str, place: RankInfo, facts: dict[str, Any]) -> None:
         store.set(f"{key}/quarrel", "; ".join(differences))
         store.add(f"{key}/differ", 1)
     arrived = store.add(f"{key}/arrived", 1)
-    deadline, pause = time.monotonic() + _PATIENCE, 0.002
-    while arrived < place.world and not differences and time.monotonic() < deadline:
+    deadline, pause = time.monotonic() + _WAIT_SECONDS, 0.002
+    while arrived < rank_info.world and not differences and time.monotonic() < deadline:
         time.sleep(pause)
         pause = min(2 * pause, 0.1)
         arrived = store.add(f"{key}/arrived", 0)

@@ -28,7 +28,7 @@ class BlockPlan(ABC):
 
     seed: int
     epoch: int
-    place: RankInfo
+    rank_info: RankInfo
     begun: RankInfo
     origin: int = 0
     first: int = 0

@@ -41,14 +41,14 @@ class LengthPlan(BlockPlan):
 
     @property
     def steps(self) -> int:
-        return -(-(self.batches - self.origin // self.widest) // self.place.world)
+        return -(-(self.batches - self.origin // self.widest) // self.rank_info.world)
 
     @functools.cached_property
     def stop(self) -> int:
         if self.even:
             return self.steps
         whole, parts = self._ending
-        return whole + len(parts[self.place.rank :: self.place.world])
+        return whole + len(parts[self.rank_info.rank :: self.rank_info.world])
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,48 +58,48 @@ class LengthPlan(BlockPlan):
     def cursor(self, step: int) -> int:
         whole, parts = self._ending
         if step < whole:
-            turn = self.origin // self.widest + step * self.place.world
+            turn = self.origin // self.widest + step * self.rank_info.world
             return max(self.origin, turn * self.widest)
-        turn, skipped, _ = parts[(step - whole) * self.place.world]
+        turn, skipped, _ = parts[(step - whole) * self.rank_info.world]
         return turn * self.widest + skipped
 
     def _block_steps(self) -> int:
         return BLOCK_SAMPLES * self.batches // len(self.layout.items) or 1
 
     def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
-        rank, world, _ = self.place
+        rank, world, _ = self.rank_info
         whole, parts = self._ending
-        turns = self.origin // self.widest + steps * world + rank
-        early = turns[steps < whole]
+        ordinals = self.origin // self.widest + steps * world + rank
+        early = ordinals[steps < whole]
         skipped, counts = self._remains(early)
         repeats = np.zeros(steps.size, np.int64)
         if early.size < steps.size:
             laps, late = np.divmod((steps[early.size :] - whole) * world + rank, len(parts))
             chosen = np.array([parts[n] for n in late]).T
-            turns = np.concatenate((early, chosen[0]))
+            ordinals = np.concatenate((early, chosen[0]))
             skipped = np.concatenate((skipped, chosen[1]))
             counts = np.concatenate((counts, chosen[2]))
             repeats[early.size :] = laps
-        batches = self._batches(turns)
+        batches = self._batches(ordinals)
         slots = runs(self.layout.edges[batches] + skipped, counts)
         indices = self.layout.items[self._deal(slots, np.repeat(batches, counts))]
         return counts, slots + np.repeat(repeats, counts) * len(self.layout.items), indices
 
-    def _remains(self, turns: Ints) -> tuple[Ints, Ints]:
+    def _remains(self, ordinals: Ints) -> tuple[Ints, Ints]:
         """The samples of each batch that lie before the origin, and those after it."""
-        batches, edges = self._batches(turns), self.layout.edges
-        skipped = np.maximum(0, self.origin - turns * self.widest)
+        batches, edges = self._batches(ordinals), self.layout.edges
+        skipped = np.maximum(0, self.origin - ordinals * self.widest)
         return skipped, edges[batches + 1] - edges[batches] - skipped
 
-    def _batches(self, turns: Ints) -> Ints:
+    def _batches(self, ordinals: Ints) -> Ints:
         """Which batch comes at each turn. Those that the ending splits stay at the end."""
         if not self.shuffle:
-            return turns
+            return ordinals
         world, edges = self.begun.world, self.layout.edges
         moving, rest = divmod(self.batches, world)
         if rest and moving and edges[-1] - edges[moving * world] < world:
             moving -= 1
-        steps, seats = np.divmod(turns, world)
+        steps, seats = np.divmod(ordinals, world)
         moves = steps < moving
         steps[moves] = permute(steps[moves], moving, derive(self.seed, self.epoch, 0))
         batches: Ints = steps * world + seats
@@ -127,24 +127,24 @@ class LengthPlan(BlockPlan):
     @functools.cached_property
     def _ending(self) -> tuple[int, list[_Part]]:
         """The steps of whole batches, then the last batches split so that each rank has a part."""
-        world, start = self.place.world, self.origin // self.widest
+        world, start = self.rank_info.world, self.origin // self.widest
         wanted = self.steps * world - (self.batches - start)
         if not wanted:
             return self.steps, []
         reach = 1
         while True:
             whole = max(0, self.steps - reach)
-            turns = np.arange(start + whole * world, self.batches)
-            skipped, counts = self._remains(turns)
-            if (spare := int(counts.sum()) - turns.size) >= wanted or not whole:
+            ordinals = np.arange(start + whole * world, self.batches)
+            skipped, counts = self._remains(ordinals)
+            if (spare := int(counts.sum()) - ordinals.size) >= wanted or not whole:
                 break
             reach *= 2
         if not spare:
             # Every batch is a single sample: only the last step differs.
             unsplit = (self.steps - 1 - whole) * world
             whole = self.steps - 1
-            turns, skipped, counts = turns[unsplit:], skipped[unsplit:], counts[unsplit:]
-        batches = list(zip(turns.tolist(), skipped.tolist(), counts.tolist(), strict=True))
+            ordinals, skipped, counts = ordinals[unsplit:], skipped[unsplit:], counts[unsplit:]
+        batches = list(zip(ordinals.tolist(), skipped.tolist(), counts.tolist(), strict=True))
         return whole, _split(batches, min(wanted, spare))
 
 

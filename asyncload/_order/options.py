@@ -8,7 +8,9 @@ from asyncload._order.lengths import LengthBatches
 
 
 @dataclasses.dataclass(kw_only=True)
-class Options:
+class OrderOptions:
+    """Making one checks the arguments, alone and together."""
+
     batch_size: int | None
     shuffle: bool | str | None
     drop_last: bool

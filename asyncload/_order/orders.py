@@ -6,7 +6,7 @@ from asyncload._order import ranks
 from asyncload._order.blocks import BlockPlan
 from asyncload._order.length_plan import LengthPlan
 from asyncload._order.lengths import LengthBatches, layout_of
-from asyncload._order.options import Options
+from asyncload._order.options import OrderOptions
 from asyncload._order.ranks import RankInfo
 from asyncload._order.samplers import PureSampler
 from asyncload._order.slices import SlicePlan
@@ -14,10 +14,10 @@ from asyncload._order.state import Checkpoint
 
 
 class Order:
-    """Holds nothing that changes from epoch to epoch."""
+    """Makes the plan of any epoch. It holds nothing that changes from one to the next."""
 
     def __init__(
-        self, count: Callable[[], int], fingerprint: Callable[[int], str], options: Options
+        self, count: Callable[[], int], fingerprint: Callable[[int], str], options: OrderOptions
     ) -> None:
         """The functions are called late, since either may be slow. `fingerprint` gets the count."""
         self.options = options
@@ -58,35 +58,35 @@ class Order:
         """Orders with one name give the same meaning to a cursor."""
         options = self.options
         if self._pure:
-            return self._pure.recipe
+            return self._pure.description
         if options.given is not None:
             return "sampler" if options.batch_sampler is None else "batch_sampler"
         shuffle = f"shuffle={bool(options.shuffle)}"
         return f"LengthBatches({self.layout.digest}), {shuffle}" if self.layout else shuffle
 
-    def place(self) -> RankInfo:
+    def rank_info(self) -> RankInfo:
         options = self.options
         if options.shard is False:
             return RankInfo()
         if options.rank is not None and options.world_size is not None:
-            place = RankInfo(options.rank, options.world_size)
+            rank_info = RankInfo(options.rank, options.world_size)
         else:
-            place = ranks.launched_place()
-            if options.shard is None and options.given is None and place.world > 1:
+            rank_info = ranks.launched_rank()
+            if options.shard is None and options.given is None and rank_info.world > 1:
                 raise ValueError(
-                    f"there are {place.world} ranks and no sampler, so say who splits the data: "
-                    "pass shard=True to give each rank its own part, as DistributedSampler or "
-                    "Lightning would, or shard=False for every rank to read all of it."
+                    f"there are {rank_info.world} ranks and no sampler, so say who splits the "
+                    "data: pass shard=True to give each rank its own part, as DistributedSampler "
+                    "or Lightning would, or shard=False for every rank to read all of it."
                 )
         if options.shuffle == "node":
-            return place._replace(nodes=ranks.count_nodes(place.world))
-        return place
+            return rank_info._replace(nodes=ranks.count_nodes(rank_info.world))
+        return rank_info
 
-    def steps(self, place: RankInfo) -> int:
+    def steps(self, rank_info: RankInfo) -> int:
         """The length of a whole epoch. `TypeError` if the sampler has none."""
         options = self.options
         if options.given is None:
-            return self._whole(0, 0, place, place).stop
+            return self._whole(0, 0, rank_info, rank_info).stop
         if not hasattr(options.given, "__len__"):
             raise TypeError(f"the dataset has no len(), as its sampler has none: {options.given!r}")
         if options.batch_sampler is not None:
@@ -94,38 +94,47 @@ class Order:
         whole, rest = divmod(len(options.sampler), options.batch_size or 1)
         return whole + (rest > 0 and not options.drop_last)
 
-    def plan(self, mark: Checkpoint, place: RankInfo, start_batch: int | None) -> BlockPlan:
-        """What is left of the epoch after `mark`, or after `start_batch` steps."""
-        plan = self._whole(mark.seed, mark.epoch, place, RankInfo(0, mark.world_size, mark.nodes))
+    def plan(
+        self, checkpoint: Checkpoint, rank_info: RankInfo, start_batch: int | None
+    ) -> BlockPlan:
+        """What is left of the epoch after `checkpoint`, or after `start_batch` steps."""
+        plan = self._whole(
+            checkpoint.seed,
+            checkpoint.epoch,
+            rank_info,
+            RankInfo(0, checkpoint.world_size, checkpoint.nodes),
+        )
         if start_batch is not None:
             if start_batch > plan.steps:
                 raise ValueError(
                     f"start_batch is {start_batch}, but the epoch has {plan.steps} batches"
                 )
             return plan.from_step(start_batch)
-        if mark.finished:
+        if checkpoint.finished:
             return plan.from_step(plan.steps)
-        return plan.from_cursor(mark.cursor) if mark.cursor else plan
+        return plan.from_cursor(checkpoint.cursor) if checkpoint.cursor else plan
 
-    def check_cursor(self, mark: Checkpoint) -> None:
-        if not mark.midway or not self.planned:
+    def check_cursor(self, checkpoint: Checkpoint) -> None:
+        if not checkpoint.midway or not self.planned:
             return
         if self.layout:
             end = self.layout.batches * self.layout.widest
         else:
             end = self._pure.count if self._pure else self.size
-        if mark.cursor >= end:
-            raise ValueError(f"the state is damaged: 'cursor' is {mark.cursor}, past the epoch")
+        if checkpoint.cursor >= end:
+            raise ValueError(
+                f"the state is damaged: 'cursor' is {checkpoint.cursor}, past the epoch"
+            )
 
-    def _whole(self, seed: int, epoch: int, place: RankInfo, begun: RankInfo) -> BlockPlan:
+    def _whole(self, seed: int, epoch: int, rank_info: RankInfo, begun: RankInfo) -> BlockPlan:
         options, size = self.options, self.size
         if self._pure:
-            return self._pure.plan(size, seed, epoch, place)
+            return self._pure.plan(size, seed, epoch, rank_info)
         if self.layout:
             return LengthPlan(
                 seed=seed,
                 epoch=epoch,
-                place=place,
+                rank_info=rank_info,
                 begun=begun,
                 layout=self.layout,
                 digest=self.layout.digest,
@@ -137,7 +146,7 @@ class Order:
         return SlicePlan(
             seed=seed,
             epoch=epoch,
-            place=place,
+            rank_info=rank_info,
             begun=begun,
             size=size,
             batch_size=options.batch_size or 1,

@@ -13,7 +13,7 @@ import xxhash
 
 from asyncload._errors import AsyncloadError
 from asyncload._order.blocks import BlockPlan
-from asyncload._order.options import Options
+from asyncload._order.options import OrderOptions
 from asyncload._order.plan import BatchIndices, Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
@@ -44,7 +44,7 @@ class Pass(ABC):
         raise NotImplementedError("a pass with a plan draws nothing")
 
     @abstractmethod
-    def mark(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         """What has been handed over."""
 
 
@@ -57,7 +57,7 @@ class PlannedPass(Pass):
     def finish(self) -> None:
         self._over = self._plan.first + self.taken >= self._plan.stop
 
-    def mark(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         step = self._plan.first + self.taken
         if self._over or step >= self._plan.steps:
             return dataclasses.replace(self.start, cursor=0, finished=True)
@@ -67,11 +67,13 @@ class PlannedPass(Pass):
 class SampledPass(Pass):
     """Follows a sampler of the user's. The cursor counts what it yields: indices or batches."""
 
-    def __init__(self, start: Checkpoint, options: Options, size: int, place: RankInfo) -> None:
+    def __init__(
+        self, start: Checkpoint, options: OrderOptions, size: int, rank_info: RankInfo
+    ) -> None:
         super().__init__(start)
         self._options = options
         self._size = size
-        self._place = place
+        self._rank_info = rank_info
         self._name = "sampler" if options.batch_sampler is None else "batch_sampler"
         self._stream = iter(() if start.finished else options.given)
         self._ended = start.finished
@@ -88,7 +90,9 @@ class SampledPass(Pass):
         while self._handed < cursor and (batch := self._next(min(1024, cursor - self._handed))):
             self._count(batch)
         # Only the rank that saved the state can know.
-        same = self.start.rank != self._place.rank or self._digest.hexdigest() == self.start.drawn
+        same = (
+            self.start.rank != self._rank_info.rank or self._digest.hexdigest() == self.start.drawn
+        )
         if not same or self._handed != cursor:
             raise AsyncloadError(
                 f"cannot resume epoch {self.epoch}: replayed, the {self._name} gave indices that "
@@ -115,7 +119,7 @@ class SampledPass(Pass):
         super().advance()
         self._count(self._pending.popleft())
 
-    def mark(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         if not self._pending and self._peeked is None:
             # Whether the epoch is over must not depend on how far the caller has drawn.
             try:
@@ -124,7 +128,7 @@ class SampledPass(Pass):
                 self._peeked = error
         if not self._pending and self._peeked is None:
             return dataclasses.replace(self.start, cursor=0, finished=True, drawn="", rank=0)
-        drawn, rank = self._digest.hexdigest(), self._place.rank
+        drawn, rank = self._digest.hexdigest(), self._rank_info.rank
         return dataclasses.replace(self.start, cursor=self._handed, drawn=drawn, rank=rank)
 
     def _count(self, batch: list[int]) -> None:
@@ -136,7 +140,7 @@ class SampledPass(Pass):
         batch = self._next(wanted)
         if not batch or (self._options.drop_last and len(batch) < wanted):
             return None
-        rank, world, _ = self._place
+        rank, world, _ = self._rank_info
         end = self._read * world + rank
         return BatchIndices(list(range(end - len(batch) * world, end, world)), batch)
 

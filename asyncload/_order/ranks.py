@@ -23,7 +23,7 @@ def process_group() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
-def launched_place() -> RankInfo:
+def launched_rank() -> RankInfo:
     """The process group's answer, else the launcher's, else rank 0 of 1."""
     if group := process_group():
         return RankInfo(group.get_rank(), group.get_world_size())

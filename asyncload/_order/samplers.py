@@ -9,7 +9,7 @@ import numpy as np
 
 from asyncload._errors import AsyncloadError
 from asyncload._order.blocks import BLOCK_SAMPLES, BlockPlan, Ints
-from asyncload._order.options import Options
+from asyncload._order.options import OrderOptions
 from asyncload._order.ranks import RankInfo
 
 
@@ -48,7 +48,7 @@ class ListedPlan(BlockPlan):
     """One rank's indices, in order. The cursor counts them. With no array, they count from 0."""
 
     indices: Ints | None = dataclasses.field(compare=False, repr=False)
-    recipe: str
+    description: str
     count: int
     batch_size: int
     drop_last: bool
@@ -67,9 +67,9 @@ class ListedPlan(BlockPlan):
     def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
         starts = self.origin + steps * self.batch_size
         counts = np.minimum(self.batch_size, self.count - starts)
-        turns = np.arange(starts[0], starts[-1] + counts[-1])
-        indices = turns if self.indices is None else self.indices[turns]
-        return counts, turns * self.place.world + self.place.rank, indices
+        ordinals = np.arange(starts[0], starts[-1] + counts[-1])
+        indices = ordinals if self.indices is None else self.indices[ordinals]
+        return counts, ordinals * self.rank_info.world + self.rank_info.rank, indices
 
 
 class PureSampler:
@@ -82,7 +82,7 @@ class PureSampler:
         self._listed: dict[tuple[str, int], Ints] = {}
 
     @classmethod
-    def of(cls, options: Options) -> "PureSampler | None":
+    def of(cls, options: OrderOptions) -> "PureSampler | None":
         sampler, size, drop_last = options.sampler, options.batch_size or 1, options.drop_last
         if is_torch(outer := options.batch_sampler, "BatchSampler"):
             sampler, size, drop_last = outer.sampler, outer.batch_size, outer.drop_last
@@ -95,7 +95,7 @@ class PureSampler:
         return len(self._sampler)
 
     @property
-    def recipe(self) -> str:
+    def description(self) -> str:
         """All that decides the indices, but for the rank and the epoch."""
         s = self._sampler
         if is_torch(s, "SequentialSampler"):
@@ -105,10 +105,10 @@ class PureSampler:
             f"shuffle={s.shuffle}, seed={s.seed}, drop_last={s.drop_last})"
         )
 
-    def plan(self, size: int, seed: int, epoch: int, place: RankInfo) -> ListedPlan:
+    def plan(self, size: int, seed: int, epoch: int, rank_info: RankInfo) -> ListedPlan:
         sampler, indices = self._sampler, None
         if is_torch(sampler, "DistributedSampler"):
-            place, indices = RankInfo(sampler.rank, sampler.num_replicas), self._list(epoch)
+            rank_info, indices = RankInfo(sampler.rank, sampler.num_replicas), self._list(epoch)
         reach = len(sampler) if indices is None else len(sampler.dataset)
         if reach > size:
             raise AsyncloadError(
@@ -117,17 +117,17 @@ class PureSampler:
         return ListedPlan(
             seed=seed,
             epoch=epoch,
-            place=place,
-            begun=RankInfo(0, place.world),
+            rank_info=rank_info,
+            begun=RankInfo(0, rank_info.world),
             indices=indices,
-            recipe=self.recipe,
+            description=self.description,
             count=self.count,
             batch_size=self._batch_size,
             drop_last=self._drop_last,
         )
 
     def _list(self, epoch: int) -> Ints:
-        key = self.recipe, epoch if self._sampler.shuffle else 0
+        key = self.description, epoch if self._sampler.shuffle else 0
         if key not in self._listed:
             twin = copy.copy(self._sampler)
             twin.set_epoch(epoch)

@@ -18,7 +18,7 @@ from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
 from asyncload._order.blocks import BlockPlan
 from asyncload._order.handles import GivenSampler, OwnSampler
-from asyncload._order.options import Options
+from asyncload._order.options import OrderOptions
 from asyncload._order.orders import Order
 from asyncload._order.passes import Pass, PlannedPass, SampledPass
 from asyncload._order.plan import Plan
@@ -81,7 +81,7 @@ class Schedule:
         world_size: int | None = None,
         even_batches: bool = True,
     ) -> None:
-        self.options = Options(
+        self.options = OrderOptions(
             batch_size=batch_size,
             shuffle=shuffle,
             drop_last=drop_last,
@@ -123,7 +123,7 @@ class Schedule:
         return {**vars(self), "_pass": None, "_first": None, "_intent": intent}
 
     def __len__(self) -> int:
-        return self.order.steps(self.order.place())
+        return self.order.steps(self.order.rank_info())
 
     @property
     def sampler(self) -> Any:
@@ -156,28 +156,28 @@ class Schedule:
         self._sampler_epoch = samplers.own_epoch(self.options.given)
 
     def state_dict(self) -> dict[str, Any]:
-        mark = self._pass.mark() if self._pass and not self._intent.loaded else None
-        if mark is None or (mark.finished and self._intent.request):
-            mark = self._next_mark()
-        return state.write(mark, self.order.size, self.order.fingerprint)
+        checkpoint = self._pass.checkpoint() if self._pass and not self._intent.loaded else None
+        if checkpoint is None or (checkpoint.finished and self._intent.request):
+            checkpoint = self._next_checkpoint()
+        return state.write(checkpoint, self.order.size, self.order.fingerprint)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        mark = state.read(saved, self.order.size, self.order.fingerprint, self.order.name)
-        self.order.check_cursor(mark)
-        self._seed = mark.seed
-        self._intent = self._intent._replace(loaded=mark)
+        checkpoint = state.read(saved, self.order.size, self.order.fingerprint, self.order.name)
+        self.order.check_cursor(checkpoint)
+        self._seed = checkpoint.seed
+        self._intent = self._intent._replace(loaded=checkpoint)
         self._first, self._sampler_leads = None, False
         self._loads += 1
 
     def begin(self) -> Pass:
-        place, intent = self.order.place(), self._pending()
-        start, start_batch = self._start(intent, place)
-        self._announce(place, intent)
-        self._compare(place, start.seed)
+        rank_info, intent = self.order.rank_info(), self._pending()
+        start, start_batch = self._start(intent, rank_info)
+        self._announce(rank_info, intent)
+        self._compare(rank_info, start.seed)
         self._sampler_leads = not self._intent.request and self._sampler_request() is not None
         samplers.tell_epoch(self.options.given, start.epoch)
         self._sampler_epoch = samplers.own_epoch(self.options.given)
-        begun = self._open(start, start_batch, place)
+        begun = self._open(start, start_batch, rank_info)
         if self._peeked():
             self._predictor = EpochPredictor()
         self._predictor.record(start.epoch, named=intent.request is not None)
@@ -193,7 +193,7 @@ class Schedule:
         """The batches that `begin` would give now, if that can be known without a sampler's run."""
         if plan := self.upcoming():
             return max(0, plan.stop - plan.first)
-        start, start_batch = self._start(self._pending(), self.order.place())
+        start, start_batch = self._start(self._pending(), self.order.rank_info())
         if start.finished:
             return 0
         return None if start.midway else len(self) - (start_batch or 0)
@@ -216,7 +216,7 @@ class Schedule:
     def _peeked(self) -> bool:
         if self._first is None or self._pass is None or self._pass.taken > 1:
             return False
-        return not self._pass.mark().finished
+        return not self._pass.checkpoint().finished
 
     def _pending(self) -> _Intent:
         request, loaded = self._intent
@@ -234,7 +234,7 @@ class Schedule:
             return None
         return _Request(epoch)
 
-    def _start(self, intent: _Intent, place: RankInfo) -> tuple[Checkpoint, int | None]:
+    def _start(self, intent: _Intent, rank_info: RankInfo) -> tuple[Checkpoint, int | None]:
         request, loaded = intent
         if request is None:
             if loaded is None:
@@ -245,23 +245,23 @@ class Schedule:
         if loaded is not None and same and loaded.midway:
             return loaded, None
         finished = loaded is not None and same and loaded.finished
-        start = dataclasses.replace(self._fresh(request.epoch, place), finished=finished)
+        start = dataclasses.replace(self._fresh(request.epoch, rank_info), finished=finished)
         return start, request.start_batch
 
-    def _fresh(self, epoch: int, place: RankInfo) -> Checkpoint:
+    def _fresh(self, epoch: int, rank_info: RankInfo) -> Checkpoint:
         seed = self._seed
         if seed is None:
-            seed = 0 if place.world > 1 or self.split_outside else self._torch_seed
+            seed = 0 if rank_info.world > 1 or self.split_outside else self._torch_seed
         name = self.order.name
         return Checkpoint(
-            seed=seed, epoch=epoch, order=name, world_size=place.world, nodes=place.nodes
+            seed=seed, epoch=epoch, order=name, world_size=rank_info.world, nodes=rank_info.nodes
         )
 
-    def _next_mark(self) -> Checkpoint:
-        intent, place = self._pending(), self.order.place()
+    def _next_checkpoint(self) -> Checkpoint:
+        intent, rank_info = self._pending(), self.order.rank_info()
         if intent.loaded and not intent.request:
             return intent.loaded
-        start, start_batch = self._start(intent, place)
+        start, start_batch = self._start(intent, rank_info)
         if not start_batch:
             return start
         if not self.order.planned:
@@ -269,31 +269,31 @@ class Schedule:
                 "with a sampler, state_dict() cannot describe set_epoch(n, start_batch) until the "
                 "first batch has been taken"
             )
-        return PlannedPass(start, self.order.plan(start, place, start_batch)).mark()
+        return PlannedPass(start, self.order.plan(start, rank_info, start_batch)).checkpoint()
 
     def _plan(self, intent: _Intent) -> BlockPlan | None:
         if not self.order.planned:
             return None
-        place = self.order.place()
-        start, start_batch = self._start(intent, place)
-        return self.order.plan(start, place, start_batch)
+        rank_info = self.order.rank_info()
+        start, start_batch = self._start(intent, rank_info)
+        return self.order.plan(start, rank_info, start_batch)
 
-    def _open(self, start: Checkpoint, start_batch: int | None, place: RankInfo) -> Pass:
+    def _open(self, start: Checkpoint, start_batch: int | None, rank_info: RankInfo) -> Pass:
         if self.order.planned:
-            return PlannedPass(start, self.order.plan(start, place, start_batch))
-        if start.midway and start.world_size != place.world:
+            return PlannedPass(start, self.order.plan(start, rank_info, start_batch))
+        if start.midway and start.world_size != rank_info.world:
             raise AsyncloadError(
                 f"cannot resume epoch {start.epoch}: with a sampler the world size must stay the "
-                f"same, but it was {start.world_size} and is now {place.world}. Call "
+                f"same, but it was {start.world_size} and is now {rank_info.world}. Call "
                 f"set_epoch({start.epoch + 1}) to start the next epoch."
             )
-        sampled = SampledPass(start, self.options, self.order.size, place)
+        sampled = SampledPass(start, self.options, self.order.size, rank_info)
         if start.midway:
             sampled.replay()
         sampled.skip(start_batch or 0)
         return sampled
 
-    def _announce(self, place: RankInfo, intent: _Intent) -> None:
+    def _announce(self, rank_info: RankInfo, intent: _Intent) -> None:
         request, loaded = intent
         if request and loaded and request.epoch < loaded.epoch:
             _log.warning(
@@ -302,11 +302,16 @@ class Schedule:
                 request.epoch,
                 loaded.epoch,
             )
-        if place == self._announced or self.options.shard is False:
+        if rank_info == self._announced or self.options.shard is False:
             return
-        self._announced = place
-        if place.world > 1 and self.options.given is None:
-            _log.info("Sharding %d items: rank %d of %d.", self.order.size, place.rank, place.world)
+        self._announced = rank_info
+        if rank_info.world > 1 and self.options.given is None:
+            _log.info(
+                "Sharding %d items: rank %d of %d.",
+                self.order.size,
+                rank_info.rank,
+                rank_info.world,
+            )
         elif self.options.rank is None and (tasks := ranks.unranked_slurm_tasks()) > 1:
             _log.warning(
                 "SLURM started %d tasks, but there is no process group, RANK or WORLD_SIZE, so "
@@ -314,9 +319,9 @@ class Schedule:
                 tasks,
             )
 
-    def _compare(self, place: RankInfo, seed: int) -> None:
+    def _compare(self, rank_info: RankInfo, seed: int) -> None:
         options = self.options
-        if options.given is not None or not agreement.can_compare(place):
+        if options.given is not None or not agreement.can_compare(rank_info):
             return
         facts = {
             "seed": seed,
@@ -326,8 +331,8 @@ class Schedule:
             "batch_size": options.batch_size,
             "drop_last": options.drop_last,
             "even_batches": options.even_batches,
-            "number of machines": place.nodes,
+            "number of machines": rank_info.nodes,
         }
         first, self._compared = self._compared != self._loads, self._loads
         # A loaded state brings its own seed, so a peek from before it is not held against a rank.
-        agreement.compare(f"{self._name}/{self._loads}", place, facts, first=first)
+        agreement.compare(f"{self._name}/{self._loads}", rank_info, facts, first=first)

@@ -23,7 +23,7 @@ class SlicePlan(BlockPlan):
 
     @property
     def steps(self) -> int:
-        whole, rest = divmod(self.size - self.origin, self.batch_size * self.place.world)
+        whole, rest = divmod(self.size - self.origin, self.batch_size * self.rank_info.world)
         return whole + (rest > 0 and not self.drop_last)
 
     @property
@@ -45,12 +45,12 @@ class SlicePlan(BlockPlan):
 
     def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
         starts, counts = self._slices(steps)
-        positions = runs(starts, counts, self.place.nodes)
+        positions = runs(starts, counts, self.rank_info.nodes)
         return counts, positions, self._order(positions % self.size)
 
     def _edges(self, steps: Ints) -> Ints:
         """Where the windows of these steps begin. Positions past the size are repeats."""
-        world, last = self.place.world, self.steps - 1
+        world, last = self.rank_info.world, self.steps - 1
         edges = self.origin + steps * (self.batch_size * world)
         if self.drop_last:
             return edges
@@ -67,13 +67,15 @@ class SlicePlan(BlockPlan):
         Machine `k` of `n` owns the positions that leave `k` when divided by `n`. Its ranks take
         consecutive slices of those.
         """
-        nodes = self.place.nodes
-        local = self.place.world // nodes
-        node, seat = divmod(self.place.rank, local)
+        nodes = self.rank_info.nodes
+        local = self.rank_info.world // nodes
+        node, local_rank = divmod(self.rank_info.rank, local)
         low, high = self._edges(steps), self._edges(steps + 1)
         owned = low + (node - low) % nodes
         each, spare = np.divmod((high - owned + nodes - 1) // nodes, local)
-        return owned + (seat * each + np.minimum(seat, spare)) * nodes, each + (seat < spare)
+        return owned + (local_rank * each + np.minimum(local_rank, spare)) * nodes, each + (
+            local_rank < spare
+        )
 
     def _order(self, positions: Ints) -> Ints:
         if not self.shuffle:
@@ -81,7 +83,7 @@ class SlicePlan(BlockPlan):
         key, nodes = derive(self.seed, self.epoch), self.begun.nodes
         if nodes == 1:
             return permute(positions, self.size, key)
-        turns, owners = np.divmod(positions, nodes)
+        ordinals, owners = np.divmod(positions, nodes)
         shares = (self.size - owners + nodes - 1) // nodes
-        slots = permute_within(turns, shares, owners, key) * nodes + owners
+        slots = permute_within(ordinals, shares, owners, key) * nodes + owners
         return permute(slots, self.size, _SHARES_KEY)

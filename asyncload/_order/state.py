@@ -28,8 +28,13 @@ class Checkpoint:
         return self.cursor > 0 and not self.finished
 
 
-def write(mark: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]:
-    return {"version": VERSION, "size": size, "source": fingerprint, **dataclasses.asdict(mark)}
+def write(checkpoint: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "size": size,
+        "source": fingerprint,
+        **dataclasses.asdict(checkpoint),
+    }
 
 
 def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> Checkpoint:
@@ -49,11 +54,13 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
         least = 1 if name in ("world_size", "nodes") else 0
         if type(value) is not kind or (isinstance(value, int) and name != "seed" and value < least):
             raise ValueError(f"the state is damaged: {name!r} is {value!r:.80}")
-    mark = Checkpoint(**{field.name: state[field.name] for field in dataclasses.fields(Checkpoint)})
-    if mark.world_size % mark.nodes:
-        raise ValueError(f"the state is damaged: 'nodes' is {mark.nodes}")
+    checkpoint = Checkpoint(
+        **{field.name: state[field.name] for field in dataclasses.fields(Checkpoint)}
+    )
+    if checkpoint.world_size % checkpoint.nodes:
+        raise ValueError(f"the state is damaged: 'nodes' is {checkpoint.nodes}")
 
-    advice = f"To go on without it, call set_epoch({mark.epoch + 1}) in place of loading it."
+    advice = f"To go on without it, call set_epoch({checkpoint.epoch + 1}) in place of loading it."
     if state["size"] != size:
         raise ValueError(
             f"the state is from a different source: that had {state['size']} items and this has "
@@ -65,9 +72,9 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
             f"ones in the same order (fingerprint {state['source']!r}, now {fingerprint!r}). "
             f"{advice}"
         )
-    if mark.midway and mark.order != order:
+    if checkpoint.midway and checkpoint.order != order:
         raise ValueError(
-            f"the state was saved partway through an epoch ordered by {mark.order!r}, and this "
-            f"dataset's order is {order!r}, so samples would be lost or repeated. {advice}"
+            f"the state was saved partway through an epoch ordered by {checkpoint.order!r}, and "
+            f"this dataset's order is {order!r}, so samples would be lost or repeated. {advice}"
         )
-    return mark
+    return checkpoint

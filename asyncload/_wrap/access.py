@@ -10,8 +10,8 @@ from asyncload._errors import redact
 from asyncload._ipc.protocol import ListFolder, ReadFile, StatFile, StorageCall
 from asyncload._storage.base import Info, Read, StorageError
 from asyncload._workers.io_client import FileData, IOClient
-from asyncload._wrap import ambient
-from asyncload._wrap.fibers import Sample, Scheduler, Stop
+from asyncload._wrap import global_state
+from asyncload._wrap.fibers import FiberScheduler, SampleCall, StopSample
 from asyncload._wrap.routes import Routes
 
 # The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
@@ -19,20 +19,20 @@ from asyncload._wrap.routes import Routes
 WHOLE_LIMIT = 32 * 2**20
 
 
-class Access:
+class StorageAccess:
     """One process's way to storage. Without a client, or off its thread, it reads by itself."""
 
     def __init__(self, client: IOClient | None, routes: Routes, options: Any = None) -> None:
         self.client = client
         self.routes = routes
         self.options = options if client is None else client.settings.storage_options
-        self.scheduler: Scheduler | None = None
-        self.serial: Sample | None = None  # a sample that is being run outside the scheduler
+        self.scheduler: FiberScheduler | None = None
+        self.serial: SampleCall | None = None  # a sample that is being run outside the scheduler
         self._owner = (client and client.pid, threading.main_thread().ident)
         self._large: dict[str, FileData] = {}
         self._small: dict[str, bool] = {}  # by extension: whether all so far were
 
-    def sample(self) -> Sample | None:
+    def sample(self) -> SampleCall | None:
         """The sample whose code is calling."""
         return self._running() if self.is_hosted() else None
 
@@ -63,13 +63,13 @@ class Access:
                     sample.raised.pop()
                 return None
         elif sample is not None:
-            ambient.touch()
+            global_state.touch()
         if sample is not None:
             sample.url, sample.last = url, reply
         return reply
 
     def part(self, url: str, start: int, length: int, version: str | None) -> bytes:
-        """A range. It never parks: the handle may be shared, and another sample would move it."""
+        """Read a range. It never parks: another sample may share the handle, and move it."""
         try:
             reply = self._ask(ReadFile(url, start, length, if_match=version), self.sample())
         except OSError:
@@ -97,16 +97,16 @@ class Access:
     def progress(self) -> None:
         """Say that a long wait is still going somewhere."""
         if self.client is not None and (sample := self.sample()):
-            self.client.beat(sample.task.id, sample.slot)
+            self.client.beat(sample.task.id, sample.sample_index)
 
     def warn(self, text: str) -> None:
         if self.client is not None and self.is_hosted():
             self.client.warn(text)
 
-    def _running(self) -> Sample | None:
+    def _running(self) -> SampleCall | None:
         return self.serial or (self.scheduler.current if self.scheduler else None)
 
-    def _read_unless_large(self, url: str, sample: Sample | None, park: bool) -> FileData:
+    def _read_unless_large(self, url: str, sample: SampleCall | None, park: bool) -> FileData:
         """Asking a server for the size first doubles the wait, and not asking starts to download
         a large file. So ask, until files with this extension have proved to be small."""
         extension = url.rpartition(".")[2]
@@ -116,18 +116,18 @@ class Access:
             self.client is None or not self.client.settings.cache_validate
         )  # it may be offline
         if url[0] != "/" and not self._small.get(kind) and not trusted:
-            info = self._size_up(url, sample, park)
+            info = self._try_stat(url, sample, park)
         if info is None or info.size <= WHOLE_LIMIT:
             reply: FileData = self._ask(ReadFile(url, 0, None, WHOLE_LIMIT), sample, park)
             if reply.data is not None:
                 self._small.setdefault(kind, True)
                 return reply
-            info = self._size_up(url, sample, park) or Info(url, reply.size, None)
+            info = self._try_stat(url, sample, park) or Info(url, reply.size, None)
         self._small[kind] = False
         self._large[url] = FileData(None, info.size, info.version)  # ranges must match this version
         return self._large[url]
 
-    def _size_up(self, url: str, sample: Sample | None, park: bool) -> Info | None:
+    def _try_stat(self, url: str, sample: SampleCall | None, park: bool) -> Info | None:
         """None where only a read will tell: a presigned URL, for one, refuses anything else."""
         if sample is None:
             reply = self._call(StatFile(url), None)
@@ -137,7 +137,7 @@ class Access:
             raise self._translate(reply, StatFile(url), sample)
         return reply if isinstance(reply, Info) else None
 
-    def _ask(self, call: StorageCall, sample: Sample | None, park: bool = False) -> Any:
+    def _ask(self, call: StorageCall, sample: SampleCall | None, park: bool = False) -> Any:
         reply = self._ask_for(sample, call, park) if sample else self._call(call, None)
         if isinstance(reply, StorageError):
             raise self._translate(reply, call, sample)
@@ -145,12 +145,12 @@ class Access:
             raise reply
         return reply
 
-    def _ask_for(self, sample: Sample, call: StorageCall, park: bool) -> Any:
+    def _ask_for(self, sample: SampleCall, call: StorageCall, park: bool) -> Any:
         client, scheduler, replies = self.client, self.scheduler, sample.replies
         assert client is not None
         sample.check()
         if park:
-            ambient.touch()
+            global_state.touch()
         if replies is not None and (type(call), call) in replies:
             return replies[type(call), call]
         if park and scheduler is not None and sample.can_park():
@@ -158,7 +158,7 @@ class Access:
         else:
             # A range is used and dropped, so a long run of them is not charged to the read-ahead.
             reply = self._call(call, sample.task.id if park else None)
-            client.beat(sample.task.id, sample.slot)
+            client.beat(sample.task.id, sample.sample_index)
         if replies is not None and park:
             replies[type(call), call] = reply
         return reply
@@ -175,15 +175,15 @@ class Access:
             return error
 
     def _translate(
-        self, error: StorageError, call: StorageCall, sample: Sample | None
+        self, error: StorageError, call: StorageCall, sample: SampleCall | None
     ) -> BaseException:
-        """The exception for user code: the OS's own, or `Stop` if it must not be caught."""
+        """The exception for user code: the OS's own, or `StopSample` if it must not be caught."""
         url = call.url
         # A dataset that skips files it cannot read would turn an outage into wrong batches.
         if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
             if running := sample or self._running():  # the latter for a thread that it started
                 running.fatal = error
-            return error if sample is None else Stop()
+            return error if sample is None else StopSample()
         code = {"missing": errno.ENOENT, "denied": errno.EACCES}.get(error.kind, errno.EIO)
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))

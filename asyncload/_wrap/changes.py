@@ -9,7 +9,7 @@ import numpy as np
 from asyncload._wrap.clones import (
     ATOMS,
     MAPPINGS,
-    ROOM,
+    MAX_COPIED_ITEMS,
     SEQUENCES,
     attributes,
     is_dataset,
@@ -26,7 +26,7 @@ Changes = dict[Path, bool]  # whether each was rebound, rather than changed in p
 def walk(dataset: object) -> Iterator[tuple[Path, Any]]:
     """The dataset's parts, each before its own, as far down as a worker's copies go."""
     seen: set[int] = set()
-    stack: list[tuple[Path, Any, int]] = [((), dataset, ROOM)]
+    stack: list[tuple[Path, Any, int]] = [((), dataset, MAX_COPIED_ITEMS)]
     while stack:
         path, value, room = stack.pop()
         yield path, value
@@ -40,7 +40,7 @@ def walk(dataset: object) -> Iterator[tuple[Path, Any]]:
                 items = value.items() if kind in MAPPINGS else enumerate(value)
                 stack += [((*path, (key,)), item, each) for key, item in items]
         elif not path or is_plain(kind):
-            room = ROOM if is_dataset(kind) else room
+            room = MAX_COPIED_ITEMS if is_dataset(kind) else room
             stack += [((*path, name), item, room) for name, item in attributes(value).items()]
 
 
@@ -49,8 +49,11 @@ def spell(path: Path) -> str:
     return "dataset" + "".join(steps)
 
 
-class Watch:
-    """Remembers what each attribute was bound to, and keeps it alive so that identity is sound."""
+class ChangeWatcher:
+    """Tells which of a dataset's attributes have changed.
+
+    It keeps what each was bound to alive, so that comparing identities is sound.
+    """
 
     def __init__(self, dataset: object) -> None:
         self._dataset = dataset
@@ -64,7 +67,7 @@ class Watch:
         return changed
 
     @contextlib.contextmanager
-    def excusing(self) -> Iterator[None]:
+    def ignoring(self) -> Iterator[None]:
         """What the dataset does to itself, when it runs in this process, is not a change."""
         self._compare()
         try:
@@ -76,7 +79,7 @@ class Watch:
         return {"_dataset": self._dataset, "_changed": {}, "_parts": None}
 
     def _look(self) -> dict[Path, tuple[Any, object]]:
-        return {path: (value, _glance(value)) for path, value in walk(self._dataset)}
+        return {path: (value, _snapshot(value)) for path, value in walk(self._dataset)}
 
     def _compare(self) -> None:
         new = self._look()
@@ -89,7 +92,7 @@ class Watch:
                 self._changed[path] = not equal
 
 
-def _glance(value: Any) -> object:
+def _snapshot(value: Any) -> object:
     """A cheap look inside, which catches most changes made in place."""
     kind = type(value)
     if kind is list:

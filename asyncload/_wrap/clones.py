@@ -17,7 +17,9 @@ import numpy as np
 
 T = TypeVar("T")
 
-ROOM = 256  # the items that one attribute may hold, nested ones included, and still be small
+MAX_COPIED_ITEMS = (
+    256  # the items that one attribute may hold, nested ones included, and still be small
+)
 SMALL_ARRAY = 4096  # bytes
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 MAPPINGS = frozenset({dict, defaultdict, OrderedDict, Counter})
@@ -85,7 +87,7 @@ def room_for_items(container: Any, room: int) -> int | None:
     if len(container) <= room:
         return room // max(len(container), 1)
     first = next(iter(container.values() if isinstance(container, dict) else container))
-    return ROOM if is_dataset(type(first)) else None
+    return MAX_COPIED_ITEMS if is_dataset(type(first)) else None
 
 
 @_by_type
@@ -115,7 +117,7 @@ class Cloner:
         self._copies: dict[int, Any] = {}
 
     def dataset(self, dataset: object) -> Any:
-        return self._object(dataset, ROOM)
+        return self._object(dataset, MAX_COPIED_ITEMS)
 
     def _any(self, value: Any, room: int) -> Any:
         kind = type(value)
@@ -129,8 +131,10 @@ class Cloner:
             owner = self._any(value.__self__, room)
             return value if owner is value.__self__ else MethodType(value.__func__, owner)
         if kind is partial:
-            keywords = self._any(value.keywords, ROOM)
-            return partial(self._any(value.func, room), *self._any(value.args, ROOM), **keywords)
+            keywords = self._any(value.keywords, MAX_COPIED_ITEMS)
+            return partial(
+                self._any(value.func, room), *self._any(value.args, MAX_COPIED_ITEMS), **keywords
+            )
         if kind is FunctionType:
             return self._function(value)
         if kind is np.ndarray:
@@ -139,7 +143,7 @@ class Cloner:
         if kind in (set, bytearray):
             return self._keep(value, copy.copy(value)) if len(value) <= room else value
         if is_dataset(kind):
-            return self._object(value, ROOM)
+            return self._object(value, MAX_COPIED_ITEMS)
         # An object with no attributes may be a sentinel, which only works as itself.
         return self._object(value, room) if is_plain(kind) and attributes(value) else value
 
@@ -165,7 +169,7 @@ class Cloner:
 
     def _key(self, key: Any) -> Any:
         hasher: object = type(key).__hash__
-        return self._any(key, ROOM) if hasher is object.__hash__ else key
+        return self._any(key, MAX_COPIED_ITEMS) if hasher is object.__hash__ else key
 
     def _object(self, value: object, room: int) -> Any:
         kind = type(value)

@@ -11,22 +11,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncload._errors import redact
-from asyncload._wrap import ambient, spool
-from asyncload._wrap.access import WHOLE_LIMIT, Access
+from asyncload._wrap import global_state, spool
+from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
 
 _CHUNK = 16 * 2**20
 _KEPT = 16  # of each size class; a sample often wants the file that the last one did
 _DISK_SHARE = 0.5  # of the free space, for the large copies that nobody is using
 
 
-class Copies:
-    """One download a file, however many samples ask at once. With `keep`, recent copies stay."""
+class LocalCopies:
+    """The local copies that one process is using. With `keep`, recent ones stay after their use.
 
-    def __init__(self, access: Access, *, keep: bool) -> None:
+    A file is downloaded once, however many samples ask at the same time.
+    """
+
+    def __init__(self, access: StorageAccess, *, keep: bool) -> None:
         self._access = access
         self._keep = keep
-        self._held: dict[str, spool.Copy] = {}  # least recently used first
-        self._coming: dict[str, list[Callable[[Any], None]]] = {}
+        self._held: dict[str, spool.LocalCopy] = {}  # least recently used first
+        self._downloading: dict[str, list[Callable[[Any], None]]] = {}
         self._lock = threading.RLock()  # for threads that the dataset starts; never held to wait
 
     @contextlib.contextmanager
@@ -47,22 +50,24 @@ class Copies:
             self._keep = False
             self._trim()
 
-    def _take(self, url: str, park: bool) -> spool.Copy | None:
+    def _take(self, url: str, park: bool) -> spool.LocalCopy | None:
         if (sample := self._access.sample()) is not None:
             sample.check()  # it may never return, so it comes before others start to wait for us
-            ambient.touch()
-        while park and url in self._coming and self._access.wait(self._coming[url].append):
+            global_state.touch()
+        while (
+            park and url in self._downloading and self._access.wait(self._downloading[url].append)
+        ):
             pass
         with self._lock:
             if url in self._held:
                 return self._hold(url, self._held.pop(url))
         waiters: list[Callable[[Any], None]] = []
-        first = self._access.is_hosted() and self._coming.setdefault(url, waiters) is waiters
+        first = self._access.is_hosted() and self._downloading.setdefault(url, waiters) is waiters
         try:
             copy = self._download(url, park)
         finally:
             if first:
-                for wake in self._coming.pop(url):
+                for wake in self._downloading.pop(url):
                     wake(None)
         if copy is None:
             return None
@@ -72,12 +77,12 @@ class Copies:
                 copy = self._held.pop(url)
             return self._hold(url, copy)
 
-    def _hold(self, url: str, copy: spool.Copy) -> spool.Copy:
+    def _hold(self, url: str, copy: spool.LocalCopy) -> spool.LocalCopy:
         copy.users += 1
         self._held[url] = copy
         return copy
 
-    def _download(self, url: str, park: bool) -> spool.Copy | None:
+    def _download(self, url: str, park: bool) -> spool.LocalCopy | None:
         """None for a path that is no file, or too large to copy, and can be used where it is."""
         access = self._access
         if (reply := access.whole(url, park=park)) is None:

@@ -103,7 +103,7 @@ class DatasetWorkload(Workload):
             producer.unwraps = True
         self.producer = producer
         self.counts_itself = factory is None
-        self._watch = None if factory else changes.Watch(dataset)
+        self._watch = None if factory else changes.ChangeWatcher(dataset)
         self._seen_size = 0 if factory else len(dataset)
         self._changed = False
         if options.get("num_workers") == 0:

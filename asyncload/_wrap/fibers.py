@@ -14,17 +14,17 @@ from greenlet import getcurrent, greenlet
 
 from asyncload._ipc.protocol import DecodeTask
 from asyncload._storage.base import StorageError
-from asyncload._wrap import ambient
+from asyncload._wrap import global_state
 from asyncload._wrap.clones import Cloner
 
 _MAX_STOPS = 8  # a retry loop with a bare `except:` would catch them for ever
 
 
-class Stop(BaseException):
+class StopSample(BaseException):
     """Ends a sample from inside `open`. Not an `Exception`, because datasets catch those."""
 
 
-class Sample:
+class SampleCall:
     """One `__getitem__` call in progress, or one `__getitems__` call."""
 
     __slots__ = (
@@ -37,15 +37,15 @@ class Sample:
         "raised",
         "replies",
         "result",
-        "slot",
+        "sample_index",
         "stops",
         "task",
         "url",
     )
 
-    def __init__(self, task: DecodeTask, slot: int) -> None:
+    def __init__(self, task: DecodeTask, sample_index: int) -> None:
         self.task = task
-        self.slot = slot
+        self.sample_index = sample_index
         self.fiber: Fiber | None = None  # without one it blocks instead of parking
         self.parked = False
         self.overlapped = False  # another sample ran while it was parked
@@ -59,33 +59,37 @@ class Sample:
         self.result: Any = None
 
     def can_park(self) -> bool:
+        """Whether other samples may run while the calling code waits."""
         fiber = self.fiber
-        return fiber is not None and fiber.greenlet is getcurrent() and ambient.can_leave()
+        return fiber is not None and fiber.greenlet is getcurrent() and global_state.can_leave()
 
     def check(self) -> None:
-        """Raise `Stop` if the sample is not to go on.
+        """Raise `StopSample` if the sample is not to go on.
 
         One that keeps catching it is left parked for good, or failing that, allowed to finish.
         """
         if self.cancelled or self.fatal is not None:
             self.stops += 1
             if self.stops <= _MAX_STOPS:
-                raise Stop
+                raise StopSample
             if self.can_park():
-                ambient.save()
+                global_state.save()
                 getcurrent().parent.switch(False)
 
 
 class Runner(Protocol):
+    """What the scheduler calls to run user code."""
+
     def enter_epoch(self, epoch: int) -> None:
         """Called between epochs; with nothing in progress if the scheduler `drains`."""
 
-    def compute(self, sample: Sample, dataset: Any) -> Any:
+    def compute(self, sample: SampleCall, dataset: Any) -> Any:
         """Run user code. Never raises."""
 
-    def resuming(self, sample: Sample) -> None: ...
+    def resuming(self, sample: SampleCall) -> None:
+        """Called just before a parked sample goes on."""
 
-    def finish(self, sample: Sample, dataset: Any) -> None:
+    def finish(self, sample: SampleCall, dataset: Any) -> None:
         """Called on the worker's own greenlet, with `sample.result` set."""
 
 
@@ -106,19 +110,19 @@ class Fiber:
             del sample
 
 
-class Scheduler:
+class FiberScheduler:
     """Starts samples oldest first, and resumes each when what it waits for has arrived."""
 
     def __init__(self, runner: Runner, dataset: Any, *, overlap: bool, drains: bool) -> None:
-        self.current: Sample | None = None
+        self.current: SampleCall | None = None
         self._runner = runner
         self._dataset = dataset
         self._overlap = overlap
         self._drains = drains
-        self._waiting: deque[Sample] = deque()
-        self._ready: deque[tuple[Sample, Any]] = deque()
+        self._waiting: deque[SampleCall] = deque()
+        self._ready: deque[tuple[SampleCall, Any]] = deque()
         self._active = 0
-        self._turns = 0
+        self._switches = 0
         self._pumping = False
         self._epoch: int | None = None
         self._generation = 0
@@ -130,23 +134,23 @@ class Scheduler:
         self._stale = True
         self._given_up: list[Fiber] = []  # collecting one would resume its user code
 
-    def submit(self, samples: list[Sample]) -> None:
+    def submit(self, samples: list[SampleCall]) -> None:
         self._waiting.extend(samples)
         self._pump()
 
-    def cancel(self, samples: list[Sample]) -> None:
+    def cancel(self, samples: list[SampleCall]) -> None:
         for sample in samples:
             sample.cancelled = True
         for sample in samples:
             self.wake(sample, None)
 
-    def wake(self, sample: Sample, value: Any) -> None:
+    def wake(self, sample: SampleCall, value: Any) -> None:
         if sample.parked:
             sample.parked = False
             self._ready.append((sample, value))
         self._pump()
 
-    def park(self, sample: Sample, ask: Callable[[Callable[[Any], None]], None]) -> Any:
+    def park(self, sample: SampleCall, ask: Callable[[Callable[[Any], None]], None]) -> Any:
         """Call `ask(callback)`, and run other samples until the callback is given a value."""
         sample.parked = True
         try:
@@ -154,10 +158,10 @@ class Scheduler:
         except BaseException:
             sample.parked = False
             raise
-        saved, turns = ambient.save(), self._turns
+        saved, switches = global_state.save(), self._switches
         value = getcurrent().parent.switch(True)
-        ambient.restore(saved)
-        sample.overlapped |= self._turns != turns + 1
+        global_state.restore(saved)
+        sample.overlapped |= self._switches != switches + 1
         sample.check()
         return value
 
@@ -189,18 +193,18 @@ class Scheduler:
         if new_epoch:
             self._enter_epoch(sample.task.epoch)
         if not self._active:
-            ambient.rest()
+            global_state.rest()
         self._waiting.popleft()
         self._active += 1
         sample.fiber = self._idle.pop() if self._idle else self._new_fiber()
         self._switch(sample, sample)
         return True
 
-    def _switch(self, sample: Sample, value: Any) -> None:
+    def _switch(self, sample: SampleCall, value: Any) -> None:
         """A fiber hands back True when it parks, False when it is given up, and () at the end."""
         fiber = sample.fiber
         assert fiber is not None
-        self._turns += 1
+        self._switches += 1
         self.current = sample
         try:
             outcome = fiber.greenlet.switch(value)

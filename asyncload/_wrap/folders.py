@@ -11,10 +11,10 @@ from typing import Any, Self
 from asyncload._errors import redact
 from asyncload._storage.base import Info
 from asyncload._storage.urls import as_folder
-from asyncload._wrap.access import Access
+from asyncload._wrap.access import StorageAccess
 
 
-def describe(access: Access, url: str) -> Info:
+def describe(access: StorageAccess, url: str) -> Info:
     """A file, or a folder. In an object store, a folder is a prefix that some key has."""
     if url[0] == "/":
         return access.stat(url)
@@ -39,7 +39,7 @@ def status(info: Info) -> os.stat_result:
     return os.stat_result(fields, times)
 
 
-class Entry:
+class DirEntry:
     """As `os.DirEntry`. For a path, what a listing leaves out comes from the kernel."""
 
     def __init__(self, folder: Any, info: Info) -> None:
@@ -75,16 +75,16 @@ class Entry:
         return f"<DirEntry {self.name!r}>"
 
 
-class Entries:
+class DirEntries:
     """As the iterator that `os.scandir` returns."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[DirEntry]) -> None:
         self._entries = iter(entries)
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Entry:
+    def __next__(self) -> DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> Self:

@@ -11,9 +11,9 @@ from typing import Any
 from asyncload._errors import redact, show
 from asyncload._storage.base import Info
 from asyncload._storage.urls import as_folder
-from asyncload._wrap import ambient, folders
-from asyncload._wrap.access import Access
-from asyncload._wrap.copies import Copies
+from asyncload._wrap import folders, global_state
+from asyncload._wrap.access import StorageAccess
+from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.files import MemoryFile, RangeFile, detach
 from asyncload._wrap.routes import as_text, as_url
 
@@ -35,14 +35,15 @@ _real_open = open
 
 
 class Hooks:
-    """While `access` is None every hook is the real function, so a stray reference is harmless.
+    """The state behind the hooks, and the hooks themselves.
 
+    While `access` is None every hook is the real function, so a stray reference is harmless.
     They are bound methods because, like the built-ins, those can be stored in a class.
     """
 
     def __init__(self) -> None:
-        self.access: Access | None = None
-        self.copies: Copies | None = None
+        self.access: StorageAccess | None = None
+        self.copies: LocalCopies | None = None
         # While a factory runs, the files that it opens. The workers will inherit them.
         self.opened: weakref.WeakSet[Any] | None = None
         self._long_folders: set[str] = set()
@@ -124,13 +125,13 @@ class Hooks:
         infos = self._list(path)
         if infos is None:
             return REAL["listdir"](path)
-        return [folders.Entry(os.fspath(path), info).name for info in infos]
+        return [folders.DirEntry(os.fspath(path), info).name for info in infos]
 
     def hook_scandir(self, path: Any = None) -> Any:
         infos = self._list(path)
         if infos is None:
             return REAL["scandir"](path)
-        return folders.Entries([folders.Entry(os.fspath(path), info) for info in infos])
+        return folders.DirEntries([folders.DirEntry(os.fspath(path), info) for info in infos])
 
     def _route(self, path: Any) -> str | None:
         """Paths are left to the OS where the I/O process is out of reach: in another thread."""
@@ -209,12 +210,12 @@ class Hooks:
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), redact(url))
         return sorted(infos, key=folders.leaf)
 
-    def _list_path(self, access: Access, path: str) -> list[Info] | None:
+    def _list_path(self, access: StorageAccess, path: str) -> list[Info] | None:
         """Outside a sample there is nothing to overlap with, and the kernel alone is quicker."""
         if access.sample() is None:
             return None
         if path in self._long_folders:
-            ambient.touch()
+            global_state.touch()
             return None
         try:
             infos = access.list(as_folder(path))

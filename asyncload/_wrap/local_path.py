@@ -8,12 +8,14 @@ from typing import Any
 
 from asyncload._workers.io_client import current_client
 from asyncload._wrap import spool
-from asyncload._wrap.access import Access
-from asyncload._wrap.copies import Copies
+from asyncload._wrap.access import StorageAccess
+from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.routes import Routes, as_text, as_url
 
-_native: dict[int, tuple[Access, Copies]] = {}  # by process, in an AsyncDataset's workers
+_native: dict[
+    int, tuple[StorageAccess, LocalCopies]
+] = {}  # by process, in an AsyncDataset's workers
 
 atexit.register(spool.sweep)  # workers keep recent copies, and may be killed holding them
 
@@ -45,15 +47,15 @@ def local_path(
             yield path
 
 
-def _reader(options: dict[str, Any] | None) -> tuple[Access, Copies]:
+def _reader(options: dict[str, Any] | None) -> tuple[StorageAccess, LocalCopies]:
     if HOOKS.access is not None and HOOKS.copies is not None:
         return HOOKS.access, HOOKS.copies
     client = current_client()
     if client is None:
-        access = Access(None, Routes(), options)
-        return access, Copies(access, keep=False)
+        access = StorageAccess(None, Routes(), options)
+        return access, LocalCopies(access, keep=False)
     if os.getpid() not in _native:
         spool.sweep()
-        access = Access(client, Routes())
-        _native[os.getpid()] = access, Copies(access, keep=True)
+        access = StorageAccess(client, Routes())
+        _native[os.getpid()] = access, LocalCopies(access, keep=True)
     return _native[os.getpid()]

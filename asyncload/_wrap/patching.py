@@ -15,7 +15,10 @@ _ABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
 
 
 class Patch:
-    """Covers `from os import listdir` and tarfile's own name for `open`, not only `os.listdir`."""
+    """Every place where a real function is known by name, and the hook that goes there.
+
+    That covers `from os import listdir` and tarfile's own name for `open`, not only `os.listdir`.
+    """
 
     def __init__(self, code: Iterable[object]) -> None:
         """`code` is classes and functions that came by value, whose globals are in no module."""

@@ -12,16 +12,16 @@ from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import DECODE, seed_sample
 from asyncload._wrap import shapes, spool
-from asyncload._wrap.access import Access
-from asyncload._wrap.changes import Watch
+from asyncload._wrap.access import StorageAccess
+from asyncload._wrap.changes import ChangeWatcher
 from asyncload._wrap.clones import attributes
-from asyncload._wrap.copies import Copies
+from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.digest import digest, snapshot
-from asyncload._wrap.fibers import Sample, Scheduler, Stop
+from asyncload._wrap.fibers import FiberScheduler, SampleCall, StopSample
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.patching import Patch
 from asyncload._wrap.routes import Routes
-from asyncload._wrap.summary import Summary
+from asyncload._wrap.summary import DatasetSummary
 
 _CHECKS = 3  # overlapped samples that each worker runs again, alone
 
@@ -48,7 +48,7 @@ class DatasetProducer(SampleProducer):
         self.remote = remote
         self.overlap = overlap
         self.batched = True
-        self.watch: Watch | None = None  # only with `num_workers=0`
+        self.watch: ChangeWatcher | None = None  # only with `num_workers=0`
         self.unwraps = False  # collate_fn is a `CollateWhole`
         self.transformed = False  # there is a `transform`, which needs separate samples
         self.sets_epoch = True  # False once the user has been seen to do it
@@ -70,8 +70,8 @@ class DatasetProducer(SampleProducer):
         return size
 
     def _build(self, client: IOClient, factory: Callable[[], Any]) -> int:
-        access = Access(client, Routes(self.remote))
-        copies = Copies(access, keep=True)
+        access = StorageAccess(client, Routes(self.remote))
+        copies = LocalCopies(access, keep=True)
         HOOKS.opened = None if client.inline else weakref.WeakSet()
         with contextlib.closing(copies), _hooked(Patch([factory]), access, copies):
             self.dataset = factory()
@@ -80,23 +80,23 @@ class DatasetProducer(SampleProducer):
                     "the function given to wrap() must return a dataset with __getitem__ and "
                     f"__len__, not a {type(self.dataset).__name__}"
                 )
-            return Summary.of(len(self.dataset), attributes(self.dataset))
+            return DatasetSummary.of(len(self.dataset), attributes(self.dataset))
 
     def start(self, client: IOClient) -> None:
-        self._worker = _Worker(self, client, self._patch)
+        self._runner = _DatasetRunner(self, client, self._patch)
 
     def stop(self) -> None:
-        vars(self).pop("_worker", None)
+        vars(self).pop("_runner", None)
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        self._worker.run(task, done)
+        self._runner.run(task, done)
 
     def cancel(self, task: DecodeTask) -> None:
-        self._worker.cancel(task)
+        self._runner.cancel(task)
 
 
 @contextlib.contextmanager
-def _hooked(patch: Patch, access: Access, copies: Copies) -> Iterator[None]:
+def _hooked(patch: Patch, access: StorageAccess, copies: LocalCopies) -> Iterator[None]:
     access.adopt()
     outer = HOOKS.access, HOOKS.copies
     HOOKS.access, HOOKS.copies = access, copies
@@ -111,27 +111,27 @@ def _hooked(patch: Patch, access: Access, copies: Copies) -> Iterator[None]:
 
 @dataclass(slots=True)
 class _Job:
-    samples: list[Sample]
+    samples: list[SampleCall]
     done: Callable[[list[Any]], None]
     left: int
 
 
-class _Worker:
+class _DatasetRunner:
     """The producer's state in one process, and the scheduler's `Runner`."""
 
     def __init__(self, producer: DatasetProducer, client: IOClient, patch: Patch) -> None:
         self._producer = producer
         self._client = client
         self._patch = patch
-        self._access = Access(client, Routes(producer.remote))
-        self._copies = Copies(self._access, keep=not client.inline)
+        self._access = StorageAccess(client, Routes(producer.remote))
+        self._copies = LocalCopies(self._access, keep=not client.inline)
         self._setters = shapes.epoch_setters(producer.dataset) if producer.sets_epoch else []
         self._epoch: int | None = None
         self._epoch_failure: Failure | None = None
         self._jobs: dict[int, _Job] = {}
         self._checks = _CHECKS if producer.overlap and not client.inline else 0
         if not client.inline:
-            self._access.scheduler = Scheduler(
+            self._access.scheduler = FiberScheduler(
                 self, producer.dataset, overlap=producer.overlap, drains=bool(self._setters)
             )
             spool.sweep()
@@ -141,14 +141,14 @@ class _Worker:
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         count = 1 if self._producer.whole_batches else len(task.indices)
-        samples = [Sample(task, slot) for slot in range(count)]
+        samples = [SampleCall(task, sample_index) for sample_index in range(count)]
         if self._access.scheduler is not None:
             self._jobs[task.id] = _Job(samples, done, count)
             self._access.scheduler.submit(samples)
             return
         watch = self._producer.watch
-        excused = watch.excusing() if watch else contextlib.nullcontext()
-        with excused, _hooked(self._patch, self._access, self._copies):
+        ignored = watch.ignoring() if watch else contextlib.nullcontext()
+        with ignored, _hooked(self._patch, self._access, self._copies):
             if task.epoch != self._epoch:
                 self.enter_epoch(task.epoch)
             for sample in samples:
@@ -170,28 +170,28 @@ class _Worker:
         except Exception as error:
             self._epoch_failure = Failure.of(error, stage="set_epoch")._replace(tolerable=False)
 
-    def resuming(self, sample: Sample) -> None:
-        self._client.beat(sample.task.id, sample.slot)
+    def resuming(self, sample: SampleCall) -> None:
+        self._client.beat(sample.task.id, sample.sample_index)
 
-    def compute(self, sample: Sample, dataset: Any) -> Any:
+    def compute(self, sample: SampleCall, dataset: Any) -> Any:
         if self._epoch_failure is not None:
             return self._epoch_failure
-        task, slot = sample.task, sample.slot
+        task, sample_index = sample.task, sample.sample_index
         if self._checks and sample.replies is None:
             sample.replies = {}
-        self._client.beat(task.id, slot)
-        seed_sample(task.seed, task.epoch, task.positions[slot], DECODE)
+        self._client.beat(task.id, sample_index)
+        seed_sample(task.seed, task.epoch, task.positions[sample_index], DECODE)
         had_torch = "torch" in sys.modules
         try:
             if self._producer.whole_batches:
                 result = dataset.__getitems__(list(task.indices))
             else:
-                result = dataset[task.indices[slot]]
+                result = dataset[task.indices[sample_index]]
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._client.inline:
                 raise
             # A traceback looks at source files, which may be remote, so it too can be stopped.
-            with contextlib.suppress(Stop):
+            with contextlib.suppress(StopSample):
                 if not sample.cancelled:
                     return _failure(sample, error)
             return None
@@ -200,7 +200,7 @@ class _Worker:
         sample.raised.clear()
         return self.compute(sample, dataset)  # it imported torch, which was then not seeded
 
-    def finish(self, sample: Sample, dataset: Any) -> None:
+    def finish(self, sample: SampleCall, dataset: Any) -> None:
         if sample.cancelled:
             return
         if self._checks and sample.overlapped and sample.fatal is None:
@@ -214,26 +214,26 @@ class _Worker:
                 del self._jobs[sample.task.id]
                 job.done(self._results(job.samples))
 
-    def _settle(self, sample: Sample) -> None:
+    def _settle(self, sample: SampleCall) -> None:
         if sample.fatal is not None:
             sample.result = Failure.of(sample.fatal)
         for _, cause in sample.raised:
-            self._client.note_swallowed(sample.task.id, sample.slot, cause)
+            self._client.note_swallowed(sample.task.id, sample.sample_index, cause)
         sample.raised.clear()
         sample.last = sample.replies = None
 
-    def _run_alone(self, sample: Sample, dataset: Any) -> None:
+    def _run_alone(self, sample: SampleCall, dataset: Any) -> None:
         self._access.serial = sample
         try:
             sample.result = self.compute(sample, dataset)
         finally:
             self._access.serial = None
 
-    def _check(self, sample: Sample, dataset: Any) -> None:
+    def _check(self, sample: SampleCall, dataset: Any) -> None:
         """Overlap is to blame only if two runs alone agree with each other. No file is reread."""
 
         def alone() -> int:
-            again = Sample(sample.task, sample.slot)
+            again = SampleCall(sample.task, sample.sample_index)
             again.replies = sample.replies
             self._run_alone(again, dataset)
             return _outcome(again.result)
@@ -245,7 +245,7 @@ class _Worker:
         if overlapped != _outcome(sample.result):  # it is a record that the dataset edits in place
             sample.result = spare
 
-    def _results(self, samples: list[Sample]) -> list[Any]:
+    def _results(self, samples: list[SampleCall]) -> list[Any]:
         if not self._producer.whole_batches:
             return [sample.result for sample in samples]
         batch, count = samples[0].result, len(samples[0].task.indices)
@@ -256,7 +256,7 @@ class _Worker:
         if self._producer.transformed:
             fix = "transform takes one sample at a time, so do its work in collate_fn"
         elif self._producer.unwraps:
-            return [shapes.Whole(batch), *(shapes.Whole() for _ in range(count - 1))]
+            return [shapes.WholeBatch(batch), *(shapes.WholeBatch() for _ in range(count - 1))]
         else:
             fix = "If that is a finished batch, pass collate_fn=lambda batch: batch"
         given = type(batch).__name__
@@ -264,7 +264,7 @@ class _Worker:
         return [Failure.of(error)._replace(tolerable=False)] * count
 
 
-def _failure(sample: Sample, error: BaseException) -> Failure:
+def _failure(sample: SampleCall, error: BaseException) -> Failure:
     """A read error that reaches us was not swallowed, and is reported as what it is."""
     for entry in sample.raised:
         if entry[0] is error:

@@ -49,7 +49,7 @@ def _folders(paths: Sequence[str]) -> tuple[str, ...]:
 
 
 class Routes:
-    """URLs are remote, and so are paths on a network filesystem or under one of `prefixes`.
+    """Decides what is remote: URLs, and paths on a network filesystem or under `prefixes`.
 
     No decision touches a network filesystem, since that would cost the wait we are here to hide.
     """

@@ -44,7 +44,7 @@ def _inner(dataset: Any) -> list[Any]:
     return [part for part in found if part is not dataset and is_map_style(part)]
 
 
-class Whole:
+class WholeBatch:
     """Takes a sample's place when `__getitems__` returns the batch in one piece."""
 
     def __init__(self, batch: Any = None) -> None:
@@ -58,4 +58,4 @@ class CollateWhole:
         self.collate_fn = collate_fn
 
     def __call__(self, samples: list[Any]) -> Any:
-        return self.collate_fn(samples[0].batch if type(samples[0]) is Whole else samples)
+        return self.collate_fn(samples[0].batch if type(samples[0]) is WholeBatch else samples)

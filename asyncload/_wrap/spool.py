@@ -24,7 +24,7 @@ def folder() -> str:
     return os.path.join(tempfile.gettempdir(), f"asyncload-files-{os.getuid()}")
 
 
-class Copy:
+class LocalCopy:
     """A finished copy, which stays until `release`."""
 
     def __init__(self, path: str, descriptor: int) -> None:
@@ -40,7 +40,7 @@ class Copy:
 
 def acquire(
     url: str, key: object, chunks: Callable[[], Iterable[bytes]], waiting: Callable[[], None]
-) -> Copy:
+) -> LocalCopy:
     """The copy named by `key`, written from `chunks()` unless another process has begun it."""
     suffix = _SUFFIX.search(redact(url))
     name = hashlib.sha256(ascii((url, key)).encode()).hexdigest()[:32]
@@ -51,7 +51,7 @@ def acquire(
         if descriptor is None:
             descriptor = _write(path, chunks)
         if descriptor is not None:
-            return Copy(path, descriptor)
+            return LocalCopy(path, descriptor)
         waiting()
         time.sleep(_POLL)
 

@@ -24,13 +24,13 @@ class _Pieces(list[bytes]):
         self.append(bytes(data))
 
 
-class Summary(int):
+class DatasetSummary(int):
     """The dataset's length, carrying its small public attributes of plain data, each pickled."""
 
     fields: dict[str, bytes]
 
     @classmethod
-    def of(cls, size: int, attributes: dict[str, Any]) -> "Summary":
+    def of(cls, size: int, attributes: dict[str, Any]) -> "DatasetSummary":
         summary = cls(size)
         summary.fields = {}
         for name, value in attributes.items():
