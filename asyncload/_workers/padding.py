@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,13 +11,23 @@ import numpy as np
 
 from asyncload._workers.collate import default_collate, deferred_collate
 
+Padding = float | Mapping[Any, float]
+Keys = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
 
-def pad_collate(samples: Sequence[Any], *, value: float = 0, dim: int = 0) -> tuple[Any, Any]:
+
+def pad_collate(samples: Sequence[Any], *, value: Padding = 0, dim: int = 0) -> tuple[Any, Any]:
     """Collate as torch does, but pad arrays at their ends. Returns `(batch, lengths)`.
 
-    Every array, tensor and list of numbers in the samples is padded with `value` to the largest
-    size in each dimension. `lengths` is nested like `batch`: it holds each array's unpadded sizes
-    along `dim`, and `None` for anything else. Set the options with `functools.partial`.
+    Every array, tensor and list of numbers is padded to the largest size in each dimension.
+    `lengths` is nested like `batch`: it holds each array's unpadded sizes, and `None` for anything
+    else. Set the options with `functools.partial`.
+
+    Args:
+        samples: The samples of one batch.
+        value: What to pad with. A dict such as `{"labels": -100}` gives it for the parts under
+            each key or tuple position, at any depth, and leaves 0 for the others.
+        dim: The axis of each sample's array that `lengths` measures. Arrays that differ only
+            along other axes cause a warning.
     """
     return _Padder(value, dim, deferred=False)(samples)
 
@@ -34,32 +45,43 @@ def without_torch(collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 @dataclasses.dataclass(frozen=True)
 class _Padder:
-    value: float = 0
+    """`pad_collate` with its options. If `deferred`, tensors are made when a batch is unpickled."""
+
+    value: Padding = 0
     dim: int = 0
     deferred: bool = True
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, Any]:
         if not len(samples):
             raise ValueError("pad_collate needs at least one sample")
-        return self._collate(samples, "sample")
+        if isinstance(self.value, Mapping):
+            if not all(isinstance(value, numbers.Number) for value in self.value.values()):
+                raise TypeError(f"value must give a number for each key, got {self.value!r:.200}")
+            for key in self.value:
+                if not _has_key(samples[0], key):
+                    _warn_once(f"pad_collate has a value= for {key!r}, which the samples lack.")
+        return self._collate(samples, ())
 
-    def _collate(self, column: Sequence[Any], where: str) -> tuple[Any, Any]:
+    def _collate(self, column: Sequence[Any], keys: Keys) -> tuple[Any, Any]:
         first = column[0]
         if isinstance(first, Mapping):
             if any(not isinstance(x, Mapping) or x.keys() != first.keys() for x in column):
-                raise ValueError(f"cannot collate {where}: not all have the keys {list(first)}")
-            pairs = {k: self._collate([x[k] for x in column], f"{where}[{k!r}]") for k in first}
+                raise ValueError(
+                    f"cannot collate {_name(keys)}: not all have the keys {list(first)}"
+                )
+            pairs = {k: self._collate([x[k] for x in column], (*keys, k)) for k in first}
             return {k: v[0] for k, v in pairs.items()}, {k: v[1] for k, v in pairs.items()}
         if all(map(_is_array, column)):
-            return self._pad(column, where)
+            return self._pad(column, keys)
         if isinstance(first, tuple | list):
             if any(not isinstance(x, tuple | list) or len(x) != len(first) for x in column):
                 raise ValueError(
-                    f"cannot collate {where}: not every sample has {len(first)} parts there. Only "
-                    "arrays and lists of numbers are padded, so stack the parts into an array."
+                    f"cannot collate {_name(keys)}: not every sample has {len(first)} parts there. "
+                    "Only arrays and lists of numbers are padded, so stack the parts into an array."
                 )
-            columns = enumerate(zip(*column, strict=True))
-            parts = [self._collate(part, f"{where}[{n}]") for n, part in columns]
+            names = getattr(first, "_fields", range(len(first)))
+            columns = zip(names, zip(*column, strict=True), strict=True)
+            parts = [self._collate(part, (*keys, n)) for n, part in columns]
             batch, lengths = [part[0] for part in parts], [part[1] for part in parts]
             if hasattr(first, "_fields"):
                 return type(first)(*batch), type(first)(*lengths)
@@ -69,7 +91,8 @@ class _Padder:
     def _plain(self, column: Sequence[Any]) -> Any:
         return deferred_collate(column) if self.deferred else default_collate(column)
 
-    def _pad(self, column: Sequence[Any], where: str) -> tuple[Any, Any]:
+    def _pad(self, column: Sequence[Any], keys: Keys) -> tuple[Any, Any]:
+        where = _name(keys)
         shapes = [(len(x),) if isinstance(x, list) else tuple(x.shape) for x in column]
         rank = len(shapes[0])
         if any(len(shape) != rank for shape in shapes):
@@ -80,7 +103,7 @@ class _Padder:
         native = all(isinstance(x, list | np.ndarray) for x in column)
         rows, batch = (_numpy_rows if native else _torch_rows)(column, (len(column), *full))
         if any(shape != full for shape in shapes):
-            _fill(batch, self.value, where)
+            _fill(batch, self._value_for(keys), where)
         for n, (row, shape) in enumerate(zip(rows, shapes, strict=True)):
             batch[(n, *map(slice, shape))] = row
         if native and self.deferred:
@@ -89,8 +112,39 @@ class _Padder:
             import torch
 
             batch = torch.from_numpy(batch)
-        measured = -rank <= self.dim < rank
-        return batch, self._plain([shape[self.dim] for shape in shapes]) if measured else None
+        if not -rank <= self.dim < rank:
+            return batch, None
+        ragged = [axis for axis in range(rank) if any(s[axis] != full[axis] for s in shapes)]
+        if ragged and self.dim % rank not in ragged:
+            _warn_once(
+                f"pad_collate gives lengths of {where} along dim={self.dim}, where all are "
+                f"{full[self.dim]}, but the arrays differ along axis {ragged[-1]}. For those "
+                f"lengths, use functools.partial(pad_collate, dim={ragged[-1]})."
+            )
+        return batch, self._plain([shape[self.dim] for shape in shapes])
+
+    def _value_for(self, keys: Keys) -> float:
+        if not isinstance(self.value, Mapping):
+            return self.value
+        return next((self.value[key] for key in reversed(keys) if key in self.value), 0)
+
+
+def _name(keys: Keys) -> str:
+    return "sample" + "".join(f"[{key!r}]" for key in keys)
+
+
+def _has_key(part: Any, key: Any) -> bool:
+    """Whether a sample has this key, field or position at any depth."""
+    if isinstance(part, tuple | list) and not _is_array(part):
+        part = dict(zip(getattr(part, "_fields", range(len(part))), part, strict=True))
+    if not isinstance(part, Mapping):
+        return False
+    return key in list(part) or any(_has_key(inner, key) for inner in part.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    logging.getLogger("asyncload").warning("%s", message)
 
 
 def _is_array(leaf: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from asyncload import pad_collate
+from asyncload._workers import padding
 
 
 def test_arrays_are_padded_as_torch_pads_them():
@@ -68,3 +69,35 @@ print(batch["a"].rows.tolist(), lengths["a"].rows.tolist(), "torch" in sys.modul
 """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert printed == "[[1, 9], [1, 1]] [1, 2] False\n"
+
+
+@pytest.fixture
+def warnings(caplog):
+    padding._warn_once.cache_clear()
+    return caplog
+
+
+def test_lengths_along_an_axis_that_is_not_ragged_are_reported_once(warnings):
+    sounds = [np.zeros((1, 16000)), np.zeros((1, 8000))]
+    assert pad_collate(sounds, dim=-1)[1].tolist() == [16000, 8000]
+    pad_collate([np.zeros((2, 3)), np.zeros((4, 5))])
+    pad_collate([sounds[0]] * 2)
+    assert not warnings.text
+    for _ in range(2):
+        assert pad_collate(sounds)[1].tolist() == [1, 1]
+    assert warnings.text.count("dim=1") == 1
+
+
+def test_a_value_for_each_key(warnings):
+    Pair = collections.namedtuple("Pair", "ids labels")
+    samples = [{"ids": [1] * n, "labels": [2] * n, "in": Pair([3] * n, [4] * n)} for n in (1, 2)]
+    batch, _ = pad_collate(samples, value={"labels": -100, "in": 9})
+    firsts = [part[0].tolist() for part in (batch["ids"], batch["labels"], *batch["in"])]
+    assert firsts == [[1, 0], [2, -100], [3, 9], [4, -100]]
+    batch, _ = pad_collate([([1] * n, [2] * n) for n in (1, 2)], value={1: -1})
+    assert [part[0].tolist() for part in batch] == [[1, 0], [2, -1]]
+    assert not warnings.text
+    pad_collate(samples, value={"label": -100})
+    assert "'label', which the samples lack" in warnings.text
+    with pytest.raises(TypeError, match="a number for each key"):
+        pad_collate(samples, value={"in": {"ids": 1}})
