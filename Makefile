@@ -5,7 +5,14 @@ PIP := $(BIN)/pip install --quiet -c constraints-dev.txt
 # The tests start thousands of helpers, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench
+# The newest Python for which conda-forge has CPU builds of torch and torchvision.
+NEWEST := .venv-newest
+NEWEST_PACKAGES := python=3.14 pytorch-cpu=2.10 'torchvision=0.25=cpu*' pip
+NEWEST_TESTS ?= tests/formats/test_torchvision.py tests/formats/test_loading.py \
+	tests/sources/test_saving.py tests/loader/test_batches.py tests/loader/test_scripts.py \
+	tests/wrap/test_files.py tests/wrap/test_like_dataloader.py tests/cache/test_decoded.py
+
+.PHONY: demo test test-slow test-newest lint bench
 
 demo: .venv/.core
 	$(BIN)/asyncload demo
@@ -15,6 +22,11 @@ test: .venv/.dev
 
 test-slow: .venv/.frameworks
 	$(BIN)/pytest -m slow
+
+# Without LD_LIBRARY_PATH a wheel may load the system's libstdc++, which is too old for this torch.
+test-newest: $(NEWEST)/.dev
+	LD_LIBRARY_PATH=$(CURDIR)/$(NEWEST)/lib ASYNCLOAD_REQUIRE_TORCHVISION=1 \
+		$(NEWEST)/bin/pytest -n 2 --dist loadfile $(NEWEST_TESTS)
 
 lint: .venv/.frameworks
 	$(BIN)/ruff check .
@@ -37,4 +49,12 @@ bench: .venv/.dev
 
 .venv/.frameworks: .venv/.dev
 	$(PIP) -e ".[frameworks]"
+	touch $@
+
+$(NEWEST)/conda-meta/history:
+	micromamba create -y -q -p $(CURDIR)/$(NEWEST) --override-channels -c conda-forge $(NEWEST_PACKAGES)
+
+$(NEWEST)/.dev: pyproject.toml constraints-dev.txt | $(NEWEST)/conda-meta/history
+	grep -v '^torch==' constraints-dev.txt > $(NEWEST)/constraints.txt
+	$(NEWEST)/bin/pip install --quiet -c $(NEWEST)/constraints.txt -e ".[dev]"
 	touch $@

@@ -1,63 +1,115 @@
-"""Sound, through libsndfile and the SoX resampler."""
+"""Sound: libsndfile where it reads the whole file, FFmpeg for the rest, and the SoX resampler."""
 
 import io
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncload._arguments import whole
+from asyncload._arguments import flag, whole
 from asyncload._errors import DecodeError
 from asyncload._sources.reader import check_inflated
-from asyncload.decoders._checks import contents, require
+from asyncload.decoders._checks import as_output, contents, installed, require
+from asyncload.decoders._ffmpeg import open_container, stated_seconds
+
+Sound = tuple[NDArray[np.float32], int]  # [samples, channels], and the sample rate
 
 # libsndfile plays what there is of a cut file, and mentions the loss only in its log.
 _SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.M)
 _SHORT_OGG = re.compile(r"lacks an end-of-stream|ended unexpectedly|Junk after the last page")
 _UNKNOWN_LENGTH = 0x7FFF0000  # a writer on a pipe puts this or more in the header
+_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's SF_COUNT_MAX
+_MPEG_SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xfd]")
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_MAX_TRAILER = 4096  # bytes of padding or junk that may follow a sound: about three MP3 frames
+_TIMED_CONTAINERS = ("mov", "matroska", "asf")  # these state a duration; FFmpeg estimates others
 
 
-def audio(sample_rate: int | None = None) -> Callable[[bytes], NDArray[np.float32]]:
-    """A function from WAV, FLAC, Ogg, MP3 or AIFF bytes to float32 of shape [channels, samples].
+def audio(
+    sample_rate: int | None = None, *, mono: bool = False, tensor: bool = False
+) -> Callable[[bytes], Any]:
+    """Make a function from a sound file's bytes to float32 of shape [channels, samples].
 
-    It resamples to `sample_rate`; `None` keeps each file's own rate.
+    It reads WAV, FLAC, Ogg, MP3 and AIFF, and with PyAV installed, whatever FFmpeg does.
+
+    Args:
+        sample_rate: The rate to resample to, in hertz. `None` keeps each file's own.
+        mono: Average the channels, and give shape [samples].
+        tensor: Give a torch tensor in place of a NumPy array.
     """
     require("audio", "soundfile")
     if sample_rate is not None:
         sample_rate = whole("sample_rate", sample_rate)
         require("audio", "soxr")
-    return _Audio(sample_rate)
+    return _Audio(sample_rate, flag("mono", mono), flag("tensor", tensor))
+
+
+class _NeedsFFmpeg(Exception):
+    """libsndfile cannot give the whole sound. The message says why."""
 
 
 @dataclass(frozen=True)
 class _Audio:
+    """The function that `audio` returns. The defaults fill in what older pickles lack."""
+
     sample_rate: int | None
+    mono: bool = False
+    tensor: bool = False
 
-    def __call__(self, data: bytes) -> NDArray[np.float32]:
-        import soundfile
-
+    def __call__(self, data: bytes) -> Any:
         data = contents("audio", data)
         try:
-            with soundfile.SoundFile(io.BytesIO(data)) as sound:
-                rate = sound.samplerate
-                if _was_cut(sound.extra_info):
-                    raise DecodeError("the audio is truncated")
-                growth = max(1, (self.sample_rate or rate) / rate)
-                check_inflated("the audio", int(sound.frames * sound.channels * 4 * growth))
-                samples = sound.read(dtype="float32", always_2d=True)
-                if len(samples) < sound.frames and (sound.format != "MP3" or _counted(data)):
-                    raise DecodeError("the audio is truncated")
-        except soundfile.LibsndfileError as error:
-            raise DecodeError(
-                f"the audio is truncated, malformed or of an unknown format: {error.error_string}"
-            ) from error
-        if self.sample_rate not in (None, rate):
+            samples, rate = _read_libsndfile(data)
+        except _NeedsFFmpeg as reason:
+            if not installed("av"):
+                raise DecodeError(f"{reason}. To read it with FFmpeg: pip install av") from None
+            samples, rate = _read_ffmpeg(data)
+        if self.mono:
+            samples = samples.mean(axis=1)
+        if self.sample_rate is not None and self.sample_rate != rate:
             import soxr
 
+            check_inflated("the audio", samples.nbytes * self.sample_rate // rate)
             samples = soxr.resample(samples, rate, self.sample_rate)
-        return np.ascontiguousarray(samples.T)
+        return as_output(np.ascontiguousarray(samples.T), self.tensor)
+
+
+def _read_libsndfile(data: bytes) -> Sound:
+    import soundfile
+
+    stream = io.BytesIO(data)
+    try:
+        sound = soundfile.SoundFile(stream)
+    except soundfile.LibsndfileError as error:
+        raise _NeedsFFmpeg(
+            "the audio is truncated, malformed or in a format that libsndfile lacks, such as "
+            f".m4a ({error.error_string})"
+        ) from None
+    with sound:
+        if _was_cut(sound.extra_info):
+            if sound.format == "OGG" and _has_last_page(data):
+                raise _NeedsFFmpeg("the audio goes on after its first Ogg stream")
+            raise DecodeError("the audio is truncated")
+        if sound.frames == _UNKNOWN_FRAMES:
+            raise _NeedsFFmpeg("the audio's header does not give its length")
+        check_inflated("the audio", sound.frames * sound.channels * 4)
+        try:
+            samples = sound.read(sound.frames, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise DecodeError(
+                f"the audio is truncated or malformed: {error.error_string}"
+            ) from error
+        mpeg = sound.subtype.startswith("MPEG")
+        estimated = mpeg and not _states_length(data)
+        if len(samples) < sound.frames:
+            if not estimated:
+                raise DecodeError("the audio is truncated")
+        elif _is_more_sound(data[stream.tell() :], mpeg, estimated):
+            raise _NeedsFFmpeg("the audio is longer than its header says")
+        return samples, sound.samplerate
 
 
 def _was_cut(log: str) -> bool:
@@ -66,9 +118,82 @@ def _was_cut(log: str) -> bool:
     return _SHORT_OGG.search(log) is not None
 
 
-def _counted(mp3: bytes) -> bool:
+def _has_last_page(ogg: bytes) -> bool:
+    """Whether the final Ogg page is whole and carries the end-of-stream flag."""
+    page = ogg[ogg.rfind(b"OggS") :]
+    if len(page) < 27 or not page[5] & 4:
+        return False
+    body = 27 + page[26]
+    return len(page) >= body + sum(page[27:body])
+
+
+def _states_length(mp3: bytes) -> bool:
     """Whether the first frame states the length, which is otherwise only an estimate."""
     start = 0
     if mp3.startswith(b"ID3"):
         start = 10 + sum(byte << 7 * place for place, byte in enumerate(mp3[9:5:-1]))
     return any(tag in mp3[start : start + 44] for tag in (b"Xing", b"Info"))
+
+
+def _is_more_sound(rest: bytes, mpeg: bool, estimated: bool) -> bool:
+    """Whether the bytes that libsndfile left unread are sound, and not tags, chunks or padding.
+
+    It stops at the header's length, or at its own estimate from an MP3's first frames.
+    """
+    rest = rest.partition(b"APETAGEX")[0]
+    if estimated and _MPEG_SYNC.match(rest):
+        return True
+    if len(rest.strip(b"\0")) <= _MAX_TRAILER:
+        return False
+    rest = rest.removeprefix(b"\0")  # chunks of odd size are padded
+    if _CHUNK_NAME.match(rest):
+        sizes = int.from_bytes(rest[4:8], "little"), int.from_bytes(rest[4:8], "big")
+        if min(sizes) <= len(rest):
+            return False
+    return mpeg or not rest.startswith(b"ID3")  # in MP3, a tag may begin a file that was joined on
+
+
+def _read_ffmpeg(data: bytes) -> Sound:
+    import av
+
+    try:
+        with open_container(data, ignore_length="1") as container:  # an option of WAV's demuxer
+            if not container.streams.audio:
+                raise DecodeError("the file has no audio stream")
+            stream = container.streams.audio[0]
+            samples, rate = _decode_stream(container, stream)
+            timed = container.format.name.startswith(_TIMED_CONTAINERS)
+            stated = stated_seconds(container, stream) if timed else None
+    except av.FFmpegError as error:
+        raise DecodeError(
+            f"the audio is truncated, malformed or of an unknown format: {error.strerror}"
+        ) from error
+    found = len(samples) / rate
+    if stated and found < stated - 0.25:  # codecs pad by less than this
+        raise DecodeError(f"the audio is truncated: it has {found:.1f} s of {stated:.1f} s")
+    return samples, rate
+
+
+def _decode_stream(container: Any, stream: Any) -> Sound:
+    import av
+
+    to_float = av.AudioResampler("flt")
+    pieces, forms, size = [], set(), 0
+    for packet in container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if container.format.name != "mp3":  # joined MP3 files have tags between their frames
+                raise
+            continue
+        for frame in frames:
+            forms.add((frame.sample_rate, len(frame.layout.channels)))
+            if len(forms) > 1:
+                raise DecodeError("the audio changes its sample rate or channels part of the way")
+            for converted in to_float.resample(frame):
+                pieces.append(converted.to_ndarray().reshape(converted.samples, -1))
+                size += pieces[-1].nbytes
+        check_inflated("the audio", size)
+    if not pieces:
+        raise DecodeError("the audio is truncated or malformed: none of it decodes")
+    return np.concatenate(pieces), forms.pop()[0]

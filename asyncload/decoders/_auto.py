@@ -13,6 +13,7 @@ from asyncload._errors import DecodeError
 from asyncload._sources.reader import MAX_INFLATED, check_inflated
 from asyncload.decoders._array import array
 from asyncload.decoders._audio import audio
+from asyncload.decoders._checks import PictureDecoder
 from asyncload.decoders._image import image
 from asyncload.decoders._video import video
 
@@ -40,10 +41,13 @@ _FACTORIES: dict[str, Callable[[], Decoder]] = {
 
 
 def auto(**decoders: Decoder) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
-    """A function that decodes each member of a sample from `archives` by its extension.
+    """Make a function that decodes each member of a sample from `archives` by its extension.
 
-    A keyword replaces the decoder of a kind, as in `image=image(224)`, or of one extension, as in
-    `png=read_mask`. Members of unknown extensions, pickles among them, stay bytes.
+    Members of unknown extensions, pickles among them, stay bytes.
+
+    Args:
+        decoders: Each replaces the decoder of a kind, as in `image=image(224)`, or of one
+            extension, as in `png=read_mask`.
     """
     for name, decoder in decoders.items():
         if not callable(decoder):
@@ -52,8 +56,13 @@ def auto(**decoders: Decoder) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Auto:
+class _Auto(PictureDecoder):
+    """The function that `auto` returns."""
+
     chosen: dict[str, Decoder]
+
+    def gives_numpy(self) -> bool:
+        return not any(_KINDS.get(name, name) in ("image", "video") for name in self.chosen)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(sample, Mapping):

@@ -1,6 +1,10 @@
 """Checks of arguments, libraries and inputs that the decoders share."""
 
 import importlib.util
+from abc import ABC, abstractmethod
+from typing import Any
+
+from numpy.typing import NDArray
 
 from asyncload._arguments import whole
 from asyncload._errors import DecodeError
@@ -8,6 +12,23 @@ from asyncload._errors import DecodeError
 MAX_PIXELS = 178_956_970  # where Pillow stops too
 
 Size = tuple[int, int]  # height, width
+
+
+class PictureDecoder(ABC):
+    """A decoder whose results may be given to torchvision."""
+
+    @abstractmethod
+    def gives_numpy(self) -> bool:
+        """Whether its pictures are NumPy arrays, which torchvision mishandles."""
+
+
+def as_output(array: NDArray[Any], tensor: bool) -> Any:
+    """The array, or with `tensor`, a torch tensor over the same memory."""
+    if not tensor:
+        return array
+    import torch
+
+    return torch.from_numpy(array)
 
 
 def height_and_width(size: object) -> Size | None:

@@ -1,46 +1,55 @@
 """Video, through FFmpeg by way of PyAV."""
 
-import io
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from asyncload._arguments import whole
+from asyncload._arguments import flag, whole
 from asyncload._errors import DecodeError
 from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import (
+    PictureDecoder,
     Size,
+    as_output,
     check_pixels,
     contents,
     height_and_width,
     require,
 )
+from asyncload.decoders._ffmpeg import open_container, stated_seconds
 from asyncload.decoders._resize import Pixels, resize
-
-_DURATION = re.compile(r"(\d+):(\d+):(\d+\.?\d*)")  # Matroska's tag on each track
 
 
 def video(
-    frames: int | None = None, size: int | tuple[int, int] | None = None
-) -> Callable[[bytes], Pixels]:
-    """A function from a video's bytes to a uint8 RGB array of shape [frames, 3, height, width].
+    frames: int | None = None, size: int | tuple[int, int] | None = None, *, tensor: bool = False
+) -> Callable[[bytes], Any]:
+    """Make a function from a video's bytes to uint8 RGB of shape [frames, 3, height, width].
 
-    `frames` are evenly spaced from the first to the last, and repeat if the video has fewer;
-    `None` keeps them all. Each is resized to `size`, a side or `(height, width)`.
+    Args:
+        frames: How many frames to keep, evenly spaced from the first to the last. They repeat if
+            the video has fewer. `None` keeps them all.
+        size: A side or `(height, width)` to resize each frame to. `None` keeps the video's own.
+        tensor: Give a torch tensor, as torchvision's transforms need, in place of a NumPy array.
     """
     require("video", "av")
-    return _Video(None if frames is None else whole("frames", frames), height_and_width(size))
+    frames = None if frames is None else whole("frames", frames)
+    return _Video(frames, height_and_width(size), flag("tensor", tensor))
 
 
 @dataclass(frozen=True)
-class _Video:
+class _Video(PictureDecoder):
+    """The function that `video` returns. The default fills in what older pickles lack."""
+
     frames: int | None
     size: Size | None
+    tensor: bool = False
 
-    def __call__(self, data: bytes) -> Pixels:
+    def gives_numpy(self) -> bool:
+        return not self.tensor
+
+    def __call__(self, data: bytes) -> Any:
         data = contents("video", data)
         clip = self._decode(data, None)
         if isinstance(clip, int) and clip:
@@ -48,18 +57,14 @@ class _Video:
             clip = self._decode(data, clip)
         if isinstance(clip, int):
             raise DecodeError("the video is truncated or malformed: its frames do not decode")
-        return clip
+        return as_output(clip, self.tensor)
 
     def _decode(self, data: bytes, count: int | None) -> Pixels | int:
         """The clip, or else how many frames there proved to be."""
         import av
 
-        # A playlist posing as a video must not open the files and hosts that it names.
-        closed = {"protocol_whitelist": "none"}
         try:
-            with av.open(
-                io.BytesIO(data), "r", options=closed, metadata_errors="ignore"
-            ) as container:
+            with open_container(data) as container:
                 if not container.streams.video:
                     raise DecodeError("the file has no video stream")
                 stream = container.streams.video[0]
@@ -102,20 +107,10 @@ def _count_frames(container: Any, stream: Any, packets: list[Any]) -> int:
     if any(packet.is_corrupt for packet in filled):
         raise DecodeError("the video is truncated or malformed: a frame is incomplete")
     # An edit list hides frames and a variable rate drops them, so only lost time is sure.
-    promised = _seconds(container, stream)
+    promised = stated_seconds(container, stream)
     ends = [p.pts + (p.duration or 0) for p in filled if p.pts is not None]
     if promised and len(ends) == len(filled) and len(filled) != stream.frames:
         found = float(max(ends) * stream.time_base)
         if found < promised - max(0.25, 3 * found / len(filled)):
             raise DecodeError(f"the video is truncated: it has {found:.1f} s of {promised:.1f} s")
     return shown
-
-
-def _seconds(container: Any, stream: Any) -> float | None:
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    if tag := _DURATION.match(stream.metadata.get("DURATION", "")):
-        return int(tag[1]) * 3600 + int(tag[2]) * 60 + float(tag[3])
-    if container.duration and len(container.streams) == 1:
-        return float(container.duration / 1e6)
-    return None

@@ -1,5 +1,9 @@
-"""The python blocks of each page run as one script, in a temporary folder, on a test server."""
+"""The python blocks of each page run as one script, in a temporary folder, on a test server.
 
+A block marked `<!-- needs LIBRARY -->` runs where that is installed: see `make test-newest`.
+"""
+
+import importlib.util
 import re
 import subprocess
 import sys
@@ -14,7 +18,9 @@ from asyncload._lab.slow_s3 import SlowS3
 
 CHECKOUT = Path(__file__).parents[2]
 BLOCK = re.compile(
-    r"^(?P<skip> *<!-- not run -->\n)? *```python\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL
+    r"^(?: *<!-- (?:(?P<skip>not run)|needs (?P<needs>\w+)) -->\n)?"
+    r" *```python\n(?P<code>.*?)^ *```$",
+    re.MULTILINE | re.DOTALL,
 )
 
 
@@ -22,7 +28,7 @@ def script_of(page):
     """The blocks to run, each on the lines that it has in the page, so that tracebacks match."""
     script = ""
     for block in BLOCK.finditer(page):
-        if not block["skip"]:
+        if not block["skip"] and (not block["needs"] or importlib.util.find_spec(block["needs"])):
             script += "\n" * (page.count("\n", 0, block.start("code")) - script.count("\n"))
             script += textwrap.dedent(block["code"])
     return script

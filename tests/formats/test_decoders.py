@@ -12,7 +12,8 @@ import av
 import numpy as np
 import pytest
 import soundfile
-from PIL import Image
+import torch
+from PIL import Image, PngImagePlugin
 
 from asyncload import DecodeError, decoders
 from asyncload.decoders import _image, _resize
@@ -82,6 +83,65 @@ def test_image_kinds(mode, form, options):
 def test_sixteen_bit_grey_is_scaled():
     data = encoded(Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)), "PNG")
     assert decoders.image()(data).tolist() == [[[0, 128, 255]]] * 3
+
+
+def tiff(values, dtype):
+    return encoded(Image.fromarray(np.array([values], dtype)), "TIFF")
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([0, 0.5, 1], "f4"), ([0, 128, 255], "f4"), ([0, 128, 255], "i4"), ([0, 32768, 65535], "u2")],
+)
+def test_deep_tiffs_are_scaled(values, dtype):
+    assert decoders.image()(tiff(values, dtype)).tolist() == [[[0, 128, 255]]] * 3
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([-1, 1], "f4"), ([0.2, 3.5], "f4"), ([0, np.nan], "f4"), ([0, 70000], "i4"), ([-9, 9], "i4")],
+)
+def test_deep_tiffs_of_no_known_range_are_refused(values, dtype):
+    with pytest.raises(DecodeError, match=r"black and white.*PIL\.Image\.open"):
+        decoders.image()(tiff(values, dtype))
+
+
+def test_a_tiff_that_pillow_lacks_is_called_a_tiff():
+    bits = b"\x02\x01\x03\x00\x01\x00\x00\x00"
+    doubles = tiff([0, 0], "f4").replace(bits + b"\x20", bits + b"\x40")
+    with pytest.raises(DecodeError, match="tifffile"):
+        decoders.image()(doubles)
+
+
+def test_png_with_a_large_profile_or_text():
+    text = PngImagePlugin.PngInfo()
+    text.add_text("workflow", "x" * 2_000_000, zip=True)
+    text.add_itxt("XML:com.adobe.xmp", "x" * 2_000_000, zip=True)
+    picture = photo().resize((40, 30))
+    for options in {"icc_profile": bytes(1_500_000)}, {"pnginfo": text}:
+        found = decoders.image()(encoded(picture, "PNG", **options))
+        assert np.array_equal(found.transpose(1, 2, 0), picture)
+
+
+def test_flip_mirrors_half_and_keeps_the_crop():
+    data, mirrored = encoded(photo()), 0
+    for seed in range(100):
+        random.seed(seed)
+        plain = decoders.image(16, "random")(data)
+        random.seed(seed)
+        found = decoders.image(16, "random", flip=True)(data)
+        mirrored += (flipped := not np.array_equal(found, plain))
+        assert np.array_equal(found, plain[:, :, ::-1] if flipped else plain)
+    assert 35 < mirrored < 65
+
+
+def test_tensors_hold_what_the_arrays_do(tmp_path):
+    for factory, data in (
+        (decoders.image, encoded(photo())),
+        (decoders.audio, written(soundfile.write, tone(8000).T, 8000, format="WAV")),
+        (decoders.video, clip(tmp_path / "a.mp4", "h264")),
+    ):
+        assert torch.equal(factory(tensor=True)(data), torch.from_numpy(factory()(data)))
 
 
 @pytest.mark.parametrize("side", [224, 48])
@@ -232,6 +292,7 @@ def test_auto():
         (lambda: decoders.image(8, "centre"), "centre"),
         (lambda: decoders.image(crop="center"), "needs a size"),
         (lambda: decoders.audio("16k"), "16k"),
+        (lambda: decoders.image(flip=0.5), "flip.*0.5"),
         (lambda: decoders.video(frames=-1), "-1"),
         (lambda: decoders.auto(jpg=3), "3"),
         (lambda: decoders.image()((b"", 1)), r"item\[0\]"),
