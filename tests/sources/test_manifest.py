@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload import DecodeError, File, ReadError, manifest
-from asyncload._sources.manifest import blocks, text
+from asyncload._sources.manifest import delimited, text
 from tests.sources.test_source import assert_paths_agree
 
 CLEAN = 'path,label,seconds,caption\n007,0,1.5,"café, noir"\nb.jpg,12,2.25,x\n'
@@ -175,7 +175,7 @@ def test_a_fault_is_named_with_its_line(read, data, words):
 
 
 def test_a_file_of_many_blocks(read, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 64)
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
     rows = [
         (f"{n}.jpg", n or None, f"t{n}", f"{n:02}" if n == 9 else str(n)) for n in range(99, -1, -1)
     ]
@@ -194,7 +194,7 @@ def test_a_file_of_many_blocks(read, monkeypatch):
     ],
 )
 def test_what_a_late_block_holds_counts(read, monkeypatch, last, expected):
-    monkeypatch.setattr(blocks, "BLOCK", 64)
+    monkeypatch.setattr(delimited, "_BLOCK", 64)
     source = read("path,n,note\n" + "a,1,b\n" * 50 + ",,\n" * 50 + f"z,{last}\n")
     assert len(source) == 51
     assert (source[-1]["n"], source[-1]["note"]) == (expected or (7, "a,1,b\n" * 30 + "."))
@@ -276,20 +276,6 @@ def test_paths_resolve_against_the_manifests_folder(s3):
     assert manifest(f"{s3.url}/data/set/m.csv.gz?a=b/c")[0]["path"].url == f"{s3.url}/data/set/007"
     with pytest.raises(ReadError, match="nope"):
         manifest("s3://data/nope.csv", storage_options=s3.storage_options)
-
-
-@given(st.text('a ,"\r\n', max_size=12))
-def test_the_quick_check_of_quotes_accepts_nothing_that_the_full_one_refuses(body):
-    buffer = pa.py_buffer(body.encode())
-    assert blocks.well_quoted(buffer, ",") or not blocks.strictly_quoted(buffer, ",")
-
-
-def test_columns_outgrow_the_room_that_the_first_block_suggests(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK", 64)
-    rows = [{"path": "/" + "x" * 60, "n": 0}] * 2 + [{"path": f"/{n}", "n": n} for n in range(300)]
-    path = tmp_path / "list.csv"
-    path.write_text("path,n\n" + "".join('"{path}",{n}\n'.format(**row) for row in rows))
-    assert list(manifest(path)) == [row | {"path": File(row["path"])} for row in rows]
 
 
 @given(

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -47,9 +47,9 @@ def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) ->
     sample = _less_gaps(cells[:_SAMPLE]).drop_null()
     if len(sample) and pc.mean(_match(sample, f"{_ANY_NUMBER}|^(?i:true|false)$")).as_py() < 0.5:
         return cells
-    if (plain := evident_numbers(cells, habits)) is not None:
-        return plain
     doubtful = _is_doubtful(sample, habits)
+    if not doubtful and (plain := plain_numbers(cells)) is not None:
+        return plain
     values = _less_gaps(cells)
     if values.null_count == len(values):
         return cells
@@ -84,14 +84,9 @@ def _is_doubtful(sample: Any, habits: Habits) -> bool:
     return any(habits) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
 
 
-def evident_numbers(cells: Any, habits: Habits) -> Any:
-    doubtful = _is_doubtful(_less_gaps(cells[:_SAMPLE]).drop_null(), habits)
-    return None if doubtful else plain_numbers(cells)
-
-
-def plain_numbers(cells: Any, kinds: Sequence[Any] = (pa.int64(), pa.float64())) -> Any:
+def plain_numbers(cells: Any) -> Any:
     """The usual case, without a regular expression. None unless the numbers lose nothing."""
-    for kind in kinds:
+    for kind in pa.int64(), pa.float64():
         try:
             cells[:_SAMPLE].cast(kind)
             numbers = cells.cast(kind)

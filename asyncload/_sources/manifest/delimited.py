@@ -1,7 +1,6 @@
 """CSV and TSV. pyarrow reads a regular file; the csv module reads the rest, and finds lines."""
 
 import csv
-import functools
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -10,15 +9,15 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
-from asyncload._sources.manifest.arrow import is_text
-from asyncload._sources.manifest.blocks import read_blocks, read_text, well_quoted
 from asyncload._sources.manifest.cells import Habits, typed
 from asyncload._sources.manifest.header import Header
 from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
 from asyncload._sources.nests import fold
 
 _HEAD = 1 << 16
+_BLOCK = 4 << 20  # what pyarrow parses at a time. A longer row is left to the csv module.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -27,34 +26,63 @@ def read_delimited(data: Data, header: Header, wanted: list[str]) -> Sheet:
     folded = set(map(fold, wanted))
     habits = Habits.of(data[header.end : header.end + _HEAD], header.delimiter)
 
-    @functools.cache
-    def quoting() -> tuple[bool, bool]:
-        """Whether quotation marks quote, and whether pyarrow can be trusted with them."""
-        if data.find(b'"', header.end) < 0:
-            return False, True
-        if well_quoted(body, header.delimiter):
-            return True, True
-        is_tsv = header.delimiter == "\t"  # most TSV writers know no quoting: these marks are text
-        return not is_tsv, is_tsv
+    quoted = data.find(b'"', header.end) >= 0
+    regular = not quoted or _well_quoted(body, header.delimiter)
+    if not regular and header.delimiter == "\t":  # most TSV writers know no quoting
+        quoted, regular = False, True
 
     def where(row: int) -> str:
-        return f"line {next(islice(_rows(data, header, quoting()[0]), row, None))[0]}"
+        return f"line {next(islice(_rows(data, header, quoted), row, None))[0]}"
 
-    cells = read_blocks(data, header, [not n or fold(n) in folded for n in header.names], habits)
-    if cells is None and quoting()[1]:
-        cells = read_text(body, header, quoting()[0])
+    cells = _read_regular(body, header, quoted) if regular else None
     if cells is None:
-        rows = [row for _, row in _rows(data, header, quoting()[0])]
+        rows = [row for _, row in _rows(data, header, quoted)]
         width = len(header.names)
         cells = [pa.array([row[n] for row in rows], pa.large_string()) for n in range(width)]
     columns = {}
     for name, values in _named(header, cells).items():
         if fold(name) in folded:
             _check_for_total(values, where)
-        elif is_text(values.type):
+        else:
             values = typed(values, name, habits, where)
         columns[name] = values
     return Sheet(columns, where, any(name and name not in columns for name in header.names))
+
+
+def _well_quoted(body: Any, delimiter: str) -> bool:
+    """Whether every quote follows RFC 4180. pyarrow lets a stray one swallow the rows after it."""
+    ends = re.escape(delimiter).replace("\\\t", r"\t") + r"\r\n"
+    cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
+    offsets = pa.array([0, body.size], pa.int64()).buffers()[1]
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
+    return bool(pc.match_substring_regex(whole, rf"\A{cell}(?:[{ends}]{cell})*\z")[0].as_py())
+
+
+def _read_regular(body: Any, header: Header, quoted: bool) -> list[Any] | None:
+    """Every column as trimmed text, or None if the rows differ in width."""
+    keys = [str(number) for number in range(len(header.names))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=keys, block_size=_BLOCK),
+            pyarrow.csv.ParseOptions(
+                delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    for filler in [""] * len(keys), header.names:  # blank rows, and the header again
+        same = pc.equal(columns[0], filler[0])
+        for column, text in zip(columns[1:], filler[1:], strict=True):
+            if pc.any(same).as_py():
+                same = pc.and_(same, pc.equal(column, text))
+        if pc.any(same).as_py():
+            columns = [column.filter(pc.invert(same)) for column in columns]
+    return columns
 
 
 def _check_for_total(paths: Any, where: Callable[[int], str]) -> None:
