@@ -21,7 +21,7 @@ from asyncload._sources.columns import (
 )
 from asyncload._sources.file import File, url_text
 from asyncload._sources.items import marked_in
-from asyncload._sources.nests import Choices, Lists, Records, fold
+from asyncload._sources.nests import Choices, Lists, Records, column_name
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
@@ -65,11 +65,18 @@ class Compact(Table):
     def class_names(self) -> list[str] | None:
         return self.classes
 
+    def class_indices(self) -> NDArray[Any] | None:
+        if self.classes is None or not isinstance(self.items, Records):
+            return None
+        return self.items.fields[1].array(self.count)
+
     def column(self, name: str) -> NDArray[Any]:
         if not isinstance(self.items, Records) or self.items.keys is None:
             return super().column(name)
         keys = self.items.keys
-        return self.items.fields[keys.index(find_column(name, keys))].array(self.count)
+        if (key := column_name(name, keys)) is None:
+            raise ValueError(f"there is no column {name!r}; the columns are {keys!r:.500}")
+        return self.items.fields[keys.index(key)].array(self.count)
 
 
 class _ColumnSpans:
@@ -78,13 +85,6 @@ class _ColumnSpans:
 
     def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
         return self.files.spans(indices)
-
-
-def find_column(name: str, names: Sequence[str]) -> str:
-    matches = [name] if name in names else [other for other in names if fold(other) == fold(name)]
-    if len(matches) != 1:
-        raise ValueError(f"there is no column {name!r}; the columns are {list(names)!r:.500}")
-    return matches[0]
 
 
 def compact(items: Sequence[Any]) -> Compact:

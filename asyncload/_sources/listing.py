@@ -61,6 +61,29 @@ async def find(storage: Backend, pattern: str) -> list[Info]:
     return [search.found[url] for url in sorted(search.found)]
 
 
+def is_pattern(text: str) -> bool:
+    """Whether a name has wildcards or braces. The query of a web URL does not count."""
+    text = redact(text) if is_web(text) else text
+    return literal_start(text) != text or expand(text) != [text]
+
+
+async def find_shards(storage: Backend, pattern: str) -> list[Info]:
+    """The file that has exactly this name, such as `x[1].npy`, or else those that match it."""
+    try:
+        info = await storage.stat(absolute(pattern))
+    except StorageError as error:
+        if error.kind == "unavailable" or not is_pattern(pattern):
+            raise
+        return await find(storage, pattern)
+    if info.is_folder:
+        raise ReadError(
+            f"{show(pattern)} is a folder. Name one file, or several by a pattern such as "
+            f"{show(as_folder(pattern))}*",
+            url=redact(pattern),
+        )
+    return [info._replace(url=absolute(pattern))]
+
+
 @asynccontextmanager
 async def searching(storage: Backend, label: str) -> AsyncIterator["Search"]:
     """A search that shows its progress on standard error once it proves slow."""

@@ -1,6 +1,6 @@
 """Columns made of other columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,12 @@ from asyncload._sources.table import Span
 def fold(name: object) -> str:
     """A column's name, less what people vary without meaning to."""
     return " ".join(str(name).split()).lower()
+
+
+def column_name(name: str, names: Collection[str]) -> str | None:
+    """The one of `names` that is `name`, or else differs from it only in letter case or spaces."""
+    matches = [name] if name in names else [other for other in names if fold(other) == fold(name)]
+    return matches[0] if len(matches) == 1 else None
 
 
 class Row(dict[Any, Any]):

@@ -85,7 +85,9 @@ class Source(Sequence[Any]):
         parts = [self, Source(other)]
         return Source._of(Chain(tables_of(parts)), shared_options(parts))
 
-    def __radd__(self, other: Sequence[Any]) -> "Source":
+    def __radd__(self, other: Sequence[Any] | int) -> "Source":
+        if type(other) is int and other == 0:  # where `sum` starts
+            return self
         if not isinstance(other, list | tuple):
             return NotImplemented
         return Source(other) + self
@@ -103,6 +105,14 @@ class Source(Sequence[Any]):
         if names is None:
             raise AttributeError("only a source made by image_folder has .classes")
         return list(names)
+
+    @property
+    def targets(self) -> list[int]:
+        """The class index of each item of an `image_folder`, as in torchvision."""
+        indices = self._table.class_indices()
+        if indices is None:
+            raise AttributeError("only a source made by image_folder, and not mixed, has .targets")
+        return list(map(int, indices.tolist()))
 
     def column(self, name: str) -> NDArray[Any]:
         """One column of a manifest as an array. A file column gives its URLs."""

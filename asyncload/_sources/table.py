@@ -57,6 +57,10 @@ class Table(Storable, ABC):
         """What the items' class indices stand for, if they have any."""
         return None
 
+    def class_indices(self) -> "NDArray[Any] | None":
+        """Each item's class index, if it has one that is the same in every epoch."""
+        return None
+
     def column(self, name: str) -> "NDArray[Any]":
         """One field of every item."""
         raise TypeError("only a manifest, or a source made from a list of dicts, has columns")

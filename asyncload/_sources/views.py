@@ -56,6 +56,9 @@ class Mapped(Table):
     def class_names(self) -> list[str] | None:
         return self.base.class_names()
 
+    def class_indices(self) -> NDArray[Any] | None:
+        return self.base.class_indices()
+
     def column(self, name: str) -> NDArray[Any]:
         return self.base.column(name)
 
@@ -133,6 +136,10 @@ class Subset(Routed):
     def state(self) -> dict[str, Any]:
         return {"parts": self.parts, "indices": self.indices}
 
+    def class_indices(self) -> NDArray[Any] | None:
+        found = self.parts[0].class_indices()
+        return None if found is None else found[self.indices]
+
     def column(self, name: str) -> NDArray[Any]:
         return self.parts[0].column(name)[self.indices]
 
@@ -163,6 +170,10 @@ class Chain(Routed):
 
     def state(self) -> dict[str, Any]:
         return {"parts": self.parts}
+
+    def class_indices(self) -> NDArray[Any] | None:
+        found = [indices for part in self.parts if (indices := part.class_indices()) is not None]
+        return np.concatenate(found) if len(found) == len(self.parts) else None
 
     def column(self, name: str) -> NDArray[Any]:
         return np.concatenate([part.column(name) for part in self.parts])

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import asyncload
 from asyncload import File, ReadError, Source, files, image_folder, manifest
 from asyncload._sources import listing
 from asyncload._sources.patterns import expand, matcher
@@ -184,3 +185,16 @@ def test_any_fsspec_scheme():
         assert list(Source.load("memory://sources/saved")) == [(expected[0], 0)]
     finally:
         memory.rm("/sources", recursive=True)
+
+
+def test_targets_follow_subsets_sums_and_saving(tmp_path):
+    for name in "a/1.jpg", "b/1.jpg", "b/2.jpg":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    images = asyncload.image_folder(tmp_path)
+    images.save(tmp_path / "saved")
+    for source in images, sum([images[::-1], images.map(tuple)]), Source.load(tmp_path / "saved"):
+        assert source.targets == [label for _, label in source]
+    assert sum([images, images]).targets == [0, 1, 1] * 2
+    for other in asyncload.files(tmp_path), asyncload.mix([images]), images + ["c"]:  # noqa: RUF005
+        assert not hasattr(other, "targets")

@@ -5,7 +5,9 @@ import io
 import json
 import lzma
 import pickle
+import re
 import sys
+import textwrap
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import asyncload
 from asyncload import DecodeError, File, ReadError, manifest
 from asyncload._sources.manifest import delimited, text
 from tests.sources.test_source import assert_paths_agree
@@ -297,3 +300,196 @@ def test_what_the_csv_module_writes_comes_back(read, rows, delimiter, quoting):
     writer.writerows([("path", "whole", "real", "text"), *((*row, row[0]) for row in rows)])
     found = [tuple(row.values()) for row in read(out.getvalue())]
     assert found == [(File("/r/" + row[0]), *row[1:], row[0]) for row in rows]
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("小狗", "gb18030")])
+def test_a_legacy_encoding_is_never_guessed_in_silence(read, caplog, word, encoding):
+    data = f"path,label\na.jpg,{word}\n".encode(encoding)
+    assert read(data, encoding=encoding)[0]["label"] == word
+    assert not caplog.text
+    try:
+        read(data)
+    except DecodeError as error:
+        assert "encoding=" in str(error)
+    else:
+        assert "m.csv" in caplog.text and "encoding=" in caplog.text
+    with pytest.raises(DecodeError, match="not in utf-8"):
+        read(data, encoding="utf-8")
+
+
+@pytest.mark.parametrize("delimiter", "\t|")
+@pytest.mark.parametrize("last", ["Last.", '"Quoted," he said.'])
+def test_rows_between_two_stray_quotes_are_kept(read, delimiter, last):
+    texts = ["Plain.", '"It began at noon.', "Second.", 'And so it ended."', last]
+    rows = [("path", "text", "votes"), *((f"{n}.mp3", text, "2") for n, text in enumerate(texts))]
+    assert list(read("\n".join(map(delimiter.join, rows))).column("text")) == texts
+
+
+def test_a_csv_cell_that_may_have_swallowed_rows_is_reported(read, caplog):
+    assert len(read('path,text,n\na,"one\ntwo",1\n')) == 1
+    assert read('path | text\na | "b"\n')[0]["text"] == "b"
+    assert not caplog.text
+    assert len(read('path,text,n\na,"It began,1\nb,x,2\nc,ended",3\n')) == 1
+    assert "spans lines" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected", "warns"),
+    [
+        ("640 480|800 600", ["640 480", "800 600"], True),
+        ("100,200,300|110,210,310", ["100,200,300", "110,210,310"], True),
+        ("192.168.100.200", ["192.168.100.200"], True),
+        ("1 234|56", [1234, 56], True),
+        ("1 234,5|2 000", [1234.5, 2000.0], False),
+        ("640\xa0480", [640480], False),
+        ("1,234,567|8", [1234567, 8], False),
+    ],
+)
+def test_listed_numbers_are_not_joined_in_silence(read, caplog, cells, expected, warns):
+    source = read("path;v\n" + "".join(f"a;{cell}\n" for cell in cells.split("|")))
+    assert repr([row["v"] for row in source]) == repr(expected)
+    assert ("line 2" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [[{"type": "image", "image": "a.jpg"}, {"type": "text", "text": "What is it?"}]],
+        [{"a": 1}, {"b": 2}, {}, None],
+        [{"in": {"a": 1}}, {"in": {"b": None}}],
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 1])
+def test_nested_json_objects_keep_their_own_keys(read, values, indent):
+    lines = [json.dumps({"path": "a", "v": value}, indent=indent) for value in values]
+    assert [row["v"] for row in read("\n".join(lines))] == values
+
+
+@pytest.mark.parametrize(
+    "line", ["v/{0}.mp4 300 7", "img/{0}.jpg seg/{0}.png", "a/{0}.JPEG owl", "id{0} /data/{0}.wav"]
+)
+def test_lines_with_more_than_a_path_ask_for_names(read, line):
+    with pytest.raises(DecodeError, match="names="):
+        read("".join(line.format(n) + "\n" for n in range(5)), "m.txt")
+
+
+def test_paths_with_spaces(read, caplog):
+    paths = ["Mr.Bean show/1.jpg", "Shot at 10.15.30 AM.png", "St. Louis/a b.jpg"]
+    assert list(read("\n".join(paths), "m.txt").column("path")) == [f"/r/{p}" for p in paths]
+    assert read("a.jpg copy\n", "m.txt", names=["path"])[0]["path"].url == "/r/a.jpg copy"
+    assert not caplog.text
+    assert read("clips/a 7\nclips/b 8\n", "m.txt")[0]["path"].url == "/r/clips/a 7"
+    assert "names=" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "names", "expected"),
+    [
+        ("a.jpg 0\r\n\r\nb.jpg  12 \r\n", "path n", [("a.jpg", 0), ("b.jpg", 12)]),
+        ("a.jpg,0\nb.jpg,12", "path n", [("a.jpg", 0), ("b.jpg", 12)]),
+        ("a b.jpg\t1,5\n", "path n", [("a b.jpg", 1.5)]),
+        ("a.jpg;1,5\n", "path n", [("a.jpg", 1.5)]),
+        ("a.jpg 1,5\n", "path n", [("a.jpg", 1.5)]),
+        ("a.jpg,x; y\n", "path Text", [("a.jpg", "x; y")]),
+        (
+            'a.wav|"Yes, he said\nb.wav|No',
+            "path text",
+            [("a.wav", '"Yes, he said'), ("b.wav", "No")],
+        ),
+        ("a.wav Hello, you\n", "path text", [("a.wav", "Hello, you")]),
+        ("007 Hello, you\n", "path text", [("007", "Hello, you")]),
+        ('my pic.jpg 3\n"b c" 4\nd.jpg 5', "path n", [("my pic.jpg", 3), ("b c", 4), ("d.jpg", 5)]),
+        ("v.mp4 300 7\n", "path frames n", [("v.mp4", 300, 7)]),
+        ("3 my pic.jpg\n", "n path", [(3, "my pic.jpg")]),
+    ],
+)
+def test_names_for_a_list_with_no_header(read, data, names, expected):
+    rows = [dict(zip(names.split(), row, strict=True)) for row in expected]
+    source = read(data, "m.txt", names=names.split())
+    assert repr(list(source)) == repr([row | {"path": File("/r/" + row["path"])} for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ("a.jpg 1\nb.jpg 2\nc.jpg\n", "line 3 has 1 cell"),
+        ("a.jpg,1\nb.jpg,2,3\n", "line 2 has 3 cell.*names= has 2"),
+        ("file,label\na.jpg,1\n", "line 1 has 'file'.*header"),
+        (JSON_LINES, "Leave names= out"),
+    ],
+)
+def test_names_that_do_not_fit(read, data, words):
+    with pytest.raises(DecodeError, match=words):
+        read(data, names=["path", "n"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"names": ["a", "b"]}, {"names": ["path", "path"]}, {"encoding": "hex"}, {"encoding": 8}],
+)
+def test_bad_arguments_are_quoted_before_reading(options):
+    with pytest.raises(ValueError, match=re.escape(repr(*options.values()))):
+        manifest("absent.csv", **options)
+
+
+def test_dotted_names_reach_nested_paths(read):
+    def row(mark):
+        turns = [{"image": mark("b.jpg")}, {"image": None}]
+        return {"audio": {"path": mark("a.wav"), "rate": 8000}, "turns": turns}
+
+    wanted = ["audio.path", "turns.image"]
+    for data in json.dumps(row(str)), parquet(pa.Table.from_pylist([row(str)])):
+        source = read(data, "m.jsonl", file_columns=wanted)
+        assert list(source) == [row(lambda name: File(f"/r/{name}"))]
+        assert_paths_agree(source)
+        for typo in "audio.file", "turns.file":
+            with pytest.raises(DecodeError, match="no path under 'file'"):
+                read(data, "m.jsonl", file_columns=typo)
+    assert read("a.b\nx\n", file_columns="a.b")[0] == {"a.b": File("/r/x")}
+
+
+@pytest.mark.parametrize("column", ["path", "file_name", "images.file_name"])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_the_error_for_coco_json_holds_code_that_reads_it(tmp_path, column, indent):
+    images = [{"id": 1, "coco_url": "u", "file_name": "a.jpg"}]
+    coco = {"info": {}, "licenses": [{"name": "x"}], "images": images, "annotations": []}
+    (path := tmp_path / "coco.json").write_text(json.dumps(coco, indent=indent))
+    with pytest.raises(DecodeError) as caught:
+        manifest(path, column)
+    scope = {"json": json, "asyncload": asyncload, "path": path, "folder_of_the_files": "/r"}
+    scope["open"] = lambda path: io.StringIO(path.read_text())
+    exec(textwrap.dedent(str(caught.value).partition("\n")[2]), scope)
+    assert list(scope["source"]) == [images[0] | {"file_name": File("/r/a.jpg")}]
+
+
+def test_a_pattern_joins_files_with_one_type_for_each_column(s3, caplog):
+    s3.put("a/m.csv", b"path,id,n\nx,8,1\n")
+    s3.put("b/m.csv", b"n,id,path\n2.5,007,x\n")
+    s3.put("c/m.csv", b"path,id,n\n")
+    s3.put("d/m.csv", b"")
+    rows = [
+        {"path": File("s3://data/a/x"), "id": "8", "n": 1.0},
+        {"path": File("s3://data/b/x"), "id": "007", "n": 2.5},
+    ]
+    for pattern in "s3://data/*/m.csv", "s3://data/{a,b}/m.csv":
+        source = manifest(pattern, storage_options=s3.storage_options)
+        assert repr(list(source)) == repr(rows)
+        assert_paths_agree(source)
+    assert not caplog.text
+    s3.put("e/m.csv", b"path,id\nx,9\n")
+    assert manifest("s3://data/*/m.csv", storage_options=s3.storage_options)[2]["n"] is None
+    assert "lack ['n']" in caplog.text
+    s3.put("f/m.csv", b"path,id\nx\n")
+    with pytest.raises(DecodeError, match=r"f/m\.csv: line 2"):
+        manifest("s3://data/*/m.csv", storage_options=s3.storage_options)
+
+
+def test_a_name_that_looks_like_a_pattern_is_that_file(read):
+    read("path\nother\n", "m1.csv")
+    assert list(read(CLEAN, "m[1].csv")) == ROWS
+
+
+def test_a_list_of_shards_is_rows_with_a_warning(caplog):
+    assert len(manifest(["a.jpg", "b.csv"])) == 2 and not caplog.text
+    assert manifest(["/0.parquet", "/1.parquet"])[1] == {"path": File("/1.parquet")}
+    assert "train-*.parquet" in caplog.text and "sum(" in caplog.text

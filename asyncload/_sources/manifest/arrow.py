@@ -51,6 +51,16 @@ def _may_be_rounded(values: Any) -> bool:
     return _is.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
 
 
+def may_have_gained_keys(values: Any) -> bool:
+    """Whether an object at any depth has a null, which pyarrow also gives for a key it lacked."""
+    if _is.is_list(values.type):
+        return may_have_gained_keys(pc.list_flatten(values))
+    if _is.is_struct(values.type):
+        fields = values.flatten()
+        return any(f.null_count > values.null_count or may_have_gained_keys(f) for f in fields)
+    return False
+
+
 def _without_dates(kind: Any) -> Any:
     if _is.is_list(kind):
         return pa.list_(_without_dates(kind.value_type))

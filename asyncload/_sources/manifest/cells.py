@@ -2,14 +2,13 @@
 
 import logging
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncload._sources.manifest.arrow import first_bytes
-from asyncload._sources.manifest.sheet import Data, Malformed
+from asyncload._sources.manifest.sheet import Data, Malformed, NumberStyle, Where
 
 _SAMPLE = 1000
 _GAPS = ["", "-", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
@@ -30,24 +29,18 @@ _WITH_COMMA = _number(",", "." + _SPACES)
 _ANY_NUMBER = f"{_WITH_POINT}|{_WITH_COMMA}"
 
 
-class Habits(NamedTuple):
-    """What the rest of a file says about how its numbers are written."""
-
-    semicolons: bool
-    decimal_commas: bool
-
-    @classmethod
-    def of(cls, head: Data, delimiter: str) -> "Habits":
-        commas = delimiter != "," and re.search(rb"[;\t|]-?\d+,\d+[;\t|\r\n]", head)
-        return cls(delimiter == ";", bool(commas))
+def number_style(head: Data, delimiter: str) -> NumberStyle:
+    """What the first rows of a file say about its numbers."""
+    commas = delimiter != "," and re.search(rb"[;\t|]-?\d+,\d+[;\t|\r\n]", head)
+    return NumberStyle(delimiter == ";", bool(commas))
 
 
-def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) -> Any:
+def typed(cells: Any, name: str, style: NumberStyle, where: Where) -> Any:
     """The column as integers, floats or bools, with nulls for gaps, if every cell is one."""
     sample = _less_gaps(cells[:_SAMPLE]).drop_null()
     if len(sample) and pc.mean(_match(sample, f"{_ANY_NUMBER}|^(?i:true|false)$")).as_py() < 0.5:
         return cells
-    doubtful = _is_doubtful(sample, habits)
+    doubtful = _is_doubtful(sample, style)
     if not doubtful and (plain := plain_numbers(cells)) is not None:
         return plain
     values = _less_gaps(cells)
@@ -61,12 +54,14 @@ def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) ->
     if not (point or comma):
         _warn_if_nearly_numbers(values, name, where)
         return cells
+    if _may_be_lists(values, name, where):
+        return cells
     if point and comma and (row := _first(_match(values, "[.,]"))) >= 0:
         point = _first(_match(values, ",")) < 0
         if point:  # 1.200 among whole numbers, or beside 1,5, is likely to be thousands
-            doubtful &= habits.decimal_commas or not _all(values, r"\.")
+            doubtful &= style.decimal_commas or not _all(values, r"\.")
         else:
-            doubtful = not habits.semicolons
+            doubtful = not style.semicolons
         if doubtful:
             raise Malformed(
                 f"{where(row)}, column {name!r}: {cells[row].as_py()!r} may be a fraction or a "
@@ -79,9 +74,32 @@ def typed(cells: Any, name: str, habits: Habits, where: Callable[[int], str]) ->
     return cells if numbers is None else numbers
 
 
-def _is_doubtful(sample: Any, habits: Habits) -> bool:
+def _may_be_lists(values: Any, name: str, where: Where) -> bool:
+    """Whether cells such as `640 480` are to stay text. Either reading is reported.
+
+    Real thousands vary in their number of groups, or have a fraction somewhere.
+    """
+    triples = _all(values, r"^\d{3}([.,]\d{3}){2,}$") and not _all(values, r"\.\d*,|,\d*\.")
+    spaced = _first(_match(values, " ")) >= 0 and _first(_match(values, "[.,]")) < 0
+    if not (triples or spaced):
+        return False
+    lists = triples or _all(values, " ")
+    row = _first(_match(values, "[ .,]"))
+    logging.getLogger("asyncload").warning(
+        "The manifest's column %r is read as %s, though %r on %s may be %s. To choose, open the "
+        "file with pandas.read_csv, with thousands= or dtype=, and pass the DataFrame.",
+        name,
+        "text" if lists else "numbers",
+        values[row].as_py(),
+        where(row),
+        "one number" if lists else "a list of numbers",
+    )
+    return lists
+
+
+def _is_doubtful(sample: Any, style: NumberStyle) -> bool:
     """Whether the points in these cells could separate thousands."""
-    return any(habits) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
+    return any(style) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
 
 
 def plain_numbers(cells: Any) -> Any:
@@ -109,7 +127,7 @@ def plain_numbers(cells: Any) -> Any:
     return None
 
 
-def _warn_if_nearly_numbers(values: Any, name: str, where: Callable[[int], str]) -> None:
+def _warn_if_nearly_numbers(values: Any, name: str, where: Where) -> None:
     numeric = pc.or_(_match(values, _ANY_NUMBER), _match(values, r"^\d+$"))
     if pc.mean(numeric).as_py() >= 0.5 and (row := _first(pc.invert(numeric))) >= 0:
         logging.getLogger("asyncload").warning(

@@ -3,17 +3,30 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from asyncload._sources.manifest.cells import Habits, typed
-from asyncload._sources.manifest.header import Header
-from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
+from asyncload._errors import show
+from asyncload._sources.manifest.arrow import chunks
+from asyncload._sources.manifest.cells import number_style, typed
+from asyncload._sources.manifest.headerless import SPACES, check_first_path, split_on_spaces
+from asyncload._sources.manifest.sheet import (
+    Data,
+    Header,
+    Malformed,
+    ManifestRequest,
+    NumberStyle,
+    Sheet,
+    Where,
+)
 from asyncload._sources.nests import fold
 
 _HEAD = 1 << 16
@@ -21,38 +34,95 @@ _BLOCK = 4 << 20  # what pyarrow parses at a time. A longer row is left to the c
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
-def read_delimited(data: Data, header: Header, wanted: list[str]) -> Sheet:
-    body = pa.py_buffer(data)[header.end :]
-    folded = set(map(fold, wanted))
-    habits = Habits.of(data[header.end : header.end + _HEAD], header.delimiter)
-
-    quoted = data.find(b'"', header.end) >= 0
-    regular = not quoted or _well_quoted(body, header.delimiter)
-    if not regular and header.delimiter == "\t":  # most TSV writers know no quoting
-        quoted, regular = False, True
+def read_delimited(data: Data, header: Header, request: ManifestRequest) -> Sheet:
+    """Every column as text, for `type_columns`."""
+    rows: Callable[[], Iterable[tuple[int, list[str]]]]
+    if header.delimiter == SPACES:
+        rows, cells = partial(split_on_spaces, data, header.names, request.file_columns), None
+    else:
+        quoted, regular = _quoting(data, header, request)
+        rows = partial(_rows, data, header, quoted)
+        cells = _read_regular(pa.py_buffer(data)[header.end :], header, quoted) if regular else None
+    if cells is None:
+        found = [row for _, row in rows()]
+        width = len(header.names)
+        cells = [pa.array([row[n] for row in found], pa.large_string()) for n in range(width)]
 
     def where(row: int) -> str:
-        return f"line {next(islice(_rows(data, header, quoted), row, None))[0]}"
+        return f"line {next(islice(rows(), row, None))[0]}"
 
-    cells = _read_regular(body, header, quoted) if regular else None
-    if cells is None:
-        rows = [row for _, row in _rows(data, header, quoted)]
-        width = len(header.names)
-        cells = [pa.array([row[n] for row in rows], pa.large_string()) for n in range(width)]
-    columns = {}
-    for name, values in _named(header, cells).items():
-        if fold(name) in folded:
-            _check_for_total(values, where)
-        else:
-            values = typed(values, name, habits, where)
-        columns[name] = values
-    return Sheet(columns, where, any(name and name not in columns for name in header.names))
+    columns = _named(header, cells) if header.line else dict(zip(header.names, cells, strict=True))
+    for name in _path_columns(columns, request):
+        _check_for_total(columns[name], where)
+        if not header.line and len(columns[name]):
+            check_first_path(columns[name][:10].to_pylist(), where(0))
+    folded = any(name and name not in columns for name in header.names)
+    style = number_style(data[header.end : header.end + _HEAD], header.delimiter)
+    return Sheet(columns, where, folded, style)
 
 
-def _well_quoted(body: Any, delimiter: str) -> bool:
+def type_columns(sheets: dict[str, Sheet], request: ManifestRequest) -> None:
+    """Turn columns of text into numbers or bools in place, alike in the sheets of all URLs."""
+    styles = [sheet.number_style for sheet in sheets.values() if sheet.number_style]
+    style = NumberStyle(*map(any, zip(*styles, strict=True)))
+    names = dict.fromkeys(name for sheet in sheets.values() for name in sheet.columns)
+    for name in [name for name in names if name not in _path_columns(names, request)]:
+        having = [(url, sheet) for url, sheet in sheets.items() if name in sheet.columns]
+        starts = [0, *accumulate(sheet.row_count() for _, sheet in having)]
+        cells = pa.chunked_array([c for _, sheet in having for c in chunks(sheet.columns[name])])
+        values = typed(cells, name, style, partial(_where_among, having, starts))
+        for (_, sheet), (start, stop) in zip(having, pairwise(starts), strict=True):
+            sheet.columns[name] = values[start:stop]
+
+
+def _where_among(sheets: list[tuple[str, Sheet]], starts: list[int], row: int) -> str:
+    number = bisect_right(starts, row) - 1
+    url, sheet = sheets[number]
+    return sheet.where(row - starts[number]) + (f" of {show(url)}" if len(sheets) > 1 else "")
+
+
+def _path_columns(names: Iterable[str], request: ManifestRequest) -> list[str]:
+    return [name for name in names if fold(name) in map(fold, request.file_columns)]
+
+
+def _quoting(data: Data, header: Header, request: ManifestRequest) -> tuple[bool, bool]:
+    """Whether quotation marks quote, and whether pyarrow can be trusted to read the file so.
+
+    Most files with tabs or bars are written with no quoting, so their marks may be text.
+    """
+    if data.find(b'"', header.end) < 0:
+        return False, True
+    body, delimiter = pa.py_buffer(data)[header.end :], header.delimiter
+    if _well_quoted(body, delimiter, across_lines=False):
+        return True, True
+    if delimiter == "|" and _well_quoted(body, delimiter, across_lines=False, padded=True):
+        return True, False
+    regular = _well_quoted(body, delimiter, across_lines=True)
+    # Two stray marks look like one quoted cell, which swallows the rows between them.
+    if (regular or delimiter == "|") and _each_line_is_a_row(data, header):
+        if delimiter in "\t|":
+            return False, True
+        request.warn(
+            "a quoted cell spans lines that would each make a whole row, and is read as one cell. "
+            'If its quotation marks are text, put the cells in quotes and write each mark as "".'
+        )
+    return (False, True) if delimiter == "\t" and not regular else (True, regular)
+
+
+def _each_line_is_a_row(data: Data, header: Header) -> bool:
+    """Whether every line has as many cells as the header, if quotation marks are text."""
+    try:
+        deque(_rows(data, header, quoted=False), maxlen=0)
+    except Malformed:
+        return False
+    return True
+
+
+def _well_quoted(body: Any, delimiter: str, *, across_lines: bool, padded: bool = False) -> bool:
     """Whether every quote follows RFC 4180. pyarrow lets a stray one swallow the rows after it."""
     ends = re.escape(delimiter).replace("\\\t", r"\t") + r"\r\n"
-    cell = rf'(?:"(?:[^"]|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
+    inside = '[^"]' if across_lines else r'[^"\r\n]'
+    cell = rf'(?:{" *" * padded}"(?:{inside}|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
     offsets = pa.array([0, body.size], pa.int64()).buffers()[1]
     whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
     return bool(pc.match_substring_regex(whole, rf"\A{cell}(?:[{ends}]{cell})*\z")[0].as_py())
@@ -85,7 +155,7 @@ def _read_regular(body: Any, header: Header, quoted: bool) -> list[Any] | None:
     return columns
 
 
-def _check_for_total(paths: Any, where: Callable[[int], str]) -> None:
+def _check_for_total(paths: Any, where: Where) -> None:
     if len(paths) > 1 and _TOTAL.fullmatch(paths[-1].as_py()) and "." in paths[0].as_py():
         raise Malformed(f"{where(len(paths) - 1)} is a total, and names no file. Remove it")
 
@@ -103,6 +173,7 @@ def _rows(data: Data, header: Header, quoted: bool) -> Iterator[tuple[int, list[
     )
     width = len(header.names)
     named = max(number for number, name in enumerate(header.names, 1) if name)
+    origin = f"the header, on line {header.line}," if header.line else "names="
     line = header.line + 1
     try:
         for row in reader:
@@ -110,9 +181,9 @@ def _rows(data: Data, header: Header, quoted: bool) -> Iterator[tuple[int, list[
             if any(cells) and cells != header.names:
                 if len(cells) < named or any(cells[width:]):
                     raise Malformed(
-                        f"line {line} has {len(cells)} cell(s) where the header, on line "
-                        f"{header.line}, has {named}. Complete or remove the line, and put quotes "
-                        f"round any cell that holds {header.delimiter!r}"
+                        f"line {line} has {len(cells)} cell(s) where {origin} has {named}. "
+                        "Complete or remove the line, and put quotes round any cell that holds "
+                        f"{header.delimiter!r}"
                     )
                 yield line, cells[:width] + [""] * (width - len(cells))
             line = header.line + reader.line_num + 1

@@ -2,10 +2,10 @@
 
 import csv
 import re
-from typing import NamedTuple
 
 from asyncload._errors import show
-from asyncload._sources.manifest.sheet import Data, Malformed
+from asyncload._sources.manifest.headerless import holds_more_than_paths
+from asyncload._sources.manifest.sheet import Data, Header, Malformed
 from asyncload._sources.nests import fold
 
 MOST_LINES = 100
@@ -13,13 +13,6 @@ MOST_BYTES = 1 << 20
 
 _DELIMITERS = ",\t;|"
 _PATH_AND_LABEL = re.compile(r"\S+\.\w+ +-?\d+")
-
-
-class Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    line: int  # from 1
-    end: int  # the offset of the line after it
 
 
 def find_header(data: Data, wanted: list[str], *, is_table: bool) -> Header | None:
@@ -46,8 +39,8 @@ def find_header(data: Data, wanted: list[str], *, is_table: bool) -> Header | No
     number, text = filled[widths.index(max(widths[:10]))] if filled else (1, "")
     raise Malformed(
         f"no header in its first {MOST_LINES} lines has {' and '.join(map(repr, wanted))}; line "
-        f"{number} is '{show(text)[:300]}'. Name the column of paths with file_columns=, or add a "
-        "header, separated by commas, semicolons or tabs"
+        f"{number} is '{show(text)[:300]}'. Name the column of paths with file_columns=. If the "
+        "file has no header, name its columns, as in names=['path', 'label'], or add a header"
     )
 
 
@@ -66,6 +59,8 @@ def _cells(texts: list[str], at: int, delimiter: str) -> tuple[list[str], int]:
 
 def _is_list(lines: list[str], is_table: bool) -> bool:
     if not lines or all(_PATH_AND_LABEL.fullmatch(line) for line in lines):
+        return False
+    if holds_more_than_paths(lines):
         return False
     if any(all(mark in line for line in lines[len(lines) // 2 :]) for mark in _DELIMITERS):
         return not is_table and all("://" in line and "\t" not in line for line in lines)

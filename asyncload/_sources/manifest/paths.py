@@ -3,20 +3,19 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
 from asyncload._sources.columns import Column, Files
 from asyncload._sources.compact import column_of
 from asyncload._sources.file import File, url_text
+from asyncload._sources.items import marked_in
 from asyncload._sources.listing import absolute, is_web
-from asyncload._sources.manifest.sheet import Malformed
+from asyncload._sources.manifest.sheet import Malformed, Where
 from asyncload._sources.nests import Lists
 from asyncload._sources.strings import Strings, offsets_of
 from asyncload._storage.urls import as_folder
-
-Where = Callable[[int], str]
 
 
 class Root:
@@ -46,6 +45,32 @@ def files_of(values: Any, root: Root, where: Where) -> Column:
     if isinstance(values, list):
         return _from_list(values, root, where)
     return _from_arrow(values, root, where)
+
+
+def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Where) -> Column:
+    """A column of objects, with a file at the end of each of these paths of keys.
+
+    A path goes through every member of a list, and passes over those that lack its key.
+    """
+
+    def mark(value: Any, keys: list[str], row: int, optional: bool) -> Any:
+        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+            return [mark(member, keys, row, bool(keys)) for member in value]
+        if not keys:
+            return _file(value, root, where, row)
+        if isinstance(value, Mapping) and value.get(keys[0]) is not None:
+            return {**value, keys[0]: mark(value[keys[0]], keys[1:], row, optional)}
+        if not optional:
+            raise Malformed(f"{where(row)} has no path under {'.'.join(keys)!r}")
+        return value
+
+    rows = values if isinstance(values, list) else values.to_pylist()
+    for keys in paths:
+        marked = [mark(value, keys, row, False) for row, value in enumerate(rows)]
+        if sum(map(len, map(marked_in, marked))) == sum(map(len, map(marked_in, rows))):
+            raise Malformed(f"{where(0)} has no path under {'.'.join(keys)!r}, nor has any other")
+        rows = marked
+    return column_of(rows)
 
 
 def _from_list(values: list[Any], root: Root, where: Where) -> Column:

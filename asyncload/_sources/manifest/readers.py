@@ -3,17 +3,23 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from asyncload._sources.file import File
 from asyncload._sources.manifest.header import find_header
-from asyncload._sources.manifest.sheet import Data, Malformed, Sheet, import_arrow
+from asyncload._sources.manifest.headerless import check_first_path, header_for, path_list
+from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet, import_arrow
 from asyncload._sources.manifest.text import as_utf8, inflated
+from asyncload._sources.nests import column_name
 
 _TABLE_NAME = re.compile(r"\.[ct]sv(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
 _JSON_START = re.compile(rb'\s*(?:(\{\s*")|\[\s*[{"\]])')
+_JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
+_PATH_KEY = re.compile("file|path", re.IGNORECASE)
+_JSON_VALUE = re.compile(r"[^ \t\r\n]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -21,7 +27,7 @@ _OTHER_FORMATS = {
 }
 
 
-def of_object(table: Any, wanted: list[str]) -> Sheet:
+def sheet_of_object(table: Any, wanted: list[str]) -> Sheet:
     if hasattr(table, "iloc") and hasattr(table, "columns"):
         _check_distinct([str(name) for name in table.columns])
         return Sheet({str(name): _series(series) for name, series in table.items()})
@@ -75,9 +81,11 @@ def _by_column(rows: Any, wanted: list[str]) -> dict[str, Any]:
     return {name: [row.get(name) for row in rows] for name in names}
 
 
-def of_bytes(data: Data, name: str, wanted: list[str]) -> Sheet:
+def sheet_of_bytes(data: Data, name: str, request: ManifestRequest) -> Sheet:
+    """Read a file of any format, which is known by its contents and failing that by its name."""
     data = inflated(data)
     if data.startswith(b"PAR1"):
+        _refuse_names(request, "Parquet")
         import_arrow()
         from asyncload._sources.manifest.arrow import read_parquet
 
@@ -85,62 +93,108 @@ def of_bytes(data: Data, name: str, wanted: list[str]) -> Sheet:
     for start, what in _OTHER_FORMATS.items():
         if data.startswith(start):
             raise Malformed(f"it is {what}. Save it as CSV, or open it and pass the DataFrame")
-    data = as_utf8(data)
+    data = as_utf8(data, request)
     if not data or data.isspace():
         raise Malformed("it is empty")
-    if match := _JSON_START.match(data):
-        return _json_lines(data, wanted) if match[1] else _json_list(data, wanted)
-    if _JSON_NAME.search(name):
-        return _json_lines(data, wanted)
-    header = find_header(data, wanted, is_table=bool(_TABLE_NAME.search(name)))
+    wanted = request.file_columns
+    if (match := _JSON_START.match(data)) or _JSON_NAME.search(name):
+        _refuse_names(request, "JSON")
+        if match and not match[1]:
+            return _json_list(data, wanted)
+        sheet = _json_lines(data, wanted)
+        if sheet.row_count() == 1:
+            _refuse_document(data, wanted, is_lines=bool(_JSON_LINES_NAME.search(name)))
+        return sheet
+    if request.names is None:
+        header = find_header(data, wanted, is_table=bool(_TABLE_NAME.search(name)))
+    else:
+        header = header_for(data, request.names, wanted) if len(request.names) > 1 else None
     if header is None:
-        return _path_list(data, wanted[0])
+        paths = path_list(data, request)
+        if request.names:
+            check_first_path(paths[:10], "its first line")
+        return Sheet({wanted[0]: paths})
     import_arrow()
     from asyncload._sources.manifest.delimited import read_delimited
 
-    return read_delimited(data, header, wanted)
+    return read_delimited(data, header, request)
 
 
-def _path_list(data: Data, name: str) -> Sheet:
-    lines = re.split(r"\r\n?|\n", data.decode()) if b"\r" in data else data.decode().split("\n")
-    return Sheet({name: [path for line in lines if (path := line.strip())]})
+def _refuse_names(request: ManifestRequest, form: str) -> None:
+    if request.names is not None:
+        raise Malformed(f"it is {form}, which names its own columns. Leave names= out")
+
+
+def _refuse_document(data: Data, wanted: list[str], is_lines: bool) -> None:
+    """Refuse one object whose rows are in a list inside it, as in COCO, and say how to read it."""
+    document = next(_json_values(data))[1]
+    first = wanted[0].partition(".")[0]
+    if column_name(wanted[0], document) or (is_lines and column_name(first, document)):
+        return
+    found = [
+        (column != wanted[0].rpartition(".")[2], not _PATH_KEY.search(column), key, column)
+        for key, rows in document.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+        for column, value in rows[0].items()
+        if isinstance(value, str)
+    ]
+    if found and not isinstance(document.get(first), dict):
+        *_, key, column = min(found, key=lambda entry: entry[:2])
+        raise Malformed(
+            f"it is one JSON object, as COCO's are, with its rows under {key!r}. Read them with:\n"
+            f"    rows = json.load(open(path))[{key!r}]\n"
+            f"    source = asyncload.manifest(rows, {column!r}, root=folder_of_the_files)"
+        )
 
 
 def _json_list(data: Data, wanted: list[str]) -> Sheet:
-    return Sheet(_by_column(_parse_json(data, 1), wanted))
+    (_, rows), *others = _json_values(data)
+    if others:
+        raise Malformed(f"line {others[0][0]} is not valid JSON: it follows the end of the list")
+    return Sheet(_by_column(rows, wanted))
 
 
 def _json_lines(data: Data, wanted: list[str]) -> Sheet:
-    def lines() -> list[tuple[int, bytes]]:
-        return [(n, line) for n, line in enumerate(bytes(data).splitlines(), 1) if line.strip()]
-
     def where(row: int) -> str:
-        found = lines()
-        return f"line {found[min(row, len(found) - 1)][0]}"
+        return f"line {next(islice(_json_values(data), row, None))[0]}"
+
+    def exact_columns() -> dict[str, Any]:
+        rows = []
+        for line, row in _json_values(data):
+            if not isinstance(row, dict):
+                raise Malformed(f"line {line} is not a JSON object")
+            rows.append(row)
+        return _by_column(rows, wanted)
 
     try:
-        from asyncload._sources.manifest.arrow import read_json_lines
+        from asyncload._sources.manifest.arrow import may_have_gained_keys, read_json_lines
     except ImportError:
-        pass
-    else:
-        if (table := read_json_lines(data)) is not None:
-            return Sheet(_of_arrow(table).columns, where)
-    rows = []
-    for number, line in lines():
-        rows.append(_parse_json(line, number))
-        if not isinstance(rows[-1], dict):
-            raise Malformed(f"line {number} is not a JSON object")
-    return Sheet(_by_column(rows, wanted), where)
+        return Sheet(exact_columns(), where)
+    if (table := read_json_lines(data)) is None:
+        return Sheet(exact_columns(), where)
+    columns = _of_arrow(table).columns
+    if inexact := [name for name, values in columns.items() if may_have_gained_keys(values)]:
+        exact = exact_columns()
+        columns |= {name: exact[name] for name in inexact}
+    return Sheet(columns, where)
 
 
-def _parse_json(data: Data, first_line: int) -> Any:
-    try:
-        return json.loads(data)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise Malformed(
-            f"line {line} is not valid JSON ({error.msg}, at character {error.colno}). "
-            "A manifest has one object on each line, or one list of objects"
-        ) from None
-    except (RecursionError, ValueError):
-        raise Malformed(f"line {first_line} is nested too deeply, or has a huge number") from None
+def _json_values(data: Data) -> Iterator[tuple[int, Any]]:
+    """Each top-level value, and the line that it starts on."""
+    text, decoder = data.decode(), json.JSONDecoder()
+    newline = "\n" if "\n" in text else "\r"
+    line, start, end = 1, 0, 0
+    while match := _JSON_VALUE.search(text, end):
+        line, start = line + text.count(newline, start, match.start()), match.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # A line that is cut short is only found out at the start of the next.
+            place = error.lineno if error.colno > 1 or match[0] == "[" else line
+            raise Malformed(
+                f"line {place} is not valid JSON ({error.msg}, at character {error.colno}). "
+                "A manifest has one object on each line, or one list of objects"
+            ) from None
+        except (RecursionError, ValueError):
+            raise Malformed(f"line {line} is nested too deeply, or has a huge number") from None
+        yield line, value

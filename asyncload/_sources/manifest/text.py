@@ -8,7 +8,7 @@ import lzma
 import re
 import zlib
 
-from asyncload._sources.manifest.sheet import Data, Malformed
+from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest
 
 # Lists of numbered names shrink about 10 times under gzip, and a few hundred times under xz.
 MOST_INFLATED = 32 << 30
@@ -47,13 +47,15 @@ def inflated(data: Data) -> Data:
     return out.getvalue()
 
 
-def as_utf8(data: Data) -> Data:
-    """UTF-8 without a byte order mark, from that, UTF-16, UTF-32 or Windows-1252."""
-    if encoding := _wide_encoding(data):
+def as_utf8(data: Data, request: ManifestRequest) -> Data:
+    """UTF-8 with no byte order mark, from the stated encoding, or Unicode, or Windows-1252."""
+    if encoding := request.encoding or _wide_encoding(data):
         try:
             data = data.decode(encoding).encode()
-        except UnicodeDecodeError as error:
-            raise Malformed(f"it is cut short or damaged: {error.reason} in {encoding}") from None
+        except UnicodeError as error:
+            raise Malformed(
+                f"it is cut short, or not in {encoding} ({error}). Give its encoding as encoding="
+            ) from None
     if (at := data.find(b"\0")) >= 0:
         raise Malformed(
             f"line {line_at(data, at)} holds a zero byte, so this is not text. "
@@ -66,7 +68,12 @@ def as_utf8(data: Data) -> Data:
     try:
         data.decode()
     except UnicodeDecodeError as error:
-        return _from_windows(data, error.start)
+        data = _from_windows(data, error.start)
+        request.warn(
+            "it is not UTF-8, and is read as Windows-1252, which garbles text in any other "
+            "encoding. Say which it is, as in encoding='cp1252', 'cp1251' or 'gb18030'."
+        )
+        return data
     return data.replace(codecs.BOM_UTF8, b"")  # files joined end to end have several
 
 
@@ -89,7 +96,7 @@ def _from_windows(data: Data, fault: int) -> Data:
             fault = error.start
     raise Malformed(
         f"line {line_at(data, fault)} is not UTF-8, and the file is not all Windows-1252 either. "
-        "Save it as UTF-8"
+        "Save it as UTF-8, or give its encoding, as in encoding='gb18030'"
     )
 
 
