@@ -43,7 +43,7 @@ class Remote:
 
     def __init__(self, storage: Backend, info: Info) -> None:
         self._storage = storage
-        self._info = info
+        self.info = info
         self._last = (0, memoryview(b""))
         self.size = info.size
 
@@ -56,7 +56,7 @@ class Remote:
 
     async def fetch(self, start: int, most: int) -> memoryview:
         """One request, cut short at the end of the file."""
-        url, size, version, _ = self._info
+        url, size, version, _ = self.info
         if start >= size:
             return memoryview(b"")
         read = Read(url, start, min(most, size - start), size, version, version)

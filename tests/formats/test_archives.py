@@ -3,6 +3,7 @@ import io
 import os
 import shutil
 import subprocess
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
@@ -79,6 +80,38 @@ def test_links_from_the_tar_program(tmp_path, caplog):
     found = {sample["__key__"]: sample["txt"] for sample in read_all(archives(tmp_path / "a.tar"))}
     assert found == {"./d/a": b"same", "./d/b": b"same"}
     assert "1 symbolic links" in caplog.text
+
+
+def test_hard_links_may_spell_their_target_otherwise(tmp_path, caplog):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for name, kind, target in (
+            ("a.txt", tarfile.REGTYPE, ""),
+            ("b.txt", tarfile.LNKTYPE, "./a.txt"),
+            ("c.txt", tarfile.SYMTYPE, "a.txt"),
+            ("d.txt", tarfile.LNKTYPE, "c.txt"),
+        ):
+            info = tarfile.TarInfo(name)
+            info.type, info.linkname = kind, target
+            archive.addfile(info)
+    assert [sample["__key__"] for sample in archives(tmp_path / "a.tar")] == ["a", "b"]
+    assert "2 symbolic links" in caplog.text
+
+
+def test_a_zip_after_a_script(tmp_path):
+    assert read_all(archives(put(tmp_path, "a.pyz", b"#!/bin/sh\n" + zip_of(MEMBERS)))) == SAMPLES
+
+
+def test_the_sample_archives_of_cpython_are_read_or_refused_with_the_cause():
+    folder = Path(sysconfig.get_path("stdlib"), "test")
+    if not (tars := list(folder.rglob("testtar.tar"))):
+        pytest.skip("this Python has no test package")
+    with pytest.raises(DecodeError, match="--sparse"):
+        archives(tars[0])
+    for path in (*folder.rglob("exe_with_zip"), *folder.rglob("ziptestdata.zip")):
+        with zipfile.ZipFile(path) as archive:
+            for sample in read_all(archives(path)):
+                key = sample.pop("__key__")
+                assert sample == {ending: archive.read(f"{key}.{ending}") for ending in sample}
 
 
 def test_data_after_the_end_of_a_tar_is_reported(tmp_path, caplog):

@@ -1,4 +1,5 @@
 import argparse
+import asyncio
 import pickle
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import safetensors.torch
 import torch
 
 from asyncload import DecodeError, ReadError, Source, arrays
+from asyncload._sources.reader import Remote
 from tests.formats.helpers import bits, put, read_all, saved, written
 
 X = np.arange(7 * 6, dtype=np.float32).reshape(7, 2, 3)
@@ -68,6 +70,68 @@ def test_windows_of_a_raw_file(tmp_path, dtype, window, stride):
     assert bits(read_all(source)) == rows(expected)
 
 
+def test_a_raw_file_with_a_header(tmp_path):
+    path = put(tmp_path, "t.bin", b"abc" + np.arange(9, dtype="u2").tobytes())
+    source = arrays(path, dtype="u2", offset=3, window=4)
+    assert np.array(read_all(source)).tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_pattern_joins_shards(tmp_path):
+    for shard, size in enumerate([250, 99, 0, 100]):
+        np.full(size, shard, "u2").tofile(tmp_path / f"{shard}.bin")
+    for pattern in "*.bin", "{0..3}.bin":
+        source = arrays(tmp_path / pattern, dtype="uint16", window=100)
+        assert [set(row) for row in read_all(source)] == [{0}, {0}, {3}]
+    source.save(tmp_path / "saved")
+    assert bits(read_all(Source.load(tmp_path / "saved"))) == bits(read_all(source))
+    np.arange(3, dtype="u2").tofile(tmp_path / "[0].bin")
+    assert len(arrays(tmp_path / "[0].bin", dtype="uint16")) == 3
+
+
+def test_patterns_side_by_side(tmp_path, caplog):
+    for shard, part in enumerate([slice(0, 3), slice(3, 7)]):
+        np.save(tmp_path / f"x{shard}.npy", X[part])
+        np.save(tmp_path / f"y{shard}.npy", Y[part])
+    source = arrays((tmp_path / "x*.npy", tmp_path / "y*.npy"))
+    assert bits(read_all(source)) == [list(pair) for pair in zip(rows(X), rows(Y), strict=True)]
+    assert not caplog.text
+    with pytest.raises(ValueError, match=r"float32\[2, 3\] in .*x0.npy and int64\[\] in .*y0.npy"):
+        arrays(tmp_path / "*.npy")
+    with pytest.raises(ValueError, match="same number of files"):
+        arrays((tmp_path / "x*.npy", tmp_path / "y0.npy"))
+
+
+def test_shards_are_opened_together_with_a_request_each(s3, monkeypatch):
+    for shard in range(20):
+        s3.put(f"t/{shard:02}.npy", written(np.save, X))
+    everyone, fetch = asyncio.Barrier(20), Remote.fetch
+
+    async def fetch_together(*arguments):
+        await asyncio.wait_for(everyone.wait(), 60)
+        return await fetch(*arguments)
+
+    monkeypatch.setattr(Remote, "fetch", fetch_together)
+    assert len(arrays("s3://data/t/*.npy", storage_options=s3.storage_options)) == 20 * len(X)
+    assert s3.stats()["get"] == 20
+
+
+@pytest.mark.parametrize(
+    ("nest", "names", "warns"),
+    [
+        (list, "0 1", True),
+        (tuple, "a0 a1 a2", True),
+        (tuple, "shard0 shard1", True),
+        (tuple, "view1 view2", False),
+        (list, "x y", False),
+    ],
+)
+def test_a_list_of_shards_stays_side_by_side_with_a_warning(tmp_path, caplog, nest, names, warns):
+    urls = nest(put(tmp_path, name, written(np.save, X)) for name in names.split())
+    assert len(arrays(urls)) == len(X)
+    assert ("train-*.npy" in caplog.text and "sum(" in caplog.text) == warns
+    assert len(sum(map(arrays, urls))) == len(X) * len(urls)
+
+
 def test_windows_of_rows(tmp_path):
     source = arrays(put(tmp_path, "x.npy", written(np.save, X)), window=3, stride=2)
     assert bits(read_all(source)) == bits([X[0:3], X[2:5], X[4:7]])
@@ -87,6 +151,7 @@ def test_windows_of_rows(tmp_path):
         (b"", {}, DecodeError, "dtype"),
         (bytes(7), {"dtype": "uint16"}, DecodeError, "whole number"),
         (bytes(8), {"dtype": "uint16", "window": 5}, DecodeError, "fewer than one window"),
+        (bytes(8), {"dtype": "uint16", "offset": 10}, DecodeError, "fewer than offset"),
         (written(np.save, Y), {"dtype": "uint16"}, ValueError, "leave dtype out"),
         (written(np.savez, x=X, y=Y), {}, ValueError, "'x', 'y'"),
         (written(np.savez, x=X), {"key": "z"}, ValueError, "named 'z'"),
@@ -109,6 +174,8 @@ def test_refusals_name_the_file_and_the_cause(tmp_path, data, options, error, ca
         {"dtype": "nope"},
         {"dtype": object},
         {"key": 1},
+        {"offset": 8},
+        {"offset": -1},
     ],
 )
 def test_bad_arguments_are_quoted(options):

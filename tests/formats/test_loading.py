@@ -74,6 +74,14 @@ def test_archives_shuffle_across_shards(store):
         assert (batch["png"] == batch["cls"].view(-1, 1, 1, 1)).all()
 
 
+def test_shards_of_tokens_by_pattern(tmp_path):
+    for shard in range(3):
+        np.full(1000, shard, "u2").tofile(tmp_path / f"{shard}.bin")
+    tokens = arrays(f"{tmp_path}/*.bin", dtype="uint16", window=100)
+    [batch] = epoch(tokens, lambda row: int(row[0]), batch_size=30)
+    assert batch.tolist() == [0] * 10 + [1] * 10 + [2] * 10
+
+
 def test_a_file_rewritten_after_opening_is_not_misread(store):
     write, options = store
     source = arrays(write("x.npy", written(np.save, np.zeros((8, 4)))), storage_options=options)

@@ -98,11 +98,12 @@ def test_tar_member_too_large_for_octal(form):
     st.sampled_from([0, 5, 4070, 65535]),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([b"", b"#!/bin/sh\n"]),
 )
-def test_zip(members, method, comment, stream, zip64):
+def test_zip(members, method, comment, stream, zip64, prefix):
     with mock.patch("zipfile.ZIP64_LIMIT", 8 if zip64 else zipfile.ZIP64_LIMIT):
         data = zip_of(members, method, b"c" * comment, stream, zip64)
-    assert unzip(data) == members
+    assert unzip(prefix + data) == members
 
 
 @quick
@@ -150,6 +151,36 @@ def test_pt_state_dicts_and_parameters():
     assert isinstance(found["weight"], np.ndarray)
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_pt_plain_values_that_torch_loads_safely(protocol):
+    values = [
+        *(b"\0\xff", b"", bytearray(b"ab"), {1, (2, "x")}, 1 + 2j, collections.Counter("aab")),
+        *(torch.float16, torch.bfloat16, torch.bool, torch.device("cuda:1"), {torch.int8: 1}),
+    ]
+    assert repr(decode(saved(values, pickle_protocol=protocol))) == repr(values)
+
+
+def test_pt_tensor_with_attributes():
+    tensor = torch.arange(3)
+    tensor.note = "kept out"
+    assert decode(saved(tensor)).tolist() == [0, 1, 2]
+
+
+def test_pt_saved_without_checksums():
+    torch.serialization.set_crc32_options(False)
+    try:
+        data = saved({"x": torch.arange(3)})
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert decode(data)["x"].tolist() == [0, 1, 2]
+
+
+def test_npy_header_from_python_2():
+    array = np.ones((3, 2), [("a1L", "<i4")])
+    data = written(np.save, array).replace(b"(3, 2), }  ", b"(3L, 2L), }")
+    assert b"3L" in data and bits(decode(data)) == bits(array)
+
+
 def test_pickles_are_never_run(tmp_path):
     class Payload:
         def __reduce__(self):
@@ -174,9 +205,24 @@ def test_pickles_are_never_run(tmp_path):
         (zip_of([("a/data.pkl", pickle.dumps([], 2)[:-1] + b"h\x00a.")]), "limit"),
         (saved(torch.ones(2), _use_new_zipfile_serialization=False), "before 1.6"),
         (saved(torch.ones(2, dtype=torch.complex64).conj()), "conjugate"),
-        (saved(torch.eye(2).to_sparse()), "sparse"),
+        (saved(torch.eye(2).to_sparse()), "a sparse tensor.*torch.load"),
+        (saved(torch.ones(2, device="meta")), "a meta tensor"),
+        (saved({torch.ones(2)}), "in a set"),
+        (zip_of([("a/data.pkl", b"\x80\x02c__builtin__\nbytearray\nK\x09\x85R.")]), "malformed"),
     ],
-    ids=["npy", "safetensors", "expanded", "memo", "cycle", "legacy", "conjugate", "sparse"],
+    ids=[
+        "npy",
+        "safetensors",
+        "expanded",
+        "memo",
+        "cycle",
+        "legacy",
+        "conjugate",
+        "sparse",
+        "meta",
+        "set",
+        "bytearray",
+    ],
 )
 def test_refusals(data, cause):
     with pytest.raises(DecodeError, match=cause):

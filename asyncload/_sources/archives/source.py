@@ -15,7 +15,7 @@ from asyncload._sources.archives.member import Member
 from asyncload._sources.archives.scan import Scan
 from asyncload._sources.archives.table import table_of
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
-from asyncload._sources.archives.zip import MAGICS, zip_members
+from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find, for_each
 from asyncload._sources.reader import Remote, naming
@@ -38,6 +38,8 @@ _COMPRESSORS = {
     b"BZh": ("bzip2", "bunzip2"),
     b"\xfd7zXZ": ("xz", "unxz"),
     b"\x28\xb5\x2f\xfd": ("Zstandard", "unzstd"),
+    b"\x5d\x00\x00": ("LZMA", "unlzma"),
+    b"\x1f\x9d": ("compress", "uncompress"),
     b"\x04\x22\x4d\x18": ("LZ4", "unlz4"),
 }
 
@@ -141,6 +143,8 @@ class _Indexer:
                     f"range: reaching it means inflating all before it. Run `{command}` on it, "
                     "and use the plain .tar."
                 )
+        if await ends_as_zip(remote):
+            return await zip_members(remote)
         raise DecodeError(
             f"it is not a tar or zip file, or is truncated: it begins with {lead[:16]!r}. If other "
             "files lie beside the archives, narrow the pattern, as in *.tar"

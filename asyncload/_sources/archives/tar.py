@@ -5,6 +5,7 @@ over a `Reader`.
 """
 
 import logging
+import posixpath
 import zlib
 
 from asyncload._errors import DecodeError
@@ -30,7 +31,7 @@ def is_header(block: bytes) -> bool:
 async def tar_members(reader: Reader, label: str) -> list[Member]:
     """The regular files and the hard links to them, in order. `label` is for warnings."""
     members: list[Member] = []
-    by_name: dict[str, Member] = {}
+    by_name: dict[str, Member | None] = {}  # None for what is not a regular file
     shared: dict[str, str] = {}  # pax fields for all later members
     fields: dict[str, str] = {}  # and for the next one
     at = symlinks = 0
@@ -56,16 +57,19 @@ async def tar_members(reader: Reader, label: str) -> list[Member]:
             if kind in _WITHOUT_DATA:
                 size = 0
             check_range(reader.size, at, size)
+            member = None
             if kind in _REGULAR and not name.endswith("/"):
-                members.append(Member(name, at, size))
-                by_name[name] = members[-1]
+                member = Member(name, at, size)
             elif kind == _HARD_LINK:
                 target = fields.get("linkpath") or _text(header[157:257])
-                if target not in by_name:
+                if _plain_path(target) not in by_name:
                     raise DecodeError(f"member {name!r} links to {target!r}, which it lacks")
-                members.append(by_name[target]._replace(name=name))
-                by_name[name] = members[-1]
-            symlinks += kind == _SYMLINK
+                original = by_name[_plain_path(target)]
+                member = original and original._replace(name=name)
+            by_name[_plain_path(name)] = member
+            if member:
+                members.append(member)
+            symlinks += kind == _SYMLINK or (kind == _HARD_LINK and not member)
             fields = {}
         at += size + -size % BLOCK
     warn = logging.getLogger("asyncload").warning
@@ -75,6 +79,11 @@ async def tar_members(reader: Reader, label: str) -> list[Member]:
     if rest > _MOST_PADDING or bytes(await reader.read(at, rest)).strip(b"\0"):
         warn("%s: %d bytes after the end of the archive are ignored.", label, rest)
     return members
+
+
+def _plain_path(name: str) -> str:
+    """A name as it would be extracted, since a link may spell its target as `./a` or `/a`."""
+    return posixpath.normpath(name).lstrip("/")
 
 
 def _checksum_holds(header: bytes) -> bool:

@@ -21,6 +21,7 @@ _LOCATOR = struct.Struct("<4sIQI")
 _END64 = struct.Struct("<4s12xIIQQQQ")
 _ENTRY = struct.Struct("<4sxBxxHH4xIIIHHH4xII")
 _LOCAL = struct.Struct("<4s22xHH")
+_END64_MAGIC, _ENTRY_MAGIC = b"PK\x06\x06", b"PK\x01\x02"
 _LONGEST_FIELD = 0xFFFF
 _IN_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED, _UTF8 = 0x1, 0x800
@@ -30,12 +31,14 @@ _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz"}
 
 async def zip_members(reader: Reader) -> list[Member]:
     """The regular files, in the directory's order."""
-    count, start, length = await _find_directory(reader)
+    count, start, length, prefix = await _find_directory(reader)
     check_limit("its directory", length, MAX_DIRECTORY)
     try:
         entries = list(_entries(bytes(await reader.read(start, length))))
     except (struct.error, UnicodeDecodeError) as error:
         raise DecodeError(f"its zip directory is malformed: {error}") from error
+    if prefix:
+        entries = [(m._replace(start=m.start + prefix), regular) for m, regular in entries]
     # Some writers let the 16-bit count wrap.
     if count not in (len(entries), len(entries) & 0xFFFF):
         raise DecodeError(f"its zip directory has {len(entries)} entries but promises {count}")
@@ -52,25 +55,43 @@ async def zip_members(reader: Reader) -> list[Member]:
     return members
 
 
-async def _find_directory(reader: Reader) -> tuple[int, int, int]:
-    for reach in (4096, _LONGEST_FIELD + _END.size + _LOCATOR.size):
+async def ends_as_zip(reader: Reader) -> bool:
+    """Whether the file has a zip's end record, as one does that follows a script or program."""
+    return (await _find_end(reader))[1] >= 0
+
+
+async def _find_end(reader: Reader) -> tuple[bytes, int]:
+    """The last bytes of the file, and where in them the end record is, or -1."""
+    before = _END64.size + _LOCATOR.size
+    for reach in (4096, _LONGEST_FIELD + _END.size + before):
         first = max(0, reader.size - reach)
         tail = bytes(await reader.read(first, reader.size - first))
-        if (at := _end_record(tail)) >= (_LOCATOR.size if first else 0):
+        if (at := _end_record(tail)) >= (before if first else 0):
             break
+    return tail, at
+
+
+async def _find_directory(reader: Reader) -> tuple[int, int, int, int]:
+    """The directory's number of entries, start and length, and the bytes before the zip proper."""
+    tail, at = await _find_end(reader)
     if at < 0:
         raise DecodeError("it is truncated: a zip file ends in a directory, and this has none")
     _, disk, _, _, count, length, start, _ = _END.unpack_from(tail, at)
+    end = reader.size - len(tail) + at
     if at >= _LOCATOR.size and tail.startswith(b"PK\x06\x07", at - _LOCATOR.size):
-        where = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
-        magic, disk, _, _, count, length, start = _END64.unpack(
-            await reader.read(where, _END64.size)
-        )
-        if magic != b"PK\x06\x06":
+        # The stated place is wrong if something was put before the zip.
+        stated = _LOCATOR.unpack_from(tail, at - _LOCATOR.size)[2]
+        usual = at - _LOCATOR.size - _END64.size
+        end = end - at + usual if usual >= 0 and tail.startswith(_END64_MAGIC, usual) else stated
+        magic, disk, _, _, count, length, start = _END64.unpack(await reader.read(end, _END64.size))
+        if magic != _END64_MAGIC:
             raise DecodeError("its zip64 directory is malformed")
     if disk:
         raise DecodeError("it is one part of a split zip. Join them: zip -s 0 IN.zip --out ALL.zip")
-    return count, start, length
+    prefix = end - length - start
+    if prefix <= 0 or await reader.read(start, 4) == _ENTRY_MAGIC:
+        prefix = 0
+    return count, start + prefix, length, prefix
 
 
 def _end_record(tail: bytes) -> int:
@@ -90,7 +111,7 @@ def _entries(directory: bytes) -> Iterator[tuple[Member, bool]]:
         magic, system, flags, method, crc, packed, size, *lengths, mode, start = _ENTRY.unpack_from(
             directory, at
         )
-        if magic != b"PK\x01\x02":
+        if magic != _ENTRY_MAGIC:
             raise DecodeError("its zip directory is malformed")
         extra = at + _ENTRY.size + lengths[0]
         name = _name(directory[at + _ENTRY.size : extra], flags)

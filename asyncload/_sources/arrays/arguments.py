@@ -5,21 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncload._arguments import whole
 from asyncload._sources.arrays.layout import Element, torch_element
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import absolute
 
 
 class Wanted(NamedTuple):
     url: str
     key: str | None
     raw: Element | None
+    offset: int
 
 
-def wanted_arrays(url: Any, key: Any, dtype: Any) -> tuple[str, list[Any], list[Wanted]]:
+def wanted_arrays(
+    url: Any, key: Any, dtype: Any, offset: Any
+) -> tuple[str, list[Any], list[Wanted]]:
     """The kind of nest that an item is, its keys, and the array for each."""
     nest, names = _nest_of(url if _is_nest(url) else key)
-    given = {"url": url, "key": key, "dtype": dtype}
+    given = {"url": url, "key": key, "dtype": dtype, "offset": offset}
     columns = zip(*(_spread(name, v, nest, names) for name, v in given.items()), strict=True)
     return nest, names, [_checked(*column) for column in columns]
 
@@ -49,12 +52,15 @@ def _spread(name: str, value: Any, nest: str, names: list[Any]) -> list[Any]:
     raise ValueError(f"{name} must be one value, or have the same shape as url, got {value!r}")
 
 
-def _checked(url: object, key: object, dtype: Any) -> Wanted:
+def _checked(url: object, key: object, dtype: Any, offset: Any) -> Wanted:
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be the name of an array, as a string, got {key!r}")
     if key is not None and dtype is not None:
         raise ValueError(f"dtype is for raw files, which have no names, but key is {key!r}")
-    return Wanted(absolute(url_text("url", url)), key, None if dtype is None else _element(dtype))
+    start = 0 if offset is None else whole("offset", offset, least=0)
+    if start and dtype is None:
+        raise ValueError(f"offset={offset!r} is for a raw file, and needs a dtype")
+    return Wanted(url_text("url", url), key, None if dtype is None else _element(dtype), start)
 
 
 def _element(dtype: Any) -> Element:

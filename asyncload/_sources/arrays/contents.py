@@ -5,10 +5,17 @@ from typing import Any
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import STORED, Member
-from asyncload._sources.archives.zip import MAGICS, data_start, unpack, zip_members
+from asyncload._sources.archives.zip import MAGICS, data_start, zip_members
 from asyncload._sources.arrays.layout import Layout, Placed
 from asyncload._sources.arrays.npy import MAGIC, npy_header
-from asyncload._sources.arrays.pt import LEGACY_MAGIC, Unread, pickle_member, pt_contents
+from asyncload._sources.arrays.pt import (
+    LEGACY_MAGIC,
+    TorchValue,
+    Unread,
+    member_contents,
+    pickle_member,
+    pt_contents,
+)
 from asyncload._sources.arrays.safetensors import safetensors_header
 from asyncload._sources.reader import Memory, Reader, check_inflated, finish
 
@@ -89,19 +96,20 @@ class _Loader:
                 finish(reader.read(nest.offset, nest.layout.extent)), owned=owned
             )
         if isinstance(nest, dict):
-            return {key: self.load(value) for key, value in nest.items()}
+            return type(nest)({self._key(key): self.load(value) for key, value in nest.items()})
+        if isinstance(nest, set):
+            return set(map(self._key, nest))
         if isinstance(nest, list | tuple):
             return type(nest)(self.load(part) for part in nest)
-        return nest
+        return nest.build() if isinstance(nest, TorchValue) else nest
+
+    def _key(self, key: Any) -> Any:
+        if any(isinstance(part, Placed) for _, part in named(key)):
+            raise Unread("a tensor as a key or in a set").refusal()
+        return self.load(key)
 
     def _open(self, member: Member) -> Memory:
         if self._last is None or self._last[0] != member:
-            if member.method == STORED and not member.crc:  # torch can be told to skip checksums
-                start = finish(data_start(self._reader, member))
-                data = finish(self._reader.read(start, member.size))
-                self._last = member, Memory(data)
-            else:
-                check_inflated("the file", self._growth + member.size)
-                data = finish(self._reader.read(member.start, member.length))
-                self._last = member, Memory(unpack(data, *member[3:]))
+            check_inflated("the file", self._growth + member.size)
+            self._last = member, Memory(finish(member_contents(self._reader, member)))
         return self._last[1]

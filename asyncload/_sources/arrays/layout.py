@@ -10,7 +10,7 @@ from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import Member
 from asyncload._sources.reader import check_inflated
 
-_MAX_AXES = 32
+_MAX_AXES = 64  # as in NumPy 2
 
 # Dtypes that only torch has, and the integers that carry their bits.
 _TORCH_ONLY = {
@@ -35,6 +35,9 @@ class Element:
 
     dtype: np.dtype[Any]
     torch_name: str | None = None
+
+    def __str__(self) -> str:
+        return self.torch_name or str(self.dtype.newbyteorder("="))
 
 
 def torch_element(name: str) -> Element | None:

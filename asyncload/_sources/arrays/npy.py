@@ -1,6 +1,7 @@
 """The header of a `.npy` file. NumPy has no public reader for all three versions of it."""
 
 import ast
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from asyncload._sources.reader import Reader, check_limit, check_range
 MAGIC = b"\x93NUMPY"
 MAX_NPY_HEADER = 1 << 20  # it is Python source, which is costly to parse; NumPy stops at 10 kB
 
+# Python 2 wrote a shape as (3L, 4L). Strings are matched so that they are stepped over.
+_PYTHON2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\d)L""")
+
 
 async def npy_header(reader: Reader, start: int, size: int) -> tuple[Layout, int]:
     """The layout of the `.npy` in these `size` bytes, and how far into them its data begins."""
@@ -24,7 +28,8 @@ async def npy_header(reader: Reader, start: int, size: int) -> tuple[Layout, int
     check_limit("its header", length, MAX_NPY_HEADER)
     text = bytes(await reader.read(start + first, length))
     try:
-        header = ast.literal_eval(text.decode("utf-8" if lead[6] == 3 else "latin-1"))
+        source = text.decode("utf-8" if lead[6] == 3 else "latin-1")
+        header = ast.literal_eval(_PYTHON2_LONG.sub(r"\1", source))
         dtype, fortran = descr_to_dtype(header["descr"]), header["fortran_order"]
         shape = counts("sides", header["shape"])
     except (SyntaxError, ValueError, TypeError, LookupError, MemoryError, RecursionError) as error:

@@ -7,12 +7,13 @@ is answered from this module, so the most that it can do is build a description.
 import io
 import pickle
 import pickletools
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import Member
-from asyncload._sources.archives.zip import unpack
+from asyncload._sources.archives.member import STORED, Member
+from asyncload._sources.archives.zip import data_start, unpack
 from asyncload._sources.arrays.layout import Element, Layout, Placed, counts, torch_element
 from asyncload._sources.reader import MAX_HEADER, Reader, check_limit, check_range
 
@@ -44,9 +45,34 @@ class Unread:
 
     def refusal(self) -> DecodeError:
         return DecodeError(
-            f"it holds {self.what}, which is not loaded because that could run code from the file "
-            "or misread it. Save plain dense tensors, alone or in dicts, lists and tuples."
+            f"it holds {self.what}. Only dense tensors and plain data are loaded, so that no code "
+            "from the file is run. Save those, or decode it with torch.load(io.BytesIO(data))."
         )
+
+
+@dataclass(frozen=True)
+class TorchValue:
+    """Stands for a dtype, or with `arguments` a device, until torch is needed to make it."""
+
+    name: str
+    arguments: tuple[Any, ...] | None = None
+
+    def build(self) -> Any:
+        import torch
+
+        try:
+            found = getattr(torch, self.name)
+            return found if self.arguments is None else found(*self.arguments)
+        except (AttributeError, RuntimeError, TypeError) as error:
+            raise DecodeError(f"this torch cannot make its {self.name}: {error}") from error
+
+
+_UNSUPPORTED = {
+    "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
+    "_rebuild_nested_tensor": "a nested tensor",
+    "_rebuild_qtensor": "a quantized tensor",
+    "_rebuild_sparse_tensor": "a sparse tensor",
+}
 
 
 class _Inert:
@@ -89,20 +115,13 @@ class _Describer(pickle.Unpickler):
         self._storages = storages
 
     def find_class(self, module: str, name: str) -> Any:
-        known: dict[str, Any] = {
-            "collections.OrderedDict": _Dict,
-            "torch.Size": tuple,
-            "torch.storage.UntypedStorage": torch_element("uint8"),
-            "torch._utils._rebuild_tensor_v2": _tensor_v2,
-            "torch._utils._rebuild_tensor_v3": _tensor_v3,
-            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-            "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-        }
-        found = known.get(f"{module}.{name}")
+        path = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        found = _STAND_INS.get(path)
         if found is None and module == "torch":
             found = torch_element(_STORAGES.get(name.removesuffix("Storage"), name))
         if found is None:
-            return type("Inert", (_Inert,), {"what": f"an object of {f'{module}.{name}'!r}"})
+            what = _UNSUPPORTED.get(name, f"an object of {path!r}")
+            return type("Inert", (_Inert,), {"what": what})
         return _Sealed(found)
 
     def persistent_load(self, pid: Any) -> _Sealed:
@@ -131,6 +150,50 @@ def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) 
     return _Sealed(Placed(layout, start, member))
 
 
+def _tensor_with_attributes(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
+    """A tensor less its attributes. One of another class may not mean what its data does."""
+    return rebuild(*arguments) if getattr(kind, "value", None) is _PLAIN_TENSOR else kind
+
+
+def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
+    """Protocol 2 writes bytes as a call that encodes text."""
+    if not encoding.startswith("latin"):
+        raise pickle.UnpicklingError(f"bytes are encoded as {encoding!r:.40}")
+    return str.encode(text, "latin1")
+
+
+_PLAIN_TENSOR = object()
+# What `torch.load(weights_only=True)` allows, less the kinds of tensor that are not dense.
+_STAND_INS: dict[str, Any] = {
+    "_codecs.encode": _latin1,
+    "builtins.bytearray": lambda data=b"": bytearray(memoryview(data)),  # never from a size
+    "builtins.bytes": _latin1,
+    "builtins.complex": complex,
+    "builtins.set": set,
+    "collections.Counter": Counter,
+    "collections.OrderedDict": _Dict,
+    "torch.Size": tuple,
+    "torch.Tensor": _PLAIN_TENSOR,
+    "torch._tensor._rebuild_from_type_v2": _tensor_with_attributes,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_tensor": _tensor_v2,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch.device": lambda *arguments: _Sealed(TorchValue("device", arguments)),
+    "torch.nn.parameter.Parameter": _PLAIN_TENSOR,
+    "torch.storage.UntypedStorage": torch_element("uint8"),
+}
+
+
+async def member_contents(reader: Reader, member: Member) -> bytes | memoryview:
+    """A member of a `.pt` or `.npz`. torch can be told to write 0 in place of each checksum."""
+    if member.method == STORED and not member.crc:
+        return await reader.read(await data_start(reader, member), member.size)
+    return unpack(await reader.read(member.start, member.length), *member[3:])
+
+
 def pickle_member(members: list[Member]) -> Member | None:
     """The member that marks a zip as torch's."""
     return next((m for m in members if m.name.partition("/")[2] == "data.pkl"), None)
@@ -155,7 +218,7 @@ async def pt_contents(reader: Reader, members: list[Member], main: Member) -> An
 
 async def _small(reader: Reader, member: Member) -> bytes:
     check_limit("its header", max(member.size, member.packed), MAX_HEADER)
-    return bytes(unpack(await reader.read(member.start, member.length), *member[3:]))
+    return bytes(await member_contents(reader, member))
 
 
 def _check_opcodes(data: bytes) -> None:
@@ -178,12 +241,15 @@ class _Opener:
             raise DecodeError(
                 f"it is over the limit of {_MAX_VALUES:,} values nested {_MAX_DEPTH} deep"
             )
-        if value is None or isinstance(value, int | float | str | bytes):
+        if value is None or isinstance(value, int | float | complex | str | bytes | bytearray):
             return value
         if isinstance(value, dict):
-            return {self.open(k, depth + 1): self.open(v, depth + 1) for k, v in value.items()}
-        if isinstance(value, list | tuple):
+            pairs = {self.open(k, depth + 1): self.open(v, depth + 1) for k, v in value.items()}
+            return Counter(pairs) if isinstance(value, Counter) else pairs
+        if isinstance(value, list | tuple | set):
             return type(value)(self.open(part, depth + 1) for part in value)
-        if isinstance(value, _Sealed) and isinstance(value.value, Placed | Unread):
+        if isinstance(value, _Sealed) and isinstance(value.value, Placed | Unread | TorchValue):
             return value.value
+        if isinstance(value, _Sealed) and isinstance(value.value, Element):
+            return TorchValue(str(value.value))
         return Unread(str(getattr(value, "what", "an object that is not a tensor")))

@@ -1,13 +1,15 @@
 """`arrays`: from arguments to a table of rows."""
 
+import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from asyncload._arguments import check_options, whole
-from asyncload._errors import DecodeError, ReadError, redact, show
+from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.zip import MAGICS
 from asyncload._sources.arrays.arguments import Wanted, wanted_arrays
 from asyncload._sources.arrays.contents import describe, locate, named
@@ -15,12 +17,17 @@ from asyncload._sources.arrays.layout import Element, Layout
 from asyncload._sources.arrays.npy import MAGIC
 from asyncload._sources.arrays.pt import Unread
 from asyncload._sources.arrays.table import ArrayTable, Rows, element_text
-from asyncload._sources.listing import Options, for_each
+from asyncload._sources.listing import Options, find_shards, for_each
 from asyncload._sources.reader import Remote, naming
 from asyncload._sources.source import Source
-from asyncload._storage.base import Backend
+from asyncload._sources.table import Table
+from asyncload._sources.views import Chain
+from asyncload._storage.base import Backend, Info
 
 Url = str | os.PathLike[str]
+Shard = tuple[list[Rows], int]  # the arrays that are read side by side, and their number of items
+
+_SHARD_WORD = re.compile("shard|part|chunk|-of-", re.IGNORECASE)
 
 # Labels beside wide rows would double the requests, so they are read once and kept.
 _HELD_ROW = 256
@@ -37,14 +44,22 @@ def arrays(
     dtype: Any = None,
     window: int | None = None,
     stride: int | None = None,
+    offset: int | Sequence[int] | Mapping[Any, int] = 0,
     storage_options: Options = None,
 ) -> Source:
     """The rows of an array in a `.npy`, stored `.npz`, `.safetensors` or `.pt` file.
 
-    `key` names the array where a file has several. A tuple or dict of URLs, or of keys, gives a
-    tuple or dict of rows. With `dtype`, the file is raw numbers with no header. With `window`, an
-    item is that many rows, and items begin `stride` rows apart (by default, `window`).
     `decode` gets arrays, not bytes.
+
+    Args:
+        url: A file, or a pattern for shards, which are joined end to end. A tuple, list or dict
+            of them is read side by side, and gives a tuple or dict of rows.
+        key: The array's name, where a file has several. A tuple or dict of names takes several.
+        dtype: The type of a raw file's numbers: one, or one for each URL.
+        window: Make each item this many rows. A window never spans two shards.
+        stride: The rows from the start of one window to the next. By default it is `window`.
+        offset: The bytes of header to skip in a raw file: one number, or one for each URL.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
     from asyncload._storage import sync
 
@@ -54,48 +69,106 @@ def arrays(
     elif stride is not None:
         raise ValueError(f"stride={stride!r} needs a window")
     step = (window or 1) if stride is None else whole("stride", stride)
-    nest, names, wanted = wanted_arrays(url, key, dtype)
-    rows, count = sync.run(lambda storage: _open(storage, wanted, window, step), options)
-    return Source._of(ArrayTable(rows, count, nest, names), options)
+    nest, names, wanted = wanted_arrays(url, key, dtype, offset)
+    if nest == "tuple":
+        _warn_if_shards([one.url for one in wanted], isinstance(url, list))
+    shards = sync.run(lambda storage: _open_shards(storage, wanted, window, step), options)
+    tables: list[Table] = [ArrayTable(rows, count, nest, names) for rows, count in shards]
+    return Source._of(tables[0] if len(tables) == 1 else Chain(tables), options)
 
 
-async def _open(
+def _warn_if_shards(urls: list[str], in_list: bool) -> None:
+    """Warn of names that differ only in their numbers, except for a pair such as (x1, x2)."""
+    shapes = {re.sub(r"\d+", "0", redact(url)) for url in urls}
+    if len(shapes) > 1 or len(set(urls)) == 1:
+        return
+    if in_list or len(urls) > 2 or _SHARD_WORD.search(shapes.pop().rpartition("/")[2]):
+        logging.getLogger("asyncload").warning(
+            "arrays() reads %s and %d more side by side: each item has a row of every file. To "
+            "join shards end to end, give a pattern, as in arrays('train-*.npy'), or use "
+            "sum(arrays(url) for url in urls). To keep them side by side, pass a dict.",
+            show(urls[0]),
+            len(urls) - 1,
+        )
+
+
+async def _open_shards(
     storage: Backend, wanted: list[Wanted], window: int | None, stride: int
-) -> tuple[list[Rows], int]:
-    opened: dict[int, tuple[Rows, int, Remote]] = {}
+) -> list[Shard]:
+    """Open every shard concurrently. The nth files of all the patterns make the nth shard."""
+    found: dict[str, list[Info]] = {}
+
+    async def search(pattern: str) -> None:
+        found[pattern] = await find_shards(storage, pattern)
+
+    await for_each(dict.fromkeys(one.url for one in wanted), search)
+    if len({len(infos) for infos in found.values()}) > 1:
+        listing = ", ".join(f"{len(infos):,} for {show(url)}" for url, infos in found.items())
+        raise ValueError(f"the arrays must have the same number of files, but there are {listing}")
+    files = list(zip(*(found[one.url] for one in wanted), strict=True))
+    opened: dict[int, Shard] = {}
 
     async def open_one(number: int) -> None:
-        url = wanted[number].url
-        info = await storage.stat(url)
-        if info.is_folder:
-            raise ReadError(f"{show(url)} is a folder; arrays reads one file", url=redact(url))
-        reader = Remote(storage, info)
+        readers = [Remote(storage, info) for info in files[number]]
+        opened[number] = await _open_shard(readers, wanted, window, stride, len(files))
+
+    await for_each(range(len(files)), open_one)
+    shards = [opened[number] for number in range(len(files))]
+    if window and not any(count for _, count in shards):
+        with naming(wanted[0].url):
+            raise DecodeError(f"its rows are fewer than one window of {window:,}")
+    _check_alike(shards)
+    return shards
+
+
+async def _open_shard(
+    readers: list[Remote], wanted: list[Wanted], window: int | None, stride: int, shards: int
+) -> Shard:
+    opened: dict[int, tuple[Rows, int]] = {}
+
+    async def open_one(number: int) -> None:
+        url, size, version, _ = readers[number].info
         with naming(url):
-            array, start = await _find(reader, wanted[number])
+            array, start = await _find(readers[number], wanted[number]._replace(url=url))
             row = _row_of(array, window)
         step = array.strides[0] * stride if row.extent else 0
-        place = (url, info.size, info.version, info.version, start, step)
-        rows = Rows(*place, element_text(row.element), row.shape, row.strides)
-        opened[number] = rows, array.shape[0], reader
+        position = (url, size, version, version, start, step)
+        rows = Rows(*position, element_text(row.element), row.shape, row.strides)
+        opened[number] = rows, array.shape[0]
 
     await for_each(range(len(wanted)), open_one)
-    columns, lengths, readers = zip(*(opened[number] for number in sorted(opened)), strict=True)
+    columns, lengths = zip(*(opened[number] for number in sorted(opened)), strict=True)
     if len(set(lengths)) > 1:
-        listing = ", ".join(f"{n:,} in {show(w.url)}" for w, n in zip(wanted, lengths, strict=True))
+        listing = ", ".join(
+            f"{n:,} in {show(c.url)}" for c, n in zip(columns, lengths, strict=True)
+        )
         raise ValueError(f"the arrays must have the same number of rows, but there are {listing}")
-    count = (lengths[0] - (window or 1)) // stride + 1
+    count = max(0, (lengths[0] - (window or 1)) // stride + 1)
     widest = max(columns, key=lambda rows: rows.layout.extent)
     for rows, reader in zip(columns, readers, strict=True):
         total = (count - 1) * rows.step + rows.layout.extent
         narrow = max(rows.step, rows.layout.extent) <= _HELD_ROW
-        if rows is not widest and count and narrow and total <= _HELD_TOTAL:
+        if rows is not widest and count and narrow and total * shards <= _HELD_TOTAL:
             rows.held = np.frombuffer(await reader.read(rows.start, total), np.uint8)
     return list(columns), count
 
 
+def _check_alike(shards: list[Shard]) -> None:
+    """Refuse a pattern that has caught files of another kind, such as labels among features."""
+    for columns, _ in shards[1:]:
+        for pair in zip(shards[0][0], columns, strict=True):
+            forms = [f"{rows.layout.element}{list(rows.layout.shape)}" for rows in pair]
+            if forms[0] != forms[1]:
+                raise ValueError(
+                    f"the shards differ: an item is {forms[0]} in {show(pair[0].url)} and "
+                    f"{forms[1]} in {show(pair[1].url)}. Narrow the pattern, or if that is meant, "
+                    "use sum(arrays(url) for url in urls)"
+                )
+
+
 async def _find(reader: Remote, wanted: Wanted) -> tuple[Layout, int]:
     if wanted.raw is not None:
-        return await _raw(reader, wanted.url, wanted.raw), 0
+        return await _raw(reader, wanted.url, wanted.raw, wanted.offset), wanted.offset
     found = list(named(await describe(reader)))
     plain = [entry for entry in found if not isinstance(entry[1], Unread)] or found
     matches = plain if wanted.key is None else [entry for entry in found if entry[0] == wanted.key]
@@ -110,17 +183,19 @@ async def _find(reader: Remote, wanted: Wanted) -> tuple[Layout, int]:
     return await locate(reader, matches[0][1])
 
 
-async def _raw(reader: Remote, url: str, element: Element) -> Layout:
+async def _raw(reader: Remote, url: str, element: Element, offset: int) -> Layout:
     lead = bytes(await reader.read(0, min(len(MAGIC), reader.size)))
     name = redact(url).lower()
     zipped = name.endswith((".npz", ".pt", ".pth")) and lead.startswith(MAGICS)
-    if lead == MAGIC or zipped or name.endswith(".safetensors"):
+    if not offset and (lead == MAGIC or zipped or name.endswith(".safetensors")):
         raise ValueError(f"{show(url)} has a header that states its dtype: leave dtype out")
-    count, rest = divmod(reader.size, element.dtype.itemsize)
+    if offset > reader.size:
+        raise DecodeError(f"it has {reader.size:,} bytes, fewer than offset={offset:,}")
+    count, rest = divmod(reader.size - offset, element.dtype.itemsize)
     if rest:
         raise DecodeError(
-            f"its {reader.size:,} bytes are not a whole number of {element.dtype.itemsize}-byte "
-            "values, so it is truncated or the dtype is wrong"
+            f"its {reader.size - offset:,} bytes of data are not a whole number of "
+            f"{element.dtype.itemsize}-byte values, so it is truncated, or dtype or offset is wrong"
         )
     return Layout(element, (count,))
 
@@ -130,8 +205,6 @@ def _row_of(array: Layout, window: int | None) -> Layout:
         raise DecodeError("the array is a single number, and has no rows")
     if window is None:
         row = Layout(array.element, array.shape[1:], array.strides[1:])
-    elif window > array.shape[0]:
-        raise DecodeError(f"it has {array.shape[0]:,} rows, fewer than one window of {window:,}")
     else:
         row = Layout(array.element, (window, *array.shape[1:]), array.strides)
     if row.extent > max(row.nbytes * _MOST_SPREAD, row.nbytes + _MOST_WASTE):

@@ -54,7 +54,7 @@ def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Wher
     """
 
     def mark(value: Any, keys: list[str], row: int, optional: bool) -> Any:
-        if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+        if _is_list(value):
             return [mark(member, keys, row, bool(keys)) for member in value]
         if not keys:
             return _file(value, root, where, row)
@@ -73,10 +73,16 @@ def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Wher
     return column_of(rows)
 
 
+def _is_list(value: Any) -> bool:
+    """Whether a cell has several values. pandas holds a list as an array."""
+    dimensions: int = getattr(value, "ndim", 0)
+    return isinstance(value, list | tuple) or dimensions > 0
+
+
 def _from_list(values: list[Any], root: Root, where: Where) -> Column:
     if all(type(value) is str and value for value in values):
         return Files(Strings.of(list(map(root.resolve, values))))
-    if all(isinstance(value, list | tuple) or getattr(value, "ndim", 0) for value in values):
+    if all(map(_is_list, values)):
         offsets = offsets_of(list(map(len, values)))
         paths = [path for value in values for path in value]
         return Lists(_from_list(paths, root, _within(where, offsets)), offsets)
