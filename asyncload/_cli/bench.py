@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 import asyncload
-from asyncload._cli.arguments import add_storage_options
+from asyncload._cli.arguments import add_source, open_source
 from asyncload._cli.table import format_table
 from asyncload._errors import printable, show
 from asyncload._units import format_size
@@ -40,9 +40,9 @@ def _levels(text: str) -> list[int]:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
     add = parser.add_argument
-    add("url", metavar="URL", help="a folder, a prefix, or a glob in quotes")
-    add("--decode", metavar="MODULE:FUNCTION", help="also measure this bytes -> sample function")
+    add("--decode", metavar="MODULE:FUNCTION", help="also measure this item -> sample function")
     add(
         "--plot",
         nargs="?",
@@ -52,7 +52,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--levels", type=_levels, default=_LEVELS, help=f"reads in flight (default: {_LEVELS})")
     add("--seconds", type=float, default=2.0, help="time to measure each level for (default: 2)")
-    add_storage_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -61,8 +60,9 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         _check_plot(args.plot)
     decode = _function(args.decode) if args.decode else None
-    source = asyncload.files(args.url, storage_options=args.storage_options)
-    print(f"{len(source):,} files in {show(args.url)}", flush=True)
+    source = open_source(args)
+    unit = "items" if args.saved or args.archives else "files"
+    print(f"{len(source):,} {unit} in {show(args.url)}", flush=True)
     with _no_cache(), tqdm(total=len(args.levels) + bool(decode), unit=" runs") as bar:
         levels = []
         for reads in args.levels:
@@ -74,11 +74,11 @@ def run(args: argparse.Namespace) -> int:
             bar.set_description("decoding")
             decoded = _measure(source, chosen.reads, args.seconds, decode)
             bar.update()
-    print(f"\n{_table(levels)}\n\n{advice(levels, decoded)}")
+    print(f"\n{_table(levels, unit)}\n\n{advice(levels, decoded, unit)}")
     if sum(level.stats.samples for level in levels) > len(source):
         print("Files were read more than once, so a cache on the way may flatter these figures.")
     if args.plot:
-        _plot(levels, args.plot)
+        _plot(levels, args.plot, unit)
         print(f"Wrote {printable(args.plot)}")
     return 0
 
@@ -112,10 +112,16 @@ def _measure(
     seconds: float,
     decode: Callable[[bytes], Any] | None = None,
 ) -> Level:
-    def size(data: bytes) -> int:
+    def byte_count(part: Any) -> int:  # nested, so that workers need not import this module
+        if isinstance(part, dict | tuple | list):
+            return sum(map(byte_count, part.values() if isinstance(part, dict) else part))
+        return len(part) if isinstance(part, bytes) else int(getattr(part, "nbytes", 0))
+
+    def size(item: Any) -> int:
+        count = byte_count(item)
         if decode:
-            decode(data)
-        return len(data)
+            decode(item)
+        return count
 
     # Each run draws its own files, so that it does not find the last run's in a page cache.
     order = np.resize(np.random.default_rng().permutation(len(source)), _ITEMS)
@@ -153,8 +159,8 @@ def choose(levels: Sequence[Level]) -> Level:
     return next(level for level in levels if level.files_per_second >= _ENOUGH * best)
 
 
-def _table(levels: Sequence[Level]) -> str:
-    rows = [["in flight", "files/s", "bytes/s", "median read", "99th percentile", "retries"]]
+def _table(levels: Sequence[Level], unit: str) -> str:
+    rows = [["in flight", f"{unit}/s", "bytes/s", "median read", "99th percentile", "retries"]]
     for reads, files, size, stats in levels:
         latencies = (
             f"{seconds * 1e3:,.1f} ms" for seconds in (stats.latency_p50, stats.latency_p99)
@@ -165,16 +171,18 @@ def _table(levels: Sequence[Level]) -> str:
     return format_table(rows)
 
 
-def advice(levels: Sequence[Level], decoded: Level | None) -> str:
+def advice(levels: Sequence[Level], decoded: Level | None, unit: str = "files") -> str:
     chosen, settings = choose(levels), ""
-    lines = [f"Reading gives {chosen.files_per_second:,.0f} files/s with {chosen.reads} in flight."]
+    lines = [
+        f"Reading gives {chosen.files_per_second:,.0f} {unit}/s with {chosen.reads} in flight."
+    ]
     if chosen is levels[-1]:
         lines.append("That was the highest level tried: a higher one in --levels may give more.")
     if throttled := [level.reads for level in levels if level.stats.throttled]:
         lines.append(f"The storage throttled requests from {throttled[0]} in flight.")
     if decoded:
         settings = f", num_workers={decoded.stats.workers}"
-        lines.append(f"With decoding it gives {decoded.files_per_second:,.0f} files/s.")
+        lines.append(f"With decoding it gives {decoded.files_per_second:,.0f} {unit}/s.")
         if decoded.stats.bottleneck == "decode":
             lines.append(
                 "Decoding is the limit: use more cores, a faster decoder or cache_decoded."
@@ -195,7 +203,7 @@ def _check_plot(path: str) -> None:
         raise ValueError(f"--plot: there is no folder {folder!r}")
 
 
-def _plot(levels: Sequence[Level], path: str) -> None:
+def _plot(levels: Sequence[Level], path: str, unit: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((9, 3.5), layout="constrained")
@@ -207,8 +215,8 @@ def _plot(levels: Sequence[Level], path: str) -> None:
         times = [getattr(level.stats, name) * 1e3 for level in levels]
         latency.plot(reads, times, "o-", label=label)
     latency.legend()
-    for panel, unit in ((rate, "files/s"), (latency, "ms a read")):
-        panel.set(xscale="log", xlabel="reads in flight", ylabel=unit, ylim=(0, None))
+    for panel, label in ((rate, f"{unit}/s"), (latency, "ms a read")):
+        panel.set(xscale="log", xlabel="reads in flight", ylabel=label, ylim=(0, None))
         panel.set_xticks(reads, list(map(str, reads)))
         panel.minorticks_off()
     figure.savefig(path)

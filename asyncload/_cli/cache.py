@@ -15,10 +15,9 @@ from asyncload._cache import layout, upkeep
 from asyncload._cache.options import cache_folders
 from asyncload._cache.store import Cache
 from asyncload._cache.warming import Warmer
-from asyncload._cli.arguments import add_storage_options
+from asyncload._cli.arguments import add_source, open_source
 from asyncload._errors import AsyncloadError, printable
 from asyncload._sources.items import files_in
-from asyncload._sources.source import Source
 from asyncload._storage import sync
 from asyncload._storage.base import Read
 from asyncload._units import format_size, parse_size
@@ -45,13 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
         action.add_argument("--json", action="store_true", help="print the result as JSON")
     warm = actions.choices["warm"]
-    warm.add_argument("url", metavar="URL", help="a folder, prefix or glob")
-    kind = warm.add_mutually_exclusive_group()
-    kind.add_argument("--saved", action="store_true", help="URL is a saved Source: warm its items")
-    kind.add_argument("--archives", action="store_true", help="warm the members of tars or zips")
+    add_source(warm)
     warm.add_argument("--cache-size", metavar="SIZE", help="such as 200GB (default: half the free)")
     warm.add_argument("--io-concurrency", type=int, default=128, metavar="N", help="default: 128")
-    add_storage_options(warm)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -105,15 +100,7 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
     size = None if args.cache_size is None else parse_size("--cache-size", args.cache_size)
     if args.io_concurrency < 1:
         raise ValueError(f"--io-concurrency must be at least 1, got {args.io_concurrency}")
-    options = args.storage_options
-    if args.saved:
-        source = Source.load(args.url, storage_options=options)
-    elif args.archives:
-        from asyncload import archives
-
-        source = archives(args.url, cache_dir=folders, storage_options=options)
-    else:
-        source = Source(args.url, storage_options=options)
+    source, options = open_source(args, folders), args.storage_options
 
     def reads() -> Iterator[Read]:
         for item in source:

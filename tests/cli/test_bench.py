@@ -8,6 +8,7 @@ import pytest
 from asyncload._cli import main
 from asyncload._cli.bench import Level, advice
 from tests.cli.command import asyncload
+from tests.formats.helpers import tar_of
 
 
 @pytest.fixture
@@ -41,6 +42,16 @@ def test_measures_each_level_uncached_then_decodes_and_plots(s3, in_project, tmp
     assert (tmp_path / "decoded").exists()
     assert (tmp_path / "asyncload-bench.png").read_bytes().startswith(b"\x89PNG")
     assert not (tmp_path / "cache").exists()
+
+
+def test_archives_are_measured_by_member_once_asked(s3):
+    url = s3.put("a.tar", tar_of((f"{n}.txt", bytes(100)) for n in range(7)))
+    options = ["--storage-options", json.dumps(s3.storage_options), "--seconds", "0.1"]
+    whole = asyncload("bench", url, *options, "--levels", "2")
+    assert "ranges" in whole.stderr and "--archives" in whole.stderr
+    members = asyncload("bench", url, *options, "--levels", "2", "--archives")
+    assert members.returncode == 0 and "ranges" not in members.stderr
+    assert "7 items in" in members.stdout and "items/s" in members.stdout
 
 
 def test_a_failing_decode_names_the_file(s3, in_project):
