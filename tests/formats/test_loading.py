@@ -82,6 +82,18 @@ def test_shards_of_tokens_by_pattern(tmp_path):
     assert batch.tolist() == [0] * 10 + [1] * 10 + [2] * 10
 
 
+@pytest.mark.parametrize("pack", [tar_of, lambda members: zip_of(members, method=0)])
+def test_taking_some_members_takes_no_more_requests(s3, pack):
+    sizes = {"cls": 1, "json": 3000, "npy": 30_000, "jpg": 20_000}
+    members = [(f"{n}.{name}", bytes(size)) for n in range(20) for name, size in sizes.items()]
+    source = archives(s3.put("a", pack(members)), storage_options=s3.storage_options)
+    s3.reset()
+    # A list is not read ahead across epochs, so the counts are one epoch's.
+    some = source.map(lambda sample: (sample["jpg"], sample["cls"]))
+    assert len(epoch(some, len, batch_sampler=[[n] for n in range(20)])) == 20
+    assert s3.stats()["get"] == 20
+
+
 def test_a_file_rewritten_after_opening_is_not_misread(store):
     write, options = store
     source = arrays(write("x.npy", written(np.save, np.zeros((8, 4)))), storage_options=options)
