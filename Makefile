@@ -8,6 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 # The newest Python for which conda-forge has CPU builds of torch and torchvision.
 NEWEST := .venv-newest
 NEWEST_PACKAGES := python=3.14 pytorch-cpu=2.10 'torchvision=0.25=cpu*' pip
+# Without LD_LIBRARY_PATH a wheel may load the system's libstdc++, which is too old for this torch.
+NEWEST_PYTEST := LD_LIBRARY_PATH=$(CURDIR)/$(NEWEST)/lib ASYNCLOAD_REQUIRE_TORCHVISION=1 $(NEWEST)/bin/pytest
+# A short run. For all of it: make test-newest NEWEST_TESTS=tests
 NEWEST_TESTS ?= tests/formats/test_torchvision.py tests/formats/test_loading.py \
 	tests/sources/test_saving.py tests/loader/test_batches.py tests/loader/test_scripts.py \
 	tests/wrap/test_files.py tests/wrap/test_like_dataloader.py tests/cache/test_decoded.py
@@ -23,10 +26,9 @@ test: .venv/.dev
 test-slow: .venv/.frameworks
 	$(BIN)/pytest -m slow
 
-# Without LD_LIBRARY_PATH a wheel may load the system's libstdc++, which is too old for this torch.
 test-newest: $(NEWEST)/.dev
-	LD_LIBRARY_PATH=$(CURDIR)/$(NEWEST)/lib ASYNCLOAD_REQUIRE_TORCHVISION=1 \
-		$(NEWEST)/bin/pytest -n 2 --dist loadfile $(NEWEST_TESTS)
+	$(NEWEST_PYTEST) -n 3 --dist loadfile $(NEWEST_TESTS)
+	$(NEWEST_PYTEST) -m slow 'tests/docs/test_examples.py::test_page_runs[decoders.md]'
 
 lint: .venv/.frameworks
 	$(BIN)/ruff check .
