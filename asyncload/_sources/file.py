@@ -13,8 +13,12 @@ if TYPE_CHECKING:
 class File:
     """A file, or `length` bytes of one from `start`. `decode` gets its bytes in its place.
 
-    `url` is a URL or a path, and is never globbed or normalised. `size` is the whole file's size
-    in bytes if a listing gave it, and otherwise `None`.
+    `.size` is the whole file's size in bytes if a listing gave it, and otherwise `None`.
+
+    Args:
+        url: A URL or a path, which is never globbed or normalised.
+        start: The offset of the first byte.
+        length: The number of bytes. `None` reads to the end.
     """
 
     __module__ = "asyncload"

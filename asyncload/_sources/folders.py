@@ -26,8 +26,12 @@ _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tif
 def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
     """A `File` for each file under a folder or prefix, or matching a glob, sorted by path.
 
-    Globs have `*`, `?`, `[a-z]`, `**`, `{a,b}` and `{000..123}`. Hidden files, folder markers and
-    litter such as `Thumbs.db` are left out. No match is a `ReadError`.
+    Hidden files, folder markers and litter such as `Thumbs.db` are left out. No match is a
+    `ReadError`.
+
+    Args:
+        pattern: A folder, a prefix or a glob with `*`, `?`, `[a-z]`, `**`, `{a,b}` or `{000..123}`.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
     text, options = url_text("pattern", pattern), check_options(storage_options)
     found = sync.run(lambda storage: find(storage, text), options)
@@ -37,7 +41,12 @@ def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -
 def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
     """`(File, class_index)` for each image under `url/class_name/`, with the names in `.classes`.
 
-    Classes are numbered, and images ordered, as by torchvision's `ImageFolder`.
+    Classes are numbered, and images ordered, as by torchvision's `ImageFolder`. `.targets` has
+    each image's class index.
+
+    Args:
+        url: The folder or prefix that holds a folder for each class.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
     root, options = as_folder(absolute(url_text("url", url))), check_options(storage_options)
     images = sync.run(lambda storage: _images_by_class(storage, root), options)

@@ -34,9 +34,15 @@ def mix(
 ) -> Source:
     """Draw `num_samples` items an epoch from several sources, afresh each epoch.
 
-    Each source's share of an epoch is its share of `weights` (equal by default), to within one
-    item, and no item is drawn again until its whole source has been. `num_samples` defaults to the
-    total size of the sources whose weight is above zero.
+    No item is drawn again until its whole source has been.
+
+    Args:
+        sources: A list of sources, or of anything that `Source` takes.
+        weights: Each source's share of an epoch, which it gets to within one item. By default
+            they are equal.
+        num_samples: The items in an epoch. By default it is the total size of the sources whose
+            weight is above zero.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
     if isinstance(sources, str | os.PathLike) or not isinstance(sources, list | tuple):
         raise TypeError(f"mix takes a list of sources, not a {type(sources).__name__}")

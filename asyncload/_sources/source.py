@@ -24,8 +24,12 @@ _FIRST_TURN = (0, 0)
 class Source(Sequence[Any]):
     """A sequence of items, held without a Python object for each.
 
-    A list, tuple, array or pandas Series is copied. Any other sequence is kept, and asked for each
-    item in a worker. A single string or path is short for `files(...)`.
+    Join sources with `+` or `sum`, and take part of one with a slice or `subset`.
+
+    Args:
+        items: A list, tuple, array or pandas Series, which is copied; any other sequence, which
+            is kept and asked for each item in a worker; or a pattern for `files`.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
 
     __module__ = "asyncload"
@@ -115,11 +119,14 @@ class Source(Sequence[Any]):
         return list(map(int, indices.tolist()))
 
     def column(self, name: str) -> NDArray[Any]:
-        """One column of a manifest as an array. A file column gives its URLs."""
+        """The column `name` of a manifest, as an array. A file column gives its URLs."""
         return self._table.column(name)
 
     def map(self, fn: Callable[[Any], Any]) -> "Source":
-        """Items made by `fn(item)`. It runs each epoch, before reading, under the sample's seed."""
+        """The items that `fn` makes of these ones.
+
+        It runs in a worker each epoch, before reading, under the sample's seed.
+        """
         if not callable(fn):
             raise TypeError(f"map takes a function of one item, not {fn!r:.200}")
         return Source._of(Mapped(self._table, fn), self._storage_options)
@@ -130,13 +137,23 @@ class Source(Sequence[Any]):
         return Source._of(table, self._storage_options)
 
     def save(self, url: str | os.PathLike[str], *, storage_options: Options = None) -> None:
-        """Write the items to one file. It holds no code and no `storage_options`."""
+        """Write the items to one file, which holds no code and no credentials.
+
+        Args:
+            url: The path or URL to write.
+            storage_options: Credentials and settings for writing. By default, the source's own.
+        """
         options = self._storage_options if storage_options is None else storage_options
         saving.save(self._table, url_text("url", url), check_options(options))
 
     @staticmethod
     def load(url: str | os.PathLike[str], *, storage_options: Options = None) -> "Source":
-        """Read what `save` or `asyncload index` wrote. `storage_options` also serve the items."""
+        """Read what `save` or `asyncload index` wrote.
+
+        Args:
+            url: The path or URL of the saved source.
+            storage_options: Credentials and settings, for this file and for the items.
+        """
         options = check_options(storage_options)
         return Source._of(saving.load(url_text("url", url), options), options)
 

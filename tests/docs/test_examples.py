@@ -60,7 +60,8 @@ def endpoint(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_runs(page, endpoint, tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    if page.name != "README.md":  # which must run with no server
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     monkeypatch.setenv("HOME", str(tmp_path))
     (script := tmp_path / f"page_{page.stem}.py").write_text(script_of(page.read_text()))
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

@@ -54,8 +54,11 @@ def archives(
 ) -> Source:
     """The samples in tar and zip files, each as `{"__key__": stem, extension: File, ...}`.
 
-    `pattern` is as for `files`, or a list of such. Indexing a tar reads all of it, so indexes are
-    kept in `cache_dir`, which is `$ASYNCLOAD_CACHE_DIR` by default.
+    Args:
+        pattern: A folder or glob as for `files`, or a list of such, whose archives are joined.
+        cache_dir: The folder or folders to keep indexes in, since indexing a tar reads all of it.
+            By default it is `$ASYNCLOAD_CACHE_DIR`.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
     from asyncload._cache.store import Cache
     from asyncload._storage import sync
