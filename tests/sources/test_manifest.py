@@ -432,6 +432,20 @@ def test_bad_arguments_are_quoted_before_reading(options):
         manifest("absent.csv", **options)
 
 
+def test_names_in_the_wrong_order_are_reported(read, caplog):
+    read("owl|a.wav\n", names=["label", "path"])
+    assert not caplog.text
+    read("owl|a.wav\n", names=["path", "label"])
+    assert "order of names=" in caplog.text
+
+
+def test_a_point_that_may_separate_thousands_is_reported(read, caplog):
+    read("path\tn\tm\na\t2\t1.200\nb\t1.25\t3.125\n")
+    assert not caplog.text
+    assert read("path\tn\na\t2\nb\t1.200\n")[1]["n"] == 1.2
+    assert "'1.200' on line 3" in caplog.text
+
+
 def test_dotted_names_reach_nested_paths(read):
     def row(mark):
         turns = [{"image": mark("b.jpg")}, {"image": None}]

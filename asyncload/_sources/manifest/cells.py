@@ -26,6 +26,7 @@ def _number(point: str, group: str) -> str:
 
 _WITH_POINT = _number(".", "," + _SPACES)
 _WITH_COMMA = _number(",", "." + _SPACES)
+_THOUSANDS = r"^(?:[^.]*|-?[1-9]\d{0,2}\.\d{3})$"  # no point, or one as in 1.200
 _ANY_NUMBER = f"{_WITH_POINT}|{_WITH_COMMA}"
 
 
@@ -40,7 +41,11 @@ def typed(cells: Any, name: str, style: NumberStyle, where: Where) -> Any:
     sample = _less_gaps(cells[:_SAMPLE]).drop_null()
     if len(sample) and pc.mean(_match(sample, f"{_ANY_NUMBER}|^(?i:true|false)$")).as_py() < 0.5:
         return cells
-    doubtful = _is_doubtful(sample, style)
+    like_thousands = _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
+    doubtful = like_thousands and any(style)
+    if like_thousands and not doubtful and _all(cells, _THOUSANDS) and not _all(sample, r"\."):
+        row = _first(_match(cells, r"\."))
+        _warn_of_reading(name, "fractions", cells[row].as_py(), where(row), "a number of thousands")
     if not doubtful and (plain := plain_numbers(cells)) is not None:
         return plain
     values = _less_gaps(cells)
@@ -85,21 +90,17 @@ def _may_be_lists(values: Any, name: str, where: Where) -> bool:
         return False
     lists = triples or _all(values, " ")
     row = _first(_match(values, "[ .,]"))
-    logging.getLogger("asyncload").warning(
-        "The manifest's column %r is read as %s, though %r on %s may be %s. To choose, open the "
-        "file with pandas.read_csv, with thousands= or dtype=, and pass the DataFrame.",
-        name,
-        "text" if lists else "numbers",
-        values[row].as_py(),
-        where(row),
-        "one number" if lists else "a list of numbers",
-    )
+    chosen, other = ("text", "one number") if lists else ("numbers", "a list of numbers")
+    _warn_of_reading(name, chosen, values[row].as_py(), where(row), other)
     return lists
 
 
-def _is_doubtful(sample: Any, style: NumberStyle) -> bool:
-    """Whether the points in these cells could separate thousands."""
-    return any(style) and _all(sample, _WITH_COMMA) and _first(_match(sample, r"\.")) >= 0
+def _warn_of_reading(name: str, chosen: str, cell: str, line: str, other: str) -> None:
+    logging.getLogger("asyncload").warning(
+        "The manifest's column %r is read as %s, though %r on %s may be %s. To choose, open the "
+        "file with pandas.read_csv, with thousands= or dtype=, and pass the DataFrame.",
+        *(name, chosen, cell, line, other),
+    )
 
 
 def plain_numbers(cells: Any) -> Any:

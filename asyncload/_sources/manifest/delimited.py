@@ -17,7 +17,12 @@ import pyarrow.csv
 from asyncload._errors import show
 from asyncload._sources.manifest.arrow import chunks
 from asyncload._sources.manifest.cells import number_style, typed
-from asyncload._sources.manifest.headerless import SPACES, check_first_path, split_on_spaces
+from asyncload._sources.manifest.headerless import (
+    SPACES,
+    check_first_path,
+    check_order,
+    split_on_spaces,
+)
 from asyncload._sources.manifest.sheet import (
     Data,
     Header,
@@ -56,6 +61,8 @@ def read_delimited(data: Data, header: Header, request: ManifestRequest) -> Shee
         _check_for_total(columns[name], where)
         if not header.line and len(columns[name]):
             check_first_path(columns[name][:10].to_pylist(), where(0))
+    if not header.line:
+        check_order({name: values[:10].to_pylist() for name, values in columns.items()}, request)
     folded = any(name and name not in columns for name in header.names)
     style = number_style(data[header.end : header.end + _HEAD], header.delimiter)
     return Sheet(columns, where, folded, style)

@@ -93,6 +93,16 @@ def check_first_path(paths: list[str], line: str) -> None:
         )
 
 
+def check_order(columns: dict[str, list[str]], request: ManifestRequest) -> None:
+    """Warn if the file names are in another column than the paths. Each has its first few cells."""
+    named = [name for name, cells in columns.items() if cells and all(map(_ends_file, cells))]
+    if named and not any(column_name(name, named) for name in request.file_columns):
+        request.warn(
+            f"the file names seem to be in the column {named[0]!r}, which is not one of "
+            "file_columns=. Check the order of names=."
+        )
+
+
 def _sample(data: Data) -> list[str]:
     return [text for line in lines_of(data[:_SAMPLE_BYTES]) if (text := line.strip(" "))][:100]
 
