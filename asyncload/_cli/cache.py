@@ -17,6 +17,7 @@ from asyncload._cache.store import Cache
 from asyncload._cache.warming import Warmer
 from asyncload._cli.arguments import add_source, open_source
 from asyncload._errors import AsyncloadError, printable
+from asyncload._sources.file import span_of
 from asyncload._sources.items import files_in
 from asyncload._storage import sync
 from asyncload._storage.base import Read
@@ -106,7 +107,7 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
         for item in source:
             files = files_in(item)
             bar.total = (bar.total or 0) + len(files) - 1  # each item was counted as one file
-            yield from (Read(*file._span()) for file in files)
+            yield from (Read(*span_of(file)) for file in files)
 
     with (
         contextlib.closing(_open(folders, size)) as cache,

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncload._sources.file import File
+from asyncload._sources.file import file_of
 from asyncload._sources.items import fill_marked
 from asyncload._sources.storable import Rebuilt
 from asyncload._sources.strings import Hasher, Strings, digest, scalars
 from asyncload._sources.table import Span
+from asyncload._storage.base import Info
 
 
 class Column(Rebuilt, ABC):
@@ -165,13 +166,22 @@ class Files(Column):
             pinned = Strings.of([span[5] or "" for span in spans])
         return cls(Strings.of([span[0] for span in spans]), ranges, sizes, listed, pinned)
 
+    @classmethod
+    def listed_as(cls, found: Sequence[Info]) -> "Files":
+        """Whole files, with the sizes and versions that a listing gave."""
+        return cls(
+            Strings.of([info.url for info in found]),
+            sizes=np.array([info.size for info in found], np.int64),
+            listed=Strings.of([info.version or "" for info in found]),
+        )
+
     def state(self) -> dict[str, Any]:
         names = ("urls", "ranges", "sizes", "listed", "pinned", "form")
         return {name: getattr(self, name) for name in names}
 
     def get(self, index: int) -> Any:
         if self.form == "file":
-            return File._of(self.spans([index])[0][0])
+            return file_of(self.spans([index])[0][0])
         return self.urls[index] if self.form == "str" else Path(self.urls[index])
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> bytes:

@@ -19,7 +19,7 @@ from asyncload._sources.columns import (
     Objects,
     Texts,
 )
-from asyncload._sources.file import File, url_text
+from asyncload._sources.file import File, span_of, url_text
 from asyncload._sources.items import marked_in
 from asyncload._sources.nests import Choices, Lists, Records, column_name
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
@@ -132,7 +132,7 @@ def _alike(values: Sequence[Any], whole: bool) -> Column:
         urls = Strings.of(values if plain else [url_text("an item", value) for value in values])
         return Files(urls, form="path" if kind is PosixPath else "str")
     if kind is File:
-        return Files.of([file._span() for file in values])
+        return Files.of([span_of(file) for file in values])
     if first is None:
         return Nothing()
     if kind in (str, np.str_):
@@ -158,6 +158,6 @@ def _alike(values: Sequence[Any], whole: bool) -> Column:
 
 def _objects(values: Sequence[Any]) -> Column:
     found = [marked_in(value) for value in values]
-    files = Files.of([file._span() for files in found for file in files])
+    files = Files.of([span_of(file) for files in found for file in files])
     spans = Lists(files, offsets_of(list(map(len, found)))) if any(found) else None
     return Objects(list(values), spans)

@@ -2,12 +2,12 @@
 
 import operator
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asyncload._errors import redact
 
-if TYPE_CHECKING:
-    from asyncload._sources.table import Span
+# The first six arguments of `Read`: url, start, length, size, listed, if_match.
+Span = tuple[str, int, int | None, int | None, str | None, str | None]
 
 
 class File:
@@ -34,13 +34,10 @@ class File:
         self._listed: str | None = None
         self._pinned: str | None = None
 
-    @staticmethod
-    def _of(span: "Span") -> "File":
-        file = object.__new__(File)
-        file.url, file.start, file.length, file.size, file._listed, file._pinned = span
-        return file
+    def _set_span(self, span: Span) -> None:
+        self.url, self.start, self.length, self.size, self._listed, self._pinned = span
 
-    def _span(self) -> "Span":
+    def _span(self) -> Span:
         return self.url, self.start, self.length, self.size, self._listed, self._pinned
 
     def _convert(self, data: bytes) -> Any:
@@ -64,6 +61,23 @@ class File:
         if self.start == 0 and self.length is None:
             return f"File({redact(self.url)!r})"
         return f"File({redact(self.url)!r}, start={self.start}, length={self.length})"
+
+
+def file_of(span: Span) -> File:
+    """The file for a span, which is trusted and not checked."""
+    file = object.__new__(File)
+    file._set_span(span)
+    return file
+
+
+def span_of(file: File) -> Span:
+    """What to read for a file, with the versions that `File` keeps out of its public interface."""
+    return file._span()
+
+
+def contents_of(file: File, data: bytes) -> Any:
+    """What `decode` gets for the bytes of a file's span: those, a zip's member, or an array."""
+    return file._convert(data)
 
 
 def url_text(name: str, value: object) -> str:

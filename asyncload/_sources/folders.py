@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +10,9 @@ from asyncload._errors import ReadError, redact, show
 from asyncload._sources.columns import Files, Numbers
 from asyncload._sources.compact import Compact
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, absolute, find, is_litter, searching
+from asyncload._sources.listing import Options, absolute, is_litter, searching
 from asyncload._sources.nests import Records
-from asyncload._sources.source import Source
-from asyncload._sources.strings import Strings
+from asyncload._sources.source import Source, source_of
 from asyncload._storage import sync
 from asyncload._storage.base import Backend, Info
 from asyncload._storage.urls import as_folder
@@ -33,9 +31,7 @@ def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -
         pattern: A folder, a prefix or a glob with `*`, `?`, `[a-z]`, `**`, `{a,b}` or `{000..123}`.
         storage_options: Credentials and settings, as fsspec spells them.
     """
-    text, options = url_text("pattern", pattern), check_options(storage_options)
-    found = sync.run(lambda storage: find(storage, text), options)
-    return Source._of(Compact(_listed(found), len(found)), options)
+    return Source(url_text("pattern", pattern), storage_options=storage_options)
 
 
 def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
@@ -65,8 +61,8 @@ def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None
             empty,
         )
     labels = np.repeat(np.arange(len(images)), [len(members) for members in images.values()])
-    items = Records([_listed(found), Numbers(labels)])
-    return Source._of(Compact(items, len(found), list(images)), options)
+    items = Records([Files.listed_as(found), Numbers(labels)])
+    return source_of(Compact(items, len(found), list(images)), options)
 
 
 async def _images_by_class(storage: Backend, root: str) -> dict[str, list[Info]]:
@@ -83,11 +79,3 @@ async def _images_by_class(storage: Backend, root: str) -> dict[str, list[Info]]
     for members in images.values():
         members.sort(key=lambda info: info.url.rpartition("/"))
     return images
-
-
-def _listed(found: Sequence[Info]) -> Files:
-    return Files(
-        Strings.of([info.url for info in found]),
-        sizes=np.array([info.size for info in found], np.int64),
-        listed=Strings.of([info.version or "" for info in found]),
-    )

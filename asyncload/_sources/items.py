@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from asyncload._sources.file import File
+from asyncload._sources.file import File, contents_of
 
 NO_FILE_ADVICE = (
     "the source's first item has no File in it, so there is nothing to read. Inside a tuple, list "
@@ -45,7 +45,7 @@ def _collect(part: Any, found: list[File]) -> None:
 
 def fill_marked(part: Any, payloads: Iterator[bytes]) -> Any:
     if isinstance(part, File):
-        return part._convert(next(payloads))
+        return contents_of(part, next(payloads))
     if not isinstance(part, _NESTS):
         return part
     if type(part) is tuple:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from asyncload._arguments import whole
 from asyncload._order.permutation import derive, permute, permute_one
 from asyncload._sources.listing import Options
-from asyncload._sources.source import Source, shared_options, tables_of
+from asyncload._sources.source import Source, shared_options, source_of, tables_of
 from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Table
 from asyncload._sources.views import Routed
@@ -65,7 +65,7 @@ def mix(
                 number,
                 num_samples,
             )
-    return Source._of(Mix(tables_of(parts), counts), shared_options(parts))
+    return source_of(Mix(tables_of(parts), counts), shared_options(parts))
 
 
 def _checked_weights(weights: Any, count: int) -> list[Fraction]:

@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from asyncload._arguments import check_options
 from asyncload._sources import saving
-from asyncload._sources.compact import compact
+from asyncload._sources.columns import Files
+from asyncload._sources.compact import Compact, compact
 from asyncload._sources.file import url_text
 from asyncload._sources.items import NO_FILE_ADVICE
-from asyncload._sources.listing import Options
+from asyncload._sources.listing import Options, find
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 
@@ -39,19 +40,15 @@ class Source(Sequence[Any]):
 
     def __init__(self, items: Any, *, storage_options: Options = None) -> None:
         options = check_options(storage_options)
-        if isinstance(items, str | os.PathLike):
-            from asyncload._sources.folders import files  # which imports this module
-
-            items = files(items, storage_options=options)
         if isinstance(items, Source):
             self._table = items._table
             self._storage_options = items._storage_options if options is None else options
         else:
-            self._table = _table_of(items)
+            self._table = _table_for(items, options)
             self._storage_options = options
 
     @staticmethod
-    def _of(table: Table, storage_options: Options) -> "Source":
+    def _of(table: Table, storage_options: Options) -> "Source":  # pickles call it by this name
         source = object.__new__(Source)
         source._table = table
         source._storage_options = check_options(storage_options)
@@ -158,6 +155,21 @@ class Source(Sequence[Any]):
         return Source._of(saving.load(url_text("url", url), options), options)
 
 
+def source_of(table: Table, storage_options: Options) -> Source:
+    """The source that stands on a table."""
+    return Source._of(table, storage_options)
+
+
+def table_of(source: Source) -> Table:
+    """The table behind a source, which `Source` keeps out of its public interface."""
+    return source._table
+
+
+def storage_options_of(source: Source) -> Options:
+    """The options that a source's files are to be read with."""
+    return source._storage_options
+
+
 def as_source(items: Any, storage_options: Options) -> Source:
     """The source for a dataset, checked as far as is possible without running user code."""
     source = Source(items, storage_options=storage_options)
@@ -199,7 +211,13 @@ def _outline(item: Any) -> str:
     return f"of type {type(item).__name__}"
 
 
-def _table_of(items: Any) -> Table:
+def _table_for(items: Any, options: Options) -> Table:
+    if isinstance(items, str | os.PathLike):
+        from asyncload._storage import sync
+
+        pattern = url_text("pattern", items)
+        found = sync.run(lambda storage: find(storage, pattern), options)
+        return Compact(Files.listed_as(found), len(found))
     kind = type(items)
     if kind in (list, tuple):
         return compact(items)

@@ -4,14 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from asyncload._sources.file import Span as Span
 from asyncload._sources.items import fill
 from asyncload._sources.storable import Storable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-# The first six arguments of `Read`: url, start, length, size, listed, pinned.
-Span = tuple[str, int, int | None, int | None, str | None, str | None]
 
 # The seed and the epoch. Only a mix depends on them.
 EpochKey = tuple[int, int]

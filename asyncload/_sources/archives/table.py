@@ -10,7 +10,7 @@ from asyncload._errors import redact
 from asyncload._sources.archives.index import Index
 from asyncload._sources.archives.member import PLAIN
 from asyncload._sources.archives.zip import unpack
-from asyncload._sources.file import File
+from asyncload._sources.file import File, file_of
 from asyncload._sources.storable import Rebuilt
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of, scalars
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
@@ -26,7 +26,7 @@ class _Zipped(File):
     __slots__ = ("_packing",)
 
     def __init__(self, span: Span, packing: list[int]) -> None:
-        self.url, self.start, self.length, self.size, self._listed, self._pinned = span
+        self._set_span(span)
         self._packing = packing
 
     def _convert(self, data: bytes) -> bytes:
@@ -66,7 +66,7 @@ class ArchiveTable(Rebuilt, Table):
     def item(self, index: int, epoch_key: EpochKey) -> Any:
         sample: dict[str, Any] = {"__key__": self._keys[index]}
         for (extension, packing), span in zip(self._parts(index), self._spans(index), strict=True):
-            sample[extension] = File._of(span) if packing is None else _Zipped(span, packing)
+            sample[extension] = file_of(span) if packing is None else _Zipped(span, packing)
         return sample
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
@@ -107,7 +107,7 @@ class ArchiveTable(Rebuilt, Table):
         return table
 
 
-def table_of(shards: list[Info], indexes: list[Index]) -> ArchiveTable:
+def archive_table(shards: list[Info], indexes: list[Index]) -> ArchiveTable:
     numbers: dict[str, int] = {}
     renumbered = []
     for index in indexes:

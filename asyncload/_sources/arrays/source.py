@@ -19,7 +19,7 @@ from asyncload._sources.arrays.pt import Unread
 from asyncload._sources.arrays.table import ArrayTable, Rows, element_text
 from asyncload._sources.listing import Options, find_shards, for_each
 from asyncload._sources.reader import Remote, naming
-from asyncload._sources.source import Source
+from asyncload._sources.source import Source, source_of
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain
 from asyncload._storage.base import Backend, Info
@@ -74,7 +74,7 @@ def arrays(
         _warn_if_shards([one.url for one in wanted], isinstance(url, list))
     shards = sync.run(lambda storage: _open_shards(storage, wanted, window, step), options)
     tables: list[Table] = [ArrayTable(rows, count, nest, names) for rows, count in shards]
-    return Source._of(tables[0] if len(tables) == 1 else Chain(tables), options)
+    return source_of(tables[0] if len(tables) == 1 else Chain(tables), options)
 
 
 def _warn_if_shards(urls: list[str], in_list: bool) -> None:

@@ -21,7 +21,7 @@ class _Row(File):
     __slots__ = ("_layout",)
 
     def __init__(self, span: Span, layout: Layout) -> None:
-        self.url, self.start, self.length, self.size, self._listed, self._pinned = span
+        self._set_span(span)
         self._layout = layout
 
     def _convert(self, data: bytes) -> Any:

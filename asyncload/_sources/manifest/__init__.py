@@ -17,7 +17,7 @@ from asyncload._sources.manifest.paths import Root, files_of, nested_files_of
 from asyncload._sources.manifest.readers import sheet_of_bytes, sheet_of_object
 from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet
 from asyncload._sources.nests import Records, column_name
-from asyncload._sources.source import Source
+from asyncload._sources.source import Source, source_of
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain
 from asyncload._storage import sync
@@ -55,7 +55,7 @@ def manifest(
     request = ManifestRequest(wanted, _checked_header(names, wanted), _checked_encoding(encoding))
     base = None if root is None else Root(url_text("root", root))
     if isinstance(url, str | os.PathLike):
-        return Source._of(_from_storage(url_text("url", url), request, base, options), options)
+        return source_of(_from_storage(url_text("url", url), request, base, options), options)
     if names is not None or encoding is not None:
         raise ValueError(f"names= and encoding= are for a file, not a {type(url).__name__}")
     if isinstance(url, list | tuple) and url and all(map(_is_shard_name, url)):
@@ -68,7 +68,7 @@ def manifest(
         table = _table(sheet_of_object(url, wanted), wanted, base or Root("."))
     except Malformed as error:
         raise ValueError(f"cannot use this manifest: {error}") from None
-    return Source._of(table, options)
+    return source_of(table, options)
 
 
 def _from_storage(
