@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload import DecodeError, decoders
-from asyncload._sources.archives.inflate import check_member, inflate
+from asyncload._sources.archives.zip import check_member, inflate
 
 
 def run(body, size, crc):

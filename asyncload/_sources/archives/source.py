@@ -12,13 +12,12 @@ from asyncload._cache.options import cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.index import VERSION, Index, dumps, index_of, loads
 from asyncload._sources.archives.member import Member
-from asyncload._sources.archives.scan import Scan
 from asyncload._sources.archives.table import archive_table
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
 from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find, for_each
-from asyncload._sources.reader import Remote, naming
+from asyncload._sources.reader import Remote, Scan, naming
 from asyncload._sources.source import Source, source_of
 from asyncload._storage.base import Info
 from asyncload._units import format_size

@@ -8,8 +8,9 @@ import bisect
 import struct
 from collections.abc import Iterator
 
+import deflate
+
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.inflate import check_member, inflate
 from asyncload._sources.archives.member import DEFLATED, STORED, Member
 from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 
@@ -27,6 +28,8 @@ _IN_ZIP64 = 0xFFFFFFFF
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _UNIX, _SYMLINK = 3, 0o12
 _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz"}
+
+_MOST_RATIO = 1032  # deflate's own bound: 258 bytes from two bits
 
 
 async def zip_members(reader: Reader) -> list[Member]:
@@ -177,3 +180,21 @@ def unpack(data: bytes | memoryview, method: int, packed: int, size: int, crc: i
     contents = inflate(body, size) if method == DEFLATED else body
     check_member(contents, size, crc)
     return contents
+
+
+def inflate(body: memoryview, size: int) -> memoryview:
+    """Inflate to at most `size` bytes, which is under 4 GiB, in writable memory of their own.
+
+    libdeflate is faster than both zlib and ISA-L on whole buffers.
+    """
+    try:
+        return memoryview(deflate.deflate_decompress(body, min(size, _MOST_RATIO * len(body))))
+    except deflate.DeflateError as error:
+        raise DecodeError(
+            "the zip member is corrupt: it does not inflate, or not to its stated size"
+        ) from error
+
+
+def check_member(contents: memoryview, size: int, crc: int) -> None:
+    if len(contents) != size or deflate.crc32(contents) != crc:
+        raise DecodeError("the zip member is corrupt: its size or checksum is not the stated one")

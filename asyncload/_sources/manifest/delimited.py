@@ -17,7 +17,7 @@ import pyarrow.csv
 from asyncload._errors import show
 from asyncload._sources.manifest.arrow import chunks
 from asyncload._sources.manifest.cells import number_style, typed
-from asyncload._sources.manifest.headerless import (
+from asyncload._sources.manifest.header import (
     SPACES,
     check_first_path,
     check_order,

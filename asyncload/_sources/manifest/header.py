@@ -1,12 +1,27 @@
-"""Finds the header of a delimited file, and with it the delimiter."""
+"""Finds the header and delimiter of a text file, and reads the lists that have no header."""
 
 import csv
+import mimetypes
 import re
+from collections.abc import Sequence
 
 from asyncload._errors import show
-from asyncload._sources.manifest.headerless import holds_more_than_paths
-from asyncload._sources.manifest.sheet import Data, Header, Malformed
-from asyncload._sources.nests import fold
+from asyncload._sources.manifest.sheet import Data, Header, Malformed, ManifestRequest
+from asyncload._sources.nests import column_name, fold
+
+# Python's built-in table, which is the same on every machine, and the usual data files it lacks.
+_KNOWN = {name[1:] for name in mimetypes.MimeTypes().types_map[True] if name[1:].isalnum()} | {
+    *("avif", "dcm", "exr", "flac", "gz", "jp2", "m4a", "mat", "mkv", "nii", "npy", "npz", "ogg"),
+    *("parquet", "pcd", "pkl", "ply", "pt", "pth", "safetensors", "sph", "webm", "webp"),
+}
+_EXTENSION = rf"\.(?i:{'|'.join(sorted(_KNOWN))})"
+_FILE_NAME = re.compile(rf"{_EXTENSION}(?:[?#].*)?\Z")
+# As in `a.jpg owl` or `id /data/a.wav`.
+_PATH_AND_MORE = re.compile(rf"{_EXTENSION} +\S|\S +(?:/|\w+://)")
+_NAME_AND_MORE = re.compile(rf"{_EXTENSION}[ ,;|]")
+_SAMPLE_BYTES = 1 << 16
+
+SPACES = " "  # as a delimiter: any run of white space
 
 MOST_LINES = 100
 MOST_BYTES = 1 << 20
@@ -67,3 +82,100 @@ def _is_list(lines: list[str], is_table: bool) -> bool:
     # A first line unlike the paths below it is a header by another name.
     pathlike = [bool(re.search(r"[./]", line)) for line in lines]
     return pathlike[0] or not (is_table or (len(lines) > 1 and all(pathlike[1:])))
+
+
+def lines_of(data: Data) -> list[str]:
+    text = data.decode(errors="ignore")  # a sample may end inside a character
+    return re.split(r"\r\n?|\n", text) if "\r" in text else text.split("\n")
+
+
+def holds_more_than_paths(lines: list[str]) -> bool:
+    return _most([_PATH_AND_MORE.search(line) for line in lines])
+
+
+def path_list(data: Data, request: ManifestRequest) -> list[str]:
+    """The path on each line that is not blank."""
+    paths = [path for line in lines_of(data) if (path := line.strip())]
+    if request.names is None and all(" " in p and not _FILE_NAME.search(p) for p in paths[:100]):
+        request.warn(
+            "each line is taken for one path, spaces and all. If the lines have columns, name "
+            "them, as in names=['path', 'label']; if not, say so with names=['path']."
+        )
+    return paths
+
+
+def header_for(data: Data, names: list[str], wanted: list[str]) -> Header:
+    """Stand in for the header that the file lacks, with the delimiter that most lines have."""
+    lines = _sample(data)
+    at = min(names.index(column_name(name, names) or name) for name in wanted)
+    for delimiter in "\t|;,":
+        rows = [row for line in lines if len(row := _split(line, delimiter)) > 1]
+        if len(rows) <= len(lines) / 2:
+            continue
+        # In `a.wav Hello, world` or `a.jpg 1,5` the comma belongs to a cell.
+        prose = delimiter in ";," and _most(
+            [" " in row[0].strip() and row[1][:1] == " " and not _ends_file(row[0]) for row in rows]
+        )
+        cut_late = _most([_NAME_AND_MORE.search("".join(row[at : at + 1]).strip()) for row in rows])
+        if delimiter == "\t" or not (prose or cut_late):
+            return Header(names, delimiter, 0, 0)
+    return Header(names, SPACES, 0, 0)
+
+
+def split_on_spaces(data: Data, names: list[str], wanted: list[str]) -> list[tuple[int, list[str]]]:
+    """Each row and its line. The last cell, and a path with a known extension, may hold spaces."""
+    paths = {column_name(name, names) for name in wanted}
+    forms = [
+        [rf'("[^"]+"|{path})' if name in paths else r"(\S+)" for name in names[:-1]]
+        for path in (rf"\S.*?{_EXTENSION}", r"\S+")
+    ]
+    spaced, plain = (re.compile(r"\s+".join([*form, "(.+)"])) for form in forms)
+    first = spaced if _most([spaced.fullmatch(line) for line in _sample(data)]) else plain
+    rows = []
+    for number, line in enumerate(map(str.strip, lines_of(data)), 1):
+        if not line:
+            continue
+        if not (match := first.fullmatch(line) or plain.fullmatch(line)):
+            raise Malformed(
+                f"line {number} has {len(line.split())} cell(s) where names= has {len(names)}. "
+                "Complete or remove the line"
+            )
+        cells = zip(names, match.groups(), strict=True)
+        rows.append((number, [cell.strip('"') if name in paths else cell for name, cell in cells]))
+    return rows
+
+
+def check_first_path(paths: list[str], line: str) -> None:
+    """Refuse a header or title that would otherwise become a row. `paths` are the first few."""
+    if len(paths) > 1 and not re.search(r"[./]", paths[0]) and all(map(_ends_file, paths[1:])):
+        raise Malformed(
+            f"{line} has {paths[0]!r:.80} for a path, and looks like a header or title. Remove it, "
+            "or leave names= out and give the header's name for the paths as file_columns="
+        )
+
+
+def check_order(columns: dict[str, list[str]], request: ManifestRequest) -> None:
+    """Warn if the file names are in another column than the paths. Each has its first few cells."""
+    named = [name for name, cells in columns.items() if cells and all(map(_ends_file, cells))]
+    if named and not any(column_name(name, named) for name in request.file_columns):
+        request.warn(
+            f"the file names seem to be in the column {named[0]!r}, which is not one of "
+            "file_columns=. Check the order of names=."
+        )
+
+
+def _sample(data: Data) -> list[str]:
+    return [text for line in lines_of(data[:_SAMPLE_BYTES]) if (text := line.strip(" "))][:100]
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    quoting = csv.QUOTE_MINIMAL if delimiter in ";," else csv.QUOTE_NONE
+    return next(csv.reader([line], delimiter=delimiter, quoting=quoting))  # type: ignore[arg-type]
+
+
+def _ends_file(cell: str) -> bool:
+    return _FILE_NAME.search(cell.strip()) is not None
+
+
+def _most(marks: Sequence[object]) -> bool:
+    return sum(map(bool, marks)) > len(marks) / 2

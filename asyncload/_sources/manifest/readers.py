@@ -8,8 +8,7 @@ from itertools import islice
 from typing import Any
 
 from asyncload._sources.file import File
-from asyncload._sources.manifest.header import find_header
-from asyncload._sources.manifest.headerless import check_first_path, header_for, path_list
+from asyncload._sources.manifest.header import check_first_path, find_header, header_for, path_list
 from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet, import_arrow
 from asyncload._sources.manifest.text import as_utf8, inflated
 from asyncload._sources.nests import column_name
