@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from asyncload._arguments import check_options
 from asyncload._sources import saving
-from asyncload._sources.compact import compact
+from asyncload._sources.columns import Files
+from asyncload._sources.compact import Compact, compact
 from asyncload._sources.file import url_text
 from asyncload._sources.items import NO_FILE_ADVICE
-from asyncload._sources.listing import Options
+from asyncload._sources.listing import Options, find
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 
@@ -24,8 +25,12 @@ _FIRST_TURN = (0, 0)
 class Source(Sequence[Any]):
     """A sequence of items, held without a Python object for each.
 
-    A list, tuple, array or pandas Series is copied. Any other sequence is kept, and asked for each
-    item in a worker. A single string or path is short for `files(...)`.
+    Join sources with `+` or `sum`, and take part of one with a slice or `subset`.
+
+    Args:
+        items: A list, tuple, array or pandas Series, which is copied; any other sequence, which
+            is kept and asked for each item in a worker; or a pattern for `files`.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
 
     __module__ = "asyncload"
@@ -35,19 +40,15 @@ class Source(Sequence[Any]):
 
     def __init__(self, items: Any, *, storage_options: Options = None) -> None:
         options = check_options(storage_options)
-        if isinstance(items, str | os.PathLike):
-            from asyncload._sources.folders import files  # which imports this module
-
-            items = files(items, storage_options=options)
         if isinstance(items, Source):
             self._table = items._table
             self._storage_options = items._storage_options if options is None else options
         else:
-            self._table = _table_of(items)
+            self._table = _table_for(items, options)
             self._storage_options = options
 
     @staticmethod
-    def _of(table: Table, storage_options: Options) -> "Source":
+    def _of(table: Table, storage_options: Options) -> "Source":  # pickles call it by this name
         source = object.__new__(Source)
         source._table = table
         source._storage_options = check_options(storage_options)
@@ -85,7 +86,9 @@ class Source(Sequence[Any]):
         parts = [self, Source(other)]
         return Source._of(Chain(tables_of(parts)), shared_options(parts))
 
-    def __radd__(self, other: Sequence[Any]) -> "Source":
+    def __radd__(self, other: Sequence[Any] | int) -> "Source":
+        if type(other) is int and other == 0:  # where `sum` starts
+            return self
         if not isinstance(other, list | tuple):
             return NotImplemented
         return Source(other) + self
@@ -104,12 +107,23 @@ class Source(Sequence[Any]):
             raise AttributeError("only a source made by image_folder has .classes")
         return list(names)
 
+    @property
+    def targets(self) -> list[int]:
+        """The class index of each item of an `image_folder`, as in torchvision."""
+        indices = self._table.class_indices()
+        if indices is None:
+            raise AttributeError("only a source made by image_folder, and not mixed, has .targets")
+        return list(map(int, indices.tolist()))
+
     def column(self, name: str) -> NDArray[Any]:
-        """One column of a manifest as an array. A file column gives its URLs."""
+        """The column `name` of a manifest, as an array. A file column gives its URLs."""
         return self._table.column(name)
 
     def map(self, fn: Callable[[Any], Any]) -> "Source":
-        """Items made by `fn(item)`. It runs each epoch, before reading, under the sample's seed."""
+        """The items that `fn` makes of these ones.
+
+        It runs in a worker each epoch, before reading, under the sample's seed.
+        """
         if not callable(fn):
             raise TypeError(f"map takes a function of one item, not {fn!r:.200}")
         return Source._of(Mapped(self._table, fn), self._storage_options)
@@ -120,15 +134,40 @@ class Source(Sequence[Any]):
         return Source._of(table, self._storage_options)
 
     def save(self, url: str | os.PathLike[str], *, storage_options: Options = None) -> None:
-        """Write the items to one file. It holds no code and no `storage_options`."""
+        """Write the items to one file, which holds no code and no credentials.
+
+        Args:
+            url: The path or URL to write.
+            storage_options: Credentials and settings for writing. By default, the source's own.
+        """
         options = self._storage_options if storage_options is None else storage_options
         saving.save(self._table, url_text("url", url), check_options(options))
 
     @staticmethod
     def load(url: str | os.PathLike[str], *, storage_options: Options = None) -> "Source":
-        """Read what `save` or `asyncload index` wrote. `storage_options` also serve the items."""
+        """Read what `save` or `asyncload index` wrote.
+
+        Args:
+            url: The path or URL of the saved source.
+            storage_options: Credentials and settings, for this file and for the items.
+        """
         options = check_options(storage_options)
         return Source._of(saving.load(url_text("url", url), options), options)
+
+
+def source_of(table: Table, storage_options: Options) -> Source:
+    """The source that stands on a table."""
+    return Source._of(table, storage_options)
+
+
+def table_of(source: Source) -> Table:
+    """The table behind a source, which `Source` keeps out of its public interface."""
+    return source._table
+
+
+def storage_options_of(source: Source) -> Options:
+    """The options that a source's files are to be read with."""
+    return source._storage_options
 
 
 def as_source(items: Any, storage_options: Options) -> Source:
@@ -172,7 +211,13 @@ def _outline(item: Any) -> str:
     return f"of type {type(item).__name__}"
 
 
-def _table_of(items: Any) -> Table:
+def _table_for(items: Any, options: Options) -> Table:
+    if isinstance(items, str | os.PathLike):
+        from asyncload._storage import sync
+
+        pattern = url_text("pattern", items)
+        found = sync.run(lambda storage: find(storage, pattern), options)
+        return Compact(Files.listed_as(found), len(found))
     kind = type(items)
     if kind in (list, tuple):
         return compact(items)

@@ -12,14 +12,13 @@ from asyncload._cache.options import cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.index import VERSION, Index, dumps, index_of, loads
 from asyncload._sources.archives.member import Member
-from asyncload._sources.archives.scan import Scan
-from asyncload._sources.archives.table import table_of
+from asyncload._sources.archives.table import archive_table
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
-from asyncload._sources.archives.zip import MAGICS, zip_members
+from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find, for_each
-from asyncload._sources.reader import Remote, naming
-from asyncload._sources.source import Source
+from asyncload._sources.reader import Remote, Scan, naming
+from asyncload._sources.source import Source, source_of
 from asyncload._storage.base import Info
 from asyncload._units import format_size
 
@@ -38,6 +37,8 @@ _COMPRESSORS = {
     b"BZh": ("bzip2", "bunzip2"),
     b"\xfd7zXZ": ("xz", "unxz"),
     b"\x28\xb5\x2f\xfd": ("Zstandard", "unzstd"),
+    b"\x5d\x00\x00": ("LZMA", "unlzma"),
+    b"\x1f\x9d": ("compress", "uncompress"),
     b"\x04\x22\x4d\x18": ("LZ4", "unlz4"),
 }
 
@@ -52,8 +53,11 @@ def archives(
 ) -> Source:
     """The samples in tar and zip files, each as `{"__key__": stem, extension: File, ...}`.
 
-    `pattern` is as for `files`, or a list of such. Indexing a tar reads all of it, so indexes are
-    kept in `cache_dir`, which is `$ASYNCLOAD_CACHE_DIR` by default.
+    Args:
+        pattern: A folder or glob as for `files`, or a list of such, whose archives are joined.
+        cache_dir: The folder or folders to keep indexes in, since indexing a tar reads all of it.
+            By default it is `$ASYNCLOAD_CACHE_DIR`.
+        storage_options: Credentials and settings, as fsspec spells them.
     """
     from asyncload._cache.store import Cache
     from asyncload._storage import sync
@@ -71,7 +75,7 @@ def archives(
             "with a stem and an extension",
             url=redact(patterns[0]),
         )
-    return Source._of(table_of(shards, indexes), options)
+    return source_of(archive_table(shards, indexes), options)
 
 
 class _Indexer:
@@ -141,6 +145,8 @@ class _Indexer:
                     f"range: reaching it means inflating all before it. Run `{command}` on it, "
                     "and use the plain .tar."
                 )
+        if await ends_as_zip(remote):
+            return await zip_members(remote)
         raise DecodeError(
             f"it is not a tar or zip file, or is truncated: it begins with {lead[:16]!r}. If other "
             "files lie beside the archives, narrow the pattern, as in *.tar"

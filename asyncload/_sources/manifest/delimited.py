@@ -1,63 +1,168 @@
 """CSV and TSV. pyarrow reads a regular file; the csv module reads the rest, and finds lines."""
 
 import csv
-import functools
 import io
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
-from asyncload._sources.manifest.arrow import is_text
-from asyncload._sources.manifest.blocks import read_blocks, read_text, well_quoted
-from asyncload._sources.manifest.cells import Habits, typed
-from asyncload._sources.manifest.header import Header
-from asyncload._sources.manifest.sheet import Data, Malformed, Sheet
+from asyncload._errors import show
+from asyncload._sources.manifest.arrow import chunks
+from asyncload._sources.manifest.cells import number_style, typed
+from asyncload._sources.manifest.header import (
+    SPACES,
+    check_first_path,
+    check_order,
+    split_on_spaces,
+)
+from asyncload._sources.manifest.sheet import (
+    Data,
+    Header,
+    Malformed,
+    ManifestRequest,
+    NumberStyle,
+    Sheet,
+    Where,
+)
 from asyncload._sources.nests import fold
 
 _HEAD = 1 << 16
+_BLOCK = 4 << 20  # what pyarrow parses at a time. A longer row is left to the csv module.
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
-def read_delimited(data: Data, header: Header, wanted: list[str]) -> Sheet:
-    body = pa.py_buffer(data)[header.end :]
-    folded = set(map(fold, wanted))
-    habits = Habits.of(data[header.end : header.end + _HEAD], header.delimiter)
-
-    @functools.cache
-    def quoting() -> tuple[bool, bool]:
-        """Whether quotation marks quote, and whether pyarrow can be trusted with them."""
-        if data.find(b'"', header.end) < 0:
-            return False, True
-        if well_quoted(body, header.delimiter):
-            return True, True
-        is_tsv = header.delimiter == "\t"  # most TSV writers know no quoting: these marks are text
-        return not is_tsv, is_tsv
+def read_delimited(data: Data, header: Header, request: ManifestRequest) -> Sheet:
+    """Every column as text, for `type_columns`."""
+    rows: Callable[[], Iterable[tuple[int, list[str]]]]
+    if header.delimiter == SPACES:
+        rows, cells = partial(split_on_spaces, data, header.names, request.file_columns), None
+    else:
+        quoted, regular = _quoting(data, header, request)
+        rows = partial(_rows, data, header, quoted)
+        cells = _read_regular(pa.py_buffer(data)[header.end :], header, quoted) if regular else None
+    if cells is None:
+        found = [row for _, row in rows()]
+        width = len(header.names)
+        cells = [pa.array([row[n] for row in found], pa.large_string()) for n in range(width)]
 
     def where(row: int) -> str:
-        return f"line {next(islice(_rows(data, header, quoting()[0]), row, None))[0]}"
+        return f"line {next(islice(rows(), row, None))[0]}"
 
-    cells = read_blocks(data, header, [not n or fold(n) in folded for n in header.names], habits)
-    if cells is None and quoting()[1]:
-        cells = read_text(body, header, quoting()[0])
-    if cells is None:
-        rows = [row for _, row in _rows(data, header, quoting()[0])]
-        width = len(header.names)
-        cells = [pa.array([row[n] for row in rows], pa.large_string()) for n in range(width)]
-    columns = {}
-    for name, values in _named(header, cells).items():
-        if fold(name) in folded:
-            _check_for_total(values, where)
-        elif is_text(values.type):
-            values = typed(values, name, habits, where)
-        columns[name] = values
-    return Sheet(columns, where, any(name and name not in columns for name in header.names))
+    columns = _named(header, cells) if header.line else dict(zip(header.names, cells, strict=True))
+    for name in _path_columns(columns, request):
+        _check_for_total(columns[name], where)
+        if not header.line and len(columns[name]):
+            check_first_path(columns[name][:10].to_pylist(), where(0))
+    if not header.line:
+        check_order({name: values[:10].to_pylist() for name, values in columns.items()}, request)
+    folded = any(name and name not in columns for name in header.names)
+    style = number_style(data[header.end : header.end + _HEAD], header.delimiter)
+    return Sheet(columns, where, folded, style)
 
 
-def _check_for_total(paths: Any, where: Callable[[int], str]) -> None:
+def type_columns(sheets: dict[str, Sheet], request: ManifestRequest) -> None:
+    """Turn columns of text into numbers or bools in place, alike in the sheets of all URLs."""
+    styles = [sheet.number_style for sheet in sheets.values() if sheet.number_style]
+    style = NumberStyle(*map(any, zip(*styles, strict=True)))
+    names = dict.fromkeys(name for sheet in sheets.values() for name in sheet.columns)
+    for name in [name for name in names if name not in _path_columns(names, request)]:
+        having = [(url, sheet) for url, sheet in sheets.items() if name in sheet.columns]
+        starts = [0, *accumulate(sheet.row_count() for _, sheet in having)]
+        cells = pa.chunked_array([c for _, sheet in having for c in chunks(sheet.columns[name])])
+        values = typed(cells, name, style, partial(_where_among, having, starts))
+        for (_, sheet), (start, stop) in zip(having, pairwise(starts), strict=True):
+            sheet.columns[name] = values[start:stop]
+
+
+def _where_among(sheets: list[tuple[str, Sheet]], starts: list[int], row: int) -> str:
+    number = bisect_right(starts, row) - 1
+    url, sheet = sheets[number]
+    return sheet.where(row - starts[number]) + (f" of {show(url)}" if len(sheets) > 1 else "")
+
+
+def _path_columns(names: Iterable[str], request: ManifestRequest) -> list[str]:
+    return [name for name in names if fold(name) in map(fold, request.file_columns)]
+
+
+def _quoting(data: Data, header: Header, request: ManifestRequest) -> tuple[bool, bool]:
+    """Whether quotation marks quote, and whether pyarrow can be trusted to read the file so.
+
+    Most files with tabs or bars are written with no quoting, so their marks may be text.
+    """
+    if data.find(b'"', header.end) < 0:
+        return False, True
+    body, delimiter = pa.py_buffer(data)[header.end :], header.delimiter
+    if _well_quoted(body, delimiter, across_lines=False):
+        return True, True
+    if delimiter == "|" and _well_quoted(body, delimiter, across_lines=False, padded=True):
+        return True, False
+    regular = _well_quoted(body, delimiter, across_lines=True)
+    # Two stray marks look like one quoted cell, which swallows the rows between them.
+    if (regular or delimiter == "|") and _each_line_is_a_row(data, header):
+        if delimiter in "\t|":
+            return False, True
+        request.warn(
+            "a quoted cell spans lines that would each make a whole row, and is read as one cell. "
+            'If its quotation marks are text, put the cells in quotes and write each mark as "".'
+        )
+    return (False, True) if delimiter == "\t" and not regular else (True, regular)
+
+
+def _each_line_is_a_row(data: Data, header: Header) -> bool:
+    """Whether every line has as many cells as the header, if quotation marks are text."""
+    try:
+        deque(_rows(data, header, quoted=False), maxlen=0)
+    except Malformed:
+        return False
+    return True
+
+
+def _well_quoted(body: Any, delimiter: str, *, across_lines: bool, padded: bool = False) -> bool:
+    """Whether every quote follows RFC 4180. pyarrow lets a stray one swallow the rows after it."""
+    ends = re.escape(delimiter).replace("\\\t", r"\t") + r"\r\n"
+    inside = '[^"]' if across_lines else r'[^"\r\n]'
+    cell = rf'(?:{" *" * padded}"(?:{inside}|"")*"| *(?:[^" {ends}][^{ends}]*)?)'
+    offsets = pa.array([0, body.size], pa.int64()).buffers()[1]
+    whole = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, body])
+    return bool(pc.match_substring_regex(whole, rf"\A{cell}(?:[{ends}]{cell})*\z")[0].as_py())
+
+
+def _read_regular(body: Any, header: Header, quoted: bool) -> list[Any] | None:
+    """Every column as trimmed text, or None if the rows differ in width."""
+    keys = [str(number) for number in range(len(header.names))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(body),
+            pyarrow.csv.ReadOptions(column_names=keys, block_size=_BLOCK),
+            pyarrow.csv.ParseOptions(
+                delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.large_string()), check_utf8=False
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    for filler in [""] * len(keys), header.names:  # blank rows, and the header again
+        same = pc.equal(columns[0], filler[0])
+        for column, text in zip(columns[1:], filler[1:], strict=True):
+            if pc.any(same).as_py():
+                same = pc.and_(same, pc.equal(column, text))
+        if pc.any(same).as_py():
+            columns = [column.filter(pc.invert(same)) for column in columns]
+    return columns
+
+
+def _check_for_total(paths: Any, where: Where) -> None:
     if len(paths) > 1 and _TOTAL.fullmatch(paths[-1].as_py()) and "." in paths[0].as_py():
         raise Malformed(f"{where(len(paths) - 1)} is a total, and names no file. Remove it")
 
@@ -75,6 +180,7 @@ def _rows(data: Data, header: Header, quoted: bool) -> Iterator[tuple[int, list[
     )
     width = len(header.names)
     named = max(number for number, name in enumerate(header.names, 1) if name)
+    origin = f"the header, on line {header.line}," if header.line else "names="
     line = header.line + 1
     try:
         for row in reader:
@@ -82,9 +188,9 @@ def _rows(data: Data, header: Header, quoted: bool) -> Iterator[tuple[int, list[
             if any(cells) and cells != header.names:
                 if len(cells) < named or any(cells[width:]):
                     raise Malformed(
-                        f"line {line} has {len(cells)} cell(s) where the header, on line "
-                        f"{header.line}, has {named}. Complete or remove the line, and put quotes "
-                        f"round any cell that holds {header.delimiter!r}"
+                        f"line {line} has {len(cells)} cell(s) where {origin} has {named}. "
+                        "Complete or remove the line, and put quotes round any cell that holds "
+                        f"{header.delimiter!r}"
                     )
                 yield line, cells[:width] + [""] * (width - len(cells))
             line = header.line + reader.line_num + 1
