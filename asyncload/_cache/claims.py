@@ -4,8 +4,8 @@ import contextlib
 import os
 import time
 
+from asyncload._cache.directory import CacheDir
 from asyncload._cache.handles import Handle
-from asyncload._cache.shelf import Shelf
 
 FILES = 8  # the kernel searches a file's locks one by one
 _PRESENT = 0  # the byte of the first file that every reader holds, shared
@@ -15,16 +15,16 @@ _LOOK_SECONDS = 0.005
 class Claims:
     """A claim is a lock on one byte, so it ends when its process does. For one thread."""
 
-    def __init__(self, shelves: list[Shelf]) -> None:
+    def __init__(self, directories: list[CacheDir]) -> None:
         self.alone = True  # with nobody to tell, the system calls are saved
         self._files: list[Handle] = []
         self.held: dict[bytes, bool] = {}  # whether the kernel knows
         self._looked = 0.0
-        for shelf in shelves:
-            if shelf.locks and not self._files:
+        for directory in directories:
+            if directory.locks and not self._files:
                 with contextlib.suppress(OSError):
-                    paths = [os.path.join(shelf.path, f"claims{n}") for n in range(FILES)]
-                    files = [Handle(path, os.O_RDWR | os.O_CREAT, shelf.mode) for path in paths]
+                    paths = [os.path.join(directory.path, f"claims{n}") for n in range(FILES)]
+                    files = [Handle(path, os.O_RDWR | os.O_CREAT, directory.mode) for path in paths]
                     files[0].share(_PRESENT)
                     self._files = files
 

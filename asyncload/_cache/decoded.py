@@ -10,36 +10,36 @@ from xxhash import xxh3_64_intdigest
 
 from asyncload._cache import layout
 from asyncload._cache.handles import Handle
-from asyncload._cache.layout import Buffer, Entry, Slot
+from asyncload._cache.layout import Buffer, CacheEntry, IndexEntry
 from asyncload._cache.store import Cache
 from asyncload._ipc.mapping import map_file
 
 _MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings
 _REMEMBERED = 1 << 20  # from this size, a checksum is checked again only if the segment changes
-_MOST_REMEMBERED = 1 << 21
+_MAX_REMEMBERED = 1 << 21
 
 
 class Checked:
     """The entries that were found whole, shared with the processes that are forked afterwards.
 
-    Each is a digest of the entry's slot and its segment's modification time. One that is
+    Each is a digest of an index entry and its segment's modification time. One that is
     overwritten or torn only costs another checksum.
     """
 
     def __init__(self) -> None:
-        self._digests = memoryview(mmap.mmap(-1, 8 * _MOST_REMEMBERED)).cast("Q")
+        self._digests = memoryview(mmap.mmap(-1, 8 * _MAX_REMEMBERED)).cast("Q")
 
-    def __contains__(self, entry: tuple[Slot, int]) -> bool:
+    def __contains__(self, entry: tuple[IndexEntry, int]) -> bool:
         digest = _digest(*entry)
-        return self._digests[digest % _MOST_REMEMBERED] == digest
+        return self._digests[digest % _MAX_REMEMBERED] == digest
 
-    def add(self, slot: Slot, changed: int) -> None:
-        digest = _digest(slot, changed)
-        self._digests[digest % _MOST_REMEMBERED] = digest
+    def add(self, index_entry: IndexEntry, changed: int) -> None:
+        digest = _digest(index_entry, changed)
+        self._digests[digest % _MAX_REMEMBERED] = digest
 
 
-def _digest(slot: Slot, changed: int) -> int:
-    return xxh3_64_intdigest(layout.SLOT.pack(*slot), changed % 2**64)
+def _digest(index_entry: IndexEntry, changed: int) -> int:
+    return xxh3_64_intdigest(layout.INDEX_ENTRY.pack(*index_entry), changed % 2**64)
 
 
 class DecodedCache:
@@ -68,11 +68,11 @@ class DecodedCache:
     def load(self, key: bytes, version: str | None) -> tuple[memoryview, list[memoryview]] | None:
         """The pickle and its buffers. They are writable, and no write reaches the entry."""
         key = layout.decoded_key(self._label, key)
-        place = self._locate(key, version)
-        if place is None:
+        located = self._locate(key, version)
+        if located is None:
             return None
         try:
-            payload, found = self._payload(key, *place)
+            payload, found = self._payload(key, *located)
         except OSError as error:
             self._cache.unreadable(key, error)
             return None
@@ -95,7 +95,7 @@ class DecodedCache:
         self, key: bytes, version: str | None, pickled: bytes, buffers: Sequence[memoryview]
     ) -> None:
         key = layout.decoded_key(self._label, key)
-        if not self._cache.shelves or not self._private(key):
+        if not self._cache.directories or not self._private(key):
             return
         views: list[Buffer] = [pickled]
         views += [b.cast("B") if b.c_contiguous and b.nbytes else b.tobytes("A") for b in buffers]
@@ -103,38 +103,40 @@ class DecodedCache:
         parts: list[Buffer] = []
         for part in (table, *views):
             parts += (part, bytes(-len(part) % layout.ALIGNMENT))
-        self._cache.add([Entry(key, version or "", parts, sum(map(len, parts)))])
+        self._cache.add([CacheEntry(key, version or "", parts, sum(map(len, parts)))])
 
     def _private(self, key: bytes, file: Handle | None = None) -> bool:
         """Unpickling runs code, so nobody else may have been able to write folder or file."""
-        shelf = self._cache.shelf(key)
-        private = shelf.private
+        directory = self._cache.directory(key)
+        private = directory.private
         if file and private:
             status = os.fstat(file.fd)
             private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-        if not private and shelf.locks:
-            shelf.warn("can be written by other users, so it is not used for cache_decoded")
+        if not private and directory.locks:
+            directory.warn("can be written by other users, so it is not used for cache_decoded")
         return private
 
-    def _locate(self, key: bytes, version: str | None) -> tuple[Handle, Slot] | None:
-        place = self._cache.locate(key, version)
-        return place if place and self._private(key, place[0]) else None
+    def _locate(self, key: bytes, version: str | None) -> tuple[Handle, IndexEntry] | None:
+        located = self._cache.locate(key, version)
+        return located if located and self._private(key, located[0]) else None
 
-    def _payload(self, key: bytes, file: Handle, slot: Slot) -> tuple[memoryview, str | None]:
-        offset, head, size = slot[3:]
+    def _payload(
+        self, key: bytes, file: Handle, index_entry: IndexEntry
+    ) -> tuple[memoryview, str | None]:
+        offset, head, size = index_entry[3:]
         if size < _MAPPED:
             view = _aligned_memory(size)
-            return view, self._cache.read_into(view, key, file, slot)
+            return view, self._cache.read_into(view, key, file, index_entry)
         changed = os.fstat(file.fd).st_mtime_ns
         skip = offset % mmap.ALLOCATIONGRANULARITY
         record = map_file(file.fd, skip + head + size, offset=offset - skip, private=True)[skip:]
         payload = record[head:]
-        known = size >= _REMEMBERED and (slot, changed) in self._checked
+        known = size >= _REMEMBERED and (index_entry, changed) in self._checked
         version = layout.version_in(record[:head], key, None if known else payload)
         if version is None:
-            self._cache.damaged(key, slot)
+            self._cache.damaged(key, index_entry)
         elif size >= _REMEMBERED:
-            self._checked.add(slot, changed)
+            self._checked.add(index_entry, changed)
         return payload, version
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from asyncload._cache.layout import Buffer
 
-MOST_BUFFERS = 1024  # IOV_MAX
+MAX_BUFFERS = 1024  # IOV_MAX
 _FLOCK = struct.Struct("hhqqi4x")
 _OPEN_FILE_LOCKS = os.uname().sysname == "Linux"
 _LOCKF = {
@@ -41,8 +41,8 @@ class Handle:
             return False
 
     def write(self, parts: Sequence[Buffer], offset: int) -> None:
-        for first in range(0, len(parts), MOST_BUFFERS):
-            group = parts[first : first + MOST_BUFFERS]
+        for first in range(0, len(parts), MAX_BUFFERS):
+            group = parts[first : first + MAX_BUFFERS]
             size = sum(map(len, group))
             reached = offset + os.pwritev(self.fd, group, offset)
             if reached == offset + size:

@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from asyncload._cache.handles import MOST_BUFFERS, Handle
-from asyncload._cache.layout import FORMAT, SLOT, Slot
+from asyncload._cache.handles import MAX_BUFFERS, Handle
+from asyncload._cache.layout import FORMAT, INDEX_ENTRY, IndexEntry
 from asyncload._ipc.mapping import anonymous_file, map_file
 
-BUCKET = 32 * SLOT.size
-BATCH = MOST_BUFFERS
+BUCKET = 32 * INDEX_ENTRY.size
+BATCH = MAX_BUFFERS
 _FIRST_BUCKETS = 4
 _CHUNK = 4096 * BUCKET
-_EMPTY = bytes(SLOT.size)
+_EMPTY = bytes(INDEX_ENTRY.size)
 _TITLE = f"asyncload cache index {FORMAT}\n".encode().ljust(BUCKET, b"\0")
 
 
@@ -27,7 +27,7 @@ class StaleIndex(OSError):
     """The file was replaced, cut or never whole."""
 
 
-class Index:
+class CacheIndex:
     def __init__(self, path: str, flags: int) -> None:
         self.file = Handle(path, flags)
         self.size = os.fstat(self.file.fd).st_size
@@ -45,22 +45,26 @@ class Index:
     def current(self) -> bool:
         return self.file.in_place() and os.fstat(self.file.fd).st_size == self.size
 
-    def find(self, key: bytes, flags: int = 0) -> Slot | None:
+    def find(self, key: bytes, flags: int = 0) -> IndexEntry | None:
         short = key[:8]
         bucket = bytearray(BUCKET)
         offset = ((int.from_bytes(short, "little") & self._mask) + 1) * BUCKET
         if os.preadv(self.file.fd, (bucket,), offset, flags) != BUCKET:
             raise StaleIndex
         at = bucket.find(short)
-        return None if at % SLOT.size else SLOT.unpack_from(bucket, at)
+        return None if at % INDEX_ENTRY.size else INDEX_ENTRY.unpack_from(bucket, at)
 
-    def slots(self) -> Iterator[Slot]:
+    def entries(self) -> Iterator[IndexEntry]:
         for offset in range(BUCKET, self.size, _CHUNK):
             data = os.pread(self.file.fd, _CHUNK, offset)
-            yield from (slot for slot in SLOT.iter_unpack(data) if slot[2])
+            yield from (
+                index_entry for index_entry in INDEX_ENTRY.iter_unpack(data) if index_entry[2]
+            )
 
-    def insert(self, slots: Sequence[Slot], live: Callable[[], set[int]]) -> list[Slot]:
-        """Add at most `BATCH` slots, and return those whose buckets are full of live ones.
+    def insert(
+        self, index_entries: Sequence[IndexEntry], live: Callable[[], set[int]]
+    ) -> list[IndexEntry]:
+        """Add at most `BATCH` entries, and return those whose buckets are full of live ones.
 
         The buckets move through a mapping in a few system calls, where a call for each would pass
         the GIL to and fro. Only the kernel touches the mapping, so a file that is cut short or a
@@ -68,7 +72,9 @@ class Index:
         """
         if self._view is None:
             self._view = map_file(self.file.fd, self.size, private=False)
-        numbers = [int.from_bytes(slot[0], "little") & self._mask for slot in slots]
+        numbers = [
+            int.from_bytes(index_entry[0], "little") & self._mask for index_entry in index_entries
+        ]
         starts = {number: i * BUCKET for i, number in enumerate(set(numbers))}
         views = [self._view[(n + 1) * BUCKET : (n + 2) * BUCKET] for n in starts]
         size = len(views) * BUCKET
@@ -76,44 +82,44 @@ class Index:
         with _scratch() as scratch:
             _expect(os.pwritev(scratch, views, 0), size)
             data = bytearray(os.pread(scratch, size, 0))
-            for slot, number in zip(slots, numbers, strict=True):
+            for index_entry, number in zip(index_entries, numbers, strict=True):
                 start = starts[number]
-                at = data.find(slot[0], start, start + BUCKET)
-                if at % SLOT.size:
-                    at = _free_place(data, start, live)
+                at = data.find(index_entry[0], start, start + BUCKET)
+                if at % INDEX_ENTRY.size:
+                    at = _free_offset(data, start, live)
                 if at < 0:
-                    left.append(slot)
+                    left.append(index_entry)
                 else:
-                    SLOT.pack_into(data, at, *slot)
+                    INDEX_ENTRY.pack_into(data, at, *index_entry)
             _expect(os.pwrite(scratch, data, 0), size)
             _expect(os.preadv(scratch, views, 0), size)
         return left
 
     def double(self, live: set[int], mode: int) -> None:
-        """Replace the file with one that has twice the buckets, and no dead slots."""
+        """Replace the file with one that has twice the buckets, and no dead entries."""
         table = self.size - BUCKET
         segments = np.fromiter(live, "<u4", len(live))
         with _replacing(self.file.path, mode) as file:
             for offset in range(0, table, _CHUNK):
                 data = os.pread(self.file.fd, _CHUNK, BUCKET + offset)
                 _expect(len(data), min(_CHUNK, table - offset))
-                rows = np.frombuffer(data, "<u8").reshape(-1, SLOT.size // 8)
-                alive = np.isin(np.frombuffer(data, "<u4")[3 :: SLOT.size // 4], segments)
+                rows = np.frombuffer(data, "<u8").reshape(-1, INDEX_ENTRY.size // 8)
+                alive = np.isin(np.frombuffer(data, "<u4")[3 :: INDEX_ENTRY.size // 4], segments)
                 upper = (rows[:, 0] & np.uint64(self._mask + 1)) != 0
                 for half, kept in enumerate((alive & ~upper, alive & upper)):
                     split = np.where(kept[:, None], rows, np.uint64(0)).astype("<u8", copy=False)
                     file.write([split.tobytes()], BUCKET + half * table + offset)
 
 
-def _free_place(data: bytearray, start: int, live: Callable[[], set[int]]) -> int:
+def _free_offset(data: bytearray, start: int, live: Callable[[], set[int]]) -> int:
     at = data.find(_EMPTY, start, start + BUCKET)
-    at += -at % SLOT.size  # the zeros may have begun at the end of the slot before
+    at += -at % INDEX_ENTRY.size  # the zeros may have begun at the end of the entry before
     if start <= at < start + BUCKET and data.startswith(_EMPTY, at):
         return at
     segments, free = live(), -1
-    for at in range(start, start + BUCKET, SLOT.size):
-        if SLOT.unpack_from(data, at)[2] not in segments:
-            data[at : at + SLOT.size], free = _EMPTY, at
+    for at in range(start, start + BUCKET, INDEX_ENTRY.size):
+        if INDEX_ENTRY.unpack_from(data, at)[2] not in segments:
+            data[at : at + INDEX_ENTRY.size], free = _EMPTY, at
     return free
 
 

@@ -11,16 +11,18 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
 FORMAT = 1
 ALIGNMENT = 64
 HEADER = struct.Struct("<Q16sQI")  # checksum, key, payload size, version size
-SLOT = struct.Struct("<8sIIIIQ")  # half the key, version tag, segment, offset, head, payload size
+INDEX_ENTRY = struct.Struct(
+    "<8sIIIIQ"
+)  # half the key, version tag, segment, offset, head, payload size
 LONGEST_HEAD = 4096
 _TAG_BITS = 0xFFFFFFFF
 SEGMENT_NAME = re.compile(r"[0-9a-f]{8}\.seg")
 
 Buffer = bytes | bytearray | memoryview
-Slot = tuple[bytes, int, int, int, int, int]
+IndexEntry = tuple[bytes, int, int, int, int, int]
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     key: bytes
     version: str
     parts: Sequence[Buffer]  # of single bytes; the payload is these, joined
@@ -57,7 +59,7 @@ def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def record_sizes(entries: Sequence[Entry], versions: Sequence[bytes]) -> list[int]:
+def record_sizes(entries: Sequence[CacheEntry], versions: Sequence[bytes]) -> list[int]:
     """The room that each takes in a segment, given their encoded versions."""
     spare, mask = ALIGNMENT - 1, -ALIGNMENT
     return [
@@ -66,7 +68,7 @@ def record_sizes(entries: Sequence[Entry], versions: Sequence[bytes]) -> list[in
     ]
 
 
-def head_and_tag(entry: Entry, version: bytes) -> tuple[bytes, int]:
+def head_and_tag(entry: CacheEntry, version: bytes) -> tuple[bytes, int]:
     """The head precedes the payload. Its checksum binds the payload to the key and the version."""
     if len(entry.parts) == 1:
         digest = xxh3_64_intdigest(entry.parts[0])
@@ -94,7 +96,7 @@ def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:
         return None
 
 
-def slots_in(fd: int, segment: int) -> Iterator[Slot]:
+def index_entries_in(fd: int, segment: int) -> Iterator[IndexEntry]:
     """Walk a segment's headers, up to the first that is unwritten or makes no sense."""
     offset, end = 0, os.fstat(fd).st_size
     while offset < 2**32 and len(data := os.pread(fd, LONGEST_HEAD, offset)) >= ALIGNMENT:

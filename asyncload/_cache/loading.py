@@ -3,12 +3,12 @@
 import asyncio
 
 from asyncload._cache.store import SMALL, Cache
-from asyncload._storage.base import Block, Read
+from asyncload._storage.base import Read, ReadBuffer
 from asyncload._storage.threads import Call, Stalled, Threads
 
-Found = tuple[Block, str]  # with the version
+Found = tuple[ReadBuffer, str]  # with the version
 
-_MOST_THREADS = 32
+_MAX_THREADS = 32
 
 
 class Loader:
@@ -17,22 +17,22 @@ class Loader:
     def __init__(self, cache: Cache, threads: Threads) -> None:
         self._cache = cache
         self._threads = threads
-        self._turns = asyncio.Semaphore(_MOST_THREADS)
+        self._turns = asyncio.Semaphore(_MAX_THREADS)
         self._stalled = False
 
     def load_now(self, read: Read, keys: list[bytes], version: str | None) -> Found | None:
         cache = self._cache
         block = None
         for number, key in enumerate(keys):
-            slot = cache.find_now(key, version)
-            if isinstance(slot, bool):
+            index_entry = cache.find_now(key, version)
+            if isinstance(index_entry, bool):
                 break
             if block is None:
-                size = _size(read) if read.pieces else slot[5]
+                size = _size(read) if read.pieces else index_entry[5]
                 if size > SMALL:
                     break
                 block = read.allocate(size)
-            found = cache.read_now(_place(read, block, number), key, slot)
+            found = cache.read_now(_destination(read, block, number), key, index_entry)
             if found is None or version not in (None, found):
                 break
             version = found
@@ -56,7 +56,7 @@ class Loader:
                 return found or await self._threads.run(_Load(self._cache, read, keys, version))
             except Stalled:
                 self._stalled = True
-                self._cache.shelf(keys[0]).warn("stopped answering, so files come from storage")
+                self._cache.directory(keys[0]).warn("stopped answering, so files come from storage")
                 return None
 
 
@@ -73,8 +73,12 @@ class _Load(Call[Found | None]):
             return cache.load(self.keys[0], version, read.allocate)
         block = read.allocate(_size(read))
         for number, key in enumerate(self.keys):
-            place = cache.locate(key, version)
-            found = cache.read_into(_place(read, block, number), key, *place) if place else None
+            located = cache.locate(key, version)
+            found = (
+                cache.read_into(_destination(read, block, number), key, *located)
+                if located
+                else None
+            )
             if found is None or version not in (None, found):
                 block.release()
                 return None
@@ -92,7 +96,7 @@ def _size(read: Read) -> int:
     return read.length or max(start + size for start, size in read.pieces or ()) - read.start
 
 
-def _place(read: Read, block: Block, number: int) -> memoryview:
+def _destination(read: Read, block: ReadBuffer, number: int) -> memoryview:
     if not read.pieces:
         return block.view
     start, size = read.pieces[number]

@@ -33,7 +33,7 @@ def victims(
     return chosen
 
 
-class Reprieve:
+class EvictionGrace:
     """Puts off eviction while a job is still finding its own data among what earlier ones left.
 
     Until then that data looks unused. The search is taken to be over when many misses in a row
@@ -57,6 +57,6 @@ class Reprieve:
         return True
 
 
-def patience(size: int | None) -> float:
+def claim_timeout(size: int | None) -> float:
     """Seconds to wait for another process's fetch, which may be stopped, before making our own."""
     return min(5 + (size or 0) / 5e6, 60)

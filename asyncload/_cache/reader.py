@@ -3,7 +3,7 @@
 in the index? -- yes --> version known? -- yes --> hit
      | no                     | no: one conditional request -- unchanged --> hit
      v                                                       | changed
-claim it, or wait for whoever has --> fetch --> backlog <----+
+claim it, or wait for whoever has --> fetch --> write queue <+
 """
 
 import asyncio
@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from asyncload._cache import policy
-from asyncload._cache.backlog import Backlog
 from asyncload._cache.claims import Claims
-from asyncload._cache.layout import Entry, file_key
+from asyncload._cache.layout import CacheEntry, file_key
 from asyncload._cache.loading import Found, Loader
 from asyncload._cache.store import SMALL, Cache
-from asyncload._storage.base import Block, Counters, Read
+from asyncload._cache.write_queue import WriteQueue
+from asyncload._storage.base import Counters, Read, ReadBuffer
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.urls import is_local
@@ -43,8 +43,8 @@ class CachedStorage:
         self._warn = warn
         self._context = Context(30, Counters())
         self._loader = Loader(cache, self._context.threads)
-        self._claims = Claims(cache.shelves)
-        self.backlog = Backlog(cache, self._context.threads, self._claims)
+        self._claims = Claims(cache.directories)
+        self.write_queue = WriteQueue(cache, self._context.threads, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
         self._versions: dict[str, str] = {}  # seen in this run, where the listing did not say
         self._checking: dict[str, asyncio.Event] = {}
@@ -54,7 +54,7 @@ class CachedStorage:
         self._not_copied: tuple[str, ...] = ("fast", "spinning") if slow else ("fast",)
 
     def look_now(
-        self, spans: Iterable[Any], allocate: Callable[[int], Block]
+        self, spans: Iterable[Any], allocate: Callable[[int], ReadBuffer]
     ) -> list[Found | bytes | None]:
         """Serve small hits from memory, with no waiting. Never raises.
 
@@ -70,12 +70,12 @@ class CachedStorage:
             if known and (length or size or 0) <= SMALL and self._passed < _UNCACHED_AFTER:
                 try:
                     key = file_key(identity(url), start, length)
-                    slot = find(key, version)
-                    if slot is False:
+                    index_entry = find(key, version)
+                    if index_entry is False:
                         result = None if key in self._claims.held else key
-                    elif slot is not True and slot[5] <= SMALL:
-                        block = allocate(slot[5])
-                        found = load(block.view, key, slot)
+                    elif index_entry is not True and index_entry[5] <= SMALL:
+                        block = allocate(index_entry[5])
+                        found = load(block.view, key, index_entry)
                         if found is not None and version in (None, found):
                             result, self._passed = (block, found), 0
                         else:
@@ -99,7 +99,7 @@ class CachedStorage:
 
     async def read(self, read: Read) -> None:
         """A cancelled read leaves no block and no claim."""
-        remote = read.url.startswith(_REMOTE) and self._cache.shelves
+        remote = read.url.startswith(_REMOTE) and self._cache.directories
         if read.if_none_match is not None or not (remote or await self.covers(read.url)):
             self._passed += 1
             return await self._storage.read(read)
@@ -117,7 +117,7 @@ class CachedStorage:
                     break
                 if not claimed:
                     now = asyncio.get_running_loop().time()
-                    deadline = deadline or now + policy.patience(size)
+                    deadline = deadline or now + policy.claim_timeout(size)
                     if now >= deadline:
                         break
                     read.waiting = True
@@ -147,7 +147,7 @@ class CachedStorage:
 
     async def covers(self, url: str) -> bool:
         """A file is copied only from somewhere slower than the cache."""
-        if not self._cache.shelves:
+        if not self._cache.directories:
             return False
         return not is_local(url) or await self._storage.disk_kind(url) not in self._not_copied
 
@@ -157,7 +157,7 @@ class CachedStorage:
     async def claim(self, key: bytes, size: int, made: Callable[[], bool]) -> bool:
         """Wait a while for whoever is making this entry. True if it is now ours to `release`."""
         loop, pause = asyncio.get_running_loop(), 0.004
-        deadline = loop.time() + _DECODE_SECONDS + policy.patience(size)
+        deadline = loop.time() + _DECODE_SECONDS + policy.claim_timeout(size)
         while not made() and loop.time() < deadline:
             if self._claims.take(key):
                 return True
@@ -170,7 +170,7 @@ class CachedStorage:
     async def close(self, seconds: float) -> None:
         """Writes still pending after `seconds` are dropped. Safe to repeat."""
         try:
-            await self.backlog.close(seconds)
+            await self.write_queue.close(seconds)
         finally:
             self._claims.close()
             self._context.close()
@@ -243,7 +243,7 @@ class CachedStorage:
             event.set()
 
     def _keep(self, read: Read, keys: list[bytes], claim: bytes | None) -> bool:
-        """Queue what was fetched. True if the backlog now owns the claim."""
+        """Queue what was fetched. True if the write queue now owns the claim."""
         version, block, cache = read.version or self._run, read.block, self._cache
         if read.length == 0:  # it may have needed no request, so it does not show what is current
             version = self._wanted(read) or version
@@ -255,16 +255,16 @@ class CachedStorage:
         entries = []
         if read.pieces:
             lacking = [isinstance(cache.find_now(key, version), bool) for key in keys]
-            lost = not any(lacking)  # the index has them all, yet it missed: slots outlive segments
+            lost = not any(lacking)  # the index has them all, yet it missed: the segment has gone
             for key, (start, size), lacks in zip(keys, read.pieces, lacking, strict=True):
                 if (lacks or lost) and cache.accepts(key, size):
                     start -= read.start
-                    entries.append(Entry(key, version, (view[start : start + size],), size))
+                    entries.append(CacheEntry(key, version, (view[start : start + size],), size))
         elif claim or cache.accepts(keys[0], len(view)):
-            entries.append(Entry(keys[0], version, (view,), len(view)))
+            entries.append(CacheEntry(keys[0], version, (view,), len(view)))
         if not entries:
             return False
-        taken = self.backlog.offer(entries, block, len(view), claim)
+        taken = self.write_queue.offer(entries, block, len(view), claim)
         if not taken and not self._behind:
             self._behind = True
             self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")

@@ -7,11 +7,11 @@ import os
 from collections.abc import Callable, Sequence
 
 from asyncload._cache import layout
-from asyncload._cache.filler import Filler
+from asyncload._cache.directory import DAMAGED, CacheDir
 from asyncload._cache.handles import Handle
-from asyncload._cache.layout import Entry, Slot
-from asyncload._cache.shelf import DAMAGED, Shelf
-from asyncload._storage.base import Block, HeapBlock
+from asyncload._cache.layout import CacheEntry, IndexEntry
+from asyncload._cache.writer import CacheWriter
+from asyncload._storage.base import HeapBlock, ReadBuffer
 from asyncload._storage.mounts import disk_kind
 
 SMALL = 512 << 10  # the most that is copied and summed without leaving the event loop
@@ -26,22 +26,26 @@ class Cache:
     def __init__(
         self, folders: Sequence[str], size: int | None, warn: Callable[[str], None]
     ) -> None:
-        self.shelves = [Shelf(path, warn) for path in sorted(set(map(os.path.realpath, folders)))]
-        devices: dict[Shelf, int] = {}
-        for shelf in self.shelves:
+        self.directories = [
+            CacheDir(path, warn) for path in sorted(set(map(os.path.realpath, folders)))
+        ]
+        devices: dict[CacheDir, int] = {}
+        for directory in self.directories:
             try:
-                shelf.open()
-                devices[shelf] = os.stat(shelf.path).st_dev
+                directory.open()
+                devices[directory] = os.stat(directory.path).st_dev
             except OSError as error:
-                shelf.warn("cannot be written, so new files are not cached", error)
+                directory.warn("cannot be written, so new files are not cached", error)
         sharing = collections.Counter(devices.values())
-        limit = None if size is None else size // max(len(self.shelves), 1)
-        self.fillers = [Filler(s, limit, sharing[devices.get(s, -1)] or 1) for s in self.shelves]
-        self.kinds = {shelf: disk_kind(shelf.folder) for shelf in self.shelves}
-        for shelf, kind in self.kinds.items():
+        limit = None if size is None else size // max(len(self.directories), 1)
+        self.writers = [
+            CacheWriter(s, limit, sharing[devices.get(s, -1)] or 1) for s in self.directories
+        ]
+        self.kinds = {directory: disk_kind(directory.folder) for directory in self.directories}
+        for directory, kind in self.kinds.items():
             if kind == "network":
-                shelf.warn("is on a network filesystem; point cache_dir at a local SSD")
-        self.local = bool(self.shelves) and "network" not in self.kinds.values()
+                directory.warn("is on a network filesystem; point cache_dir at a local SSD")
+        self.local = bool(self.directories) and "network" not in self.kinds.values()
         self._no_wait: int = getattr(os, "RWF_NOWAIT", 0)
 
     def get(self, name: str, version: str | None) -> bytes | None:
@@ -50,90 +54,96 @@ class Cache:
         return bytes(found[0].view) if found else None
 
     def put(self, name: str, version: str | None, data: bytes) -> None:
-        self.add([Entry(layout.named_key(name), version or "", [data], len(data))])
+        self.add([CacheEntry(layout.named_key(name), version or "", [data], len(data))])
 
     def close(self) -> None:
-        for filler in self.fillers:
-            filler.close()
-            filler.shelf.close()
+        for writer in self.writers:
+            writer.close()
+            writer.directory.close()
 
-    def shelf(self, key: bytes) -> Shelf:
-        return self.shelves[key[15] % len(self.shelves)]
+    def directory(self, key: bytes) -> CacheDir:
+        return self.directories[key[15] % len(self.directories)]
 
     def accepts(self, key: bytes, size: int) -> bool:
-        return bool(self.fillers) and self.fillers[key[15] % len(self.fillers)].accepts(size)
+        return bool(self.writers) and self.writers[key[15] % len(self.writers)].accepts(size)
 
-    def add(self, entries: Sequence[Entry]) -> None:
-        count = len(self.fillers)
+    def add(self, entries: Sequence[CacheEntry]) -> None:
+        count = len(self.writers)
         if count == 1:
-            return self.fillers[0].add(entries)
-        for number, filler in enumerate(self.fillers):
-            filler.add([entry for entry in entries if entry.key[15] % count == number])
+            return self.writers[0].add(entries)
+        for number, writer in enumerate(self.writers):
+            writer.add([entry for entry in entries if entry.key[15] % count == number])
 
-    def locate(self, key: bytes, version: str | None) -> tuple[Handle, Slot] | None:
-        if not self.shelves:
+    def locate(self, key: bytes, version: str | None) -> tuple[Handle, IndexEntry] | None:
+        if not self.directories:
             return None
         try:
-            return self.shelf(key).locate(key, version)
+            return self.directory(key).locate(key, version)
         except OSError as error:
             self.unreadable(key, error)
             return None
 
     def load(
-        self, key: bytes, version: str | None, allocate: Callable[[int], Block]
-    ) -> tuple[Block, str] | None:
+        self, key: bytes, version: str | None, allocate: Callable[[int], ReadBuffer]
+    ) -> tuple[ReadBuffer, str] | None:
         """An entry and its version."""
-        place = self.locate(key, version)
-        if place is None:
+        located = self.locate(key, version)
+        if located is None:
             return None
-        block = allocate(place[1][5])
-        found = self.read_into(block.view, key, *place)
+        block = allocate(located[1][5])
+        found = self.read_into(block.view, key, *located)
         if found is None or version not in (None, found):
             block.release()
             return None
         return block, found
 
-    def read_into(self, view: memoryview, key: bytes, file: Handle, slot: Slot) -> str | None:
+    def read_into(
+        self, view: memoryview, key: bytes, file: Handle, index_entry: IndexEntry
+    ) -> str | None:
         """Fill a view with a located entry and give its version, or `None` for a fault."""
-        offset, head = slot[3:5]
+        offset, head = index_entry[3:5]
         try:
             data = os.pread(file.fd, head, offset)
-            if len(data) == head and len(view) == slot[5] and file.read_into(view, offset + head):
+            if (
+                len(data) == head
+                and len(view) == index_entry[5]
+                and file.read_into(view, offset + head)
+            ):
                 version = layout.version_in(data, key, view)
                 if version is not None:
                     return version
         except OSError as error:
             self.unreadable(key, error)
             return None
-        self.damaged(key, slot)
+        self.damaged(key, index_entry)
         return None
 
     def absent_now(self, key: bytes, version: str | None) -> bool:
         """True only if the entry is certainly not here. Never waits for the disk."""
         return self.find_now(key, version) is False
 
-    def find_now(self, key: bytes, version: str | None) -> Slot | bool:
-        """The entry's slot; False if there is none; True if only `locate` can tell."""
+    def find_now(self, key: bytes, version: str | None) -> IndexEntry | bool:
+        """The key's index entry; False if there is none; True if only `locate` can tell."""
         if not self.local:
             return True
-        shelf = self.shelves[key[15] % len(self.shelves)]
-        index = shelf.index
+        directory = self.directories[key[15] % len(self.directories)]
+        index = directory.index
         if index is None:
-            return shelf.locks is not None
+            return directory.locks is not None
         try:
-            slot = index.find(key, self._no_wait)
+            index_entry = index.find(key, self._no_wait)
         except OSError as error:
             if error.errno == errno.EOPNOTSUPP:  # as on tmpfs, where nothing waits anyway
                 self._no_wait = 0
             return True
-        if slot is None or (version is not None and slot[1] != layout.tag(version)):
+        if index_entry is None or (version is not None and index_entry[1] != layout.tag(version)):
             return False
-        return slot
+        return index_entry
 
-    def read_now(self, view: memoryview, key: bytes, slot: Slot) -> str | None:
+    def read_now(self, view: memoryview, key: bytes, index_entry: IndexEntry) -> str | None:
         """As `read_into`, but only from memory. Faults are left for `read_into` to report."""
-        _, _, number, offset, size, length = slot
-        file = self.shelves[key[15] % len(self.shelves)].opened.get(number)
+        _, _, number, offset, size, length = index_entry
+        file = self.directories[key[15] % len(self.directories)].opened.get(number)
         if file is None or not layout.ALIGNMENT <= size <= layout.LONGEST_HEAD:
             return None
         head = bytearray(size)
@@ -144,12 +154,14 @@ class Cache:
             return None
         return layout.version_in(head, key, view)
 
-    def damaged(self, key: bytes, slot: Slot) -> None:
-        filler = self.fillers[key[15] % len(self.fillers)]
+    def damaged(self, key: bytes, index_entry: IndexEntry) -> None:
+        writer = self.writers[key[15] % len(self.writers)]
         with contextlib.suppress(OSError):
-            if filler.shelf.find(key) == slot:  # otherwise it was read while being replaced
-                filler.shelf.warn(DAMAGED)
-                filler.forget(slot)
+            if (
+                writer.directory.find(key) == index_entry
+            ):  # otherwise it was read while being replaced
+                writer.directory.warn(DAMAGED)
+                writer.forget(index_entry)
 
     def unreadable(self, key: bytes, error: OSError) -> None:
-        self.shelf(key).warn("cannot be read, so files come from storage", error)
+        self.directory(key).warn("cannot be read, so files come from storage", error)

@@ -10,7 +10,7 @@ from asyncload._cache.store import Cache
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.router import Storage
 
-_MOST_BYTES = 512 << 20
+_MAX_BYTES = 512 << 20
 _UNKNOWN_SIZE = 2 << 20
 
 
@@ -43,10 +43,10 @@ class Warmer:
             for read in reads:
                 size = read.length or read.size or _UNKNOWN_SIZE
                 while running and (
-                    len(running) >= concurrency or sum(running.values()) + size > _MOST_BYTES
+                    len(running) >= concurrency or sum(running.values()) + size > _MAX_BYTES
                 ):
                     await _reap(running)
-                await cached.backlog.catch_up()
+                await cached.write_queue.catch_up()
                 running[asyncio.create_task(self._warm(cached, read))] = size
             while running:
                 await _reap(running)

@@ -22,7 +22,7 @@ def _etag(found: os.stat_result) -> str:
     return f"{found.st_mtime_ns:016x}{found.st_ino ^ found.st_size << 24:016x}-1"
 
 
-class _Index:
+class _KeyList:
     """A bucket's sorted keys, good until one of its folders changes."""
 
     def __init__(self, top: str) -> None:
@@ -54,7 +54,7 @@ class _Index:
 class Buckets:
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
-        self._indexes: dict[str, _Index] = {}
+        self._indexes: dict[str, _KeyList] = {}
         self._contents: dict[tuple[int, int, int], memoryview] = {}  # hard links share an entry
         self._kept = 0
 
@@ -105,7 +105,7 @@ class Buckets:
         if bucket not in os.listdir(self.root):
             return error(404, "NoSuchBucket")
         if bucket not in self._indexes or not self._indexes[bucket].is_current():
-            self._indexes[bucket] = _Index(top)
+            self._indexes[bucket] = _KeyList(top)
         keys = self._indexes[bucket].keys
         prefix, sep = query.get("prefix", ""), query.get("delimiter", "")
         encoded = query.get("encoding-type") == "url"

@@ -4,7 +4,7 @@
 
 Answers GET (Range, If-Match, If-None-Match), HEAD and ListObjectsV2, and checks no signature.
 `GET /_stats` returns the counters, `GET /_reset` zeroes them, and `GET /_set?tail_rate=0.01`
-changes any field of `Link` while it runs. `SlowS3` does all this from Python.
+changes any field of `Conditions` while it runs. `SlowS3` does all this from Python.
 """
 
 import argparse
@@ -34,7 +34,7 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 @dataclasses.dataclass
-class Link:
+class Conditions:
     """What the network and the service do to each request. A rate is a share of requests."""
 
     latency_ms: float = 30  # median time to first byte
@@ -54,8 +54,8 @@ class Link:
 
 
 class Service:
-    def __init__(self, root: str, link: Link) -> None:
-        self.buckets, self.link = Buckets(root), link
+    def __init__(self, root: str, conditions: Conditions) -> None:
+        self.buckets, self.conditions = Buckets(root), conditions
         self.stats: Counter[str] = Counter()
         self.in_flight = 0
         self.link_free_at = 0.0
@@ -67,7 +67,9 @@ class Service:
             self.buckets.forget()
             self.random.seed(0)
         if path == "/_set":
-            self.link = dataclasses.replace(self.link, **{k: float(v) for k, v in query.items()})
+            self.conditions = dataclasses.replace(
+                self.conditions, **{k: float(v) for k, v in query.items()}
+            )
             self.link_free_at = 0.0
         counts = {name: self.stats[name] for name in COUNTERS + FAULTS}
         now = {"in_flight": self.in_flight, "cpu_s": time.process_time()}
@@ -76,33 +78,33 @@ class Service:
     def answer(
         self, kind: str, path: str, query: dict[str, str], headers: dict[str, str]
     ) -> Answer:
-        link = self.link
-        if self.happens("throttle", link.throttle_rate):
+        conditions = self.conditions
+        if self.happens("throttle", conditions.throttle_rate):
             return error(503, "SlowDown")
-        if 0 < link.throttle_above <= self.in_flight:
+        if 0 < conditions.throttle_above <= self.in_flight:
             self.stats["throttle"] += 1
             return error(503, "SlowDown")
         if kind == "list":
             return self.buckets.list(path.strip("/"), query)
         if kind not in ("get", "head"):
             return error(405, "MethodNotAllowed")
-        if link.ignore_range:
+        if conditions.ignore_range:
             headers.pop("range", None)
         return self.buckets.get(path, headers)
 
     def delay(self, size: int) -> float:
         """Seconds until the last byte of an answer of this size has arrived."""
-        link = self.link
-        delay = link.latency_ms and link.latency_ms / 1e3 * self.random.lognormvariate(
-            0, link.jitter
+        conditions = self.conditions
+        delay = conditions.latency_ms and conditions.latency_ms / 1e3 * self.random.lognormvariate(
+            0, conditions.jitter
         )
-        if self.happens("tail", link.tail_rate):
-            delay += link.tail_ms / 1e3
-        if link.stream_mbps:
-            delay += size / link.stream_mbps / 1e6
-        if link.total_mbps:
+        if self.happens("tail", conditions.tail_rate):
+            delay += conditions.tail_ms / 1e3
+        if conditions.stream_mbps:
+            delay += size / conditions.stream_mbps / 1e6
+        if conditions.total_mbps:
             now = time.monotonic()
-            self.link_free_at = max(self.link_free_at, now) + size / link.total_mbps / 1e6
+            self.link_free_at = max(self.link_free_at, now) + size / conditions.total_mbps / 1e6
             delay = max(delay, self.link_free_at - now)
         return delay
 
@@ -113,7 +115,7 @@ class Service:
         return False
 
 
-class Connection(asyncio.Protocol):
+class ServerConnection(asyncio.Protocol):
     def __init__(self, service: Service) -> None:
         self.service, self.buffer = service, b""
         self.loop = asyncio.get_running_loop()
@@ -137,7 +139,7 @@ class Connection(asyncio.Protocol):
 
     def answer(self, verb: str, path: str, query: dict[str, str], headers: dict[str, str]) -> None:
         service = self.service
-        stats, link = service.stats, service.link
+        stats, conditions = service.stats, service.conditions
         if path.startswith("/_"):
             counts = service.control(path, query)
             return self.transport.writelines([_head(200, "", len(counts)), counts])
@@ -146,11 +148,11 @@ class Connection(asyncio.Protocol):
             stats["connections"] += 1
         kind = "list" if "list-type" in query else verb.lower()
         stats[kind] += 1
-        if service.happens("hang", link.hang_rate):
+        if service.happens("hang", conditions.hang_rate):
             return None
-        if service.happens("reset", link.reset_rate):
+        if service.happens("reset", conditions.reset_rate):
             return self.transport.abort()
-        if service.happens("garbage", link.garbage_rate):
+        if service.happens("garbage", conditions.garbage_rate):
             return self.transport.write(b"\x00\xffnot HTTP\r\n\r\n")
         status, extra, body = service.answer(kind, path, query, headers)
         head = _head(status, extra, len(body))
@@ -158,10 +160,10 @@ class Connection(asyncio.Protocol):
             stats["not_modified"] += 1
         if kind == "head":
             body = b""
-        if body and service.happens("trickle", link.trickle_rate):
+        if body and service.happens("trickle", conditions.trickle_rate):
             self.transport.write(head)
             return self.trickle(memoryview(body))
-        cut = bool(body) and service.happens("cut", link.cut_rate)
+        cut = bool(body) and service.happens("cut", conditions.cut_rate)
         if cut:
             body = body[: len(body) // 2]
         service.in_flight += 1
@@ -193,7 +195,7 @@ def _head(status: int, extra: str, size: int) -> bytes:
 class SlowS3:
     """The server in a subprocess, which ends with the `with` block or with this process.
 
-    `pem` is a file holding a key and its certificate chain; `link` sets fields of `Link`.
+    `pem` is a file holding a key and its certificate chain; other keywords are `Conditions`.
     """
 
     def __init__(
@@ -201,12 +203,12 @@ class SlowS3:
         root: str | os.PathLike[str],
         *,
         pem: str | os.PathLike[str] | None = None,
-        **link: float,
+        **conditions: float,
     ) -> None:
-        Link(**link)  # refuses unknown names
+        Conditions(**conditions)  # refuses unknown names
         self._pem = None if pem is None else os.fspath(pem)
         self._arguments = [os.fspath(root), "--until-eof"]
-        self._arguments += [f"--{k.replace('_', '-')}={float(v)}" for k, v in link.items()]
+        self._arguments += [f"--{k.replace('_', '-')}={float(v)}" for k, v in conditions.items()]
         if self._pem:
             self._arguments.append(f"--pem={self._pem}")
 
@@ -246,9 +248,9 @@ class SlowS3:
     def reset(self) -> None:
         self._control("/_reset")
 
-    def set(self, **link: float) -> None:
-        Link(**link)
-        self._control("/_set?" + urlencode({k: float(v) for k, v in link.items()}))
+    def set(self, **conditions: float) -> None:
+        Conditions(**conditions)
+        self._control("/_set?" + urlencode({k: float(v) for k, v in conditions.items()}))
 
     def _control(self, target: str) -> dict[str, Any]:
         address = self.url.partition("://")[2]
@@ -270,7 +272,7 @@ async def main() -> None:
     parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
     parser.add_argument("--pem", help="serve HTTPS with this certificate and key")
     parser.add_argument("--until-eof", action="store_true", help="exit when standard input ends")
-    for field in dataclasses.fields(Link):
+    for field in dataclasses.fields(Conditions):
         parser.add_argument("--" + field.name.replace("_", "-"), type=float, default=field.default)
     args = vars(parser.parse_args())
     root, port, pem = args.pop("root"), args.pop("port"), args.pop("pem")
@@ -281,9 +283,9 @@ async def main() -> None:
     if tls:
         tls.load_cert_chain(pem)
     _allow_many_connections()
-    service = Service(root, Link(**args))
+    service = Service(root, Conditions(**args))
     server = await loop.create_server(
-        lambda: Connection(service), "127.0.0.1", port, backlog=4096, ssl=tls
+        lambda: ServerConnection(service), "127.0.0.1", port, backlog=4096, ssl=tls
     )
     print(f"http{'s' if tls else ''}://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
     await server.serve_forever()

@@ -23,7 +23,7 @@ class StorageError(ReadError):
         return StorageError, (self.kind, self.url, self.reason)
 
 
-class Block(Protocol):
+class ReadBuffer(Protocol):
     """Counted memory that holds one read's bytes. It starts with one reference.
 
     Any thread may allocate, retain and release. Whoever may still touch `view`, such as a thread
@@ -37,7 +37,7 @@ class Block(Protocol):
 
 
 class HeapBlock:
-    """A `Block` for callers outside the I/O process."""
+    """A `ReadBuffer` for callers outside the I/O process."""
 
     def __init__(self, size: int) -> None:
         self.view = memoryview(bytearray(size))
@@ -79,7 +79,7 @@ class Read:
         size: int | None = None,
         listed: str | None = None,
         if_match: str | None = None,
-        allocate: Callable[[int], Block] = HeapBlock,
+        allocate: Callable[[int], ReadBuffer] = HeapBlock,
     ) -> None:
         self.url = url
         self.start = start
@@ -100,7 +100,7 @@ class Read:
 
         # On success. The caller owns the block, whose view is exactly the bytes asked for.
         # After an error or a cancellation there is no block.
-        self.block: Block | None = None
+        self.block: ReadBuffer | None = None
         self.version: str | None = None  # opaque; None if the storage offers none
         self.cached = False
 

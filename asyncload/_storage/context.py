@@ -24,7 +24,7 @@ class Context:
         self.watchdog = Watchdog(timeout)
         self.now = self.watchdog.now
         self.threads = Threads(self.watchdog, timeout)
-        self.most_connections = 4096
+        self.max_connections = 4096
 
     async def back_off(self, url: str, retry: Retry, failure: Transient) -> None:
         """Wait for the next attempt's turn, or raise if time has run out."""

@@ -6,7 +6,7 @@ import stat
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from asyncload._storage.base import Block, Info, Read, StorageError
+from asyncload._storage.base import Info, Read, ReadBuffer, StorageError
 from asyncload._storage.context import Context, changed, wanted_length
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.retry import Retry, Transient
@@ -29,14 +29,14 @@ def version_of(found: os.stat_result) -> str:
     return f"{found.st_size:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}"
 
 
-class _ReadFile(Call[tuple[Block | None, str]]):
+class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
     __slots__ = ("read",)
 
     def __init__(self, read: Read) -> None:
         super().__init__()
         self.read = read
 
-    def run(self) -> tuple[Block | None, str]:
+    def run(self) -> tuple[ReadBuffer | None, str]:
         read, path = self.read, path_of(self.read.url)
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -70,7 +70,7 @@ class _ReadFile(Call[tuple[Block | None, str]]):
         if size > _CHUNK and version_of(os.fstat(fd)) != version:
             raise OSError(errno.ESTALE, "it keeps changing while it is read")
 
-    def discard(self, result: tuple[Block | None, str]) -> None:
+    def discard(self, result: tuple[ReadBuffer | None, str]) -> None:
         if result[0] is not None:
             result[0].release()
 

@@ -7,7 +7,7 @@ from asyncload._storage.base import StorageError
 # A private generator: the global one belongs to the user.
 _jitter = random.Random()
 
-# Fewer bytes than this in an attempt's whole patience is a trickle, not progress.
+# Fewer bytes than this in an attempt's whole timeout is a trickle, not progress.
 PROGRESS_BYTES = 16 * 1024
 
 
@@ -32,7 +32,7 @@ class Retry:
         self.silences = 0
         self.best = 0
 
-    def patience(self) -> float:
+    def attempt_timeout(self) -> float:
         """How long an attempt may be silent. It doubles, so a server that is only slow succeeds."""
         return min(self.timeout / 4, 10.0) * (1 << min(self.silences, 20))
 

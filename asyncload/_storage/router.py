@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from asyncload._storage import mounts
 from asyncload._storage.base import Backend, Counters, Info, Read, StorageError
-from asyncload._storage.choice import Choice
 from asyncload._storage.context import BadSettings, Context
+from asyncload._storage.fallback import Fallback
 from asyncload._storage.local import LocalBackend
 from asyncload._storage.threads import Stalled
 from asyncload._storage.urls import is_local, path_of, scheme_of
 
 if TYPE_CHECKING:
-    from asyncload._storage.http.pool import Pool
+    from asyncload._storage.http.pool import ConnectionPool
 
 
 class Storage:
@@ -27,18 +27,18 @@ class Storage:
         self._backends: dict[str, Backend] = {}  # by the text before "://"
         self._recent: Backend = self._local  # it serves the bucket or host that was read last
         self._recent_root: tuple[str, ...] = ()
-        self._pool: Pool | None = None
+        self._pool: ConnectionPool | None = None
         self._kinds: dict[str, mounts.DiskKind] = {}
 
-    def limit_connections(self, most: int) -> None:
+    def limit_connections(self, limit: int) -> None:
         """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
-        self._context.most_connections = max(1, most)
+        self._context.max_connections = max(1, limit)
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
         """Not a coroutine itself, which saves a frame on the hot path."""
         if not read.url.startswith(self._recent_root):
             backend = self._backend(read.url)
-            if not isinstance(backend, Choice):
+            if not isinstance(backend, Fallback):
                 return backend.read(read)
             self._recent = backend.backend_for(read.url)
             self._recent_root = ("/".join(read.url.split("/", 3)[:3]) + "/",)
@@ -103,15 +103,15 @@ class Storage:
             from asyncload._storage.http.web import web_backend
 
             return web_backend(self._context, self._shared_pool(), self._options)
-        from asyncload._storage.generic import FsspecBackend
+        from asyncload._storage.fsspec_backend import FsspecBackend
 
         return FsspecBackend(self._context, self._options)
 
-    def _shared_pool(self) -> "Pool":
-        from asyncload._storage.http.pool import Pool
+    def _shared_pool(self) -> "ConnectionPool":
+        from asyncload._storage.http.pool import ConnectionPool
 
         if self._pool is None:
-            self._pool = Pool(self._context)
+            self._pool = ConnectionPool(self._context)
         return self._pool
 
 

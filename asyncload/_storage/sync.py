@@ -84,7 +84,7 @@ def write_bytes(url: str | os.PathLike[str], data: bytes, options: Options = Non
             return run(lambda _: _replace(os.path.realpath(path_of(url)), data), None)
         except OSError as error:
             raise AsyncloadError(f"cannot write {show(url)}: {error.strerror}") from error
-    from asyncload._storage.generic import write
+    from asyncload._storage.fsspec_backend import write
 
     return run(lambda _: write(url, data, dict(options or {})), None)
 

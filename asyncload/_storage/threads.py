@@ -17,7 +17,7 @@ from asyncload._storage.watchdog import Watchdog
 
 T = TypeVar("T")
 
-_MOST_THREADS = 4096
+_MAX_THREADS = 4096
 
 
 class Stalled(Exception):
@@ -125,7 +125,7 @@ class Threads:
             call.discard(call.result)  # cancelled between its delivery and its task's turn
 
     def _grow(self) -> None:
-        if len(self._threads) >= _MOST_THREADS:
+        if len(self._threads) >= _MAX_THREADS:
             return
         thread = threading.Thread(target=self._work, name="asyncload-storage", daemon=True)
         try:

@@ -34,7 +34,7 @@ def flip(path, *offsets):
 
 def fill(cache, names, size=3000):
     cache.add(
-        [layout.Entry(layout.named_key(str(n)), "v", [content(n, size)], size) for n in names]
+        [layout.CacheEntry(layout.named_key(str(n)), "v", [content(n, size)], size) for n in names]
     )
 
 

@@ -82,7 +82,7 @@ def test_a_running_job_lets_go_of_cleared_segments(command, open_cache, folder):
     command("clear")
     assert not hits(cache, range(100))
     fill(cache, "a")
-    assert [file.path for file in cache.shelves[0].opened.values()] == [str(*segments(folder))]
+    assert [file.path for file in cache.directories[0].opened.values()] == [str(*segments(folder))]
 
 
 @pytest.mark.parametrize("action", ["info", "verify", "clear"])

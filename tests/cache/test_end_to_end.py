@@ -226,7 +226,10 @@ class TestDecoded:
                 assert epoch(loader) == epoch(loader) == expected
             assert clouds.calls() == s3.stats()["get"] == 0
         assert "new label" not in caplog.text
-        assert all(slot[5] > 4 * self.SIZE for slot in open_cache().shelves[0].index.slots())
+        assert all(
+            index_entry[5] > 4 * self.SIZE
+            for index_entry in open_cache().directories[0].index.entries()
+        )
 
     def test_a_changed_file_label_or_decode(self, clouds, s3, caplog):
         once(clouds())

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from asyncload._cache import filler, layout
+from asyncload._cache import layout, writer
 from tests.cache.helpers import content, disk_use, fill, flip, hits, home, segments, wait_for
 
 NAMES = range(200)
@@ -34,9 +34,9 @@ def test_a_flip_anywhere_in_the_index_gives_no_wrong_byte(open_cache, folder, wa
     fill(cache, range(20), 50)
     path = home(folder) / "index"
     sound = path.read_bytes()
-    slots = [at for at in range(1024, len(sound), 32) if any(sound[at : at + 32])]
+    index_entries = [at for at in range(1024, len(sound), 32) if any(sound[at : at + 32])]
     for offset in range(32):
-        flip(path, *(at + offset for at in slots))
+        flip(path, *(at + offset for at in index_entries))
         assert len(hits(cache, range(20), 50)) < 20
         with open(path, "r+b") as file:
             file.write(sound)
@@ -47,9 +47,9 @@ def test_a_flip_anywhere_in_the_index_gives_no_wrong_byte(open_cache, folder, wa
 def test_a_slot_that_points_at_another_entry_is_a_miss(open_cache):
     cache = open_cache()
     fill(cache, "ab")
-    _, slot = cache.locate(layout.named_key("b"), None)
-    with cache.fillers[0].locked():
-        cache.fillers[0].publish([(layout.named_key("a")[:8], *slot[1:])])
+    _, index_entry = cache.locate(layout.named_key("b"), None)
+    with cache.writers[0].locked():
+        cache.writers[0].publish([(layout.named_key("a")[:8], *index_entry[1:])])
     assert hits(cache, "ab") == ["b"]
 
 
@@ -94,12 +94,12 @@ def test_the_cache_recovers(open_cache, folder, warned, damage, reopen):
 def test_an_index_cut_during_a_write_is_an_error_not_a_signal(open_cache, folder):
     cache = open_cache()
     fill(cache, NAMES)
-    index = cache.shelves[0].index
-    slot = index.find(layout.named_key("0"))
-    index.insert([slot], set)
+    index = cache.directories[0].index
+    index_entry = index.find(layout.named_key("0"))
+    index.insert([index_entry], set)
     os.truncate(home(folder) / "index", 0)
     with pytest.raises(OSError, match=r"Bad address|cut short"):
-        index.insert([slot], set)
+        index.insert([index_entry], set)
 
 
 def test_a_cache_smaller_than_a_file(open_cache, warned):
@@ -158,11 +158,11 @@ print(json.dumps(results))
 def test_a_stopped_lock_holder_costs_only_new_entries(
     open_cache, folder, warned, spawn, monkeypatch
 ):
-    monkeypatch.setattr(filler, "LOCK_SECONDS", 0.1)
-    monkeypatch.setattr(filler, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(writer, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(writer, "RETRY_SECONDS", 0)
     fill(open_cache(), NAMES)
     code = """
-with Cache([folder], 10**9, print).fillers[0].locked():
+with Cache([folder], 10**9, print).writers[0].locked():
     print("locked", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
 """
@@ -183,7 +183,7 @@ with Cache([folder], 10**9, print).fillers[0].locked():
 def test_four_processes_share_a_limit_while_one_is_killed(open_cache, folder, spawn, moment):
     code = """
 from asyncload._cache.handles import Handle
-from asyncload._cache.index import Index
+from asyncload._cache.index import CacheIndex
 first, moment = int(sys.argv[2]), sys.argv[3]
 write = Handle.write
 
@@ -198,7 +198,8 @@ def die(self, parts=None, offset=0):
     os.kill(os.getpid(), signal.SIGKILL)
 
 if moment != "none":
-    Handle.write, Index.insert = (write, die) if moment == "insert" else (die, Index.insert)
+    patched = (write, die) if moment == "insert" else (die, CacheIndex.insert)
+    Handle.write, CacheIndex.insert = patched
 cache = Cache([folder], 3_000_000, warned.append)
 print("ready", flush=True)
 for start in range(first, first + 400, 5):

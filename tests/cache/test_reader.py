@@ -6,7 +6,7 @@ import threading
 import pytest
 import uvloop
 
-from asyncload._cache import backlog, policy
+from asyncload._cache import policy, write_queue
 from asyncload._cache.reader import CachedStorage
 from asyncload._storage.base import HeapBlock, Read, StorageError
 from asyncload._storage.router import Storage
@@ -205,12 +205,12 @@ def test_readers_that_want_the_same_files_fetch_them_once(run, s3):
 @pytest.mark.parametrize("end", ["racing", "killed", "stopped", "cancelled"])
 def test_waiting_for_another_process_ends(run, s3, spawn, folder, monkeypatch, end):
     url = s3.put("a", DATA)
-    monkeypatch.setattr(policy, "patience", lambda _: 0.1 if end == "stopped" else 1000)
+    monkeypatch.setattr(policy, "claim_timeout", lambda _: 0.1 if end == "stopped" else 1000)
     code = """
 import sys, time
 from asyncload._cache import claims, layout, store
 cache = store.Cache([sys.argv[1]], None, print)
-mine, other = claims.Claims(cache.shelves), claims.Claims(cache.shelves)
+mine, other = claims.Claims(cache.directories), claims.Claims(cache.directories)
 print(mine.take(layout.file_key(sys.argv[2], 0, None)), flush=True)
 sys.stdin.readline()
 """
@@ -233,7 +233,7 @@ sys.stdin.readline()
 
 
 def test_cancelling_at_any_step_leaves_no_block_or_claim(run, s3, monkeypatch):
-    monkeypatch.setattr(policy, "patience", lambda _: 1000)
+    monkeypatch.setattr(policy, "claim_timeout", lambda _: 1000)
     data = content("big", 600_000)
     url = s3.put("a", data)
 
@@ -261,7 +261,7 @@ def test_a_flipped_entry_is_fetched_and_stored_again(run, s3, folder, warned):
 def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monkeypatch):
     urls = [s3.put(str(n), DATA) for n in range(30)]
     go = threading.Event()
-    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(write_queue, "MAX_BYTES", 30_000)
     monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
 
     async def read_all(cached):
@@ -278,8 +278,8 @@ def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monke
 def test_one_small_piece_counts_as_the_block_that_it_keeps(run, s3, monkeypatch):
     url, go = s3.put("a", content("long", 40_000)), threading.Event()
     run(lambda cached: get(cached, url, 0, 30_000))
-    monkeypatch.setattr(policy, "patience", lambda _: 0)
-    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(policy, "claim_timeout", lambda _: 0)
+    monkeypatch.setattr(write_queue, "MAX_BYTES", 30_000)
     monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
 
     async def read_all(cached):

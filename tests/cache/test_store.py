@@ -52,7 +52,7 @@ def test_names_are_never_paths(open_cache, folder):
 def test_a_version_too_long_to_keep_spoils_nothing_in_its_batch(open_cache, warned):
     versions = {"a": "v", "b": "v" * 4061, "c": "v" * 4060}
     cache = open_cache()
-    cache.add([layout.Entry(layout.named_key(n), v, [b"x"], 1) for n, v in versions.items()])
+    cache.add([layout.CacheEntry(layout.named_key(n), v, [b"x"], 1) for n, v in versions.items()])
     assert [cache.get(name, None) for name in versions] == [b"x", None, b"x"]
     assert not warned
 
@@ -108,7 +108,7 @@ def test_unused_data_makes_room_oldest_first(open_cache, folder):
 
 
 def test_a_job_that_has_ended_protects_nothing(open_cache, monkeypatch):
-    monkeypatch.setattr("asyncload._cache.filler.RETRY_SECONDS", 0)
+    monkeypatch.setattr("asyncload._cache.writer.RETRY_SECONDS", 0)
     first, second = open_cache(300_000), open_cache(300_000)
     fill(first, range(200))
     fill(second, range(200, 250))
@@ -204,7 +204,7 @@ def test_victims_stop_once_there_is_room():
 
 
 def test_a_reprieve_lasts_only_while_old_data_keeps_turning_up():
-    reprieve = policy.Reprieve()
+    reprieve = policy.EvictionGrace()
     assert not reprieve.holds(0, [b"nothing found yet"])
     assert [reprieve.holds(1, [bytes([n])]) for n in range(66)] == [True] * 64 + [False] * 2
     assert [reprieve.holds(2, [key]) for key in (b"a", b"b", b"a", b"c")] == [1, 1, 0, 0]

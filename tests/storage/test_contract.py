@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import fsspec
 import pytest
 
-from asyncload._storage import generic
+from asyncload._storage import fsspec_backend
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.http import download
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal
@@ -122,7 +122,7 @@ async def test_long_reads_and_cancellation(store, monkeypatch):
     monkeypatch.setattr(download, "PARTS_ABOVE", 100_000)
     monkeypatch.setattr(download, "PART_BYTES", 70_000)
     monkeypatch.setattr(download, "FIRST_PART_BYTES", 10_000)
-    monkeypatch.setattr(generic, "_CHUNK", 200_000)
+    monkeypatch.setattr(fsspec_backend, "_CHUNK", 200_000)
     data, blocks = noise(700_001), Blocks()
     url = store.put("long", data)
     async with opened(store.options) as storage:

@@ -298,7 +298,7 @@ async def test_a_cancelled_connect_does_not_lose_the_only_good_address(monkeypat
     async with opened() as storage:
         connect = mock.AsyncMock(side_effect=outcomes)
         storage._context.loop = mock.Mock(create_connection=connect)
-        server = origin.Origin(storage._context, origin.Place("http", "storage.test", 80), True)
+        server = origin.Origin(storage._context, origin.Endpoint("http", "storage.test", 80), True)
         for _ in outcomes:
             with contextlib.suppress(asyncio.CancelledError, OSError):
                 await server.connect(mock.Mock())

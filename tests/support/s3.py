@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from asyncload._lab.slow_s3 import Link, SlowS3
+from asyncload._lab.slow_s3 import Conditions, SlowS3
 
-INSTANT = dataclasses.asdict(Link(latency_ms=0, stream_mbps=0))
+INSTANT = dataclasses.asdict(Conditions(latency_ms=0, stream_mbps=0))
 
 
 class LabS3(SlowS3):

@@ -14,7 +14,7 @@ from asyncload._storage.http.download import Download, Part, Replaced, extent, v
 from asyncload._storage.retry import Retry, Transient
 
 REDIRECTS = (301, 302, 303, 307, 308)
-MOST_REDIRECTS = 10
+MAX_REDIRECTS = 10
 _PARTS_AT_ONCE = 8
 
 

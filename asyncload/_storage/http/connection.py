@@ -12,9 +12,9 @@ import httptools
 
 from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 
-MOST_HEAD_BYTES = 64 * 1024
-MOST_ERROR_BYTES = 64 * 1024
-_MOST_INTERIM_REPLIES = 16
+MAX_HEAD_BYTES = 64 * 1024
+MAX_ERROR_BYTES = 64 * 1024
+_MAX_INTERIM_REPLIES = 16
 
 
 class Exchange:
@@ -27,8 +27,8 @@ class Exchange:
         "headers",
         "keep",
         "marked",
+        "max_body",
         "method",
-        "most",
         "received",
         "retry",
         "skip",
@@ -47,15 +47,15 @@ class Exchange:
     skip: int  # bytes to drop before any is kept
     keep: int  # bytes still to be added to `body`; the rest of the reply is then abandoned
 
-    def __init__(self, retry: Retry, method: str = "GET", most: int = MOST_ERROR_BYTES) -> None:
-        self.retry, self.method, self.most = retry, method, most
+    def __init__(self, retry: Retry, method: str = "GET", max_body: int = MAX_ERROR_BYTES) -> None:
+        self.retry, self.method, self.max_body = retry, method, max_body
 
     def reset(self) -> None:
         self.status = self.received = self.marked = self.skip = 0
         self.headers = {}
         self.body = bytearray()
         self.view = None
-        self.keep = self.most
+        self.keep = self.max_body
         self.whole = False
 
     def begin(self, length: int | None) -> None:
@@ -95,7 +95,7 @@ class Exchange:
         if self.received >= self.marked + PROGRESS_BYTES:
             self.marked = self.received
             retry.advance(self.received, now)
-            self.stalls_at = now + min(retry.patience(), retry.timeout)
+            self.stalls_at = now + min(retry.attempt_timeout(), retry.timeout)
         elif now >= self.stalls_at and not self.future.done():
             retry.silences += 1
             what = "the reply slowed to a trickle" if self.status else "the server did not answer"
@@ -212,10 +212,10 @@ class Connection(asyncio.BufferedProtocol):
     def _start_of_reply(self, exchange: Exchange, data: memoryview) -> None:
         if self._head:
             data = memoryview(self._head + data)
-        end = cast(bytes, data.obj).find(b"\r\n\r\n", 0, min(len(data), MOST_HEAD_BYTES)) + 4
+        end = cast(bytes, data.obj).find(b"\r\n\r\n", 0, min(len(data), MAX_HEAD_BYTES)) + 4
         if end < 4:
-            if len(data) >= MOST_HEAD_BYTES:
-                raise Transient(f"the reply's headers are over {MOST_HEAD_BYTES} bytes")
+            if len(data) >= MAX_HEAD_BYTES:
+                raise Transient(f"the reply's headers are over {MAX_HEAD_BYTES} bytes")
             self._head = bytes(data)
             if not self._head.startswith(b"HTTP/"[: len(data)]):
                 raise httptools.HttpParserError
@@ -226,7 +226,7 @@ class Connection(asyncio.BufferedProtocol):
         status, headers = parser.get_status_code(), exchange.headers
         if status < 200:  # an interim reply, such as 103 Early Hints
             self._interim += 1
-            if self._interim > _MOST_INTERIM_REPLIES:
+            if self._interim > _MAX_INTERIM_REPLIES:
                 raise Transient("the server sends interim replies without end")
             headers.clear()
             return self._start_of_reply(exchange, memoryview(bytes(data[end:])))
@@ -256,8 +256,8 @@ class Connection(asyncio.BufferedProtocol):
         if self._parser is not None:
             self.framing += len(data)
             self._parser.feed_data(data)
-            if self.framing > MOST_HEAD_BYTES:
-                raise Transient(f"the reply's trailers or extensions pass {MOST_HEAD_BYTES} bytes")
+            if self.framing > MAX_HEAD_BYTES:
+                raise Transient(f"the reply's trailers or extensions pass {MAX_HEAD_BYTES} bytes")
         elif self._left is not None and len(data) > self._left:
             raise Transient("the reply is longer than its Content-Length")
         else:

@@ -3,9 +3,9 @@
 import os
 import re
 
-from asyncload._storage.base import Block, Read, StorageError
+from asyncload._storage.base import Read, ReadBuffer, StorageError
 from asyncload._storage.context import changed, wanted_length
-from asyncload._storage.http.connection import MOST_ERROR_BYTES, Exchange
+from asyncload._storage.http.connection import MAX_ERROR_BYTES, Exchange
 from asyncload._storage.retry import Retry, Transient
 
 # One stream gives about 80 MB/s, so parts pay for their extra round trip only on long reads.
@@ -54,8 +54,8 @@ class Download(Exchange):
     __slots__ = ("block", "expected", "got", "opening", "read", "unchanged", "version", "wanted")
 
     def __init__(self, retry: Retry, read: Read) -> None:
-        self.retry, self.method, self.most, self.read = retry, "GET", MOST_ERROR_BYTES, read
-        self.block: Block | None = None
+        self.retry, self.method, self.max_body, self.read = retry, "GET", MAX_ERROR_BYTES, read
+        self.block: ReadBuffer | None = None
         self.version: str | None = None
         self.unchanged = False
         self.opening = False  # it asks for the first part alone
@@ -128,7 +128,7 @@ class Download(Exchange):
 
 
 class Part(Exchange):
-    """A later piece of a long read. `start` is its place in the file."""
+    """A later piece of a long read. `start` is its offset in the file."""
 
     __slots__ = ("destination", "got", "read", "start", "version")
 

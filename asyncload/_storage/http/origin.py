@@ -16,13 +16,13 @@ Verify = bool | str  # or the path of the certificates to trust
 _ADDRESS_SECONDS = 10
 
 
-class Place(NamedTuple):
+class Endpoint(NamedTuple):
     scheme: str
     host: str
     port: int
 
     @classmethod
-    def of(cls, url: str) -> "Place":
+    def of(cls, url: str) -> "Endpoint":
         """Raises `ValueError` unless this is a usable http or https URL."""
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna").decode()
@@ -75,8 +75,8 @@ def tls_context(verify: Verify) -> ssl.SSLContext:
 
 
 class Origin:
-    def __init__(self, context: Context, place: Place, verify: Verify) -> None:
-        self.place, self.verify = place, verify
+    def __init__(self, context: Context, endpoint: Endpoint, verify: Verify) -> None:
+        self.endpoint, self.verify = endpoint, verify
         self.idle: dict[Connection, None] = {}  # the most recently used is last
         self.reached = False
         self.tls: ssl.SSLContext | None = None
@@ -99,9 +99,9 @@ class Origin:
                 await self._context.loop.create_connection(
                     lambda: connection,
                     address,
-                    self.place.port,
+                    self.endpoint.port,
                     ssl=self.tls,
-                    server_hostname=self.place.host if self.tls else None,
+                    server_hostname=self.endpoint.host if self.tls else None,
                 )
             except (OSError, asyncio.CancelledError) as error:
                 if isinstance(error, ssl.SSLError):
@@ -122,8 +122,8 @@ class Origin:
         await self._lookup.close()
 
     async def _resolve(self) -> None:
-        _, host, port = self.place
-        if self.place.is_address:
+        _, host, port = self.endpoint
+        if self.endpoint.is_address:
             self._found, self._addresses, self._good_until = [host], [host], float("inf")
             return
         try:

@@ -12,7 +12,7 @@ from asyncload._errors import printable
 from asyncload._storage.base import StorageError
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import Connection, Exchange
-from asyncload._storage.http.origin import Origin, Place, Verify, tls_context
+from asyncload._storage.http.origin import Endpoint, Origin, Verify, tls_context
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Stalled
 
@@ -26,7 +26,7 @@ _SPARE_DESCRIPTORS = 8
 class _Waiter:
     """A request queued for a socket. It is making progress for as long as other requests are."""
 
-    def __init__(self, pool: "Pool", retry: Retry) -> None:
+    def __init__(self, pool: "ConnectionPool", retry: Retry) -> None:
         self.pool, self.retry, self.seen = pool, retry, pool.progress()
         self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -37,11 +37,11 @@ class _Waiter:
             self.future.set_exception(Transient("no connection became free"))
 
 
-class Pool:
+class ConnectionPool:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
-        self._origins: dict[tuple[Place, Verify], Origin] = {}
+        self._origins: dict[tuple[Endpoint, Verify], Origin] = {}
         self._open: dict[Connection, Origin] = {}  # connecting, busy, idle or closing
         self._waiters: deque[_Waiter] = deque()
         self._tls: dict[Verify, ssl.SSLContext] = {}
@@ -51,10 +51,10 @@ class Pool:
         self._progress = 0
         self._unsent: list[Connection] = []
 
-    def origin(self, place: Place, verify: Verify) -> Origin:
-        if (place, verify) not in self._origins:
-            self._origins[place, verify] = Origin(self._context, place, verify)
-        return self._origins[place, verify]
+    def origin(self, endpoint: Endpoint, verify: Verify) -> Origin:
+        if (endpoint, verify) not in self._origins:
+            self._origins[endpoint, verify] = Origin(self._context, endpoint, verify)
+        return self._origins[endpoint, verify]
 
     def progress(self) -> int:
         return self._progress
@@ -69,7 +69,7 @@ class Pool:
             now = context.now()
         exchange.reset()
         exchange.future = context.loop.create_future()
-        exchange.stalls_at = min(now + retry.patience(), retry.deadline)
+        exchange.stalls_at = min(now + retry.attempt_timeout(), retry.deadline)
         context.counters.requests += 1
         context.watchdog.add(exchange)
         try:
@@ -85,7 +85,7 @@ class Pool:
             context.watchdog.discard(exchange)
             exchange.view = None
         self._progress += exchange.status < 429
-        if connection.usable and len(self._open) > context.most_connections:
+        if connection.usable and len(self._open) > context.max_connections:
             connection.abort()
         elif connection.usable:
             connection.idle_since = context.now()
@@ -131,8 +131,10 @@ class Pool:
         connection = Connection(self._scratch, self._forget)
         self._open[connection] = origin
         try:
-            async with asyncio.timeout(min(retry.patience(), retry.deadline - context.now())):
-                if origin.place.scheme == "https" and origin.tls is None:
+            async with asyncio.timeout(
+                min(retry.attempt_timeout(), retry.deadline - context.now())
+            ):
+                if origin.endpoint.scheme == "https" and origin.tls is None:
                     origin.tls = await self._load_tls(url, origin.verify)
                 await origin.connect(connection)
             if not connection.usable:
@@ -147,8 +149,8 @@ class Pool:
 
     def _limit(self) -> int:
         if self._context.now() < self._short_until:
-            return min(self._short_limit, self._context.most_connections)
-        return self._context.most_connections
+            return min(self._short_limit, self._context.max_connections)
+        return self._context.max_connections
 
     async def _wait(self, retry: Retry, first: bool) -> None:
         waiter = _Waiter(self, retry)
@@ -192,7 +194,7 @@ class Pool:
         return self._tls[verify]
 
     def _explain(self, url: str, origin: Origin, retry: Retry, error: Exception) -> Exception:
-        server, now = origin.place.authority, self._context.now()
+        server, now = origin.endpoint.authority, self._context.now()
         if isinstance(error, ssl.SSLCertVerificationError):
             return StorageError(
                 "denied",
@@ -208,7 +210,7 @@ class Pool:
             if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
                 return StorageError("unavailable", url, f"{reason}; should the URL be http://?")
         elif isinstance(error, socket.gaierror):
-            reason = f"cannot find the host {origin.place.host} ({error.strerror})"
+            reason = f"cannot find the host {origin.endpoint.host} ({error.strerror})"
         else:
             reason = f"cannot connect to {server} ({os.strerror(error.errno or errno.ECONNRESET)})"
             if error.errno in (errno.EMFILE, errno.ENFILE):

@@ -9,12 +9,12 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from asyncload._storage.base import Backend, Info, StorageError
-from asyncload._storage.choice import Choice
 from asyncload._storage.context import Context
-from asyncload._storage.http.client import MOST_REDIRECTS, REDIRECTS, Client, failure
+from asyncload._storage.fallback import Fallback
+from asyncload._storage.http.client import MAX_REDIRECTS, REDIRECTS, Client, failure
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.origin import Place, Verify
-from asyncload._storage.http.pool import Pool
+from asyncload._storage.http.origin import Endpoint, Verify
+from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.s3.settings import S3_CLIENT_KWARGS, S3_OPTIONS
 from asyncload._storage.urls import without_secrets
 
@@ -24,7 +24,7 @@ _UNSAFE = re.compile(r"[^!#-;=?-\[\]_a-z~]|%(?![0-9a-fA-F]{2})")
 _HEADER = re.compile(r"[!#-'*+.0-9A-Z^-z|~-]+: [\t -~]*")
 
 
-def web_backend(context: Context, pool: Pool, options: Mapping[str, Any]) -> Backend:
+def web_backend(context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> Backend:
     """The fast path, or fsspec's client for a proxy or an option that only it knows."""
     own = {k: v for k, v in options.items() if k not in S3_OPTIONS}
     given = options.get("client_kwargs") or {}
@@ -33,7 +33,7 @@ def web_backend(context: Context, pool: Pool, options: Mapping[str, Any]) -> Bac
     client.pop("trust_env", None)
 
     def fallback() -> Backend:
-        from asyncload._storage.generic import FsspecBackend
+        from asyncload._storage.fsspec_backend import FsspecBackend
 
         more = {"headers": headers, "client_kwargs": client | {"trust_env": True}}
         return FsspecBackend(context, own | more)
@@ -41,7 +41,7 @@ def web_backend(context: Context, pool: Pool, options: Mapping[str, Any]) -> Bac
     if own or client:
         return fallback()
     fast = WebBackend(context, pool, headers, as_verify(given.get("verify")))
-    return Choice(fast, fallback, lambda url: not _is_proxied(url))
+    return Fallback(fast, fallback, lambda url: not _is_proxied(url))
 
 
 def as_verify(value: Any) -> Verify:
@@ -50,7 +50,7 @@ def as_verify(value: Any) -> Verify:
 
 def _is_proxied(url: str) -> bool:
     try:
-        return Place.of(url).is_proxied()
+        return Endpoint.of(url).is_proxied()
     except ValueError:
         return False  # the fast path says what is wrong with it
 
@@ -65,41 +65,47 @@ def _split(url: str) -> tuple[str, str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _site(site: str) -> tuple[Place, str]:
+def _site(site: str) -> tuple[Endpoint, str]:
     """Where it is, and the header line for the password in it."""
     parts, line = urlsplit(site), ""
     if parts.username is not None:
         pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         line = f"Authorization: Basic {base64.b64encode(pair.encode()).decode()}\r\n"
-    return Place.of(site), line
+    return Endpoint.of(site), line
 
 
 async def follow(
-    pool: Pool, url: str, at: str, headers: str, private: str, verify: Verify, exchange: Exchange
+    pool: ConnectionPool,
+    url: str,
+    at: str,
+    headers: str,
+    private: str,
+    verify: Verify,
+    exchange: Exchange,
 ) -> None:
     """Request `at` on behalf of `url`. The `private` header lines go to its own origin only."""
     home = None
-    for _ in range(MOST_REDIRECTS + 1):
+    for _ in range(MAX_REDIRECTS + 1):
         try:
             site, target = _split(at)
-            place, password = _site(site)
+            endpoint, password = _site(site)
         except ValueError:
             what = "it is not" if at is url else "it redirects to something that is not"
             raise StorageError("other", url, f"{what} a valid http or https URL") from None
         if home is None:
-            home, private = place, password + private
-        if home.scheme == "https" and place.scheme == "http":
+            home, private = endpoint, password + private
+        if home.scheme == "https" and endpoint.scheme == "http":
             raise StorageError("denied", url, "it redirects from https to http, which is not safe")
-        own = private if place == home else ""
+        own = private if endpoint == home else ""
         request = (
-            f"{exchange.method} {target} HTTP/1.1\r\nHost: {place.authority}\r\n{headers}{own}"
+            f"{exchange.method} {target} HTTP/1.1\r\nHost: {endpoint.authority}\r\n{headers}{own}"
             f"{'' if 'user-agent:' in own.lower() else AGENT}Accept-Encoding: identity\r\n\r\n"
         )
-        await pool.send(url, pool.origin(place, verify), request.encode(), exchange)
+        await pool.send(url, pool.origin(endpoint, verify), request.encode(), exchange)
         if exchange.status not in REDIRECTS or not exchange.header(b"location"):
             return
         at = redirected(at, exchange)
-    raise StorageError("other", url, f"it redirects more than {MOST_REDIRECTS} times")
+    raise StorageError("other", url, f"it redirects more than {MAX_REDIRECTS} times")
 
 
 def redirected(at: str, reply: Exchange) -> str:
@@ -111,7 +117,7 @@ def redirected(at: str, reply: Exchange) -> str:
 
 class WebBackend(Client):
     def __init__(
-        self, context: Context, pool: Pool, headers: Mapping[str, str], verify: Verify
+        self, context: Context, pool: ConnectionPool, headers: Mapping[str, str], verify: Verify
     ) -> None:
         super().__init__(context)
         self._pool = pool

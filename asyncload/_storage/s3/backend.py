@@ -7,49 +7,49 @@ from functools import partial
 from typing import Any
 
 from asyncload._storage.base import Backend, Info, StorageError
-from asyncload._storage.choice import Choice
 from asyncload._storage.context import Context
+from asyncload._storage.fallback import Fallback
 from asyncload._storage.http.client import REDIRECTS, Client
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.pool import Pool
+from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import AGENT, follow, redirected
 from asyncload._storage.retry import Retry
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import Credentials
 from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
-from asyncload._storage.s3.settings import Keys, Settings, resolve
+from asyncload._storage.s3.settings import Keys, S3Settings, resolve
 from asyncload._storage.s3.signer import Signer, encode_key, encode_query
 from asyncload._storage.s3.splitting import Piece
 
-_MOST_CORRECTIONS = 4  # of region or keys, in one attempt
+_MAX_CORRECTIONS = 4  # of region or keys, in one attempt
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
-def s3_backend(context: Context, pool: Pool, options: Mapping[str, Any]) -> Backend:
+def s3_backend(context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> Backend:
     settings = resolve(options)
 
     def fallback() -> Backend:
-        from asyncload._storage.s3.general import S3fsBackend
+        from asyncload._storage.s3.s3fs_backend import S3fsBackend
 
         return S3fsBackend(context, settings)
 
     fast = S3Backend(context, pool, settings)
-    return Choice(fast, fallback, lambda url: settings.is_fast(listing.split_url(url)[0]))
+    return Fallback(fast, fallback, lambda url: settings.is_fast(listing.split_url(url)[0]))
 
 
 class _Bucket:
     """How to address a bucket, given the region that it is believed to be in."""
 
-    def __init__(self, pool: Pool, settings: Settings, name: str, region: str) -> None:
-        place, self.path = settings.address(name, region)
+    def __init__(self, pool: ConnectionPool, settings: S3Settings, name: str, region: str) -> None:
+        endpoint, self.path = settings.address(name, region)
         self.region = region
-        self.origin = pool.origin(place, settings.verify)
-        self.host = place.authority
+        self.origin = pool.origin(endpoint, settings.verify)
+        self.host = endpoint.authority
         self.signer: Signer | None = None
 
 
 class S3Backend(Client):
-    def __init__(self, context: Context, pool: Pool, settings: Settings) -> None:
+    def __init__(self, context: Context, pool: ConnectionPool, settings: S3Settings) -> None:
         super().__init__(context)
         self._pool = pool
         self._settings = settings
@@ -71,7 +71,7 @@ class S3Backend(Client):
 
     async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
         query = {"list-type": "2", "encoding-type": "url", **listing.query(piece)}
-        reply = Exchange(retry, most=listing.MOST_PAGE_BYTES)
+        reply = Exchange(retry, max_body=listing.MAX_PAGE_BYTES)
         await self._send(url, "", reply, encode_query(query))
         if reply.status != 200:
             raise self._failure(url, reply)
@@ -82,7 +82,7 @@ class S3Backend(Client):
         name, _, key = url.partition("://")[2].partition("/")
         if not key and not query:
             raise StorageError("missing", url, "it is a bucket, not a file")
-        for _ in range(_MOST_CORRECTIONS):
+        for _ in range(_MAX_CORRECTIONS):
             bucket = self._buckets.get(name) or self._locate(name, settings.region)
             path = (bucket.path or "/") if query else f"{bucket.path}/{encode_key(key)}"
             target = f"{path}?{query}" if query else path
@@ -101,7 +101,7 @@ class S3Backend(Client):
             if exchange.status < 300 or not await self._correct(url, name, bucket, keys, exchange):
                 break
         if exchange.status in REDIRECTS and exchange.header(b"location"):
-            scheme = bucket.origin.place.scheme
+            scheme = bucket.origin.endpoint.scheme
             at = redirected(f"{scheme}://{bucket.host}{target}", exchange)
             if scheme == "https" and at.lower().startswith("http:"):
                 raise StorageError("denied", url, "it redirects from https to http")

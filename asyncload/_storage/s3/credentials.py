@@ -6,7 +6,7 @@ from asyncload._errors import printable
 from asyncload._storage.base import StorageError
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.retry import Transient
-from asyncload._storage.s3.settings import Keys, Settings
+from asyncload._storage.s3.settings import Keys, S3Settings
 from asyncload._storage.threads import Stalled
 
 # botocore hands out keys that are good for ten minutes at least, where their source allows.
@@ -30,7 +30,7 @@ def explain(error: Exception) -> str:
 
 
 class Credentials:
-    def __init__(self, context: Context, settings: Settings) -> None:
+    def __init__(self, context: Context, settings: S3Settings) -> None:
         self._context, self._settings = context, settings
         self._keys: Keys | None = None
         self._loaded_at = self._tried_at = 0.0

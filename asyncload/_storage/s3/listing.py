@@ -11,7 +11,7 @@ from asyncload._storage.retry import Transient
 from asyncload._storage.s3.splitting import Piece, rest
 from asyncload._storage.urls import as_folder
 
-MOST_PAGE_BYTES = 16 << 20  # a thousand keys of the greatest length, all escaped, take 4 MB
+MAX_PAGE_BYTES = 16 << 20  # a thousand keys of the greatest length, all escaped, take 4 MB
 _WIDTH = 64
 
 

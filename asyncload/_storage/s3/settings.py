@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from asyncload._errors import show
 from asyncload._storage.context import BadSettings
-from asyncload._storage.http.origin import Place, Verify
+from asyncload._storage.http.origin import Endpoint, Verify
 
 # Those after the first two lines only tune s3fs, and mean nothing here.
 S3_OPTIONS = frozenset(
@@ -41,9 +41,9 @@ class Keys(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class S3Settings:
     options: dict[str, Any] = field(repr=False)
-    endpoint: Place | None  # None is AWS
+    endpoint: Endpoint | None  # None is AWS
     base_path: str
     region: str
     use_ssl: bool
@@ -55,16 +55,16 @@ class Settings:
     requester_pays: bool
     needs_s3fs: bool
 
-    def address(self, bucket: str, region: str) -> tuple[Place, str]:
+    def address(self, bucket: str, region: str) -> tuple[Endpoint, str]:
         """The server for a bucket, and the path that comes before its keys."""
-        place = self.endpoint
-        virtual = self.addressing == "virtual" or (self.addressing == "auto" and place is None)
-        if place is None:
+        endpoint = self.endpoint
+        virtual = self.addressing == "virtual" or (self.addressing == "auto" and endpoint is None)
+        if endpoint is None:
             host = f"s3.{region}.amazonaws.com{'.cn' * region.startswith('cn-')}"
-            place = Place("https", host, 443) if self.use_ssl else Place("http", host, 80)
-        if virtual and _HOST_LABEL.fullmatch(bucket) and not place.is_address:
-            return place._replace(host=f"{bucket}.{place.host}"), self.base_path
-        return place, f"{self.base_path}/{bucket}"
+            endpoint = Endpoint("https", host, 443) if self.use_ssl else Endpoint("http", host, 80)
+        if virtual and _HOST_LABEL.fullmatch(bucket) and not endpoint.is_address:
+            return endpoint._replace(host=f"{bucket}.{endpoint.host}"), self.base_path
+        return endpoint, f"{self.base_path}/{bucket}"
 
     def is_fast(self, bucket: str) -> bool:
         if self.needs_s3fs or not _BUCKET.fullmatch(bucket):
@@ -77,7 +77,7 @@ class Settings:
         return f"s3://{self.endpoint.authority}{self.base_path}/"
 
 
-def resolve(given: Mapping[str, Any]) -> Settings:
+def resolve(given: Mapping[str, Any]) -> S3Settings:
     options = _fsspec_defaults() | {k: v for k, v in given.items() if v is not None}
     options.pop("headers", None)  # for the web URLs of the same dataset
     client, config = options.get("client_kwargs") or {}, options.get("config_kwargs") or {}
@@ -96,7 +96,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         url = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         url = url or _section(services, "s3").get("endpoint_url") or profile.get("endpoint_url")
     try:
-        endpoint = Place.of(url) if url else None
+        endpoint = Endpoint.of(url) if url else None
     except (ValueError, AttributeError):
         shown = show(str(url).rpartition("@")[2])
         raise BadSettings(f"the endpoint must be like 'https://host:port', got '{shown}'") from None
@@ -107,7 +107,7 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     verify = client.get("verify")
     if verify is None:
         verify = setting("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE") or True
-    return Settings(
+    return S3Settings(
         options=options,
         endpoint=endpoint,
         base_path=urlsplit(url).path.rstrip("/") if url else "",

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from asyncload._cache import layout
 from asyncload._cache.handles import Handle
-from asyncload._cache.index import Index, StaleIndex
-from asyncload._cache.layout import Slot
+from asyncload._cache.index import CacheIndex, StaleIndex
+from asyncload._cache.layout import IndexEntry
 from asyncload._cache.policy import Segment
 from asyncload._errors import printable
 
@@ -17,7 +17,7 @@ WRITER = 0  # the byte of the lock file that writers take; byte N marks segment 
 DAMAGED = "was damaged or deleted; what was lost will be read from storage again"
 
 
-class Shelf:
+class CacheDir:
     """Methods raise `OSError` for a fault, and may be called from any thread."""
 
     def __init__(self, folder: str, warn: Callable[[str], None]) -> None:
@@ -27,7 +27,7 @@ class Shelf:
         self.private = False  # whether no other user can write here
         self.refusal: OSError | None = None  # why it is read-only
         self.locks: Handle | None = None
-        self.index: Index | None = None
+        self.index: CacheIndex | None = None
         self.opened: dict[int, Handle] = {}
         self.used: set[int] = set()
         self._gone: set[int] = set()
@@ -35,7 +35,7 @@ class Shelf:
         self._warn = warn
         self._warned: set[str] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most_open = min(max(descriptors // 16, 8), 4096)
+        self._max_open = min(max(descriptors // 16, 8), 4096)
 
     def open(self) -> Handle:
         """Start afresh, making the folder if need be. Returns the lock file."""
@@ -61,13 +61,13 @@ class Shelf:
         self.open_index()
         return locks
 
-    def open_index(self) -> Index | None:
+    def open_index(self) -> CacheIndex | None:
         index = None
         for _ in range(2):  # it may be replaced, and so cut, just as it is opened
             if index is None and self.locks:
                 with contextlib.suppress(FileNotFoundError, StaleIndex):
                     flags = os.O_RDONLY if self.refusal else os.O_RDWR
-                    index = Index(os.path.join(self.path, "index"), flags)
+                    index = CacheIndex(os.path.join(self.path, "index"), flags)
         self.index = index
         return index
 
@@ -81,7 +81,7 @@ class Shelf:
             reason = f" ({error.strerror or 'I/O error'})" if error else ""
             self._warn(printable(f"the cache in {self.folder} {problem}{reason}"))
 
-    def find(self, key: bytes) -> Slot | None:
+    def find(self, key: bytes) -> IndexEntry | None:
         for index in (self.index, None):
             index = index or self.open_index()
             if index is None:
@@ -113,18 +113,18 @@ class Shelf:
             if first:  # a new time would make its other users checksum their entries again
                 with contextlib.suppress(OSError):
                     os.utime(handle.fd)
-        if len(self.opened) >= self._most_open:
+        if len(self.opened) >= self._max_open:
             with contextlib.suppress(KeyError):
                 self.opened.popitem()  # the newest: as with entries, LRU would never hit
         self.opened[number] = handle
         return handle
 
-    def locate(self, key: bytes, version: str | None) -> tuple[Handle, Slot] | None:
-        """Where the entry should be. The slot's sizes are safe to allocate."""
-        slot = self.find(key)
-        if slot is None or (version is not None and slot[1] != layout.tag(version)):
+    def locate(self, key: bytes, version: str | None) -> tuple[Handle, IndexEntry] | None:
+        """Where the entry should be. The sizes are safe to allocate."""
+        index_entry = self.find(key)
+        if index_entry is None or (version is not None and index_entry[1] != layout.tag(version)):
             return None
-        _, _, number, offset, head, size = slot
+        _, _, number, offset, head, size = index_entry
         handle = self.segment(number)
         if handle is None:
             return None
@@ -132,7 +132,7 @@ class Shelf:
         if not sane or offset + head + size > os.fstat(handle.fd).st_size:
             self.warn(DAMAGED)
             return None
-        return handle, slot
+        return handle, index_entry
 
     def segments(self) -> list[Segment]:
         found = []

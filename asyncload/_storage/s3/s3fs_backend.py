@@ -20,7 +20,7 @@ from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import explain
 from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
-from asyncload._storage.s3.settings import Settings
+from asyncload._storage.s3.settings import S3Settings
 from asyncload._storage.s3.splitting import Piece
 
 T = TypeVar("T")
@@ -28,13 +28,13 @@ T = TypeVar("T")
 _REBUILD_SECONDS = 30  # a client this new already has the newest credentials
 
 
-def s3fs_options(settings: Settings) -> dict[str, Any]:
+def s3fs_options(settings: S3Settings) -> dict[str, Any]:
     options = {k: v for k, v in settings.options.items() if k != "client"}
     return options | {"skip_instance_cache": True, "asynchronous": True}
 
 
 class S3fsBackend(Client):
-    def __init__(self, context: Context, settings: Settings) -> None:
+    def __init__(self, context: Context, settings: S3Settings) -> None:
         super().__init__(context)
         self._settings = settings
         self._fs: Any = None
@@ -60,7 +60,7 @@ class S3fsBackend(Client):
         s3fs = await self._context.threads.call(partial(importlib.import_module, "s3fs"))
         options = s3fs_options(self._settings)
         options["config_kwargs"] = {
-            "max_pool_connections": self._context.most_connections,
+            "max_pool_connections": self._context.max_connections,
             "connect_timeout": self._context.timeout,
             "read_timeout": self._context.timeout,
             **options.get("config_kwargs", {}),
@@ -159,14 +159,14 @@ class S3fsBackend(Client):
             if received >= marked + PROGRESS_BYTES and not timer.expired():
                 marked = received
                 retry.advance(received, context.now())
-                timer.reschedule(context.loop.time() + min(retry.patience(), retry.timeout))
+                timer.reschedule(context.loop.time() + min(retry.attempt_timeout(), retry.timeout))
 
         try:
             if self._fs is None:
                 await asyncio.wait_for(self._opening.join(), max(context.timeout, 60))
                 retry.deadline = context.now() + retry.timeout
-            patience = min(retry.patience(), retry.deadline - context.now())
-            async with asyncio.timeout(patience) as timer:
+            seconds = min(retry.attempt_timeout(), retry.deadline - context.now())
+            async with asyncio.timeout(seconds) as timer:
                 return await attempt(progress)
         except TimeoutError:
             retry.silences += 1

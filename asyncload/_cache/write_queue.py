@@ -5,22 +5,22 @@ import math
 from collections.abc import Callable
 
 from asyncload._cache.claims import Claims
-from asyncload._cache.layout import Entry
+from asyncload._cache.layout import CacheEntry
 from asyncload._cache.store import Cache
-from asyncload._storage.base import Block
+from asyncload._storage.base import ReadBuffer
 from asyncload._storage.threads import Threads
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 _ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
 _BATCH_BYTES = 16 << 20
 _GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
 _GATHERS_ALONE = 3  # with no other process waiting for them
 
 
-_Write = tuple[list[Entry], Block, bytes | None, int]  # and the claim, and the cost
+_Write = tuple[list[CacheEntry], ReadBuffer, bytes | None, int]  # and the claim, and the cost
 
 
-class Backlog:
+class WriteQueue:
     def __init__(self, cache: Cache, threads: Threads, claims: Claims) -> None:
         self._cache = cache
         self._threads = threads
@@ -30,13 +30,15 @@ class Backlog:
         self._task: asyncio.Task[None] | None = None
         self._closed = False
 
-    def offer(self, entries: list[Entry], block: Block, size: int, claim: bytes | None) -> bool:
+    def offer(
+        self, entries: list[CacheEntry], block: ReadBuffer, size: int, claim: bytes | None
+    ) -> bool:
         """Take on views of `block` and the claim, unless the disk is too far behind.
 
         `size` is that of the whole block, since any view keeps all of it.
         What is refused is a miss next epoch, and is offered again then.
         """
-        if self._closed or self._bytes >= MOST_BYTES:
+        if self._closed or self._bytes >= MAX_BYTES:
             return False
         block.retain()
         cost = size + _ENTRY_BYTES * len(entries)
@@ -48,7 +50,7 @@ class Backlog:
 
     async def catch_up(self) -> None:
         """Wait until an offer is likely to be taken."""
-        while self._bytes >= MOST_BYTES // 4:
+        while self._bytes >= MAX_BYTES // 4:
             await asyncio.sleep(_GATHER_SECONDS)
 
     async def close(self, seconds: float) -> None:

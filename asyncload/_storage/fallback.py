@@ -6,7 +6,7 @@ from typing import Any
 from asyncload._storage.base import Backend, Info, Read
 
 
-class Choice:
+class Fallback:
     def __init__(
         self, fast: Backend, fallback: Callable[[], Backend], suits: Callable[[str], bool]
     ) -> None:

@@ -16,10 +16,10 @@ import time
 from collections.abc import Iterator, Sequence
 
 from asyncload._cache import layout, policy
+from asyncload._cache.directory import DAMAGED, WRITER, CacheDir
 from asyncload._cache.handles import Handle
-from asyncload._cache.index import BATCH, Index
-from asyncload._cache.layout import Buffer, Entry, Slot
-from asyncload._cache.shelf import DAMAGED, WRITER, Shelf
+from asyncload._cache.index import BATCH, CacheIndex
+from asyncload._cache.layout import Buffer, CacheEntry, IndexEntry
 from asyncload._units import format_size
 
 LOCK_SECONDS = 10.0
@@ -32,10 +32,10 @@ class Busy(OSError):
     """Another process has held the folder's lock for too long."""
 
 
-class Filler:
-    def __init__(self, shelf: Shelf, limit: int | None, sharing: int = 1) -> None:
+class CacheWriter:
+    def __init__(self, directory: CacheDir, limit: int | None, sharing: int = 1) -> None:
         """With no limit, take half of the disk's free space, split between `sharing` folders."""
-        self.shelf = shelf
+        self.directory = directory
         self.limit = limit
         self._sharing = sharing
         self._mutex = threading.RLock()
@@ -44,7 +44,7 @@ class Filler:
         self._stuck = False
         self._lost_index = False
         self._inherited: set[int] | None = None  # the segments that were there at the first write
-        self._reprieve = policy.Reprieve()
+        self._grace = policy.EvictionGrace()
         self._refused = (0.0, 0)  # until when entries of what size are not worth offering
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Filler:
     def accepts(self, size: int) -> bool:
         """A cheap guess at whether `add` would keep an entry."""
         if self.limit is not None and size > self.limit:
-            self.shelf.warn(
+            self.directory.warn(
                 f"is limited to {format_size(self.limit)}, less than some files, which are not"
                 " cached; raise cache_size to keep them"
             )
@@ -62,7 +62,7 @@ class Filler:
         until, smallest = self._refused
         return size < smallest or time.monotonic() >= until
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[CacheEntry]) -> None:
         """Keep as many as fit. Never raises for a fault."""
         with self._mutex:
             try:
@@ -76,50 +76,58 @@ class Filler:
             except OSError as error:
                 self._refused = (time.monotonic() + RETRY_SECONDS, 0)
                 if isinstance(error, Busy):
-                    self.shelf.warn("is locked by a stopped or stuck process, so nothing is added")
+                    self.directory.warn(
+                        "is locked by a stopped or stuck process, so nothing is added"
+                    )
                 elif isinstance(error, FileNotFoundError):
-                    self.shelf.warn(DAMAGED)
+                    self.directory.warn(DAMAGED)
                 else:
-                    self.shelf.warn("cannot be written, so new files are not cached", error)
+                    self.directory.warn("cannot be written, so new files are not cached", error)
 
-    def forget(self, slot: Slot) -> None:
+    def forget(self, index_entry: IndexEntry) -> None:
         """Take a damaged entry out of the index, if that needs no waiting."""
         if self._mutex.acquire(blocking=False):
             try:
                 with contextlib.suppress(OSError), self.locked(0):
-                    if self.shelf.find(slot[0]) == slot:
-                        self.publish([(slot[0], 0, 0, 0, 0, 0)])
+                    if self.directory.find(index_entry[0]) == index_entry:
+                        self.publish([(index_entry[0], 0, 0, 0, 0, 0)])
             finally:
                 self._mutex.release()
 
     def reindex(self) -> None:
         """Fill the index from the segments' own headers, later records over earlier ones."""
         self._lost_index = False
-        for segment in sorted(self.shelf.segments()):
+        for segment in sorted(self.directory.segments()):
             with contextlib.suppress(FileNotFoundError):
-                file = Handle(self.shelf.segment_path(segment.number), os.O_RDONLY)
-                slots = layout.slots_in(file.fd, segment.number)
-                while batch := list(itertools.islice(slots, BATCH)):
+                file = Handle(self.directory.segment_path(segment.number), os.O_RDONLY)
+                index_entries = layout.index_entries_in(file.fd, segment.number)
+                while batch := list(itertools.islice(index_entries, BATCH)):
                     with self.locked():
-                        self.publish([slot for slot in batch if not self._known(slot, segment)])
+                        self.publish(
+                            [
+                                index_entry
+                                for index_entry in batch
+                                if not self._known(index_entry, segment)
+                            ]
+                        )
 
-    def _known(self, slot: Slot, segment: policy.Segment) -> bool:
+    def _known(self, index_entry: IndexEntry, segment: policy.Segment) -> bool:
         """Whether this process has since stored the entry anew."""
-        found = self.shelf.find(slot[0])
+        found = self.directory.find(index_entry[0])
         return bool(found and self._tail and found[2] == self._tail[1] != segment.number)
 
     @contextlib.contextmanager
     def locked(self, seconds: float | None = None) -> Iterator[Handle]:
         """Hold the folder's lock, with the folder and its index in working order."""
-        shelf = self.shelf
-        locks = shelf.locks
+        directory = self.directory
+        locks = directory.locks
         if locks is None or not locks.in_place():
             if locks:
-                shelf.warn(DAMAGED)
+                directory.warn(DAMAGED)
             self._tail = None
-            locks = shelf.open()
-        if shelf.refusal:
-            raise OSError(*shelf.refusal.args)
+            locks = directory.open()
+        if directory.refusal:
+            raise OSError(*directory.refusal.args)
         wait = (0.02 if self._stuck else LOCK_SECONDS) if seconds is None else seconds
         deadline, pause = time.monotonic() + wait, 0.0002
         while not locks.lock(WRITER):
@@ -129,24 +137,24 @@ class Filler:
             time.sleep(pause := min(pause * 1.5, 0.01))
         self._stuck = False
         try:
-            if not (shelf.index and shelf.index.current()):
+            if not (directory.index and directory.index.current()):
                 self._renew_index()
             yield locks
         finally:
             locks.unlock(WRITER)
 
     def _renew_index(self) -> None:
-        shelf = self.shelf
+        directory = self.directory
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(shelf.path, "index.new"))  # left by a writer that was killed
-        if not shelf.open_index():
-            if shelf.numbers():
-                shelf.warn(DAMAGED)
+            os.unlink(os.path.join(directory.path, "index.new"))  # left by a writer that was killed
+        if not directory.open_index():
+            if directory.numbers():
+                directory.warn(DAMAGED)
                 self._lost_index = True
-            Index.create(os.path.join(shelf.path, "index"), shelf.mode)
-            shelf.open_index()
+            CacheIndex.create(os.path.join(directory.path, "index"), directory.mode)
+            directory.open_index()
 
-    def _append(self, entries: Sequence[Entry]) -> int:
+    def _append(self, entries: Sequence[CacheEntry]) -> int:
         """Write the first few entries to one segment, and say how many were dealt with."""
         versions = [layout.encode(entry.version) for entry in entries]
         if max(map(len, versions)) > _LONGEST_VERSION:
@@ -157,10 +165,10 @@ class Filler:
         sizes = layout.record_sizes(entries, versions)
         with self.locked() as locks:
             if self.limit is None:
-                free = shutil.disk_usage(self.shelf.path).free
+                free = shutil.disk_usage(self.directory.path).free
                 self.limit = (free // self._sharing + self._count()) // 2
             if self._inherited is None:
-                self._inherited = self.shelf.numbers()
+                self._inherited = self.directory.numbers()
             if self._too_soon_to_evict(locks, entries, sizes):
                 return len(entries)
             count = self._reserve(locks, sizes)
@@ -168,12 +176,12 @@ class Filler:
             return 0 if count or sizes[0] <= policy.segment_size(self.limit or 0) else 1
         (file, number), start = self._tail, self._end
         parts: list[Buffer] = []
-        slots = []
+        index_entries = []
         offset = start
         for entry, version, size in zip(entries[:count], versions, sizes, strict=False):
             head, tag = layout.head_and_tag(entry, version)
             parts += (head, *entry.parts, _PADDING[: -entry.size % layout.ALIGNMENT])
-            slots.append((entry.key[:8], tag, number, offset, len(head), entry.size))
+            index_entries.append((entry.key[:8], tag, number, offset, len(head), entry.size))
             offset += size
         try:
             file.write(parts, start)
@@ -182,19 +190,21 @@ class Filler:
             raise
         self._end = offset
         with self.locked():
-            self.publish(slots)
+            self.publish(index_entries)
         return count
 
-    def _too_soon_to_evict(self, locks: Handle, entries: Sequence[Entry], sizes: list[int]) -> bool:
+    def _too_soon_to_evict(
+        self, locks: Handle, entries: Sequence[CacheEntry], sizes: list[int]
+    ) -> bool:
         usage, inherited = _read_usage(locks) or 0, self._inherited or set()
         if self.limit is None or not usage <= self.limit < usage + sum(sizes):
             return False
-        found = len(inherited & self.shelf.used)
-        return found < len(inherited) and self._reprieve.holds(found, [e.key for e in entries])
+        found = len(inherited & self.directory.used)
+        return found < len(inherited) and self._grace.holds(found, [e.key for e in entries])
 
     def _reserve(self, locks: Handle, sizes: list[int]) -> int:
         """Make room in the tail segment for the first few records, and say how many."""
-        shelf = self.shelf
+        directory = self.directory
         assert self.limit is not None
         capacity = policy.segment_size(self.limit)
         tail = self._tail
@@ -214,7 +224,7 @@ class Filler:
         if not totals:
             small = sizes[0] <= capacity
             self._refused = (time.monotonic() + RETRY_SECONDS, 0 if small else capacity)
-            shelf.warn(
+            directory.warn(
                 f"is full at {format_size(self.limit)}; it keeps what it has of the data in use,"
                 " and the rest is read from storage each time"
             )
@@ -224,50 +234,60 @@ class Filler:
         return len(totals)
 
     def _new_segment(self, locks: Handle) -> tuple[Handle, int]:
-        shelf = self.shelf
+        directory = self.directory
         while True:
             number = int.from_bytes(os.urandom(4), "little") or 1
             with contextlib.suppress(FileExistsError):
                 flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-                file = Handle(shelf.segment_path(number), flags, shelf.mode)
+                file = Handle(directory.segment_path(number), flags, directory.mode)
                 locks.share(number)
-                shelf.used.add(number)
-                shelf.segment(number)
+                directory.used.add(number)
+                directory.segment(number)
                 return file, number
 
     def _count(self) -> int:
-        index = self.shelf.index
-        return sum(segment.size for segment in self.shelf.segments()) + (index.size if index else 0)
+        index = self.directory.index
+        return sum(segment.size for segment in self.directory.segments()) + (
+            index.size if index else 0
+        )
 
-    def _make_room(self, wanted: int, least: int) -> int:
-        """Evict for `wanted` more bytes, unless not even `least` would fit. Returns the usage."""
-        shelf, limit = self.shelf, self.limit or 0
-        segments = shelf.segments()
-        for number in shelf.opened.copy().keys() - {segment.number for segment in segments}:
-            shelf.opened.pop(number, None)  # a deleted file takes up room for as long as it is open
-        usage = sum(segment.size for segment in segments) + (shelf.index.size if shelf.index else 0)
-        victims = policy.victims(segments, usage + wanted - limit, shelf.in_use)
-        if usage - sum(victim.size for victim in victims) + least > limit:
-            victims = policy.victims(victims, usage - limit, shelf.in_use)
+    def _make_room(self, wanted: int, needed: int) -> int:
+        """Evict for `wanted` more bytes, unless not even `needed` would fit. Returns the usage."""
+        directory, limit = self.directory, self.limit or 0
+        segments = directory.segments()
+        for number in directory.opened.copy().keys() - {segment.number for segment in segments}:
+            directory.opened.pop(
+                number, None
+            )  # a deleted file takes up room for as long as it is open
+        usage = sum(segment.size for segment in segments) + (
+            directory.index.size if directory.index else 0
+        )
+        victims = policy.victims(segments, usage + wanted - limit, directory.in_use)
+        if usage - sum(victim.size for victim in victims) + needed > limit:
+            victims = policy.victims(victims, usage - limit, directory.in_use)
         for victim in victims:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(shelf.segment_path(victim.number))
+                os.unlink(directory.segment_path(victim.number))
             usage -= victim.size
         return usage
 
-    def publish(self, slots: Sequence[Slot]) -> None:
-        """Put at most `BATCH` slots in the index. The caller holds the lock."""
-        shelf = self.shelf
-        live = functools.cache(shelf.numbers)
-        while slots and (index := shelf.index) and (slots := index.insert(slots, live)):
+    def publish(self, index_entries: Sequence[IndexEntry]) -> None:
+        """Put at most `BATCH` entries in the index. The caller holds the lock."""
+        directory = self.directory
+        live = functools.cache(directory.numbers)
+        while (
+            index_entries
+            and (index := directory.index)
+            and (index_entries := index.insert(index_entries, live))
+        ):
             if self.limit is not None:
                 usage = self._make_room(index.size, index.size) + index.size
-                if usage > self.limit or not shelf.locks:
+                if usage > self.limit or not directory.locks:
                     return
-                _write_usage(shelf.locks, usage)
+                _write_usage(directory.locks, usage)
             live.cache_clear()
-            index.double(live(), shelf.mode)
-            shelf.open_index()
+            index.double(live(), directory.mode)
+            directory.open_index()
 
 
 def _read_usage(locks: Handle) -> int | None:

@@ -19,7 +19,7 @@ from asyncload._storage.context import BadSettings, Context, changed, wanted_len
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.http.client import failure
 from asyncload._storage.retry import Retry, Transient
-from asyncload._storage.s3.general import s3fs_options
+from asyncload._storage.s3.s3fs_backend import s3fs_options
 from asyncload._storage.s3.settings import resolve
 from asyncload._storage.threads import Stalled
 from asyncload._storage.urls import as_folder, scheme_of, without_secrets
@@ -31,7 +31,17 @@ _LISTING_WIDTH = 32
 _DEEPEST = 64  # fsspec cannot tell a loop of links from a deep tree
 _TAGS = ("etag", "ETag", "generation", "blob_id", "sha", "md5Hash", "CRC")
 _TIMES = ("mtime", "last_modified", "LastModified", "Last-Modified", "updated", "modify", "created")
-_PLACES = ("endpoint_url", "endpoint", "account_name", "host", "port", "fo", "org", "repo", "sha")
+_LOCATING_OPTIONS = (
+    "endpoint_url",
+    "endpoint",
+    "account_name",
+    "host",
+    "port",
+    "fo",
+    "org",
+    "repo",
+    "sha",
+)
 _BEFORE_AT = re.compile(r"://([^/:]*)[^/]*@")  # less any password
 _PASSING_NAMES = re.compile("Timeout|Connect|Payload|Incomplete|ServiceRe|SSHException|EOFError")
 _PASSING = {errno.EMFILE, errno.ESTALE, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETUNREACH}
@@ -75,11 +85,13 @@ class FsspecBackend:
 
     def identity(self, url: str) -> str:
         given = self._options | dict(self._options.get("client_kwargs") or {})
-        places = [redact(f"{name}={given[name]}") for name in _PLACES if given.get(name)]
+        location = [
+            redact(f"{name}={given[name]}") for name in _LOCATING_OPTIONS if given.get(name)
+        ]
         # A name before an @ may be a container, as in abfs://, or else a token.
         if names := _BEFORE_AT.findall(url):
-            places.append(hashlib.sha256(ascii(names).encode()).hexdigest())
-        return " ".join([*places, without_secrets(url)])
+            location.append(hashlib.sha256(ascii(names).encode()).hexdigest())
+        return " ".join([*location, without_secrets(url)])
 
     async def close(self) -> None:
         systems, self._systems = self._systems, {}
@@ -153,8 +165,8 @@ class FsspecBackend:
             context.counters.requests += 1
             if getattr(fs, "async_impl", False):
                 # The whole reply must fit in this, so it is longer than for a silent socket.
-                patience = min(max(retry.patience(), retry.timeout / 4), retry.timeout)
-                async with asyncio.timeout(min(patience, retry.deadline - context.now())):
+                seconds = min(max(retry.attempt_timeout(), retry.timeout / 4), retry.timeout)
+                async with asyncio.timeout(min(seconds, retry.deadline - context.now())):
                     return await getattr(fs, f"_{method}")(path, **arguments)
             call = partial(getattr(fs, method), path, **arguments)
             return await context.threads.call(call, retry.deadline - context.now())
