@@ -9,7 +9,7 @@ import statistics
 import tempfile
 import time
 
-from asyncload._cache.layout import Entry, named_key
+from asyncload._cache.layout import CacheEntry, named_key
 from asyncload._cache.store import Cache
 
 LIMIT = 64 * 10**9
@@ -25,7 +25,7 @@ def fill(folder, count):
     cache = Cache([folder], LIMIT, fail)
     for first in range(0, count, 10_000):
         names = range(first, min(first + 10_000, count))
-        cache.add([Entry(named_key(str(n)), "v", [PAYLOAD], len(PAYLOAD)) for n in names])
+        cache.add([CacheEntry(named_key(str(n)), "v", [PAYLOAD], len(PAYLOAD)) for n in names])
     cache.close()
 
 

@@ -74,30 +74,30 @@ def run(args: argparse.Namespace) -> int:
 
 def _open(folders: list[str], size: int | None) -> Cache:
     cache = Cache(folders, size, _warn)
-    for shelf in cache.shelves:
-        if shelf.locks is None:
+    for directory in cache.directories:
+        if directory.locks is None:
             cache.close()
-            raise AsyncloadError(f"cannot open the cache in {shelf.folder!r}")
+            raise AsyncloadError(f"cannot open the cache in {directory.folder!r}")
     return cache
 
 
 def _info(cache: Cache) -> Report:
-    parts = [dataclasses.asdict(upkeep.summarise(shelf)) for shelf in cache.shelves]
-    names = dataclasses.asdict(upkeep.Summary())
+    parts = [dataclasses.asdict(upkeep.summarise(directory)) for directory in cache.directories]
+    names = dataclasses.asdict(upkeep.CacheUsage())
     return {"format": layout.FORMAT, **{name: sum(part[name] for part in parts) for name in names}}
 
 
 def _verify(cache: Cache) -> Report:
     with _byte_bar(cache, "verify") as bar:
-        counts = [upkeep.verify(filler, bar.update) for filler in cache.fillers]
+        counts = [upkeep.verify(writer, bar.update) for writer in cache.writers]
     return {"sound": sum(sound for sound, _ in counts), "damaged": sum(bad for _, bad in counts)}
 
 
 def _clear(cache: Cache) -> Report:
     before = _info(cache)
     with _byte_bar(cache, "clear") as bar:
-        for filler in cache.fillers:
-            upkeep.clear(filler, bar.update)
+        for writer in cache.writers:
+            upkeep.clear(writer, bar.update)
     return {"removed": before["entries"], "freed_bytes": before["bytes"] - _info(cache)["bytes"]}
 
 
@@ -131,7 +131,7 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
 
 
 def _byte_bar(cache: Cache, name: str) -> "tqdm[Any]":
-    total = sum(segment.size for shelf in cache.shelves for segment in shelf.segments())
+    total = sum(segment.size for directory in cache.directories for segment in directory.segments())
     return tqdm(total=total, desc=name, unit="B", unit_scale=True, disable=None, leave=False)
 
 

@@ -98,7 +98,9 @@ class _Indexer:
         return shards, [self._indexes[info.url] for info in shards]
 
     async def _report(self, shards: list[Info]) -> None:
-        advice = "" if self._cache.shelves else " Give archives() a cache_dir to do this only once."
+        advice = (
+            "" if self._cache.directories else " Give archives() a cache_dir to do this only once."
+        )
         total = format_size(sum(info.size for info in shards))
         while True:
             await asyncio.sleep(_NOTICE_SECONDS)
