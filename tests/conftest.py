@@ -3,10 +3,28 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = [f"tests.support.{name}" for name in ("leaks", "s3", "minio", "mount")]
+pytest_plugins = [f"tests.support.{name}" for name in ("leaks", "s3", "minio", "mount", "servers")]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+_STORAGE_VARIABLES = ("AWS_", "FSSPEC_", "AZURE_", "GOOGLE_", "GCS", "STORAGE_EMULATOR", "HF_")
+_NO_OUTSIDE = {
+    "HF_ENDPOINT": "http://127.0.0.1:9",
+    "HF_TOKEN_PATH": os.devnull,
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
+    "NO_GCE_CHECK": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it would ask a gRPC service about each bucket
+}
+
+
+def pytest_configure():
+    """huggingface_hub and google-auth read their variables on import, which precedes fixtures."""
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        del os.environ[name]
+    os.environ.update(_NO_OUTSIDE)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -14,7 +32,7 @@ def isolated_environment():
     """No test sees real credentials, a proxy, the user's cache or a metadata service."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+            if name.startswith(_STORAGE_VARIABLES) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
         for name in ("ASYNCLOAD_CACHE_DIR", "RANK", "WORLD_SIZE", "LOCAL_RANK"):
             patch.delenv(name, raising=False)
@@ -25,4 +43,6 @@ def isolated_environment():
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
         # A test that forgets its endpoint fails on loopback instead of calling AWS.
         patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+        for name, value in _NO_OUTSIDE.items():
+            patch.setenv(name, value)
         yield

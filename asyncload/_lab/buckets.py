@@ -145,4 +145,4 @@ class Buckets:
             + "".join(rows)
             + "</ListBucketResult>"
         )
-        return 200, _XML, body.encode()
+        return 200, _XML + "Server: asyncload-lab\r\n", body.encode()  # known for byte order

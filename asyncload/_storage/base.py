@@ -9,6 +9,8 @@ from asyncload._errors import ReadError, redact, show
 # missing: no such file. range: the file ends before the range does. changed: not the pinned
 # version. denied: refused, or no credentials. unavailable: retries ran out of time.
 Kind = Literal["missing", "range", "changed", "denied", "unavailable", "other"]
+# Given a folder's own name, whether a recursive listing leaves it out.
+Skip = Callable[[str], bool] | None
 
 
 class StorageError(ReadError):
@@ -130,11 +132,14 @@ class Backend(Protocol):
         """Describe a file, or a folder if the storage has real ones."""
         ...
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
         """Pages of what is in a folder, in any order, less names that do not begin with `prefix`.
 
-        Recursive listings hold files only. Folder markers are left out. A folder that is not
-        there is empty.
+        Recursive listings hold files only, and none from the folders that `skip` takes. Folder
+        markers are left out. A folder that is not there is empty. A listing is complete, or it
+        ends in an error.
         """
         ...
 

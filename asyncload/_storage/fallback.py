@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
-from asyncload._storage.base import Backend, Info, Read
+from asyncload._storage.base import Backend, Info, Read, Skip
 
 
 class Fallback:
@@ -20,8 +20,10 @@ class Fallback:
     async def stat(self, url: str) -> Info:
         return await self.backend_for(url).stat(url)
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix)
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
 
     def identity(self, url: str) -> str:
         return self._fast.identity(url)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from asyncload._errors import AsyncloadError, printable, redact, show
-from asyncload._storage.base import Info, Read, StorageError
+from asyncload._storage.base import Info, Read, Skip, StorageError
 from asyncload._storage.context import BadSettings, Context, changed, wanted_length
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.http.client import failure
@@ -69,7 +69,9 @@ class FsspecBackend:
     async def stat(self, url: str) -> Info:
         return await self._context.retrying(url, partial(self._stat, url))
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
         top = _inside(url, "")
 
         async def take(folder: str) -> tuple[list[Info], list[str]]:

@@ -6,7 +6,7 @@ import stat
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from asyncload._storage.base import Info, Read, ReadBuffer, StorageError
+from asyncload._storage.base import Info, Read, ReadBuffer, Skip, StorageError
 from asyncload._storage.context import Context, changed, wanted_length
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.retry import Retry, Transient
@@ -85,11 +85,11 @@ class _Step(NamedTuple):
 
 
 class _Scan(Call[tuple[list[Info], list[_Step]]]):
-    __slots__ = ("recursive", "step")
+    __slots__ = ("recursive", "skip", "step")
 
-    def __init__(self, step: _Step, recursive: bool) -> None:
+    def __init__(self, step: _Step, recursive: bool, skip: Skip) -> None:
         super().__init__()
-        self.step, self.recursive = step, recursive
+        self.step, self.recursive, self.skip = step, recursive, skip if recursive else None
 
     def run(self) -> tuple[list[Info], list[_Step]]:
         url, prefix, above, names = self.step
@@ -128,9 +128,17 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
         with os.scandir(path) as entries:
             for entry in entries:
                 self.progress += 1
-                if entry.name.startswith(prefix):
+                skipped = self.skip is not None and self.skip(entry.name) and _is_folder(entry)
+                if entry.name.startswith(prefix) and not skipped:
                     names.append(entry.name)
         return names
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link into a folder that this user may not search
+        return True
 
 
 class LocalBackend:
@@ -143,10 +151,12 @@ class LocalBackend:
     async def stat(self, url: str) -> Info:
         return await self._run(url, _Stat, url)
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
         return fan_out(
             _Step(as_folder(url), prefix, frozenset()),
-            lambda step: self._run(step.url, _Scan, step, recursive),
+            lambda step: self._run(step.url, _Scan, step, recursive, skip),
             _LISTING_WIDTH,
         )
 

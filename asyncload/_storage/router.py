@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from asyncload._storage import mounts
-from asyncload._storage.base import Backend, Counters, Info, Read, StorageError
+from asyncload._storage.base import Backend, Counters, Info, Read, Skip, StorageError
 from asyncload._storage.context import BadSettings, Context
 from asyncload._storage.fallback import Fallback
 from asyncload._storage.local import LocalBackend
@@ -47,8 +47,10 @@ class Storage:
     async def stat(self, url: str) -> Info:
         return await self._backend(url).stat(url)
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        return self._backend(url).list(url, recursive=recursive, prefix=prefix)
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        return self._backend(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
 
     def identity(self, url: str) -> str:
         return self._backend(url).identity(url)

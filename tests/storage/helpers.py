@@ -83,8 +83,8 @@ async def refusal(storage, url, *args, **kwargs):
     return caught.value
 
 
-async def listed(storage, url, recursive=True, prefix=""):
-    pages = storage.list(str(url), recursive=recursive, prefix=prefix)
+async def listed(storage, url, recursive=True, **how):
+    pages = storage.list(str(url), recursive=recursive, **how)
     return sorted([info async for page in pages for info in page])
 
 

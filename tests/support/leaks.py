@@ -6,10 +6,14 @@ import io
 import os
 import time
 
+import fsspec.asyn
 import psutil
 import pyarrow.csv
 import pytest
 import uvloop
+
+# The session's fixtures end these, which a test may restart or be the first to ask for.
+_SERVERS = ("minio server", "weed server", "azurite-blob", "asyncssh.listen")
 
 
 def descriptors():
@@ -33,7 +37,7 @@ def _describe(process):
 def _leaks(before):
     # torch's DataLoader, which tests compare with, starts multiprocessing's lasting tracker.
     started = [text for p in processes() - before[0] if (text := _describe(p))]
-    started = [text for text in started if "minio server" not in text]  # the fixture's, restarted
+    started = [text for text in started if not any(server in text for server in _SERVERS)]
     if any("resource_tracker" in text for text in started):
         return [text for text in started if "resource_tracker" not in text]
     return started + sorted(descriptors() - before[1])
@@ -41,7 +45,8 @@ def _leaks(before):
 
 @pytest.fixture(autouse=True, scope="session")
 def signal_pipes():
-    """libuv and pyarrow each open one pipe for the life of the process, on first use."""
+    """libuv, pyarrow and fsspec each open descriptors for the life of the process, on first use."""
+    fsspec.asyn.get_loop()
     uvloop.new_event_loop().close()
     pyarrow.csv.read_csv(io.BytesIO(b"a\n1\n"))
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from asyncload._storage.base import Backend, Info, StorageError
+from asyncload._storage.base import Backend, Info, Skip, StorageError
 from asyncload._storage.context import Context
 from asyncload._storage.fallback import Fallback
 from asyncload._storage.http.client import MAX_REDIRECTS, REDIRECTS, Client, failure
@@ -125,7 +125,9 @@ class WebBackend(Client):
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._invalid = [k for k, v in headers.items() if not _HEADER.fullmatch(f"{k}: {v}")]
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
         raise StorageError(
             "other",
             url,

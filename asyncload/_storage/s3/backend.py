@@ -6,20 +6,20 @@ from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Any
 
-from asyncload._storage.base import Backend, Info, StorageError
+from asyncload._storage.base import Backend, Info, Skip, StorageError
 from asyncload._storage.context import Context
 from asyncload._storage.fallback import Fallback
 from asyncload._storage.http.client import REDIRECTS, Client
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import AGENT, follow, redirected
+from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece
 from asyncload._storage.retry import Retry
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import Credentials
 from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
 from asyncload._storage.s3.settings import Keys, S3Settings, resolve
 from asyncload._storage.s3.signer import Signer, encode_key, encode_query
-from asyncload._storage.s3.splitting import Piece
 
 _MAX_CORRECTIONS = 4  # of region or keys, in one attempt
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
@@ -57,11 +57,13 @@ class S3Backend(Client):
         self._buckets: dict[str, _Bucket] = {}
         self._identity_prefix = settings.identity_prefix()
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> listing.Page:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        async def fetch(piece: Piece) -> Page:
             return await self._context.retrying(url, partial(self._list_page, url, piece))
 
-        return listing.list_folder(url, recursive, prefix, fetch)
+        return listing.list_folder(url, recursive, prefix, skip, fetch)
 
     def identity(self, url: str) -> str:
         return self._identity_prefix + url.partition("://")[2]
@@ -69,13 +71,14 @@ class S3Backend(Client):
     async def close(self) -> None:
         await self._credentials.close()
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
         query = {"list-type": "2", "encoding-type": "url", **listing.query(piece)}
-        reply = Exchange(retry, max_body=listing.MAX_PAGE_BYTES)
+        reply = Exchange(retry, max_body=MAX_PAGE_BYTES)
         await self._send(url, "", reply, encode_query(query))
         if reply.status != 200:
             raise self._failure(url, reply)
-        return listing.parse_page(reply.body)
+        ordered = listing.in_byte_order(url, self._settings.on_aws, reply.header(b"server"))
+        return listing.parse_page(reply.body)._replace(byte_order=ordered)
 
     async def _send(self, url: str, headers: str, exchange: Exchange, query: str = "") -> None:
         settings = self._settings

@@ -1,24 +1,17 @@
-"""ListObjectsV2, many pages at once, for either client."""
+"""The requests and replies of ListObjectsV2, for either client."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NamedTuple
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-from asyncload._storage.base import Info, StorageError
-from asyncload._storage.fanout import fan_out
+from asyncload._storage.base import Info, Skip
+from asyncload._storage.key_listing import Page, Piece, list_keys
 from asyncload._storage.retry import Transient
-from asyncload._storage.s3.splitting import Piece, rest
 from asyncload._storage.urls import as_folder
 
-MAX_PAGE_BYTES = 16 << 20  # a thousand keys of the greatest length, all escaped, take 4 MB
-_WIDTH = 64
-
-
-class Page(NamedTuple):
-    files: list[tuple[str, int, str | None]]  # key, size, version
-    folders: list[str]
-    token: str | None  # None on the last page
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
+# "AmazonS3" is not among them, since servers with another order also give that name.
+_SERVERS_IN_BYTE_ORDER = ("MinIO", "asyncload-lab")
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -48,44 +41,28 @@ def query(piece: Piece) -> dict[str, str]:
     return parameters
 
 
+def in_byte_order(url: str, on_aws: bool, server: str) -> bool:
+    """Whether this bucket is known to list in byte order. `server` is a reply's Server header."""
+    if on_aws:
+        return not split_url(url)[0].endswith(_DIRECTORY_BUCKETS)
+    return server in _SERVERS_IN_BYTE_ORDER
+
+
 def list_folder(
-    url: str,
-    recursive: bool,
-    prefix: str,
-    fetch: Callable[[Piece], Awaitable[Page]],
-    ordered: bool = True,
+    url: str, recursive: bool, prefix: str, skip: Skip, fetch: Callable[[Piece], Awaitable[Page]]
 ) -> AsyncIterator[list[Info]]:
-    """Without `ordered`, as for a directory bucket, it asks for whole folders, page by page."""
+    """`Backend.list`, given a function that fetches one page."""
     url = as_folder(url)
-    folder = split_url(url)[1]
-    root = url[: len(url) - len(folder)]
-    unfinished = 1
-    followed: set[Piece] = set()
-
-    async def take(piece: Piece) -> tuple[list[Info], list[Piece]]:
-        nonlocal unfinished, ordered
-        files, folders, token = await fetch(piece)
-        keys = [key for key, _, _ in files]
-        names = sorted(keys + folders)
-        ordered = ordered and keys == sorted(keys)
-        if piece.after or piece.before is not None or not piece.prefix.startswith(folder + prefix):
-            files = [f for f in files if piece.holds(f[0]) and f[0].startswith(folder + prefix)]
-            folders = [f for f in folders if piece.holds(f) and f.startswith(folder + prefix)]
-        page = [Info(root + key, size, version) for key, size, version in files if key[-1] != "/"]
-        more = []
-        if recursive:
-            more = [Piece(name) for name in folders]
-        else:
-            page += [Info(root + name, 0, None, True) for name in folders]
-        if token is not None:
-            if piece in followed:
-                raise StorageError("other", url, "the server's listing goes round in a circle")
-            followed.add(piece)
-            more += rest(piece, names, token, ordered and unfinished < _WIDTH // 2)
-        unfinished += len(more) - 1
-        return page, more
-
-    return fan_out(Piece(folder + prefix if ordered else folder, not recursive), take, _WIDTH)
+    bucket, folder = split_url(url)
+    return list_keys(
+        url[: len(url) - len(folder)],
+        folder,
+        fetch,
+        recursive=recursive,
+        prefix=prefix,
+        skip=skip,
+        whole_folders=bucket.endswith(_DIRECTORY_BUCKETS),
+    )
 
 
 def parse_page(body: bytes | bytearray) -> Page:

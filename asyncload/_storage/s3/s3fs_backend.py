@@ -12,16 +12,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncload._storage.base import Info, StorageError
+from asyncload._storage.base import Info, Skip, StorageError
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.client import Client
 from asyncload._storage.http.connection import Exchange
+from asyncload._storage.key_listing import Page, Piece
 from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import explain
 from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
 from asyncload._storage.s3.settings import S3Settings
-from asyncload._storage.s3.splitting import Piece
 
 T = TypeVar("T")
 
@@ -42,12 +42,13 @@ class S3fsBackend(Client):
         self._opening = Shared(self._open)
         self._clients = contextlib.AsyncExitStack()
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> listing.Page:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        async def fetch(piece: Piece) -> Page:
             return await self._context.retrying(url, partial(self._list_page, url, piece))
 
-        ordered = not listing.split_url(url)[0].endswith(("--x-s3", "--xa-s3"))
-        return listing.list_folder(url, recursive, prefix, fetch, ordered)
+        return listing.list_folder(url, recursive, prefix, skip, fetch)
 
     def identity(self, url: str) -> str:
         return self._settings.identity_prefix() + url.partition("://")[2]
@@ -71,7 +72,7 @@ class S3fsBackend(Client):
         self._fs = fs
         return fs
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
         query: dict[str, Any] = {
             name.title().replace("-", ""): value for name, value in listing.query(piece).items()
         }
@@ -85,10 +86,12 @@ class S3fsBackend(Client):
         ):
             raise Transient("the reply is not a valid ListObjectsV2 listing")
         rows = reply.get("Contents", ())
-        return listing.Page(
+        server = reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
+        return Page(
             [(row["Key"], row["Size"], row.get("ETag", "").strip('"') or None) for row in rows],
             [row["Prefix"] for row in reply.get("CommonPrefixes", ())],
             reply["NextContinuationToken"] if reply["IsTruncated"] else None,
+            listing.in_byte_order(url, self._settings.on_aws, server),
         )
 
     async def _send(self, url: str, headers: str, exchange: Exchange) -> None:

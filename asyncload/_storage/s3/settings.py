@@ -27,6 +27,10 @@ S3_CLIENT_KWARGS = frozenset({"endpoint_url", "region_name", "verify", "use_ssl"
 _TUNING = {"max_pool_connections", "connect_timeout", "read_timeout", "retries", "tcp_keepalive"}
 _SPECIAL_ENDPOINTS = ("use_fips_endpoint", "use_dualstack_endpoint", "use_accelerate_endpoint")
 _AWS_REGION = re.compile(r"(us|us-gov|eu|ap|sa|ca|me|af|il|mx|cn)-(?!iso)[a-z]+-\d+")
+# Not every host under amazonaws.com is S3: machines and load balancers have such names too.
+_AWS_HOST = re.compile(
+    r"(^|\.)s3(-fips)?(\.dualstack)?(\.[a-z0-9-]+)?(\.vpce)?\.amazonaws\.com(\.cn)?\Z"
+)
 _BUCKET = re.compile(r"[\w.-]+(?<!--x-s3)(?<!--xa-s3)(?<!--op-s3)(?<!\.mrap)", re.ASCII)
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 
@@ -65,6 +69,11 @@ class S3Settings:
         if virtual and _HOST_LABEL.fullmatch(bucket) and not endpoint.is_address:
             return endpoint._replace(host=f"{bucket}.{endpoint.host}"), self.base_path
         return endpoint, f"{self.base_path}/{bucket}"
+
+    @property
+    def on_aws(self) -> bool:
+        host = self.endpoint.host if self.endpoint else "s3.amazonaws.com"
+        return _AWS_HOST.search(host) is not None
 
     def is_fast(self, bucket: str) -> bool:
         if self.needs_s3fs or not _BUCKET.fullmatch(bucket):
