@@ -17,6 +17,7 @@ from asyncload._cache.claims import Claims
 from asyncload._cache.layout import CacheEntry, file_key
 from asyncload._cache.loading import Found, Loader
 from asyncload._cache.store import SMALL, Cache
+from asyncload._cache.validated import ValidatedVersions
 from asyncload._cache.write_queue import WriteQueue
 from asyncload._storage.base import Counters, Read, ReadBuffer
 from asyncload._storage.context import Context
@@ -46,7 +47,9 @@ class CachedStorage:
         self._claims = Claims(cache.directories)
         self.write_queue = WriteQueue(cache, self._context.threads, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
-        self._versions: dict[str, str] = {}  # seen in this run, where the listing did not say
+        usable = [d.path for d in cache.directories if cache.local and d.locks and not d.refusal]
+        # Seen in this run, where the listing did not say.
+        self._versions = ValidatedVersions(usable[0] if usable else None, warn)
         self._checking: dict[str, asyncio.Event] = {}
         self._behind = False
         self._passed = 0  # files in a row that were not for the cache
@@ -142,7 +145,9 @@ class CachedStorage:
                 await self._checking[url].wait()
             else:
                 with self._check(url):
-                    self._versions[url] = (await self._storage.stat(url)).version or self._run
+                    version = (await self._storage.stat(url)).version or self._run
+                    self._versions.set(url, version)
+                break
         return None if version == self._run else version
 
     async def covers(self, url: str) -> bool:
@@ -173,6 +178,7 @@ class CachedStorage:
             await self.write_queue.close(seconds)
         finally:
             self._claims.close()
+            self._versions.close()
             self._context.close()
 
     def _keys(self, read: Read) -> list[bytes]:
@@ -221,7 +227,7 @@ class CachedStorage:
         finally:
             read.if_none_match = None
         if read.block is None:
-            self._versions[read.url] = version
+            self._versions.set(read.url, read.version or version)
             _deliver(read, found)
         else:
             block.release()
@@ -247,8 +253,8 @@ class CachedStorage:
         version, block, cache = read.version or self._run, read.block, self._cache
         if read.length == 0:  # it may have needed no request, so it does not show what is current
             version = self._wanted(read) or version
-        elif self._validate and (version != read.listed or read.url in self._versions):
-            self._versions[read.url] = version
+        elif self._validate and (version != read.listed or self._versions.get(read.url)):
+            self._versions.set(read.url, version)
         if block is None:
             return False
         view = block.view

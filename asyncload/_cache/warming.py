@@ -1,12 +1,14 @@
 """Filling a cache ahead of training."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from asyncload._cache.layout import file_key
 from asyncload._cache.reader import CachedStorage
 from asyncload._cache.store import Cache
+from asyncload._cache.write_queue import MAX_ENTRIES
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.router import Storage
 
@@ -32,7 +34,7 @@ class Warmer:
     ) -> None:
         self._cache, self._warn, self._progress = cache, warn, progress
         self._outcome = Outcome()
-        self._fetched = bytearray()  # keys, end to end
+        self._fetched = deque[bytes]()  # the keys that may still be waiting to be written
 
     async def run(self, storage: Storage, reads: Iterable[Read], concurrency: int) -> Outcome:
         """Files that are missing are reported. An outage or a refusal ends the run."""
@@ -56,11 +58,13 @@ class Warmer:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
             await cached.close(seconds)
-        for at in range(0, len(self._fetched), 16):
-            self._outcome.not_kept += not self._cache.locate(
-                bytes(self._fetched[at : at + 16]), None
-            )
+        self._count_not_kept(0)
         return self._outcome
+
+    def _count_not_kept(self, newest: int) -> None:
+        """Look up all that was fetched but the `newest` few, and count what is not there."""
+        while len(self._fetched) > newest:
+            self._outcome.not_kept += not self._cache.locate(self._fetched.popleft(), None)
 
     async def _warm(self, cached: CachedStorage, read: Read) -> None:
         outcome, cache = self._outcome, self._cache
@@ -81,7 +85,8 @@ class Warmer:
             elif read.block:
                 outcome.fetched += 1
                 outcome.fetched_bytes += len(read.block.view)
-                self._fetched += key
+                self._fetched.append(key)
+                self._count_not_kept(MAX_ENTRIES)
             if read.block:
                 read.block.release()
                 read.block = None

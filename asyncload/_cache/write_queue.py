@@ -12,6 +12,7 @@ from asyncload._storage.threads import Threads
 
 MAX_BYTES = 256 << 20
 _ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
+MAX_ENTRIES = MAX_BYTES // _ENTRY_BYTES + 1
 _BATCH_BYTES = 16 << 20
 _GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
 _GATHERS_ALONE = 3  # with no other process waiting for them

@@ -5,6 +5,8 @@ from typing import Any
 
 from asyncload._storage.base import Backend, Info, Read, Skip
 
+MAX_HOSTS = 4096  # for which the choice is remembered
+
 
 class Fallback:
     def __init__(
@@ -41,5 +43,7 @@ class Fallback:
                 backend = self._fast
             else:
                 backend = self._fallback = self._fallback or self._make_fallback()
+            if len(self._chosen) >= MAX_HOSTS:
+                self._chosen.clear()
             self._chosen[host] = backend
         return backend

@@ -15,6 +15,8 @@ from asyncload._storage.urls import is_local, path_of, scheme_of
 if TYPE_CHECKING:
     from asyncload._storage.http.pool import ConnectionPool
 
+MAX_FOLDERS = 50_000  # whose kind of disk is remembered
+
 
 class Storage:
     """Built and used on one running loop. `timeout` is seconds without progress on one call."""
@@ -28,7 +30,8 @@ class Storage:
         self._recent: Backend = self._local  # it serves the bucket or host that was read last
         self._recent_root: tuple[str, ...] = ()
         self._pool: ConnectionPool | None = None
-        self._kinds: dict[str, mounts.DiskKind] = {}
+        self._kinds: dict[str, mounts.DiskKind] = {}  # by folder
+        self._levels_up = 1  # from a file to the folder that it answers for
 
     def limit_connections(self, limit: int) -> None:
         """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
@@ -56,19 +59,27 @@ class Storage:
         return self._backend(url).identity(url)
 
     async def disk_kind(self, url: str) -> mounts.DiskKind:
-        """Follows symbolic links. The first file asked about answers for its folder."""
+        """The kind of disk that a file is on, after following symbolic links.
+
+        The first file asked about answers for its folder, or among very many folders, for one
+        further up.
+        """
         if not is_local(url):
             return "network"
         path = path_of(url)
-        folder = os.path.dirname(path)
-        if folder not in self._kinds:
+        folder = f"./{path}".rsplit("/", self._levels_up)[0]
+        kind = self._kinds.get(folder)
+        if kind is None:
             try:
-                self._kinds[folder] = await self._context.threads.call(
+                kind = await self._context.threads.call(
                     lambda: _real_disk_kind(path), min(self._context.timeout, 5)
                 )
             except Stalled:
-                self._kinds[folder] = "network"
-        return self._kinds[folder]
+                kind = "network"
+            self._kinds[folder] = kind
+            if len(self._kinds) > MAX_FOLDERS:
+                self._kinds, self._levels_up = {}, self._levels_up + 1
+        return kind
 
     async def close(self) -> None:
         """Safe to repeat. Cancel calls in flight first."""

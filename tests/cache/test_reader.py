@@ -1,16 +1,19 @@
 import asyncio
 import contextlib
+import itertools
 import os
 import threading
+import tracemalloc
 
 import pytest
 import uvloop
 
-from asyncload._cache import policy, write_queue
+from asyncload._cache import policy, validated, write_queue
 from asyncload._cache.reader import CachedStorage
-from asyncload._storage.base import HeapBlock, Read, StorageError
+from asyncload._storage import router
+from asyncload._storage.base import HeapBlock, Info, Read, StorageError
 from asyncload._storage.router import Storage
-from tests.cache.helpers import content, flip, segments
+from tests.cache.helpers import content, flip, home, segments
 
 DATA = content("data", 5000)
 
@@ -342,3 +345,51 @@ def test_local_files_are_copied_only_from_slower_disks(
     assert run(lambda cached: get(cached, str(path))) == (DATA, copied)
     path.write_bytes(DATA[::-1])
     assert run(lambda cached: get(cached, str(path))) == (DATA[::-1], False)
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_files_beyond_those_in_memory_are_validated_once(
+    run, s3, folder, warned, monkeypatch, fault
+):
+    monkeypatch.setattr(validated, "MAX_IN_MEMORY", 3)
+    if fault:
+        monkeypatch.setattr(validated, "_SETUP", "PRAGMA max_page_count = 1; CREATE TABLE a (b)")
+    urls = [s3.put(str(n), DATA) for n in range(10)]
+
+    async def epochs(cached):
+        hits = [(await get(cached, url))[1] for url in urls * 3]
+        assert all([await cached.version(url, None) for url in urls])
+        assert not list(home(folder).glob("versions*"))
+        return hits
+
+    run(epochs)
+    warned.clear()
+    assert run(epochs) == [True] * 30
+    assert (requests(s3), len(warned)) == ((3 + 7 * 4, 1) if fault else (10, 0))
+
+
+def test_memory_does_not_grow_with_the_files_seen(run, monkeypatch):
+    monkeypatch.setattr(validated, "MAX_IN_MEMORY", 100)
+    monkeypatch.setattr(router, "MAX_FOLDERS", 100)
+    monkeypatch.setattr(router, "_real_disk_kind", lambda _: "network")
+    asked = itertools.count()
+
+    async def stat(self, url):
+        return Info(url, 0, f"{next(asked):032}")
+
+    async def growth(cached):
+        async def see(numbers):
+            for n in numbers:
+                assert await cached.covers(f"/data/{n}/a.jpg")
+                assert await cached.version(f"/data/{n}/a.jpg", None) == f"{n:032}"
+
+        await see(range(1000))
+        tracemalloc.start()
+        try:
+            await see(range(11_000))
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(Storage, "stat", stat)
+    assert run(growth) < 100_000  # a dict of the 10,000 new ones takes 2 MB

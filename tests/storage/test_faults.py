@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import trustme
 
+from asyncload._storage import fallback
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.http import download, origin, pool
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal, until
@@ -435,3 +436,18 @@ async def test_framing_without_end_is_not_progress(start, more):
         error = await asyncio.wait_for(refusal(storage, server.url), 30)
         assert error.kind == "unavailable"
         assert storage.counters.retries
+
+
+@on_loop
+async def test_hosts_that_are_no_longer_used_are_forgotten(s3, monkeypatch):
+    monkeypatch.setattr(pool, "MAX_UNUSED_ORIGINS", 4)
+    monkeypatch.setattr(fallback, "MAX_HOSTS", 4)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(0, 1, 6, "", ("127.0.0.1", 0))])
+    s3.put("a", b"ok")
+    async with opened() as storage:
+        storage.limit_connections(2)
+        for n in range(30):
+            url = s3.url.replace("127.0.0.1", f"host{n}.test") + "/data/a"
+            assert await fetch(storage, url) == b"ok"
+        assert len(storage._pool._origins) <= 6
+        assert len(storage._backends["http"]._chosen) <= 4

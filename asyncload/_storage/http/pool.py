@@ -21,6 +21,7 @@ _SCRATCH_BYTES = 128 * 1024
 _IDLE_SECONDS = 30  # after that a firewall may have forgotten the connection, silently
 _FIRST_CONTACT_SECONDS = 20  # a server that has never answered is most likely a typing mistake
 _SPARE_DESCRIPTORS = 8
+MAX_UNUSED_ORIGINS = 4096
 
 
 class _Waiter:
@@ -53,6 +54,8 @@ class ConnectionPool:
 
     def origin(self, endpoint: Endpoint, verify: Verify) -> Origin:
         if (endpoint, verify) not in self._origins:
+            if len(self._origins) >= len(self._open) + MAX_UNUSED_ORIGINS:
+                self._origins = {(o.endpoint, o.verify): o for o in self._open.values()}
             self._origins[endpoint, verify] = Origin(self._context, endpoint, verify)
         return self._origins[endpoint, verify]
 
