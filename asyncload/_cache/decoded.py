@@ -76,7 +76,7 @@ class DecodedCache:
         except OSError as error:
             self._cache.unreadable(key, error)
             return None
-        if found is None or version not in (None, found):
+        if found is None or not layout.matches(version, found):
             return None
         code, count = struct.unpack_from("<QQ", payload)
         if code != self._code and not self._warned:

@@ -122,7 +122,10 @@ class CacheDir:
     def locate(self, key: bytes, version: str | None) -> tuple[Handle, IndexEntry] | None:
         """Where the entry should be. The sizes are safe to allocate."""
         index_entry = self.find(key)
-        if index_entry is None or (version is not None and index_entry[1] != layout.tag(version)):
+        if index_entry is None:
+            return None
+        unsure = version is not None and index_entry[1] != layout.tag(version)
+        if unsure and not layout.may_have_other_tag(version or ""):
             return None
         _, _, number, offset, head, size = index_entry
         handle = self.segment(number)
@@ -132,6 +135,11 @@ class CacheDir:
         if not sane or offset + head + size > os.fstat(handle.fd).st_size:
             self.warn(DAMAGED)
             return None
+        if unsure:
+            data = os.pread(handle.fd, head, offset)
+            found = layout.version_in(data, key, None) if len(data) == head else None
+            if found is None or not layout.matches(version, found):
+                return None
         return handle, index_entry
 
     def segments(self) -> list[Segment]:

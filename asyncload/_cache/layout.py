@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
 
+from asyncload._storage.versions import current_form, has_other_form, same_version
+
 FORMAT = 1
 ALIGNMENT = 64
 HEADER = struct.Struct("<Q16sQI")  # checksum, key, payload size, version size
@@ -15,6 +17,7 @@ INDEX_ENTRY = struct.Struct(
     "<8sIIIIQ"
 )  # half the key, version tag, segment, offset, head, payload size
 LONGEST_HEAD = 4096
+LONGEST_VERSION = LONGEST_HEAD - HEADER.size
 _TAG_BITS = 0xFFFFFFFF
 SEGMENT_NAME = re.compile(r"[0-9a-f]{8}\.seg")
 
@@ -53,6 +56,24 @@ def decoded_key(label: str, item: bytes) -> bytes:
 
 def tag(version: str) -> int:
     return xxh3_64_intdigest(version.encode("utf-8", "surrogatepass")) & _TAG_BITS
+
+
+def stored_version(version: str) -> bytes:
+    """A version as a record holds it: its text, or a digest if the text does not fit the head."""
+    text = encode(version)
+    if len(text) <= LONGEST_VERSION:
+        return text
+    return b"\0digest " + xxh3_128_digest(encode(current_form(version))).hex().encode()
+
+
+def matches(wanted: str | None, found: str) -> bool:
+    """Whether a record's version is the one that is wanted. `None` wants any."""
+    return wanted is None or same_version(wanted, found) or stored_version(wanted) == encode(found)
+
+
+def may_have_other_tag(version: str) -> bool:
+    """Whether a record can match this version although their tags differ."""
+    return has_other_form(version) or len(encode(version)) > LONGEST_VERSION
 
 
 def aligned(size: int) -> int:

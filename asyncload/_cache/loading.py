@@ -2,6 +2,7 @@
 
 import asyncio
 
+from asyncload._cache.layout import matches
 from asyncload._cache.store import SMALL, Cache
 from asyncload._storage.base import Read, ReadBuffer
 from asyncload._storage.threads import Call, Stalled, Threads
@@ -33,7 +34,7 @@ class Loader:
                     break
                 block = read.allocate(size)
             found = cache.read_now(_destination(read, block, number), key, index_entry)
-            if found is None or version not in (None, found):
+            if found is None or not (version == found or matches(version, found)):
                 break
             version = found
         else:
@@ -79,7 +80,7 @@ class _Load(Call[Found | None]):
                 if located
                 else None
             )
-            if found is None or version not in (None, found):
+            if found is None or not matches(version, found):
                 block.release()
                 return None
             version = found

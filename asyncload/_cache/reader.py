@@ -14,7 +14,7 @@ from typing import Any
 
 from asyncload._cache import policy
 from asyncload._cache.claims import Claims
-from asyncload._cache.layout import CacheEntry, file_key
+from asyncload._cache.layout import CacheEntry, file_key, matches, tag
 from asyncload._cache.loading import Found, Loader
 from asyncload._cache.store import SMALL, Cache
 from asyncload._cache.validated import ValidatedVersions
@@ -23,6 +23,7 @@ from asyncload._storage.base import Counters, Read, ReadBuffer
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.urls import is_local
+from asyncload._storage.versions import same_version
 
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
@@ -69,7 +70,9 @@ class CachedStorage:
         for url, start, length, size, listed, if_match in spans:
             result: Found | bytes | None = None
             version = (self._versions.get(url) or listed) if self._validate else if_match
-            known = (version is not None or not self._validate) and if_match in (None, version)
+            known = (version is not None or not self._validate) and (
+                if_match in (None, version) or same_version(if_match, version)
+            )
             if known and (length or size or 0) <= SMALL and self._passed < _UNCACHED_AFTER:
                 try:
                     key = file_key(identity(url), start, length)
@@ -79,7 +82,9 @@ class CachedStorage:
                     elif index_entry is not True and index_entry[5] <= SMALL:
                         block = allocate(index_entry[5])
                         found = load(block.view, key, index_entry)
-                        if found is not None and version in (None, found):
+                        if found is not None and (
+                            version in (None, found) or matches(version, found)
+                        ):
                             result, self._passed = (block, found), 0
                         else:
                             block.release()
@@ -195,7 +200,7 @@ class CachedStorage:
         """Complete the read if the cache has it, with a request if its version is in doubt."""
         while True:
             version = self._wanted(read)
-            if version is not None and read.if_match not in (None, version):
+            if version and read.if_match and not same_version(read.if_match, version):
                 return False  # storage will say that it has changed
             doubt = version is None and self._validate
             if not doubt or read.racing or read.url not in self._checking:
@@ -219,7 +224,7 @@ class CachedStorage:
             return False
         block, version = found
         try:
-            read.if_none_match = None if version.startswith(_UNVERSIONED) else version
+            read.if_none_match = _from_storage(version)
             await self._storage.read(read)
         except BaseException:
             block.release()
@@ -260,7 +265,8 @@ class CachedStorage:
         view = block.view
         entries = []
         if read.pieces:
-            lacking = [isinstance(cache.find_now(key, version), bool) for key in keys]
+            found, wanted = [cache.find_now(key, version) for key in keys], tag(version)
+            lacking = [isinstance(entry, bool) or entry[1] != wanted for entry in found]
             lost = not any(lacking)  # the index has them all, yet it missed: the segment has gone
             for key, (start, size), lacks in zip(keys, read.pieces, lacking, strict=True):
                 if (lacks or lost) and cache.accepts(key, size):
@@ -277,7 +283,12 @@ class CachedStorage:
         return taken
 
 
+def _from_storage(version: str) -> str | None:
+    """A record's version, unless it is one of our own making, which storage would not know."""
+    return None if version.startswith("\0") else version
+
+
 def _deliver(read: Read, found: Found) -> None:
     read.block, version = found
-    read.version = None if version.startswith(_UNVERSIONED) else version
+    read.version = _from_storage(version)
     read.cached = True

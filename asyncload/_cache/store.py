@@ -92,7 +92,7 @@ class Cache:
             return None
         block = allocate(located[1][5])
         found = self.read_into(block.view, key, *located)
-        if found is None or version not in (None, found):
+        if found is None or not layout.matches(version, found):
             block.release()
             return None
         return block, found
@@ -123,7 +123,7 @@ class Cache:
         return self.find_now(key, version) is False
 
     def find_now(self, key: bytes, version: str | None) -> IndexEntry | bool:
-        """The key's index entry; False if there is none; True if only `locate` can tell."""
+        """Where it may be; False if it is certainly not here; True if only `locate` can tell."""
         if not self.local:
             return True
         directory = self.directories[key[15] % len(self.directories)]
@@ -136,9 +136,11 @@ class Cache:
             if error.errno == errno.EOPNOTSUPP:  # as on tmpfs, where nothing waits anyway
                 self._no_wait = 0
             return True
-        if index_entry is None or (version is not None and index_entry[1] != layout.tag(version)):
+        if index_entry is None:
             return False
-        return index_entry
+        if version is None or index_entry[1] == layout.tag(version):
+            return index_entry
+        return layout.may_have_other_tag(version) and index_entry
 
     def read_now(self, view: memoryview, key: bytes, index_entry: IndexEntry) -> str | None:
         """As `read_into`, but only from memory. Faults are left for `read_into` to report."""

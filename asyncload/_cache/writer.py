@@ -25,7 +25,6 @@ from asyncload._units import format_size
 LOCK_SECONDS = 10.0
 RETRY_SECONDS = 2.0
 _PADDING = bytes(layout.ALIGNMENT)
-_LONGEST_VERSION = layout.LONGEST_HEAD - layout.HEADER.size
 
 
 class Busy(OSError):
@@ -156,12 +155,7 @@ class CacheWriter:
 
     def _append(self, entries: Sequence[CacheEntry]) -> int:
         """Write the first few entries to one segment, and say how many were dealt with."""
-        versions = [layout.encode(entry.version) for entry in entries]
-        if max(map(len, versions)) > _LONGEST_VERSION:
-            versions = list(itertools.takewhile(lambda v: len(v) <= _LONGEST_VERSION, versions))
-            if not versions:
-                return 1
-            entries = entries[: len(versions)]
+        versions = [layout.stored_version(entry.version) for entry in entries]
         sizes = layout.record_sizes(entries, versions)
         with self.locked() as locks:
             if self.limit is None:

@@ -12,6 +12,7 @@ from asyncload._storage.fanout import fan_out
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Call, Stalled
 from asyncload._storage.urls import as_folder, path_of
+from asyncload._storage.versions import local_version, same_version
 
 T = TypeVar("T")
 
@@ -21,12 +22,6 @@ _LISTING_WIDTH = 32
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ETIMEDOUT, errno.EBUSY}
 _MOUNT_TROUBLE = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, errno.EHOSTDOWN}
 _MOUNT_ATTEMPTS = 8
-
-
-def version_of(found: os.stat_result) -> str:
-    # The change time catches a replacement that keeps the size and modification time, as
-    # `cp -p` can. Inode numbers differ between mounts, so they are left out.
-    return f"{found.st_size:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}"
 
 
 class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
@@ -45,10 +40,10 @@ class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
             if not stat.S_ISREG(found.st_mode):
                 what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or device"
                 raise StorageError("missing", read.url, f"it is {what}, not a file")
-            version = version_of(found)
-            if read.if_match is not None and version != read.if_match:
+            version = local_version(found)
+            if read.if_match is not None and not same_version(version, read.if_match):
                 raise changed(read.url)
-            if version == read.if_none_match or self.abandoned:
+            if same_version(version, read.if_none_match) or self.abandoned:
                 return None, version
             block = read.allocate(wanted_length(read, found.st_size))
             try:
@@ -67,7 +62,7 @@ class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
             if not count:
                 raise OSError(errno.ESTALE, "it is shorter than its stated size")
             self.progress = read.received = done = done + count
-        if size > _CHUNK and version_of(os.fstat(fd)) != version:
+        if size > _CHUNK and local_version(os.fstat(fd)) != version:
             raise OSError(errno.ESTALE, "it keeps changing while it is read")
 
     def discard(self, result: tuple[ReadBuffer | None, str]) -> None:
@@ -116,7 +111,7 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
                     continue  # just deleted, or a link to nowhere
                 raise
             if stat.S_ISREG(found.st_mode):
-                page.append(Info(url + name, found.st_size, version_of(found)))
+                page.append(Info(url + name, found.st_size, local_version(found)))
             elif stat.S_ISDIR(found.st_mode) and self.recursive:
                 steps.append(_Step(f"{url}{name}/", "", above))
             elif stat.S_ISDIR(found.st_mode):
@@ -203,7 +198,7 @@ class _Stat(Call[Info]):
         found = os.stat(path_of(self.url) or ".")
         if stat.S_ISDIR(found.st_mode):
             return Info(as_folder(self.url), 0, None, True)
-        return Info(self.url, found.st_size, version_of(found))
+        return Info(self.url, found.st_size, local_version(found))
 
 
 def _translate(url: str, error: OSError) -> StorageError:

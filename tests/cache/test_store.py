@@ -44,16 +44,18 @@ def test_names_are_never_paths(open_cache, folder):
     for name in ("../../up", "/abs", "a\0b", "\udcff", "x" * 5000):
         cache.put(name, "\udc80", name.encode("utf-8", "surrogatepass"))
         assert cache.get(name, "\udc80") == name.encode("utf-8", "surrogatepass")
-    cache.put("long version", "v" * 10_000, b"x")
-    assert cache.get("long version", None) is None
     assert list(folder.parent.iterdir()) == [folder]
 
 
-def test_a_version_too_long_to_keep_spoils_nothing_in_its_batch(open_cache, warned):
-    versions = {"a": "v", "b": "v" * 4061, "c": "v" * 4060}
+@pytest.mark.parametrize("length", [4060, 4061, 100_000])
+@pytest.mark.parametrize("letter", "vé")
+def test_a_version_of_any_length_is_kept_and_told_from_others(open_cache, warned, length, letter):
+    versions = {"a": "v", "b": letter * length, "c": "w"}
     cache = open_cache()
     cache.add([layout.CacheEntry(layout.named_key(n), v, [b"x"], 1) for n, v in versions.items()])
-    assert [cache.get(name, None) for name in versions] == [b"x", None, b"x"]
+    assert [cache.get(name, version) for name, version in versions.items()] == [b"x"] * 3
+    assert not cache.absent_now(layout.named_key("b"), versions["b"])
+    assert cache.locate(layout.named_key("b"), versions["b"][:-1] + "x") is None
     assert not warned
 
 
