@@ -1,13 +1,18 @@
 """Descriptors that threads can share, and locks that the kernel drops when their owner dies."""
 
+import ctypes
 import fcntl
+import mmap
 import os
 import struct
 from collections.abc import Callable, Sequence
 
 from asyncload._cache.layout import Buffer
+from asyncload._ipc.mapping import address_of, map_file
 
 MAX_BUFFERS = 1024  # IOV_MAX
+_mincore = ctypes.PyDLL(None).mincore  # it never waits, so it may keep the GIL
+_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 _FLOCK = struct.Struct("hhqqi4x")
 _OPEN_FILE_LOCKS = os.uname().sysname == "Linux"
 _LOCKF = {
@@ -21,6 +26,8 @@ class Handle:
     """A file that closes with its last reference, so never under a thread that is using it."""
 
     fd = -1
+    _mapped = memoryview(b"")  # for `in_memory` alone; its pages are never touched
+    _address = 0
 
     def __init__(self, path: str, flags: int, mode: int = 0o600) -> None:
         self.path = path
@@ -39,6 +46,26 @@ class Handle:
             return os.path.samestat(self._status, os.stat(self.path))
         except OSError:
             return False
+
+    def on_tmpfs(self) -> bool:
+        """Whether the file lives in memory. Only such files know of seals."""
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_GET_SEALS)
+        except OSError:
+            return False
+        return True
+
+    def in_memory(self, offset: int, size: int) -> bool:
+        """Whether these bytes can be read without waiting for the disk. For one thread."""
+        start, end = offset - offset % mmap.PAGESIZE, offset + size
+        if end > len(self._mapped):
+            length = os.fstat(self.fd).st_size
+            if end > length:
+                return False
+            self._mapped = map_file(self.fd, 2 * length, private=True)  # with room to grow
+            self._address = address_of(self._mapped)
+        pages = ctypes.create_string_buffer(-((start - end) // mmap.PAGESIZE))
+        return not _mincore(self._address + start, end - start, pages) and 0 not in pages.raw
 
     def write(self, parts: Sequence[Buffer], offset: int) -> None:
         for first in range(0, len(parts), MAX_BUFFERS):

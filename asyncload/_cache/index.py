@@ -54,6 +54,11 @@ class CacheIndex:
         at = bucket.find(short)
         return None if at % INDEX_ENTRY.size else INDEX_ENTRY.unpack_from(bucket, at)
 
+    def in_memory(self, key: bytes) -> bool:
+        """Whether `find` would not wait for the disk."""
+        bucket = int.from_bytes(key[:8], "little") & self._mask
+        return self.file.in_memory((bucket + 1) * BUCKET, BUCKET)
+
     def entries(self) -> Iterator[IndexEntry]:
         for offset in range(BUCKET, self.size, _CHUNK):
             data = os.pread(self.file.fd, _CHUNK, offset)

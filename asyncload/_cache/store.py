@@ -47,6 +47,7 @@ class Cache:
                 directory.warn("is on a network filesystem; point cache_dir at a local SSD")
         self.local = bool(self.directories) and "network" not in self.kinds.values()
         self._no_wait: int = getattr(os, "RWF_NOWAIT", 0)
+        self._ask_first = False  # whether bytes are in memory, where that flag is refused
 
     def get(self, name: str, version: str | None) -> bytes | None:
         """The bytes stored under a name. `None` takes any version."""
@@ -131,10 +132,13 @@ class Cache:
         if index is None:
             return directory.locks is not None
         try:
+            if self._ask_first and not index.in_memory(key):
+                return True
             index_entry = index.find(key, self._no_wait)
         except OSError as error:
-            if error.errno == errno.EOPNOTSUPP:  # as on tmpfs, where nothing waits anyway
+            if error.errno == errno.EOPNOTSUPP:  # as on overlayfs, and tmpfs, where nothing waits
                 self._no_wait = 0
+                self._ask_first = any(d.locks and not d.locks.on_tmpfs() for d in self.directories)
             return True
         if index_entry is None:
             return False
@@ -150,6 +154,8 @@ class Cache:
             return None
         head = bytearray(size)
         try:
+            if self._ask_first and not file.in_memory(offset, size + length):
+                return None
             if os.preadv(file.fd, (head, view), offset, self._no_wait) != size + length:
                 return None
         except OSError:

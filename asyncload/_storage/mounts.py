@@ -14,8 +14,11 @@ DiskKind = Literal["network", "spinning", "fast"]
 _TABLE = Path("/proc/self/mountinfo")
 _NETWORK = re.compile(
     r"nfs\d?|cifs|smb.*|.*fuse.*|9p|afs|afpfs|webdav|ceph|lustre|gpfs|beegfs|glusterfs|wekafs"
-    r"|panfs|pvfs2|orangefs|gfs2|ocfs2|virtiofs|vboxsf|drvfs|autofs"
+    r"|panfs|pvfs2|orangefs|gfs2|ocfs2|virtiofs|vboxsf|drvfs|autofs|dvs|cvfs|yrfs|wekafsgw|fhgfs|mmfs"
+    r"|prl_fs|vmhgfs|coda|ncpfs"
 )
+# Whatever its type, a mount of `host:/path`, `host@tcp:/name` or `//host/share` is remote.
+_REMOTE_SOURCE = re.compile(r"[^/]+:/.*|//.+")
 
 
 def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
@@ -59,8 +62,8 @@ def parse_mountinfo(table: str, devices: str = "/sys/dev/block") -> dict[str, Di
             continue
         _, _, device, _, escaped, *_ = mount.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)
-        kind = filesystem.partition(" ")[0]
-        if _NETWORK.fullmatch(kind):
+        kind, source, *_ = *filesystem.split(" "), ""
+        if _NETWORK.fullmatch(kind) or _REMOTE_SOURCE.fullmatch(source):
             mounts[point] = "network"
         else:
             mounts[point] = "spinning" if _spins(Path(devices, device)) else "fast"

@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from asyncload._cache import layout, writer
+from asyncload._cache.handles import Handle
 from tests.cache.helpers import content, disk_use, fill, flip, hits, home, segments, wait_for
 
 NAMES = range(200)
@@ -153,6 +154,45 @@ print(json.dumps(results))
     (kept, [full]), (served, [read_only]) = json.loads(child.stdout.readline())
     assert 100 <= kept == served < 400
     assert "No space" in full and "Read-only" in read_only
+
+
+@pytest.mark.parametrize("filesystem", ["overlay", "tmpfs"])
+def test_the_loop_reads_only_from_memory_where_nowait_is_refused(
+    spawn, tmp_path, own_mounts, filesystem
+):
+    code = """
+import subprocess
+from asyncload._cache.layout import named_key
+os.chdir(folder)
+for name in ("lower", "upper", "work", "top"):
+    os.mkdir(name)
+layers = ["-o", "lowerdir=lower,upperdir=upper,workdir=work"] * (sys.argv[2] == "overlay")
+if subprocess.run(["mount", "-t", sys.argv[2], *layers, "none", "top"]).returncode:
+    sys.exit(print("null"))
+cache, key = Cache(["top"], 10**9, warned.append), named_key("a")
+fill(cache, "a", 100_000)
+cache.close()  # a writer maps the index, and mapped pages cannot be evicted
+cache = Cache(["top"], 10**9, warned.append)
+hits(cache, "a", 100_000)
+def hits_now():
+    found, view = cache.find_now(key, "v"), memoryview(bytearray(100_000))
+    return found is not True and bool(cache.read_now(view, key, found))
+def evict(file):
+    os.fsync(file.fd)
+    os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+hits_now()
+results = [hits_now()]
+for file in cache.locate(key, "v")[0], cache.directories[0].index.file:
+    evict(file)
+    results += [hits_now(), hits(cache, "a", 100_000) == ["a"] and hits_now()]
+print(json.dumps(results))
+"""
+    child = spawn(PRELUDE + code, tmp_path, filesystem, prefix=own_mounts)
+    results = json.loads(child.stdout.readline())
+    if results is None:
+        pytest.skip(f"cannot mount {filesystem} here")
+    on_disk = filesystem == "overlay" and not Handle(str(tmp_path), os.O_RDONLY).on_tmpfs()
+    assert results == [True, not on_disk, True, not on_disk, True]
 
 
 def test_a_stopped_lock_holder_costs_only_new_entries(

@@ -123,6 +123,22 @@ def test_the_mount_table(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("filesystem", "kind"),
+    [
+        *((f"{name} data", "network") for name in ("dvs", "cvfs", "yrfs")),
+        ("newfs server:/export", "network"),
+        ("newfs //server/share", "network"),
+        ("overlay overlay", "fast"),
+        ("bcachefs /dev/sda:/dev/sdb", "fast"),
+        ("zfs tank/data", "fast"),
+    ],
+)
+def test_kinds_of_mount(tmp_path, filesystem, kind):
+    table = f"1 0 0:9 / /data rw - {filesystem} rw"
+    assert mounts.parse_mountinfo(table, str(tmp_path)) == {"/data": kind}
+
+
 @pytest.mark.mount
 @on_loop
 async def test_a_link_to_a_mount_is_on_the_network(mount, tmp_path):
