@@ -46,7 +46,7 @@ class CachedStorage:
         self._context = Context(30, Counters())
         self._loader = Loader(cache, self._context.threads)
         self._claims = Claims(cache.directories)
-        self.write_queue = WriteQueue(cache, self._context.threads, self._claims)
+        self.write_queue = WriteQueue(cache, self._context, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
         usable = [d.path for d in cache.directories if cache.local and d.locks and not d.refusal]
         # Seen in this run, where the listing did not say.
@@ -124,12 +124,12 @@ class CachedStorage:
                 if claimed and self._claims.alone and not deadline:
                     break
                 if not claimed:
-                    now = asyncio.get_running_loop().time()
+                    now = self._context.now()
                     deadline = deadline or now + policy.claim_timeout(size)
                     if now >= deadline:
                         break
                     read.waiting = True
-                    await asyncio.sleep(pause := min(pause * 1.5, 0.05))
+                    await self._context.sleep(pause := min(pause * 1.5, 0.05))
                     read.waiting = False
             else:
                 return
@@ -166,12 +166,12 @@ class CachedStorage:
 
     async def claim(self, key: bytes, size: int, made: Callable[[], bool]) -> bool:
         """Wait a while for whoever is making this entry. True if it is now ours to `release`."""
-        loop, pause = asyncio.get_running_loop(), 0.004
-        deadline = loop.time() + _DECODE_SECONDS + policy.claim_timeout(size)
-        while not made() and loop.time() < deadline:
+        context, pause = self._context, 0.004
+        deadline = context.now() + _DECODE_SECONDS + policy.claim_timeout(size)
+        while not made() and context.now() < deadline:
             if self._claims.take(key):
                 return True
-            await asyncio.sleep(pause := min(pause * 1.5, 0.1))
+            await context.sleep(pause := min(pause * 1.5, 0.1))
         return False
 
     def release(self, key: bytes) -> None:

@@ -1,6 +1,7 @@
 """Fetched bytes on their way to disk, written in batches by a thread while the loop goes on."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -8,7 +9,7 @@ from asyncload._cache.claims import Claims
 from asyncload._cache.layout import CacheEntry
 from asyncload._cache.store import Cache
 from asyncload._storage.base import ReadBuffer
-from asyncload._storage.threads import Threads
+from asyncload._storage.context import Context
 
 MAX_BYTES = 256 << 20
 _ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
@@ -22,9 +23,9 @@ _Write = tuple[list[CacheEntry], ReadBuffer, bytes | None, int]  # and the claim
 
 
 class WriteQueue:
-    def __init__(self, cache: Cache, threads: Threads, claims: Claims) -> None:
+    def __init__(self, cache: Cache, context: Context, claims: Claims) -> None:
         self._cache = cache
-        self._threads = threads
+        self._context = context
         self._claims = claims
         self._waiting: list[_Write] = []
         self._bytes = 0
@@ -59,7 +60,9 @@ class WriteQueue:
         task = self._task
         try:
             if task:
-                await asyncio.wait([task], timeout=seconds)
+                with contextlib.suppress(TimeoutError):
+                    async with self._context.within(seconds):
+                        await asyncio.wait([task])
         finally:
             for _, block, _, _ in self._waiting:
                 block.release()
@@ -82,7 +85,7 @@ class WriteQueue:
                 batch, self._waiting = self._waiting[:count], self._waiting[count:]
                 claims = [claim for _, _, claim, _ in batch if claim]
                 try:
-                    await self._threads.call(_writer(self._cache, batch), math.inf)
+                    await self._context.threads.call(_writer(self._cache, batch), math.inf)
                 finally:
                     self._bytes -= size
                     for claim in claims:

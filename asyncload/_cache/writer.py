@@ -128,12 +128,13 @@ class CacheWriter:
         if directory.refusal:
             raise OSError(*directory.refusal.args)
         wait = (0.02 if self._stuck else LOCK_SECONDS) if seconds is None else seconds
-        deadline, pause = time.monotonic() + wait, 0.0002
+        pause = 0.0002
         while not locks.lock(WRITER):
-            if time.monotonic() >= deadline:
+            if wait <= 0:
                 self._stuck |= seconds is None
                 raise Busy(0, "another process holds its lock")
             time.sleep(pause := min(pause * 1.5, 0.01))
+            wait -= pause  # not the clock, which also runs while this process is stopped
         self._stuck = False
         try:
             if not (directory.index and directory.index.current()):

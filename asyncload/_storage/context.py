@@ -1,8 +1,9 @@
 """What the backends of one `Storage` share."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from asyncload._storage.base import Counters, Read, StorageError
 from asyncload._storage.retry import Retry, Transient
@@ -16,7 +17,31 @@ class BadSettings(Exception):
     """The options, variables or configuration files cannot work. The text holds no secret."""
 
 
+class Deadline:
+    """`asyncio.timeout` on the watchdog's clock, which leaves out time that the process lost."""
+
+    def __init__(self, watchdog: Watchdog, seconds: float) -> None:
+        self._watchdog = watchdog
+        self._timer = asyncio.timeout(None)
+        self.at = watchdog.now() + seconds  # it may be moved
+
+    async def __aenter__(self) -> Self:
+        await self._timer.__aenter__()
+        self._watchdog.add(self)
+        return self
+
+    async def __aexit__(self, *exc_info: Any) -> None:
+        self._watchdog.discard(self)
+        await self._timer.__aexit__(*exc_info)
+
+    def check(self, now: float) -> None:
+        if now >= self.at and self._timer.when() is None:
+            self._timer.reschedule(0)
+
+
 class Context:
+    """The loop, clock, threads, counters and limits of one `Storage`."""
+
     def __init__(self, timeout: float, counters: Counters) -> None:
         self.loop = asyncio.get_running_loop()
         self.timeout = timeout
@@ -26,12 +51,21 @@ class Context:
         self.threads = Threads(self.watchdog, timeout)
         self.max_connections = 4096
 
+    def within(self, seconds: float) -> Deadline:
+        """A block that raises `TimeoutError` once `now` has advanced this far."""
+        return Deadline(self.watchdog, seconds)
+
+    async def sleep(self, seconds: float) -> None:
+        """Sleep with the watchdog running, so that `now` leaves out a stop during the sleep."""
+        async with self.within(math.inf):
+            await asyncio.sleep(seconds)
+
     async def back_off(self, url: str, retry: Retry, failure: Transient) -> None:
         """Wait for the next attempt's turn, or raise if time has run out."""
         self.counters.throttled += failure.throttled
         pause = retry.pause(url, failure, self.now())
         self.counters.retries += 1
-        await asyncio.sleep(pause)
+        await self.sleep(pause)
 
     async def retrying(self, url: str, attempt: Callable[[Retry], Awaitable[T]]) -> T:
         retry = Retry(self.timeout, self.now())

@@ -168,7 +168,7 @@ class FsspecBackend:
             if getattr(fs, "async_impl", False):
                 # The whole reply must fit in this, so it is longer than for a silent socket.
                 seconds = min(max(retry.attempt_timeout(), retry.timeout / 4), retry.timeout)
-                async with asyncio.timeout(min(seconds, retry.deadline - context.now())):
+                async with context.within(min(seconds, retry.deadline - context.now())):
                     return await getattr(fs, f"_{method}")(path, **arguments)
             call = partial(getattr(fs, method), path, **arguments)
             return await context.threads.call(call, retry.deadline - context.now())

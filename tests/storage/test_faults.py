@@ -451,3 +451,16 @@ async def test_hosts_that_are_no_longer_used_are_forgotten(s3, monkeypatch):
             assert await fetch(storage, url) == b"ok"
         assert len(storage._pool._origins) <= 6
         assert len(storage._backends["http"]._chosen) <= 4
+
+
+@on_loop
+async def test_a_deadline_follows_the_watchdogs_clock():
+    async with opened(timeout=0.1) as storage:
+        context, now = storage._context, 0
+        context.watchdog.now = lambda: now
+        with pytest.raises(TimeoutError):
+            async with context.within(0.001):
+                await asyncio.sleep(0.05)
+                now = 1
+                await asyncio.Event().wait()
+        assert now == 1

@@ -134,9 +134,7 @@ class ConnectionPool:
         connection = Connection(self._scratch, self._forget)
         self._open[connection] = origin
         try:
-            async with asyncio.timeout(
-                min(retry.attempt_timeout(), retry.deadline - context.now())
-            ):
+            async with context.within(min(retry.attempt_timeout(), retry.deadline - context.now())):
                 if origin.endpoint.scheme == "https" and origin.tls is None:
                     origin.tls = await self._load_tls(url, origin.verify)
                 await origin.connect(connection)

@@ -4,7 +4,6 @@ s3fs interprets the options and builds the client. Requests go to that client di
 s3fs's own reads give no ETag, take no conditions and show no progress.
 """
 
-import asyncio
 import contextlib
 import importlib
 import ssl
@@ -159,17 +158,18 @@ class S3fsBackend(Client):
 
         def progress(received: int) -> None:
             nonlocal marked
-            if received >= marked + PROGRESS_BYTES and not timer.expired():
+            if received >= marked + PROGRESS_BYTES:
                 marked = received
                 retry.advance(received, context.now())
-                timer.reschedule(context.loop.time() + min(retry.attempt_timeout(), retry.timeout))
+                timer.at = context.now() + min(retry.attempt_timeout(), retry.timeout)
 
         try:
             if self._fs is None:
-                await asyncio.wait_for(self._opening.join(), max(context.timeout, 60))
+                async with context.within(max(context.timeout, 60)):
+                    await self._opening.join()
                 retry.deadline = context.now() + retry.timeout
             seconds = min(retry.attempt_timeout(), retry.deadline - context.now())
-            async with asyncio.timeout(seconds) as timer:
+            async with context.within(seconds) as timer:
                 return await attempt(progress)
         except TimeoutError:
             retry.silences += 1
