@@ -8,19 +8,24 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
 
+from asyncload._storage.versions import current_form, has_other_form, same_version
+
 FORMAT = 1
 ALIGNMENT = 64
 HEADER = struct.Struct("<Q16sQI")  # checksum, key, payload size, version size
-SLOT = struct.Struct("<8sIIIIQ")  # half the key, version tag, segment, offset, head, payload size
+INDEX_ENTRY = struct.Struct(
+    "<8sIIIIQ"
+)  # half the key, version tag, segment, offset, head, payload size
 LONGEST_HEAD = 4096
+LONGEST_VERSION = LONGEST_HEAD - HEADER.size
 _TAG_BITS = 0xFFFFFFFF
 SEGMENT_NAME = re.compile(r"[0-9a-f]{8}\.seg")
 
 Buffer = bytes | bytearray | memoryview
-Slot = tuple[bytes, int, int, int, int, int]
+IndexEntry = tuple[bytes, int, int, int, int, int]
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     key: bytes
     version: str
     parts: Sequence[Buffer]  # of single bytes; the payload is these, joined
@@ -53,11 +58,29 @@ def tag(version: str) -> int:
     return xxh3_64_intdigest(version.encode("utf-8", "surrogatepass")) & _TAG_BITS
 
 
+def stored_version(version: str) -> bytes:
+    """A version as a record holds it: its text, or a digest if the text does not fit the head."""
+    text = encode(version)
+    if len(text) <= LONGEST_VERSION:
+        return text
+    return b"\0digest " + xxh3_128_digest(encode(current_form(version))).hex().encode()
+
+
+def matches(wanted: str | None, found: str) -> bool:
+    """Whether a record's version is the one that is wanted. `None` wants any."""
+    return wanted is None or same_version(wanted, found) or stored_version(wanted) == encode(found)
+
+
+def may_have_other_tag(version: str) -> bool:
+    """Whether a record can match this version although their tags differ."""
+    return has_other_form(version) or len(encode(version)) > LONGEST_VERSION
+
+
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def record_sizes(entries: Sequence[Entry], versions: Sequence[bytes]) -> list[int]:
+def record_sizes(entries: Sequence[CacheEntry], versions: Sequence[bytes]) -> list[int]:
     """The room that each takes in a segment, given their encoded versions."""
     spare, mask = ALIGNMENT - 1, -ALIGNMENT
     return [
@@ -66,7 +89,7 @@ def record_sizes(entries: Sequence[Entry], versions: Sequence[bytes]) -> list[in
     ]
 
 
-def head_and_tag(entry: Entry, version: bytes) -> tuple[bytes, int]:
+def head_and_tag(entry: CacheEntry, version: bytes) -> tuple[bytes, int]:
     """The head precedes the payload. Its checksum binds the payload to the key and the version."""
     if len(entry.parts) == 1:
         digest = xxh3_64_intdigest(entry.parts[0])
@@ -94,7 +117,7 @@ def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:
         return None
 
 
-def slots_in(fd: int, segment: int) -> Iterator[Slot]:
+def index_entries_in(fd: int, segment: int) -> Iterator[IndexEntry]:
     """Walk a segment's headers, up to the first that is unwritten or makes no sense."""
     offset, end = 0, os.fstat(fd).st_size
     while offset < 2**32 and len(data := os.pread(fd, LONGEST_HEAD, offset)) >= ALIGNMENT:

@@ -3,7 +3,7 @@
 in the index? -- yes --> version known? -- yes --> hit
      | no                     | no: one conditional request -- unchanged --> hit
      v                                                       | changed
-claim it, or wait for whoever has --> fetch --> backlog <----+
+claim it, or wait for whoever has --> fetch --> write queue <+
 """
 
 import asyncio
@@ -13,15 +13,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from asyncload._cache import policy
-from asyncload._cache.backlog import Backlog
 from asyncload._cache.claims import Claims
-from asyncload._cache.layout import Entry, file_key
+from asyncload._cache.layout import CacheEntry, file_key, matches, tag
 from asyncload._cache.loading import Found, Loader
 from asyncload._cache.store import SMALL, Cache
-from asyncload._storage.base import Block, Counters, Read
+from asyncload._cache.validated import ValidatedVersions
+from asyncload._cache.write_queue import WriteQueue
+from asyncload._storage.base import Counters, Read, ReadBuffer
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.urls import is_local
+from asyncload._storage.versions import same_version
 
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
@@ -43,10 +45,12 @@ class CachedStorage:
         self._warn = warn
         self._context = Context(30, Counters())
         self._loader = Loader(cache, self._context.threads)
-        self._claims = Claims(cache.shelves)
-        self.backlog = Backlog(cache, self._context.threads, self._claims)
+        self._claims = Claims(cache.directories)
+        self.write_queue = WriteQueue(cache, self._context, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
-        self._versions: dict[str, str] = {}  # seen in this run, where the listing did not say
+        usable = [d.path for d in cache.directories if cache.local and d.locks and not d.refusal]
+        # Seen in this run, where the listing did not say.
+        self._versions = ValidatedVersions(usable[0] if usable else None, warn)
         self._checking: dict[str, asyncio.Event] = {}
         self._behind = False
         self._passed = 0  # files in a row that were not for the cache
@@ -54,7 +58,7 @@ class CachedStorage:
         self._not_copied: tuple[str, ...] = ("fast", "spinning") if slow else ("fast",)
 
     def look_now(
-        self, spans: Iterable[Any], allocate: Callable[[int], Block]
+        self, spans: Iterable[Any], allocate: Callable[[int], ReadBuffer]
     ) -> list[Found | bytes | None]:
         """Serve small hits from memory, with no waiting. Never raises.
 
@@ -66,17 +70,21 @@ class CachedStorage:
         for url, start, length, size, listed, if_match in spans:
             result: Found | bytes | None = None
             version = (self._versions.get(url) or listed) if self._validate else if_match
-            known = (version is not None or not self._validate) and if_match in (None, version)
+            known = (version is not None or not self._validate) and (
+                if_match in (None, version) or same_version(if_match, version)
+            )
             if known and (length or size or 0) <= SMALL and self._passed < _UNCACHED_AFTER:
                 try:
                     key = file_key(identity(url), start, length)
-                    slot = find(key, version)
-                    if slot is False:
+                    index_entry = find(key, version)
+                    if index_entry is False:
                         result = None if key in self._claims.held else key
-                    elif slot is not True and slot[5] <= SMALL:
-                        block = allocate(slot[5])
-                        found = load(block.view, key, slot)
-                        if found is not None and version in (None, found):
+                    elif index_entry is not True and index_entry[5] <= SMALL:
+                        block = allocate(index_entry[5])
+                        found = load(block.view, key, index_entry)
+                        if found is not None and (
+                            version in (None, found) or matches(version, found)
+                        ):
                             result, self._passed = (block, found), 0
                         else:
                             block.release()
@@ -99,7 +107,7 @@ class CachedStorage:
 
     async def read(self, read: Read) -> None:
         """A cancelled read leaves no block and no claim."""
-        remote = read.url.startswith(_REMOTE) and self._cache.shelves
+        remote = read.url.startswith(_REMOTE) and self._cache.directories
         if read.if_none_match is not None or not (remote or await self.covers(read.url)):
             self._passed += 1
             return await self._storage.read(read)
@@ -116,12 +124,12 @@ class CachedStorage:
                 if claimed and self._claims.alone and not deadline:
                     break
                 if not claimed:
-                    now = asyncio.get_running_loop().time()
-                    deadline = deadline or now + policy.patience(size)
+                    now = self._context.now()
+                    deadline = deadline or now + policy.claim_timeout(size)
                     if now >= deadline:
                         break
                     read.waiting = True
-                    await asyncio.sleep(pause := min(pause * 1.5, 0.05))
+                    await self._context.sleep(pause := min(pause * 1.5, 0.05))
                     read.waiting = False
             else:
                 return
@@ -142,12 +150,14 @@ class CachedStorage:
                 await self._checking[url].wait()
             else:
                 with self._check(url):
-                    self._versions[url] = (await self._storage.stat(url)).version or self._run
+                    version = (await self._storage.stat(url)).version or self._run
+                    self._versions.set(url, version)
+                break
         return None if version == self._run else version
 
     async def covers(self, url: str) -> bool:
         """A file is copied only from somewhere slower than the cache."""
-        if not self._cache.shelves:
+        if not self._cache.directories:
             return False
         return not is_local(url) or await self._storage.disk_kind(url) not in self._not_copied
 
@@ -156,12 +166,12 @@ class CachedStorage:
 
     async def claim(self, key: bytes, size: int, made: Callable[[], bool]) -> bool:
         """Wait a while for whoever is making this entry. True if it is now ours to `release`."""
-        loop, pause = asyncio.get_running_loop(), 0.004
-        deadline = loop.time() + _DECODE_SECONDS + policy.patience(size)
-        while not made() and loop.time() < deadline:
+        context, pause = self._context, 0.004
+        deadline = context.now() + _DECODE_SECONDS + policy.claim_timeout(size)
+        while not made() and context.now() < deadline:
             if self._claims.take(key):
                 return True
-            await asyncio.sleep(pause := min(pause * 1.5, 0.1))
+            await context.sleep(pause := min(pause * 1.5, 0.1))
         return False
 
     def release(self, key: bytes) -> None:
@@ -170,9 +180,10 @@ class CachedStorage:
     async def close(self, seconds: float) -> None:
         """Writes still pending after `seconds` are dropped. Safe to repeat."""
         try:
-            await self.backlog.close(seconds)
+            await self.write_queue.close(seconds)
         finally:
             self._claims.close()
+            self._versions.close()
             self._context.close()
 
     def _keys(self, read: Read) -> list[bytes]:
@@ -189,7 +200,7 @@ class CachedStorage:
         """Complete the read if the cache has it, with a request if its version is in doubt."""
         while True:
             version = self._wanted(read)
-            if version is not None and read.if_match not in (None, version):
+            if version and read.if_match and not same_version(read.if_match, version):
                 return False  # storage will say that it has changed
             doubt = version is None and self._validate
             if not doubt or read.racing or read.url not in self._checking:
@@ -213,7 +224,7 @@ class CachedStorage:
             return False
         block, version = found
         try:
-            read.if_none_match = None if version.startswith(_UNVERSIONED) else version
+            read.if_none_match = _from_storage(version)
             await self._storage.read(read)
         except BaseException:
             block.release()
@@ -221,7 +232,7 @@ class CachedStorage:
         finally:
             read.if_none_match = None
         if read.block is None:
-            self._versions[read.url] = version
+            self._versions.set(read.url, read.version or version)
             _deliver(read, found)
         else:
             block.release()
@@ -243,35 +254,41 @@ class CachedStorage:
             event.set()
 
     def _keep(self, read: Read, keys: list[bytes], claim: bytes | None) -> bool:
-        """Queue what was fetched. True if the backlog now owns the claim."""
+        """Queue what was fetched. True if the write queue now owns the claim."""
         version, block, cache = read.version or self._run, read.block, self._cache
         if read.length == 0:  # it may have needed no request, so it does not show what is current
             version = self._wanted(read) or version
-        elif self._validate and (version != read.listed or read.url in self._versions):
-            self._versions[read.url] = version
+        elif self._validate and (version != read.listed or self._versions.get(read.url)):
+            self._versions.set(read.url, version)
         if block is None:
             return False
         view = block.view
         entries = []
         if read.pieces:
-            lacking = [isinstance(cache.find_now(key, version), bool) for key in keys]
-            lost = not any(lacking)  # the index has them all, yet it missed: slots outlive segments
+            found, wanted = [cache.find_now(key, version) for key in keys], tag(version)
+            lacking = [isinstance(entry, bool) or entry[1] != wanted for entry in found]
+            lost = not any(lacking)  # the index has them all, yet it missed: the segment has gone
             for key, (start, size), lacks in zip(keys, read.pieces, lacking, strict=True):
                 if (lacks or lost) and cache.accepts(key, size):
                     start -= read.start
-                    entries.append(Entry(key, version, (view[start : start + size],), size))
+                    entries.append(CacheEntry(key, version, (view[start : start + size],), size))
         elif claim or cache.accepts(keys[0], len(view)):
-            entries.append(Entry(keys[0], version, (view,), len(view)))
+            entries.append(CacheEntry(keys[0], version, (view,), len(view)))
         if not entries:
             return False
-        taken = self.backlog.offer(entries, block, len(view), claim)
+        taken = self.write_queue.offer(entries, block, len(view), claim)
         if not taken and not self._behind:
             self._behind = True
             self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")
         return taken
 
 
+def _from_storage(version: str) -> str | None:
+    """A record's version, unless it is one of our own making, which storage would not know."""
+    return None if version.startswith("\0") else version
+
+
 def _deliver(read: Read, found: Found) -> None:
     read.block, version = found
-    read.version = None if version.startswith(_UNVERSIONED) else version
+    read.version = _from_storage(version)
     read.cached = True

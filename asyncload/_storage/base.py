@@ -9,6 +9,8 @@ from asyncload._errors import ReadError, redact, show
 # missing: no such file. range: the file ends before the range does. changed: not the pinned
 # version. denied: refused, or no credentials. unavailable: retries ran out of time.
 Kind = Literal["missing", "range", "changed", "denied", "unavailable", "other"]
+# Given a folder's own name, whether a recursive listing leaves it out.
+Skip = Callable[[str], bool] | None
 
 
 class StorageError(ReadError):
@@ -23,7 +25,7 @@ class StorageError(ReadError):
         return StorageError, (self.kind, self.url, self.reason)
 
 
-class Block(Protocol):
+class ReadBuffer(Protocol):
     """Counted memory that holds one read's bytes. It starts with one reference.
 
     Any thread may allocate, retain and release. Whoever may still touch `view`, such as a thread
@@ -37,7 +39,7 @@ class Block(Protocol):
 
 
 class HeapBlock:
-    """A `Block` for callers outside the I/O process."""
+    """A `ReadBuffer` for callers outside the I/O process."""
 
     def __init__(self, size: int) -> None:
         self.view = memoryview(bytearray(size))
@@ -79,7 +81,7 @@ class Read:
         size: int | None = None,
         listed: str | None = None,
         if_match: str | None = None,
-        allocate: Callable[[int], Block] = HeapBlock,
+        allocate: Callable[[int], ReadBuffer] = HeapBlock,
     ) -> None:
         self.url = url
         self.start = start
@@ -100,7 +102,7 @@ class Read:
 
         # On success. The caller owns the block, whose view is exactly the bytes asked for.
         # After an error or a cancellation there is no block.
-        self.block: Block | None = None
+        self.block: ReadBuffer | None = None
         self.version: str | None = None  # opaque; None if the storage offers none
         self.cached = False
 
@@ -130,11 +132,14 @@ class Backend(Protocol):
         """Describe a file, or a folder if the storage has real ones."""
         ...
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
         """Pages of what is in a folder, in any order, less names that do not begin with `prefix`.
 
-        Recursive listings hold files only. Folder markers are left out. A folder that is not
-        there is empty.
+        Recursive listings hold files only, and none from the folders that `skip` takes. Folder
+        markers are left out. A folder that is not there is empty. A listing is complete, or it
+        ends in an error.
         """
         ...
 

@@ -6,12 +6,13 @@ import stat
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from asyncload._storage.base import Block, Info, Read, StorageError
+from asyncload._storage.base import Info, Read, ReadBuffer, Skip, StorageError
 from asyncload._storage.context import Context, changed, wanted_length
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Call, Stalled
 from asyncload._storage.urls import as_folder, path_of
+from asyncload._storage.versions import local_version, same_version
 
 T = TypeVar("T")
 
@@ -23,20 +24,14 @@ _MOUNT_TROUBLE = {errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, e
 _MOUNT_ATTEMPTS = 8
 
 
-def version_of(found: os.stat_result) -> str:
-    # The change time catches a replacement that keeps the size and modification time, as
-    # `cp -p` can. Inode numbers differ between mounts, so they are left out.
-    return f"{found.st_size:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}"
-
-
-class _ReadFile(Call[tuple[Block | None, str]]):
+class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
     __slots__ = ("read",)
 
     def __init__(self, read: Read) -> None:
         super().__init__()
         self.read = read
 
-    def run(self) -> tuple[Block | None, str]:
+    def run(self) -> tuple[ReadBuffer | None, str]:
         read, path = self.read, path_of(self.read.url)
         # Without O_NONBLOCK, opening a named pipe would wait for a writer.
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -45,10 +40,10 @@ class _ReadFile(Call[tuple[Block | None, str]]):
             if not stat.S_ISREG(found.st_mode):
                 what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or device"
                 raise StorageError("missing", read.url, f"it is {what}, not a file")
-            version = version_of(found)
-            if read.if_match is not None and version != read.if_match:
+            version = local_version(found)
+            if read.if_match is not None and not same_version(version, read.if_match):
                 raise changed(read.url)
-            if version == read.if_none_match or self.abandoned:
+            if same_version(version, read.if_none_match) or self.abandoned:
                 return None, version
             block = read.allocate(wanted_length(read, found.st_size))
             try:
@@ -67,10 +62,10 @@ class _ReadFile(Call[tuple[Block | None, str]]):
             if not count:
                 raise OSError(errno.ESTALE, "it is shorter than its stated size")
             self.progress = read.received = done = done + count
-        if size > _CHUNK and version_of(os.fstat(fd)) != version:
+        if size > _CHUNK and local_version(os.fstat(fd)) != version:
             raise OSError(errno.ESTALE, "it keeps changing while it is read")
 
-    def discard(self, result: tuple[Block | None, str]) -> None:
+    def discard(self, result: tuple[ReadBuffer | None, str]) -> None:
         if result[0] is not None:
             result[0].release()
 
@@ -85,11 +80,11 @@ class _Step(NamedTuple):
 
 
 class _Scan(Call[tuple[list[Info], list[_Step]]]):
-    __slots__ = ("recursive", "step")
+    __slots__ = ("recursive", "skip", "step")
 
-    def __init__(self, step: _Step, recursive: bool) -> None:
+    def __init__(self, step: _Step, recursive: bool, skip: Skip) -> None:
         super().__init__()
-        self.step, self.recursive = step, recursive
+        self.step, self.recursive, self.skip = step, recursive, skip if recursive else None
 
     def run(self) -> tuple[list[Info], list[_Step]]:
         url, prefix, above, names = self.step
@@ -116,7 +111,7 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
                     continue  # just deleted, or a link to nowhere
                 raise
             if stat.S_ISREG(found.st_mode):
-                page.append(Info(url + name, found.st_size, version_of(found)))
+                page.append(Info(url + name, found.st_size, local_version(found)))
             elif stat.S_ISDIR(found.st_mode) and self.recursive:
                 steps.append(_Step(f"{url}{name}/", "", above))
             elif stat.S_ISDIR(found.st_mode):
@@ -128,9 +123,17 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
         with os.scandir(path) as entries:
             for entry in entries:
                 self.progress += 1
-                if entry.name.startswith(prefix):
+                skipped = self.skip is not None and self.skip(entry.name) and _is_folder(entry)
+                if entry.name.startswith(prefix) and not skipped:
                     names.append(entry.name)
         return names
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link into a folder that this user may not search
+        return True
 
 
 class LocalBackend:
@@ -143,10 +146,12 @@ class LocalBackend:
     async def stat(self, url: str) -> Info:
         return await self._run(url, _Stat, url)
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
         return fan_out(
             _Step(as_folder(url), prefix, frozenset()),
-            lambda step: self._run(step.url, _Scan, step, recursive),
+            lambda step: self._run(step.url, _Scan, step, recursive, skip),
             _LISTING_WIDTH,
         )
 
@@ -193,7 +198,7 @@ class _Stat(Call[Info]):
         found = os.stat(path_of(self.url) or ".")
         if stat.S_ISDIR(found.st_mode):
             return Info(as_folder(self.url), 0, None, True)
-        return Info(self.url, found.st_size, version_of(found))
+        return Info(self.url, found.st_size, local_version(found))
 
 
 def _translate(url: str, error: OSError) -> StorageError:

@@ -5,15 +5,17 @@ from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
 from asyncload._storage import mounts
-from asyncload._storage.base import Backend, Counters, Info, Read, StorageError
-from asyncload._storage.choice import Choice
+from asyncload._storage.base import Backend, Counters, Info, Read, Skip, StorageError
 from asyncload._storage.context import BadSettings, Context
+from asyncload._storage.fallback import Fallback
 from asyncload._storage.local import LocalBackend
 from asyncload._storage.threads import Stalled
 from asyncload._storage.urls import is_local, path_of, scheme_of
 
 if TYPE_CHECKING:
-    from asyncload._storage.http.pool import Pool
+    from asyncload._storage.http.pool import ConnectionPool
+
+MAX_FOLDERS = 50_000  # whose kind of disk is remembered
 
 
 class Storage:
@@ -27,18 +29,19 @@ class Storage:
         self._backends: dict[str, Backend] = {}  # by the text before "://"
         self._recent: Backend = self._local  # it serves the bucket or host that was read last
         self._recent_root: tuple[str, ...] = ()
-        self._pool: Pool | None = None
-        self._kinds: dict[str, mounts.DiskKind] = {}
+        self._pool: ConnectionPool | None = None
+        self._kinds: dict[str, mounts.DiskKind] = {}  # by folder
+        self._levels_up = 1  # from a file to the folder that it answers for
 
-    def limit_connections(self, most: int) -> None:
+    def limit_connections(self, limit: int) -> None:
         """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
-        self._context.most_connections = max(1, most)
+        self._context.max_connections = max(1, limit)
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
         """Not a coroutine itself, which saves a frame on the hot path."""
         if not read.url.startswith(self._recent_root):
             backend = self._backend(read.url)
-            if not isinstance(backend, Choice):
+            if not isinstance(backend, Fallback):
                 return backend.read(read)
             self._recent = backend.backend_for(read.url)
             self._recent_root = ("/".join(read.url.split("/", 3)[:3]) + "/",)
@@ -47,26 +50,36 @@ class Storage:
     async def stat(self, url: str) -> Info:
         return await self._backend(url).stat(url)
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        return self._backend(url).list(url, recursive=recursive, prefix=prefix)
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        return self._backend(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
 
     def identity(self, url: str) -> str:
         return self._backend(url).identity(url)
 
     async def disk_kind(self, url: str) -> mounts.DiskKind:
-        """Follows symbolic links. The first file asked about answers for its folder."""
+        """The kind of disk that a file is on, after following symbolic links.
+
+        The first file asked about answers for its folder, or among very many folders, for one
+        further up.
+        """
         if not is_local(url):
             return "network"
         path = path_of(url)
-        folder = os.path.dirname(path)
-        if folder not in self._kinds:
+        folder = f"./{path}".rsplit("/", self._levels_up)[0]
+        kind = self._kinds.get(folder)
+        if kind is None:
             try:
-                self._kinds[folder] = await self._context.threads.call(
+                kind = await self._context.threads.call(
                     lambda: _real_disk_kind(path), min(self._context.timeout, 5)
                 )
             except Stalled:
-                self._kinds[folder] = "network"
-        return self._kinds[folder]
+                kind = "network"
+            self._kinds[folder] = kind
+            if len(self._kinds) > MAX_FOLDERS:
+                self._kinds, self._levels_up = {}, self._levels_up + 1
+        return kind
 
     async def close(self) -> None:
         """Safe to repeat. Cancel calls in flight first."""
@@ -103,15 +116,15 @@ class Storage:
             from asyncload._storage.http.web import web_backend
 
             return web_backend(self._context, self._shared_pool(), self._options)
-        from asyncload._storage.generic import FsspecBackend
+        from asyncload._storage.fsspec_backend import FsspecBackend
 
         return FsspecBackend(self._context, self._options)
 
-    def _shared_pool(self) -> "Pool":
-        from asyncload._storage.http.pool import Pool
+    def _shared_pool(self) -> "ConnectionPool":
+        from asyncload._storage.http.pool import ConnectionPool
 
         if self._pool is None:
-            self._pool = Pool(self._context)
+            self._pool = ConnectionPool(self._context)
         return self._pool
 
 

@@ -1,16 +1,19 @@
 import asyncio
 import contextlib
+import itertools
 import os
 import threading
+import tracemalloc
 
 import pytest
 import uvloop
 
-from asyncload._cache import backlog, policy
+from asyncload._cache import policy, validated, write_queue
 from asyncload._cache.reader import CachedStorage
-from asyncload._storage.base import HeapBlock, Read, StorageError
+from asyncload._storage import router
+from asyncload._storage.base import HeapBlock, Info, Read, StorageError
 from asyncload._storage.router import Storage
-from tests.cache.helpers import content, flip, segments
+from tests.cache.helpers import content, flip, home, segments
 
 DATA = content("data", 5000)
 
@@ -205,12 +208,12 @@ def test_readers_that_want_the_same_files_fetch_them_once(run, s3):
 @pytest.mark.parametrize("end", ["racing", "killed", "stopped", "cancelled"])
 def test_waiting_for_another_process_ends(run, s3, spawn, folder, monkeypatch, end):
     url = s3.put("a", DATA)
-    monkeypatch.setattr(policy, "patience", lambda _: 0.1 if end == "stopped" else 1000)
+    monkeypatch.setattr(policy, "claim_timeout", lambda _: 0.1 if end == "stopped" else 1000)
     code = """
 import sys, time
 from asyncload._cache import claims, layout, store
 cache = store.Cache([sys.argv[1]], None, print)
-mine, other = claims.Claims(cache.shelves), claims.Claims(cache.shelves)
+mine, other = claims.Claims(cache.directories), claims.Claims(cache.directories)
 print(mine.take(layout.file_key(sys.argv[2], 0, None)), flush=True)
 sys.stdin.readline()
 """
@@ -233,7 +236,7 @@ sys.stdin.readline()
 
 
 def test_cancelling_at_any_step_leaves_no_block_or_claim(run, s3, monkeypatch):
-    monkeypatch.setattr(policy, "patience", lambda _: 1000)
+    monkeypatch.setattr(policy, "claim_timeout", lambda _: 1000)
     data = content("big", 600_000)
     url = s3.put("a", data)
 
@@ -261,7 +264,7 @@ def test_a_flipped_entry_is_fetched_and_stored_again(run, s3, folder, warned):
 def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monkeypatch):
     urls = [s3.put(str(n), DATA) for n in range(30)]
     go = threading.Event()
-    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(write_queue, "MAX_BYTES", 30_000)
     monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
 
     async def read_all(cached):
@@ -278,8 +281,8 @@ def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monke
 def test_one_small_piece_counts_as_the_block_that_it_keeps(run, s3, monkeypatch):
     url, go = s3.put("a", content("long", 40_000)), threading.Event()
     run(lambda cached: get(cached, url, 0, 30_000))
-    monkeypatch.setattr(policy, "patience", lambda _: 0)
-    monkeypatch.setattr(backlog, "MOST_BYTES", 30_000)
+    monkeypatch.setattr(policy, "claim_timeout", lambda _: 0)
+    monkeypatch.setattr(write_queue, "MAX_BYTES", 30_000)
     monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
 
     async def read_all(cached):
@@ -342,3 +345,51 @@ def test_local_files_are_copied_only_from_slower_disks(
     assert run(lambda cached: get(cached, str(path))) == (DATA, copied)
     path.write_bytes(DATA[::-1])
     assert run(lambda cached: get(cached, str(path))) == (DATA[::-1], False)
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_files_beyond_those_in_memory_are_validated_once(
+    run, s3, folder, warned, monkeypatch, fault
+):
+    monkeypatch.setattr(validated, "MAX_IN_MEMORY", 3)
+    if fault:
+        monkeypatch.setattr(validated, "_SETUP", "PRAGMA max_page_count = 1; CREATE TABLE a (b)")
+    urls = [s3.put(str(n), DATA) for n in range(10)]
+
+    async def epochs(cached):
+        hits = [(await get(cached, url))[1] for url in urls * 3]
+        assert all([await cached.version(url, None) for url in urls])
+        assert not list(home(folder).glob("versions*"))
+        return hits
+
+    run(epochs)
+    warned.clear()
+    assert run(epochs) == [True] * 30
+    assert (requests(s3), len(warned)) == ((3 + 7 * 4, 1) if fault else (10, 0))
+
+
+def test_memory_does_not_grow_with_the_files_seen(run, monkeypatch):
+    monkeypatch.setattr(validated, "MAX_IN_MEMORY", 100)
+    monkeypatch.setattr(router, "MAX_FOLDERS", 100)
+    monkeypatch.setattr(router, "_real_disk_kind", lambda _: "network")
+    asked = itertools.count()
+
+    async def stat(self, url):
+        return Info(url, 0, f"{next(asked):032}")
+
+    async def growth(cached):
+        async def see(numbers):
+            for n in numbers:
+                assert await cached.covers(f"/data/{n}/a.jpg")
+                assert await cached.version(f"/data/{n}/a.jpg", None) == f"{n:032}"
+
+        await see(range(1000))
+        tracemalloc.start()
+        try:
+            await see(range(11_000))
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(Storage, "stat", stat)
+    assert run(growth) < 100_000  # a dict of the 10,000 new ones takes 2 MB

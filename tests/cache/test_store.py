@@ -44,16 +44,18 @@ def test_names_are_never_paths(open_cache, folder):
     for name in ("../../up", "/abs", "a\0b", "\udcff", "x" * 5000):
         cache.put(name, "\udc80", name.encode("utf-8", "surrogatepass"))
         assert cache.get(name, "\udc80") == name.encode("utf-8", "surrogatepass")
-    cache.put("long version", "v" * 10_000, b"x")
-    assert cache.get("long version", None) is None
     assert list(folder.parent.iterdir()) == [folder]
 
 
-def test_a_version_too_long_to_keep_spoils_nothing_in_its_batch(open_cache, warned):
-    versions = {"a": "v", "b": "v" * 4061, "c": "v" * 4060}
+@pytest.mark.parametrize("length", [4060, 4061, 100_000])
+@pytest.mark.parametrize("letter", "vé")
+def test_a_version_of_any_length_is_kept_and_told_from_others(open_cache, warned, length, letter):
+    versions = {"a": "v", "b": letter * length, "c": "w"}
     cache = open_cache()
-    cache.add([layout.Entry(layout.named_key(n), v, [b"x"], 1) for n, v in versions.items()])
-    assert [cache.get(name, None) for name in versions] == [b"x", None, b"x"]
+    cache.add([layout.CacheEntry(layout.named_key(n), v, [b"x"], 1) for n, v in versions.items()])
+    assert [cache.get(name, version) for name, version in versions.items()] == [b"x"] * 3
+    assert not cache.absent_now(layout.named_key("b"), versions["b"])
+    assert cache.locate(layout.named_key("b"), versions["b"][:-1] + "x") is None
     assert not warned
 
 
@@ -108,7 +110,7 @@ def test_unused_data_makes_room_oldest_first(open_cache, folder):
 
 
 def test_a_job_that_has_ended_protects_nothing(open_cache, monkeypatch):
-    monkeypatch.setattr("asyncload._cache.filler.RETRY_SECONDS", 0)
+    monkeypatch.setattr("asyncload._cache.writer.RETRY_SECONDS", 0)
     first, second = open_cache(300_000), open_cache(300_000)
     fill(first, range(200))
     fill(second, range(200, 250))
@@ -204,7 +206,7 @@ def test_victims_stop_once_there_is_room():
 
 
 def test_a_reprieve_lasts_only_while_old_data_keeps_turning_up():
-    reprieve = policy.Reprieve()
+    reprieve = policy.EvictionGrace()
     assert not reprieve.holds(0, [b"nothing found yet"])
     assert [reprieve.holds(1, [bytes([n])]) for n in range(66)] == [True] * 64 + [False] * 2
     assert [reprieve.holds(2, [key]) for key in (b"a", b"b", b"a", b"c")] == [1, 1, 0, 0]

@@ -3,10 +3,12 @@
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
-from asyncload._storage.base import Backend, Info, Read
+from asyncload._storage.base import Backend, Info, Read, Skip
+
+MAX_HOSTS = 4096  # for which the choice is remembered
 
 
-class Choice:
+class Fallback:
     def __init__(
         self, fast: Backend, fallback: Callable[[], Backend], suits: Callable[[str], bool]
     ) -> None:
@@ -20,8 +22,10 @@ class Choice:
     async def stat(self, url: str) -> Info:
         return await self.backend_for(url).stat(url)
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix)
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
 
     def identity(self, url: str) -> str:
         return self._fast.identity(url)
@@ -39,5 +43,7 @@ class Choice:
                 backend = self._fast
             else:
                 backend = self._fallback = self._fallback or self._make_fallback()
+            if len(self._chosen) >= MAX_HOSTS:
+                self._chosen.clear()
             self._chosen[host] = backend
         return backend

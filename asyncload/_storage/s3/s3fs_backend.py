@@ -4,7 +4,6 @@ s3fs interprets the options and builds the client. Requests go to that client di
 s3fs's own reads give no ETag, take no conditions and show no progress.
 """
 
-import asyncio
 import contextlib
 import importlib
 import ssl
@@ -12,29 +11,29 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncload._storage.base import Info, StorageError
+from asyncload._storage.base import Info, Skip, StorageError
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.client import Client
 from asyncload._storage.http.connection import Exchange
+from asyncload._storage.key_listing import Page, Piece
 from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import explain
 from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
-from asyncload._storage.s3.settings import Settings
-from asyncload._storage.s3.splitting import Piece
+from asyncload._storage.s3.settings import S3Settings
 
 T = TypeVar("T")
 
 _REBUILD_SECONDS = 30  # a client this new already has the newest credentials
 
 
-def s3fs_options(settings: Settings) -> dict[str, Any]:
+def s3fs_options(settings: S3Settings) -> dict[str, Any]:
     options = {k: v for k, v in settings.options.items() if k != "client"}
     return options | {"skip_instance_cache": True, "asynchronous": True}
 
 
 class S3fsBackend(Client):
-    def __init__(self, context: Context, settings: Settings) -> None:
+    def __init__(self, context: Context, settings: S3Settings) -> None:
         super().__init__(context)
         self._settings = settings
         self._fs: Any = None
@@ -42,12 +41,13 @@ class S3fsBackend(Client):
         self._opening = Shared(self._open)
         self._clients = contextlib.AsyncExitStack()
 
-    def list(self, url: str, *, recursive: bool, prefix: str = "") -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> listing.Page:
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        async def fetch(piece: Piece) -> Page:
             return await self._context.retrying(url, partial(self._list_page, url, piece))
 
-        ordered = not listing.split_url(url)[0].endswith(("--x-s3", "--xa-s3"))
-        return listing.list_folder(url, recursive, prefix, fetch, ordered)
+        return listing.list_folder(url, recursive, prefix, skip, fetch)
 
     def identity(self, url: str) -> str:
         return self._settings.identity_prefix() + url.partition("://")[2]
@@ -60,7 +60,7 @@ class S3fsBackend(Client):
         s3fs = await self._context.threads.call(partial(importlib.import_module, "s3fs"))
         options = s3fs_options(self._settings)
         options["config_kwargs"] = {
-            "max_pool_connections": self._context.most_connections,
+            "max_pool_connections": self._context.max_connections,
             "connect_timeout": self._context.timeout,
             "read_timeout": self._context.timeout,
             **options.get("config_kwargs", {}),
@@ -71,7 +71,7 @@ class S3fsBackend(Client):
         self._fs = fs
         return fs
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> listing.Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
         query: dict[str, Any] = {
             name.title().replace("-", ""): value for name, value in listing.query(piece).items()
         }
@@ -85,10 +85,12 @@ class S3fsBackend(Client):
         ):
             raise Transient("the reply is not a valid ListObjectsV2 listing")
         rows = reply.get("Contents", ())
-        return listing.Page(
+        server = reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
+        return Page(
             [(row["Key"], row["Size"], row.get("ETag", "").strip('"') or None) for row in rows],
             [row["Prefix"] for row in reply.get("CommonPrefixes", ())],
             reply["NextContinuationToken"] if reply["IsTruncated"] else None,
+            listing.in_byte_order(url, self._settings.on_aws, server),
         )
 
     async def _send(self, url: str, headers: str, exchange: Exchange) -> None:
@@ -156,17 +158,18 @@ class S3fsBackend(Client):
 
         def progress(received: int) -> None:
             nonlocal marked
-            if received >= marked + PROGRESS_BYTES and not timer.expired():
+            if received >= marked + PROGRESS_BYTES:
                 marked = received
                 retry.advance(received, context.now())
-                timer.reschedule(context.loop.time() + min(retry.patience(), retry.timeout))
+                timer.at = context.now() + min(retry.attempt_timeout(), retry.timeout)
 
         try:
             if self._fs is None:
-                await asyncio.wait_for(self._opening.join(), max(context.timeout, 60))
+                async with context.within(max(context.timeout, 60)):
+                    await self._opening.join()
                 retry.deadline = context.now() + retry.timeout
-            patience = min(retry.patience(), retry.deadline - context.now())
-            async with asyncio.timeout(patience) as timer:
+            seconds = min(retry.attempt_timeout(), retry.deadline - context.now())
+            async with context.within(seconds) as timer:
                 return await attempt(progress)
         except TimeoutError:
             retry.silences += 1
