@@ -17,7 +17,8 @@ from asyncload._order.guards import check_caller
 from asyncload._order.schedule import Schedule
 from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
-from asyncload._sources.source import as_source
+from asyncload._sources.source import as_source, storage_options_of, table_of
+from asyncload.decoders._torchvision import warn_if_torchvision_gets_numpy
 
 _Path = str | os.PathLike[str]
 
@@ -103,12 +104,13 @@ class AsyncDataset(IterableDataset[Any]):
         check_function("decode", decode)
         # A mistake in an option should show before a listing that may take minutes.
         checked, order = split_options(options)
+        warn_if_torchvision_gets_numpy(decode, transform)
         items = as_source(source, checked.storage_options)
         if not len(items):
             raise ValueError(f"the source has no items: {source!r}")
         if storage_options is None:
-            checked.storage_options = items._storage_options
-        self._epochs = Epochs(SourceWorkload(items._table, decode, transform), checked, order)
+            checked.storage_options = storage_options_of(items)
+        self._epochs = Epochs(SourceWorkload(table_of(items), decode, transform), checked, order)
         self._epochs.schedule.order.recount()  # so that a mistake in the lengths shows now
 
     def __copy__(self) -> Self:

@@ -120,6 +120,7 @@ class ReadDone(NamedTuple):
 
     key: Any
     blocks: list[Block]  # one for each span; none if the decoded entry exists
+    size: int  # the bytes that they keep alive
     version: str | None = None  # of the file that came last
     entry: DecodedEntry | None = None
     claim: bytes | None = None

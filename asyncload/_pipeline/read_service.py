@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128
 
 from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, TooLarge
@@ -36,11 +36,12 @@ if TYPE_CHECKING:
     from asyncload._cache.reader import CachedStorage
 
 _MAX_JOINED = 8_000_000  # bytes in one transfer; the lower end of what AWS advises for a range
-_HEADER_GAP = 2048  # between one sample's members of an archive
+# Unwanted bytes between one request's ranges, such as an archive's other members. At 80 MB/s these
+# take 6 ms, well under a round trip to remote storage.
+_MAX_GAP = 512 * 2**10
 _HOT_AFTER = 1024  # requests in a row that came from memory
 _LARGE = 256 * 2**10  # a smaller size is not worth reporting before its read ends
 _MAX_VERSION_CHECKS = 128  # in flight, for the decoded cache
-_MAX_VERSION = 4060  # characters; the most that the head of a cache entry can hold
 
 
 class Caches(NamedTuple):
@@ -61,6 +62,7 @@ class _Pending:
         "held",
         "missing",
         "request",
+        "size",
         "too_large",
         "versions",
         "work",
@@ -71,6 +73,7 @@ class _Pending:
         self.missing = len(request.spans)
         self.blocks: list[Any] = [None] * self.missing
         self.versions: list[str | None] = [None] * self.missing
+        self.size = 0  # bytes that its blocks keep alive
         self.held = 0  # bytes in the large blocks that its transfers have allocated
         self.too_large = 0  # its file's size, if that is over the request's `max_size`
         self.entry: DecodedEntry | None = None
@@ -99,7 +102,7 @@ def join_neighbours(wants: list[FileWant]) -> list[list[FileWant]]:
         stop = start + (want.read.length or 0)
         if groups:
             group = groups[-1]
-            gap = _HEADER_GAP if group[-1].pending is want.pending else 0
+            gap = _MAX_GAP if group[-1].pending is want.pending else 0
             peers = group[0].pending.request.priority == want.pending.request.priority
             if stop <= end or (peers and start <= end + gap and stop - first <= _MAX_JOINED):
                 group.append(want)
@@ -204,7 +207,7 @@ class ReadService:
         if {*map(type, looks)} != {tuple} or any(len(r.spans) != 1 for r in requests):
             return False
         for request, (block, version) in zip(requests, looks, strict=True):
-            self._events.append(ReadDone(request.key, [block], _public(version)))
+            self._events.append(ReadDone(request.key, [block], block.size, _public(version)))
         self._meter.cache_hits += len(looks)
         self._hits_in_a_row += len(looks)
         self._wake()
@@ -285,8 +288,11 @@ class ReadService:
             pending, file_index, _ = wants[0]
             self._accept(pending, file_index, block, outcome.version)
             return
+        end = outcome.start
         for pending, file_index, read in wants:
+            gap, end = max(0, read.start - end), max(end, read.start + (read.length or 0))
             if self._is_wanted(pending):
+                pending.size += gap
                 part = block.slice(read.start - outcome.start, read.length)
                 self._accept(pending, file_index, part, outcome.version)
         block.release()
@@ -305,6 +311,7 @@ class ReadService:
 
     def _accept(self, pending: _Pending, index: int, block: Block, version: str | None) -> None:
         pending.blocks[index], pending.versions[index] = block, version
+        pending.size += block.size
         pending.missing -= 1
         if not pending.missing:
             self._complete(pending)
@@ -320,7 +327,7 @@ class ReadService:
         del self._pending[key]
         pending.work.clear()  # a cycle would wait for the garbage collector
         last = versions[-1] if versions else None
-        self._emit(ReadDone(key, pending.blocks, last, entry, pending.claim))
+        self._emit(ReadDone(key, pending.blocks, pending.size, last, entry, pending.claim))
 
     def _abandon(self, pending: _Pending) -> None:
         del self._pending[pending.request.key]
@@ -397,10 +404,7 @@ class ReadService:
 
 def _joint_version(versions: list[str | None]) -> str | None:
     """The version of an item, from those of its files."""
-    if None in versions:
-        return None
-    joint = ascii(versions)
-    return joint if len(joint) <= _MAX_VERSION else xxh3_128_hexdigest(joint.encode())
+    return None if None in versions else ascii(versions)
 
 
 def _public(version: str) -> str | None:

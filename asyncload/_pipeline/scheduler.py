@@ -239,11 +239,8 @@ class Scheduler:
             elif sample.state is not READING:  # dropped since
                 self._discard(event)
             elif type(event) is ReadDone:
-                _, sample.inputs, _, sample.entry, claim = event
+                _, sample.inputs, size, _, sample.entry, claim = event
                 sample.claim = claim or sample.claim
-                size = 0
-                for block in event.blocks:
-                    size += block.size
                 if size != sample.charge:
                     self.ledger.charge_sample(sample, size)
                 sizes.append(size)

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, Item, LookupTask
 from asyncload._ipc.serialization import Packer, unpack
+from asyncload._sources.file import span_of
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
 from asyncload._workers import seeding
@@ -83,7 +84,7 @@ class SourceProducer(SampleProducer):
         self._stage = "the source"
         seed_sample(task.seed, task.epoch, task.positions[at], seeding.LOOKUP)
         item = self.table.item(task.indices[at], (task.seed, task.epoch))
-        spans = [file._span() for file in files_in(item)]
+        spans = [span_of(file) for file in files_in(item)]
         packer = Packer(self._names).pack(item)
         packed = bytearray(packer.size)
         packer.write(memoryview(packed))

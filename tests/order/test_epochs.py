@@ -67,8 +67,8 @@ def test_set_epoch_leaves_a_running_pass_alone():
     assert take(schedule) == epoch(7)
 
 
-@pytest.checkpoint.parametrize("load_first", [True, False])
-@pytest.checkpoint.parametrize(("steps", "named"), [(2, 1), (2, 2), (5, 1), (5, 2)])
+@pytest.mark.parametrize("load_first", [True, False])
+@pytest.mark.parametrize(("steps", "named"), [(2, 1), (2, 2), (5, 1), (5, 2)])
 def test_set_epoch_keeps_the_cursor_only_in_the_loaded_epoch(load_first, steps, named):
     schedule, state = shuffled(), stopped_in_second_epoch(steps)
     calls = [lambda: schedule.load_state_dict(state), lambda: schedule.set_epoch(named)]
@@ -136,7 +136,7 @@ def test_the_source_is_consulted_late_and_once():
     assert calls == ["size", "print"]
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("named", "misses"),
     [
         ([None] * 4, []),
@@ -182,7 +182,7 @@ def test_sharding_logs_one_line(caplog):
     assert caplog.messages == ["Sharding 20 items: rank 1 of 2."]
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("other", "reason"),
     [
         (lambda: make(21, shuffle=True), "had 20 items and this has 21"),
@@ -195,7 +195,7 @@ def test_another_datasets_state_is_refused(other, reason):
         other().load_state_dict(stopped_in_second_epoch(2))
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     "damage",
     [{"version": 2}, {"cursor": -1}, {"cursor": 20}, {"epoch": "1"}, {"nodes": 0}, {"seed": None}],
 )

@@ -11,7 +11,7 @@ def clips(count):
     return np.random.default_rng(0).lognormal(6, 0.6, count).clip(20, 3000).astype(np.int32)
 
 
-@pytest.checkpoint.parametrize("lengths", [clips(3180), clips(150_000), clips(3180) / 100.0])
+@pytest.mark.parametrize("lengths", [clips(3180), clips(150_000), clips(3180) / 100.0])
 def test_little_padding_full_batches_and_like_lengths_across_ranks(lengths):
     budget = float(lengths.mean() * 16)
     ranks = make_ranks(len(lengths), 8, batch_sampler=LengthBatches(lengths, budget), shuffle=True)
@@ -56,7 +56,7 @@ def test_a_plan_travels_without_the_arrays():
     assert len(pickle.dumps(plan)) < 1000
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("lengths", "budget", "error", "text"),
     [
         ([3, 12, 11], 10, ValueError, r"item 1 has length 12, over max_total=10 \(2 of 3"),

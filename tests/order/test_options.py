@@ -7,7 +7,7 @@ from asyncload._order.ranks import local_rank, local_ranks
 from tests.order.drive import flat, make, take
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("options", "error", "text"),
     [
         ({"batch_size": 0}, ValueError, "got 0"),

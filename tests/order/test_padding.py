@@ -44,7 +44,7 @@ def test_arrays_that_happen_to_match_still_get_lengths():
     assert pad_collate([np.ones(2), np.ones(2)])[1].tolist() == [2, 2]
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("samples", "value", "text"),
     [
         ([{"a": np.ones(2)}, {"a": np.ones((2, 2))}], 0, r"sample\['a'\].*dimensions"),

@@ -29,7 +29,7 @@ def test_groups_are_permuted_apart(sizes, key):
         assert sorted(moved[groups == group].tolist()) == list(range(size))
 
 
-@pytest.checkpoint.parametrize("size", [7, 300])
+@pytest.mark.parametrize("size", [7, 300])
 def test_places_and_gaps_are_uniform(size):
     trials = 10 * size + 1000
     pairs = np.array([[permute_one(p, size, derive(n)) for p in (0, 1)] for n in range(trials)])

@@ -44,8 +44,8 @@ def test_a_sampler_is_not_sharded_again_but_ranks_draw_their_own_positions():
     assert list(draws(ranks[1])) == [([1, 3], [5, 3]), ([5], [1])]
 
 
-@pytest.checkpoint.parametrize("steps", [2, 3, 4])
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize("steps", [2, 3, 4])
+@pytest.mark.parametrize(
     "options",
     [
         lambda: {"sampler": Seeded(), "batch_size": 3},
@@ -87,7 +87,7 @@ def test_an_endless_sampler_resumes_at_another_batch_size():
         len(after)
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("options", "text"),
     [
         ({"sampler": Seeded(1)}, "indices that differ"),
@@ -132,7 +132,7 @@ def test_distributed_samplers_share_one_state_and_refuse_another_recipe():
         make(11, sampler=distributed(seed=5)).load_state_dict(saved(ranks[0]))
 
 
-@pytest.checkpoint.parametrize("through_dataset", [True, False])
+@pytest.mark.parametrize("through_dataset", [True, False])
 def test_set_epoch_on_the_sampler_is_obeyed(through_dataset):
     sampler, twin = distributed(), distributed()
     schedule = make(11, sampler=sampler)
@@ -157,7 +157,7 @@ def test_indices_become_plain_integers():
     assert {type(index) for index in flat(batches)} == {int}
 
 
-@pytest.checkpoint.parametrize(
+@pytest.mark.parametrize(
     ("options", "text"),
     [
         ({"sampler": [0, 5]}, "index 5, but the source has 5"),

@@ -80,7 +80,7 @@ def test_length_batches_are_padded_in_a_worker(paths):
             assert sorted(n for _, sizes in batches for n in sizes.tolist()) == list(range(1, 31))
 
 
-@pytest.checkpoint.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 def test_a_real_dataloader_worker_is_refused(paths):
     with asyncload.AsyncDataset(paths, len) as data:
         loader = DataLoader(data, batch_size=None, num_workers=1, multiprocessing_context="fork")

@@ -311,7 +311,7 @@ class Pipeline(RuleBasedStateMachine):
         for url, *_ in () if entry and entry.exists else request.spans:
             blocks.append(self.allocator.allocate(40))
             self.write(blocks[-1].offset, url)
-        return commands.ReadDone(request.key, blocks, None, entry, claim)
+        return commands.ReadDone(request.key, blocks, 40 * len(blocks), None, entry, claim)
 
     # The workers.
 
