@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 
 from asyncload._ipc.mapping import Owner
+from asyncload._ipc.parcel import known, rebuild_tensor
 
 _ALIGN = 64
 _HEADER = struct.Struct("QQ")  # the pickle's length, and the number of buffers
@@ -36,16 +37,6 @@ class Stack:
                 out[at] = row
 
 
-def rebuild_tensor(data: Any, dtype: str, shape: tuple[int, ...], axes: Sequence[int] = ()) -> Any:
-    import torch
-
-    if not len(data):
-        return torch.empty(shape, dtype=getattr(torch, dtype))
-    tensor = torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)
-    # Detached, it is no view in autograd's eyes, like a tensor that torch allocated.
-    return (tensor.permute(*axes) if axes else tensor).detach()
-
-
 def is_plain_tensor(value: Any) -> bool:
     """Whether its bytes, type and shape are all there is to it."""
     torch = sys.modules.get("torch")
@@ -60,11 +51,13 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def tensor_bytes(tensor: Any) -> np.ndarray:
+    """Its elements in order, as bytes, with no copy if it is contiguous."""
     flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
     return flat.view(sys.modules["torch"].uint8).numpy()  # type: ignore[no-any-return]
 
 
 def dtype_name(tensor: Any) -> str:
+    """The name of its type within `torch`."""
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -83,11 +76,6 @@ def _reduce_read_only(array: np.ndarray) -> Any:
         return NotImplemented
     memory = Owner(array.ctypes.data, array.nbytes, array).view()
     return np.ndarray(array.shape, array.dtype, memory).__reduce_ex__(5)
-
-
-def known(number: int) -> Any:
-    """Stands in the pickle for a class or function that both sides have; see `_Unpickler`."""
-    raise NotImplementedError
 
 
 def _is_code(value: Any) -> bool:
@@ -165,14 +153,13 @@ class _Unpickler(pickle.Unpickler):
     classes: Any = ()
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == "asyncload._ipc.parcel":  # this module's name in older decoded cache entries
-            module = __name__
-        if module == __name__ and name == "known":
+        if module == known.__module__ and name == "known":
             return self.classes.__getitem__
         return super().find_class(module, name)
 
 
 def loads(pickled: bytes | memoryview, buffers: Sequence[Any], classes: Any) -> Any:
+    """Unpickle what a `Packer` made. `classes` has what its numbers stand for."""
     unpickler = _Unpickler(io.BytesIO(pickled), buffers=buffers)
     unpickler.classes = classes
     return unpickler.load()
@@ -183,7 +170,10 @@ def unpack(
     classes: Any,
     copy: Callable[[int, int], bool] | None = None,
 ) -> Any:
-    """Arrays point into `view`, but for those where `copy(size, largest size)` holds."""
+    """Read what `Packer.write` wrote.
+
+    Arrays point into `view`, but for those where `copy(size, largest size)` holds.
+    """
     length, count = _HEADER.unpack_from(view)
     table = struct.unpack_from(f"{2 * count}q", view, _HEADER.size)
     buffers: list[Any] = [

@@ -36,14 +36,6 @@ class Watchdog:
         if self._timer is None:
             self._schedule()
 
-    async def sleep(self, seconds: float) -> None:
-        """Pause with the ticks going, so that a suspension meanwhile is noticed."""
-        self.add(sleeper := _Sleeper())
-        try:
-            await asyncio.sleep(seconds)
-        finally:
-            self.discard(sleeper)
-
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
@@ -61,8 +53,3 @@ class Watchdog:
         now = self.now()
         for watched in tuple(self._watched):
             watched.check(now)
-
-
-class _Sleeper:
-    def check(self, now: float) -> None:
-        pass

@@ -1,6 +1,7 @@
 """Version 0.1.0 wrote `fixtures/v1`. Never write it again: add a folder for a new format."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from asyncload._cache.decoded import DecodedCache
 from asyncload._cache.layout import file_key
 from asyncload._storage.base import HeapBlock
 from tests.cache.helpers import home
+from tests.loader.work import run
 
 
 @pytest.mark.parametrize("index", [True, False], ids=["whole", "segments alone"])
@@ -30,3 +32,16 @@ def test_a_version_1_cache_opens(open_cache, folder, warned, index):
     pickled, buffers = DecodedCache(cache, "v1", "code", warned.append).load(b"item", "etag-1")
     assert [bytes(part) for part in (pickled, *buffers)] == [b"pickle", b"one", b"two"]
     assert len(warned) == (not index)
+
+
+def test_version_1_decoded_samples_are_found_and_open(folder):
+    """Keys and entries both name our own functions and classes. With no server, a miss fails."""
+    fixtures = Path(__file__).parent / "fixtures"
+    home(folder).mkdir(0o700, parents=True)
+    for path in (fixtures / "decoded-v1").iterdir():
+        shutil.copyfile(path, home(folder) / path.name).chmod(0o600)
+    assert run([sys.executable, fixtures / "decoded_v1.py", folder]).splitlines() == [
+        "b'abcd' 44850 2",
+        "Pair(file=b'bc', label=7) 44850 2",
+        "{'files': [b'abcd']} 44850 2",
+    ]

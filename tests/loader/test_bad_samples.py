@@ -176,3 +176,44 @@ def test_a_substitute_from_a_sampler_is_the_same_after_a_refresh(make, paths):
         assert batch.tolist() == [step % 39]
         if step == 20:
             dataset.refresh()
+
+
+@pytest.mark.parametrize("sampler", [None, list(range(16))])
+def test_uneven_batches_leave_out_a_bad_batch_and_repeat_nothing(make, paths, sampler):
+    options = {"on_error": "skip", "even_batches": False, "sampler": sampler}
+    dataset = make(paths[:16], failing_on(1, 4, 5, 6, 7, 12, 13, 14, 15), **options)
+    batches = iter(dataset)
+    assert ids([next(batches), next(batches)]) == [[0, 2, 3], [8, 9, 10, 11]]
+    state = dataset.state_dict()
+    assert (ids(batches), len(dataset), len(dataset.errors)) == ([], 4, 9)
+    assert dataset.state_dict()["finished"] and dataset.stats().batches == 2
+    dataset.load_state_dict(state)
+    assert ids(dataset) == []
+
+
+def test_max_errors_may_be_unlimited(make, paths):
+    options = {"on_error": "replace", "max_errors": None, "batch_size": 100}
+    dataset = make(paths * 5, failing_on(*range(39)), **options)
+    assert ids(dataset) == [[39] * 100] * 2 and len(dataset.errors) == 195
+
+
+@pytest.mark.parametrize("fileless", [0, 5])
+@pytest.mark.parametrize("cached", [False, True])
+def test_an_item_with_no_file_may_come_first_in_an_epoch(make, paths, tmp_path, cached, fileless):
+    items = [{"images": [File(path)], "n": n} for n, path in enumerate(paths[:8])]
+    source = Source(items).map(lambda item: {"n": fileless} if item["n"] == fileless else item)
+    options = {"cache_dir": tmp_path / "cache", "cache_decoded": "v1"} if cached else {}
+    dataset = make(source, lambda item: item["n"], batch_size=8, shuffle=True, seed=0, **options)
+    epochs = [ids(dataset)[0] for _ in range(32)]
+    assert all(sorted(epoch) == list(range(8)) for epoch in epochs)
+    assert fileless in [epoch[0] for epoch in epochs]
+
+
+def test_the_default_collate_names_the_part_that_it_cannot_collate(make, paths):
+    def decode(data):
+        return 0, {"meta": {"width": None if number(data) == 2 else 640}}
+
+    with pytest.raises(DecodeError, match=r"sample\[1\]\['meta'\]\['width'\].*NoneType and int"):
+        list(make(paths, decode))
+    with pytest.raises(DecodeError, match=r"only some samples have sample\['a'\]"):
+        list(make(paths, lambda data: {"b" if number(data) else "a": 1}))

@@ -1,8 +1,12 @@
+import collections
+import dataclasses
+import types
+
 import numpy as np
 import pytest
 import torch
 
-from asyncload._loader.staging import own_gpu
+from asyncload._loader.staging import Stager, own_gpu
 from tests.loader.work import ids, number
 
 cuda = torch.cuda.is_available()
@@ -52,3 +56,61 @@ def test_batches_stay_right_on_a_busy_stream(make, paths):
             sums.append(batch.sum(1))
     torch.cuda.synchronize()
     assert torch.cat(sums).tolist() == [2_000_000 * n for n in range(40)]
+
+
+def test_samples_without_a_batch_reach_the_device(make, paths):
+    dataset = make(paths, lambda data: {"x": np.ones(3)}, batch_size=None, device="meta")
+    assert next(iter(dataset))["x"].device.type == "meta"
+
+
+class Boxes(list):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    image: torch.Tensor
+    name: str
+
+
+class Encoding(collections.UserDict):
+    """Like a tokenizer's output, it moves itself."""
+
+    def to(self, device):
+        return Encoding(moved_to=str(device))
+
+
+def test_tensors_in_any_container_reach_the_device():
+    ones = torch.ones(2)
+    batch = [
+        Boxes([ones]),
+        Pair(ones, "a"),
+        Encoding(ids=ones),
+        types.MappingProxyType({"x": ones}),
+        collections.deque([ones]),
+        collections.Counter(x=ones),
+        torch.eye(2).to_sparse(),
+    ]
+    stager = Stager(False, torch.device("meta"))
+    boxes, pair, encoding, proxy, queue, counter, sparse = stager.collect(
+        stager.submit(lambda: batch)
+    )
+    stager.close()
+    moved = [boxes[0], pair.image, proxy["x"], queue[0], counter["x"], sparse]
+    assert [tensor.device.type for tensor in moved] == ["meta"] * 6
+    assert type(boxes) is Boxes and pair.name == "a" and encoding == {"moved_to": "meta"}
+    assert batch[0][0] is batch[1].image is ones
+
+
+def test_the_staging_thread_takes_one_core_and_leaves_the_callers_count():
+    before, stager = torch.get_num_threads(), Stager(False, torch.device("meta"))
+    assert stager.collect(stager.submit(torch.get_num_threads)) == 1
+    stager.close()
+    assert torch.get_num_threads() == before
+
+
+@needs_gpu
+@pytest.mark.gpu
+def test_tensors_that_no_stream_can_record_reach_the_gpu(make, paths):
+    dataset = make(paths, collate_fn=lambda _: torch.eye(2).to_sparse(), device="cuda")
+    assert next(iter(dataset)).is_cuda

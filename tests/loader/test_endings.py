@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from asyncload import AsyncDataset
-from tests.loader.work import eventually, is_gone, number, script
+from tests.loader.work import eventually, is_gone, number, run, script
 from tests.support.leaks import descriptors, processes
 
 STUCK = """
@@ -73,3 +73,13 @@ def test_dropping_a_dataset_ends_everything_without_a_collection(paths, workers)
         assert batch.tolist() == [0, 1, 2, 3] and processes() != before[0]
         break
     assert (processes(), descriptors()) == before
+
+
+def test_an_iterator_left_in_a_global_prints_nothing_at_exit(tmp_path, paths):
+    source = f"""
+        import sys, asyncload
+        batches = iter(asyncload.AsyncDataset({paths!r}, len, batch_size=4))
+        sys.kept = sys.modules["asyncload._loader.epochs"].kept = batches  # outlives the modules
+        print(len(next(batches)))
+    """
+    assert run(script(tmp_path, source)) == "4\n"

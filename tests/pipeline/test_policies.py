@@ -223,3 +223,30 @@ def test_cgroup_limits_and_affinity_are_shared_among_local_ranks(tmp_path, monke
     assert _machine.cpus(4, tmp_path / "none") == 16
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
     assert _machine.cpus(4, tmp_path / "none") == 8
+
+
+def test_rising_sizes_do_not_use_up_a_small_arena(tmp_path):
+    with open(tmp_path / "arena", "w+b") as file:
+        file.truncate(2**24)
+        allocator, live = arena.Allocator(arena.Arena(file.fileno())), []
+    for number, size in enumerate(range(10_000, 1_500_000, 3000)):
+        live.append((allocator.allocate(size), bytes([number % 256]) * 8))
+        live[-1][0].view[:8] = live[-1][0].view[-8:] = live[-1][1]
+        if len(live) > 4:
+            block, mark = live.pop(0)
+            assert block.view[:8] == block.view[-8:] == mark
+            block.release()
+    with pytest.raises(MemoryError, match="ulimit -v"):
+        allocator.allocate(2**24)
+
+
+def test_a_slice_keeps_its_block():
+    with open(arena.create()) as memory:
+        allocator = arena.Allocator(arena.Arena(memory.fileno()))
+    whole = allocator.allocate(4)
+    whole.view[:] = b"abcd"
+    part = whole.slice(1, 2)
+    whole.release()
+    assert part.view == b"bc" and allocator.used
+    part.release()
+    assert not allocator.used

@@ -1,0 +1,120 @@
+"""The read service, over real files and the lab's server."""
+
+import asyncio
+
+import pytest
+import uvloop
+
+from asyncload._ipc import arena
+from asyncload._pipeline.commands import Answered, ReadDone, ReadGrew, ReadRequest
+from asyncload._pipeline.concurrency import Concurrency
+from asyncload._pipeline.fetcher import Fetcher
+from asyncload._pipeline.read_service import ReadService
+from asyncload._report.meter import Meter
+from asyncload._storage.router import Storage
+
+
+class Reads:
+    def __init__(self, storage):
+        with open(arena.create()) as memory:
+            self.allocator = arena.Allocator(arena.Arena(memory.fileno()))
+        self.meter, self._woken = Meter(), asyncio.Event()
+        fetcher = Fetcher(storage.read, storage.counters, Concurrency(8, 8, float), self.meter, 4)
+        self.service = ReadService(
+            storage, None, fetcher, self.allocator, self.meter, self._woken.set
+        )
+
+    async def finish(self, count):
+        """The events until this many requests have ended."""
+        events = []
+        while sum(type(event) is not ReadGrew for event in events) < count:
+            self.service.start_queued()
+            await self._woken.wait()
+            self._woken.clear()
+            events += self.service.take_events()
+        return events
+
+    def contents(self, done):
+        data = [bytes(block.view) for block in done.blocks]
+        self.allocator.release(done.blocks)
+        return data
+
+
+@pytest.fixture
+def run(s3):
+    def with_reads(test):
+        async def main():
+            storage = Storage(s3.storage_options)
+            try:
+                await test(reads := Reads(storage))
+            finally:
+                await storage.close()
+            assert reads.allocator.used == 0
+
+        uvloop.run(main())
+
+    return with_reads
+
+
+def request(key, url, *ranges, priority=0, **options):
+    spans = [(url, start, length, None, None, None) for start, length in ranges or [(0, None)]]
+    return ReadRequest(key, priority, spans, **options)
+
+
+def test_one_transfer_serves_several_batches_and_outlives_the_first(run, s3):
+    url = s3.put("rows", bytes(range(100)))
+
+    async def test(reads):
+        reads.service.submit(
+            [
+                request("a", url, (0, 10)),
+                request("b", url, (10, 10)),
+                request("later", url, (5, 3), priority=1),
+            ]
+        )
+        reads.service.start_queued()
+        reads.service.cancel(["a", "b"])
+        [done] = await reads.finish(1)
+        assert (done.key, reads.contents(done)) == ("later", [bytes([5, 6, 7])])
+
+    run(test)
+    assert s3.stats()["get"] == 1
+
+
+def test_bytes_that_are_skipped_are_still_charged(run, s3):
+    url = s3.put("shard", bytes(50_000))
+
+    async def test(reads):
+        reads.service.submit([request("a", url, (0, 10), (40_000, 10))])
+        [done] = await reads.finish(1)
+        assert done.size == 40_010 and reads.contents(done) == [bytes(10)] * 2
+
+    run(test)
+
+
+def test_a_large_file_among_small_ones_is_counted_at_once_and_not_raced(run, s3):
+    small, large = s3.put("small", bytes(1000)), s3.put("large", bytes(6_000_000))
+    s3.set(latency_ms=0, stream_mbps=8)
+
+    async def test(reads):
+        reads.service.submit([request(n, small) for n in range(64)])
+        for done in await reads.finish(64):
+            reads.contents(done)
+        reads.service.submit([request("large", large)])
+        *grew, done = await reads.finish(1)
+        # A race may begin before the reply's head has come, and then its copy counts too.
+        assert grew and [event.size for event in grew] == [6_000_000, 12_000_000][: len(grew)]
+        assert type(done) is ReadDone and len(reads.contents(done)[0]) == 6_000_000
+
+    run(test)
+
+
+def test_a_file_over_the_limit_gives_only_its_size(run, s3):
+    url = s3.put("large", bytes(2000))
+
+    async def test(reads):
+        reads.service.submit([request("a", url, max_size=1999)])
+        [event] = await reads.finish(1)
+        assert type(event) is Answered and event.value.size == 2000
+
+    run(test)
