@@ -67,7 +67,10 @@ def thread_seconds() -> tuple[float, float] | None:
 def seconds_queued(pid: int | str | None) -> float | None:
     """Time that a process's main thread has been ready to run without a core, if that is known."""
     try:
-        with open(f"/proc/{pid}/schedstat", "rb", buffering=0) as file:
-            return int(file.read(128).split()[1]) / 1e9
+        fd = os.open(f"/proc/{pid}/schedstat", os.O_RDONLY)  # `wrap` hooks the built-in `open`
+        try:
+            return int(os.read(fd, 128).split()[1]) / 1e9
+        finally:
+            os.close(fd)
     except OSError:
         return None

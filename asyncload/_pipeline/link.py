@@ -1,4 +1,4 @@
-"""A channel driven by the event loop."""
+"""Channels driven by the event loop."""
 
 import asyncio
 import socket
@@ -8,15 +8,52 @@ from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.protocol import Message
 
 
+class Turns:
+    """Runs `turn` once the events that are waiting on the loop have been handled.
+
+    The messages of a turn leave at its end, in one write for each link. A write on a later pass
+    of the loop would cost a system call, and a contest with the reading threads for the GIL.
+    """
+
+    def __init__(self, turn: Callable[[], None]) -> None:
+        self._turn = turn
+        self._loop = asyncio.get_running_loop()
+        self._due = self._running = False
+        self._writes: list[Callable[[], None]] = []
+
+    def wake(self) -> None:
+        """Ask for a turn."""
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._run)
+
+    def write_at_end(self, write: Callable[[], None]) -> None:
+        self._writes.append(write)
+        if not self._running:
+            self.wake()
+
+    def _run(self) -> None:
+        self._due, self._running = False, True
+        try:
+            self._turn()
+        finally:  # or the report of a bug in the turn would never leave
+            self._running = False
+            writes, self._writes = self._writes, []
+            for write in writes:
+                write()
+
+
 class Link:
-    """Messages sent in one turn of the loop leave in one write."""
+    """One end of a channel: it calls `on_message` for what arrives, and never blocks to send."""
 
     def __init__(
         self,
         sock: socket.socket,
+        turns: Turns,
         on_message: Callable[[Message], None],
         on_close: Callable[[], None],
     ) -> None:
+        self._turns = turns
         self.channel = Channel(sock)
         self.closed = False
         self._on_message = on_message
@@ -32,7 +69,7 @@ class Link:
             self.channel.close()
         elif not self._flushing:
             self._flushing = True
-            self._loop.call_soon(self._flush)
+            self._turns.write_at_end(self._flush)
 
     def read(self) -> None:
         try:

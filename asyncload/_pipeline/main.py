@@ -25,7 +25,7 @@ from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import Tables
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.fetcher import Fetcher
-from asyncload._pipeline.link import Link
+from asyncload._pipeline.link import Link, Turns
 from asyncload._pipeline.pool import WorkerPool
 from asyncload._pipeline.read_service import Caches, ReadService
 from asyncload._pipeline.scheduler import Scheduler
@@ -49,10 +49,10 @@ class Shell:
     def __init__(self, settings: Settings, tables: Tables, sockets: Sockets, arena: Arena) -> None:
         self._loop = asyncio.get_running_loop()
         self._finished: asyncio.Future[float] = self._loop.create_future()
-        self._awake = False
+        self._turns = turns = Turns(self._turn)
         self._warned: set[str] = set()
-        self._trainer = Link(sockets.trainer, self._from_trainer, lambda: self._finish(1.0))
-        self._questions = Link(sockets.questions, self._answer, lambda: None)
+        self._trainer = Link(sockets.trainer, turns, self._from_trainer, lambda: self._finish(1.0))
+        self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
 
         self._meter = meter = Meter()
         self._budget = Budget(settings.prefetch_bytes, _machine.memory(settings.local_ranks))
@@ -66,7 +66,7 @@ class Shell:
             sizing,
             settings.timeout,
             self._tell_trainer,
-            self._wake,
+            turns,
         )
 
         self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
@@ -76,7 +76,7 @@ class Shell:
         read = caches.files.read if caches and not caches.decoded else storage.read
         concurrency = Concurrency(settings.io_concurrency, connections - for_races, _seconds_worked)
         self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_races)
-        self._reads = ReadService(storage, caches, self._fetcher, allocator, meter, self._wake)
+        self._reads = ReadService(storage, caches, self._fetcher, allocator, meter, turns.wake)
 
     async def serve(self) -> None:
         """Run until the trainer says to stop, or goes away."""
@@ -91,14 +91,7 @@ class Shell:
 
     # The loop: events, then one turn.
 
-    def _wake(self) -> None:
-        """Take a turn once the events that are waiting on the loop have been handled."""
-        if not self._awake:
-            self._awake = True
-            self._loop.call_soon(self._turn)
-
     def _turn(self) -> None:
-        self._awake = False
         now, reads, pool = time.monotonic(), self._reads, self._pool
         if events := reads.take_events():
             self._scheduler.from_reads(events, now)
@@ -109,7 +102,7 @@ class Shell:
                 case commands.StartReads():
                     reads.submit(command.requests)
                 case commands.AdvanceAgain():
-                    self._wake()
+                    self._turns.wake()
                 case commands.PaceReads():
                     reads.pace(command)
                 case commands.TellTrainer():
@@ -144,7 +137,7 @@ class Shell:
                 self._finish(message.seconds)
             case _:
                 protocol.unexpected(message)
-        self._wake()
+        self._turns.wake()
 
     def _tell_trainer(self, message: protocol.ToTrainer) -> None:
         if isinstance(message, protocol.Warn):

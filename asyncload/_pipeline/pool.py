@@ -16,7 +16,7 @@ from asyncload._ipc import protocol
 from asyncload._ipc.arena import NO_TASK, Arena, Heartbeat
 from asyncload._ipc.lifetime import describe_exit
 from asyncload._ipc.protocol import Failure
-from asyncload._pipeline.link import Link
+from asyncload._pipeline.link import Link, Turns
 from asyncload._pipeline.scheduler import FORK_SERVER, Activity, Scheduler
 from asyncload._pipeline.sizing import Sizing
 
@@ -64,7 +64,7 @@ class WorkerPool:
         sizing: Sizing,
         timeout: float,
         tell_trainer: Callable[[protocol.ToTrainer], None],
-        wake: Callable[[], None],
+        turns: Turns,
     ) -> None:
         """`sock` leads to the fork server, or with `num_workers=0` to the trainer."""
         self.inline = sizing.wanted == 0
@@ -74,8 +74,8 @@ class WorkerPool:
         self._sizing = sizing
         self._timeout = timeout
         self._tell_trainer = tell_trainer
-        self._wake = wake
-        self._fork_server = Link(sock, self._from_fork_server, _give_up)
+        self._turns = turns
+        self._fork_server = Link(sock, turns, self._from_fork_server, _give_up)
         self._workers: dict[int, WorkerHandle] = {}  # by slot
         self._code: protocol.LoadCode | None = None
         self._producer: protocol.ProducerInfo | None = None
@@ -132,7 +132,7 @@ class WorkerPool:
         self._scheduler.worker_forked(slot, worker_id)
         ours, theirs = socket.socketpair()
         heard = functools.partial(self._from_worker, worker)
-        worker.link = Link(ours, heard, functools.partial(self._dismiss, worker))
+        worker.link = Link(ours, self._turns, heard, functools.partial(self._dismiss, worker))
         fork = protocol.Fork(slot, worker_id, self._sizing.most, seed)
         self._fork_server.send(fork, theirs.detach())
         self._watch()
@@ -164,7 +164,7 @@ class WorkerPool:
                 self._tell_trainer(message)
             case _:
                 self._scheduler.from_worker(FORK_SERVER, message, monotonic())
-        self._wake()
+        self._turns.wake()
 
     def _from_worker(self, worker: WorkerHandle, message: protocol.Message) -> None:
         kind = type(message)
@@ -180,7 +180,7 @@ class WorkerPool:
                 self._break(message.failure)  # type: ignore[union-attr]
         else:
             self._scheduler.from_worker(worker.slot, message, monotonic())
-        self._wake()
+        self._turns.wake()
 
     def _is_current(self, generation: int | None) -> bool:
         return self._code is None or generation == self._code.generation

@@ -55,29 +55,17 @@ class Caches(NamedTuple):
 class _Pending:
     """A request in progress."""
 
-    __slots__ = (
-        "blocks",
-        "claim",
-        "entry",
-        "held",
-        "missing",
-        "request",
-        "size",
-        "too_large",
-        "versions",
-        "work",
-    )
+    size = 0  # bytes that its blocks keep alive
+    held = 0  # bytes in the large blocks that its transfers have allocated
+    too_large = 0  # its file's size, if that is over the request's `max_size`
+    entry: DecodedEntry | None = None
+    claim: bytes | None = None
 
     def __init__(self, request: ReadRequest) -> None:
         self.request = request
         self.missing = len(request.spans)
         self.blocks: list[Any] = [None] * self.missing
         self.versions: list[str | None] = [None] * self.missing
-        self.size = 0  # bytes that its blocks keep alive
-        self.held = 0  # bytes in the large blocks that its transfers have allocated
-        self.too_large = 0  # its file's size, if that is over the request's `max_size`
-        self.entry: DecodedEntry | None = None
-        self.claim: bytes | None = None
         self.work: list[Transfer | asyncio.Task[None]] = []  # to cancel with it
 
 
@@ -130,6 +118,7 @@ class ReadService:
         self._file_cache = caches.files if caches and not caches.decoded else None
         self._fetcher = fetcher
         self._allocator = allocator
+        self._allocate_plainly = allocator.allocate
         self._meter = meter
         self._wake = wake
         self._loop = asyncio.get_running_loop()
@@ -239,15 +228,21 @@ class ReadService:
                 self._transfer(group)
 
     def _transfer(self, wants: list[FileWant]) -> None:
-        first = wants[0]
-        read, priority = first.read, first.pending.request.priority
+        pending, file_index, read = wants[0]
+        request = pending.request
+        priority = request.priority
         if len(wants) > 1:
             pieces = [(want.read.start, want.read.length or 0) for want in wants]
             length = max(start + size for start, size in pieces) - read.start
+            pending.held -= length - (read.length or 0)  # the others are charged for their own
             read = Read(read.url, read.start, length, read.size, read.listed, read.if_match)
             read.pieces = pieces
             priority = min(want.pending.request.priority for want in wants)
-        read.allocate = functools.partial(self._allocate, first.pending, first.file_index)
+        stated = read.length or read.size
+        if stated is not None and stated <= _LARGE and request.max_size is None:
+            read.allocate = self._allocate_plainly
+        else:
+            read.allocate = functools.partial(self._allocate, pending, file_index)
         transfer = Transfer(read, self._transferred, wants)
         for want in wants:
             want.pending.work.append(transfer)

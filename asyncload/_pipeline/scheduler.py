@@ -132,6 +132,7 @@ class Scheduler:
         self._outbox = Outbox()
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
+        self._progressed = False  # since the last `advance`, by more than a worker's own reads
         self._now = 0.0  # when the event in hand happened
         self._swept_batch, self._swept_at = 0, 0.0
         self.workers_ready_at = 0.0
@@ -139,12 +140,14 @@ class Scheduler:
     # Events from the trainer.
 
     def want(self, message: protocol.Want) -> None:
+        self._progressed = True
         runs = [self._runs[r] if isinstance(r, int) else self._new_run(r) for r in message.runs]
         self._runs = {run.id: run for run in runs}
         for batch in [b for b in self._batches.values() if b.run.id not in self._runs]:
             self._close(batch)
 
     def feed(self, message: protocol.Feed) -> None:
+        self._progressed = True
         self._runs[message.run].feed(message)
         for batch in self._batches.values():
             if batch.state is NEEDS_INDICES:
@@ -152,6 +155,7 @@ class Scheduler:
                 self._substitute(batch)
 
     def taken(self, message: protocol.Taken, now: float) -> None:
+        self._progressed = True
         batch = self._batches[message.run, message.step]
         self._close(batch)
         batch.run.forget(batch.step)
@@ -172,6 +176,7 @@ class Scheduler:
 
     def code_changed(self, producer: protocol.ProducerInfo | None) -> None:
         """The user's code has been loaded, or with `None`, is being replaced."""
+        self._progressed = True
         self._producer = producer
         if producer is None:
             self.workers_ready_at = 0.0
@@ -180,6 +185,7 @@ class Scheduler:
         self._workers[slot] = WorkerLoad(slot, worker_id)
 
     def worker_ready(self, slot: int, now: float) -> None:
+        self._progressed = True
         self._available.append(self._workers[slot])
         self.workers_ready_at = self.workers_ready_at or now
 
@@ -192,6 +198,7 @@ class Scheduler:
 
         `last` names what it was doing, and is `None` if we ended it to replace the code.
         """
+        self._progressed = True
         self.worker_leaving(slot)
         worker = self._workers.pop(slot)
         self._allocator.release(worker.lent.values())
@@ -264,9 +271,12 @@ class Scheduler:
         """Start what can start, and return all the commands since the last call."""
         self._reads, self._now = reads, now
         budget, outbox = self._budget, self._outbox
+        if self._admission.on_demand and not self._progressed:  # nearly every turn under `wrap`
+            return outbox.take()
         if self._producer and self._available:
             self._dispatch(self._producer)
-        if self._admit():
+        self._progressed = self._admit() > 0
+        if self._progressed:
             outbox.add(AdvanceAgain())
         if claims := self.ledger.finished_claims:
             outbox.add(ReleaseClaims(claims.copy()))
@@ -469,6 +479,7 @@ class Scheduler:
         self._settle_rest(task, failures)
 
     def _task_done(self, worker: WorkerLoad, done: protocol.TaskDone) -> None:
+        self._progressed = True
         task = worker.tasks.pop(done.task)
         batch, output, outcome = task.batch, task.output, done.outcome
         assert output

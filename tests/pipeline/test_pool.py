@@ -10,6 +10,7 @@ import uvloop
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.channel import Channel
 from asyncload._pipeline import pool
+from asyncload._pipeline.link import Turns
 from asyncload._pipeline.scheduler import Activity
 from asyncload._pipeline.sizing import Sizing
 
@@ -28,7 +29,9 @@ def test_loading_is_timed_in_checks_so_a_suspension_costs_one(monkeypatch):
         with open(arena.create()) as memory:
             shared = arena.Arena(memory.fileno())
         said = []
-        workers = pool.WorkerPool(ours, shared, Scheduler(), Sizing(1, 1), 4, said.append, int)
+        workers = pool.WorkerPool(
+            ours, shared, Scheduler(), Sizing(1, 1), 4, said.append, Turns(int)
+        )
         workers.load(protocol.LoadCode(1, 0, [], []), os.open(os.devnull, os.O_RDONLY))
         await asyncio.sleep(0)
         monkeypatch.setattr(pool, "monotonic", lambda: 1e12)
@@ -50,7 +53,7 @@ def test_queueing_for_a_core_is_not_silence(monkeypatch, queued_each, silence):
         ours, theirs = socket.socketpair()
         with theirs, open(arena.create()) as memory:
             shared = arena.Arena(memory.fileno())
-            workers = pool.WorkerPool(ours, shared, Scheduler(), Sizing(1, 1), 4, print, int)
+            workers = pool.WorkerPool(ours, shared, Scheduler(), Sizing(1, 1), 4, print, Turns(int))
             worker = pool.WorkerHandle(0, 0)
             for check in range(11):
                 queued = 1 + check * queued_each
