@@ -17,11 +17,15 @@ from asyncload._storage.base import Info
 
 
 class Column(Rebuilt, ABC):
-    @abstractmethod
-    def get(self, index: int) -> Any: ...
+    """One part of every item, such as its label, held without a Python object for each."""
 
     @abstractmethod
-    def digest(self, hasher: Hasher) -> None: ...
+    def get(self, index: int) -> Any:
+        """The value for one item."""
+
+    @abstractmethod
+    def digest(self, hasher: Hasher) -> None:
+        """Add the values to a table's fingerprint."""
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
         """As `get`, with the next payload in place of each file."""
@@ -32,16 +36,21 @@ class Column(Rebuilt, ABC):
         return None
 
     def spans(self, indices: Sequence[int]) -> list[Sequence[Span]]:
+        """The files in each of these values. Call it on the result of `files_only`."""
         return [()] * len(indices)
 
     def unlisted(self) -> "Column":
+        """The same values without listed versions, as for `Table.unlisted`."""
         return self
 
     def array(self, count: int) -> NDArray[Any]:
+        """All `count` values, as `Source.column` gives them."""
         return np.fromiter(map(self.get, range(count)), object, count)
 
 
 class Nothing(Column):
+    """A column in which every value is `None`."""
+
     kind = "column.nothing"
 
     def state(self) -> dict[str, Any]:
@@ -55,6 +64,8 @@ class Nothing(Column):
 
 
 class Texts(Column):
+    """A column of strings."""
+
     kind = "column.texts"
 
     def __init__(self, texts: Strings) -> None:
@@ -74,6 +85,8 @@ class Texts(Column):
 
 
 class Blobs(Column):
+    """A column of bytes: value `i` is `data[offsets[i]:offsets[i + 1]]`."""
+
     kind = "column.blobs"
 
     def __init__(self, data: NDArray[np.uint8], offsets: NDArray[Any]) -> None:
@@ -128,9 +141,10 @@ class Numbers(Arrays):
 
 
 class Files(Column):
-    """Files. `form` is how the user wrote them: an item that is a string or a path is a file too.
+    """A column of files. `form` is how the user wrote them: as a `File`, a string or a path.
 
     `ranges` has each one's start and length. A length or size of -1, or a version of "", is None.
+    `pinned` has each span's `if_match`, under the name that the saved format uses.
     """
 
     kind = "column.files"
@@ -193,7 +207,7 @@ class Files(Column):
     def spans(self, indices: Sequence[int]) -> list[Sequence[Span]]:
         urls = self.urls.take(indices)
         blank: list[Any] = [None] * len(urls)
-        starts, lengths, sizes, listed, pinned = [0] * len(urls), blank, blank, blank, blank
+        starts, lengths, sizes, listed, if_match = [0] * len(urls), blank, blank, blank, blank
         if (ranges := self._ranges) is not None:
             starts = [ranges[2 * i] for i in indices]
             lengths = [None if (n := ranges[2 * i + 1]) < 0 else n for i in indices]
@@ -202,8 +216,8 @@ class Files(Column):
         if self.listed is not None:
             listed = [version or None for version in self.listed.take(indices)]
         if self.pinned is not None:
-            pinned = [version or None for version in self.pinned.take(indices)]
-        return [(s,) for s in zip(urls, starts, lengths, sizes, listed, pinned, strict=True)]
+            if_match = [version or None for version in self.pinned.take(indices)]
+        return [(s,) for s in zip(urls, starts, lengths, sizes, listed, if_match, strict=True)]
 
     def digest(self, hasher: Hasher) -> None:
         self.urls.digest_urls(hasher)
@@ -217,7 +231,7 @@ class Files(Column):
         return np.fromiter(self.urls, object, count)
 
 
-class Objects(Column):
+class ObjectColumn(Column):
     """Values that arrays cannot hold, kept as they are. `files` has each one's spans."""
 
     kind = "column.objects"
@@ -246,4 +260,7 @@ class Objects(Column):
             self.files.digest(hasher)
 
     def unlisted(self) -> Column:
-        return Objects(self.values, self.files and self.files.unlisted())
+        return ObjectColumn(self.values, self.files and self.files.unlisted())
+
+
+Objects = ObjectColumn  # its name in pickles from version 0.1.0

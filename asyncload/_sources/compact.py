@@ -16,7 +16,7 @@ from asyncload._sources.columns import (
     Files,
     Nothing,
     Numbers,
-    Objects,
+    ObjectColumn,
     Texts,
 )
 from asyncload._sources.file import File, span_of, url_text
@@ -26,11 +26,13 @@ from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
 # Past these, a column for each field or for each shape costs more than it saves.
-_MOST_FIELDS = 64
-_MOST_SHAPES = 256
+_MAX_FIELDS = 64
+_MAX_SHAPES = 256
 
 
 class Compact(Table):
+    """A table whose items are held in a tree of columns, which helpers share without copying."""
+
     kind = "compact"
 
     def __init__(self, items: Column, count: int, classes: list[str] | None = None) -> None:
@@ -80,6 +82,8 @@ class Compact(Table):
 
 
 class _ColumnSpans:
+    """The span table of a `Compact`: its file columns, without the user's other values."""
+
     def __init__(self, files: Column) -> None:
         self.files = files
 
@@ -102,7 +106,7 @@ def column_of(values: Sequence[Any], *, whole: bool = False) -> Column:
     tagged = np.array([tags.setdefault(_shape(value), len(tags)) for value in values])
     if len(tags) == 1:
         return _alike(values, whole)
-    if len(tags) > _MOST_SHAPES:
+    if len(tags) > _MAX_SHAPES:
         if not whole or not any(issubclass(kind, str | os.PathLike) for kind in types):
             return _objects(values)
         return _objects([File(v) if isinstance(v, str | os.PathLike) else v for v in values])
@@ -149,7 +153,7 @@ def _alike(values: Sequence[Any], whole: bool) -> Column:
         return Records([column_of([value[key] for value in values]) for key in first], list(first))
     if kind in (tuple, list):
         lengths = list(map(len, values))
-        if kind is tuple and min(lengths) == max(lengths) <= _MOST_FIELDS:
+        if kind is tuple and min(lengths) == max(lengths) <= _MAX_FIELDS:
             return Records([column_of([value[i] for value in values]) for i in range(len(first))])
         inner = column_of(list(chain.from_iterable(values)))
         return Lists(inner, offsets_of(lengths), tuples=kind is tuple)
@@ -160,4 +164,4 @@ def _objects(values: Sequence[Any]) -> Column:
     found = [marked_in(value) for value in values]
     files = Files.of([span_of(file) for files in found for file in files])
     spans = Lists(files, offsets_of(list(map(len, found)))) if any(found) else None
-    return Objects(list(values), spans)
+    return ObjectColumn(list(values), spans)

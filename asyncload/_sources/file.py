@@ -22,6 +22,7 @@ class File:
     """
 
     __module__ = "asyncload"
+    # `_pinned` is the span's `if_match`, under the name that pickles use.
     __slots__ = ("_listed", "_pinned", "length", "size", "start", "url")
 
     def __init__(

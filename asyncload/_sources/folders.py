@@ -10,7 +10,7 @@ from asyncload._errors import ReadError, redact, show
 from asyncload._sources.columns import Files, Numbers
 from asyncload._sources.compact import Compact
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, absolute, is_litter, searching
+from asyncload._sources.listing import Options, absolute, is_junk, searching
 from asyncload._sources.nests import Records
 from asyncload._sources.source import Source, source_of
 from asyncload._storage import sync
@@ -68,12 +68,12 @@ def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None
 async def _images_by_class(storage: Backend, root: str) -> dict[str, list[Info]]:
     async with searching(storage, root) as search:
         top = await search.entries(root, recursive=False)
-        names = sorted(name[:-1] for name, info in top if info.is_folder and not is_litter(name))
+        names = sorted(name[:-1] for name, info in top if info.is_folder and not is_junk(name))
         entries = await search.entries(root, recursive=True) if names else []
     images: dict[str, list[Info]] = {name: [] for name in names if name}
     for path, info in entries:
         name, inside, _ = path.partition("/")
-        is_image = path.lower().endswith(_IMAGE_ENDINGS) and not is_litter(path)
+        is_image = path.lower().endswith(_IMAGE_ENDINGS) and not is_junk(path)
         if is_image and inside and name in images:
             images[name].append(info)
     for members in images.values():

@@ -18,12 +18,12 @@ from asyncload._storage.urls import as_folder
 Options = dict[str, Any] | None
 T = TypeVar("T")
 
-_AT_ONCE = 64  # listings or stats; a recursive listing fans out further by itself
-_MOST_STATS = 64  # for more names in one folder, listing it takes fewer requests
+_MAX_CONCURRENT = 64  # listings or stats; a recursive listing fans out further by itself
+_MAX_STATS = 64  # for more names in one folder, listing it takes fewer requests
 _QUIET_SECONDS = 2.0
 
 _HIDDEN = re.compile(r"/\.(?!\.?/)")
-_LITTER = re.compile(
+_JUNK = re.compile(
     r"/(?:\._|__MACOSX/|@eaDir/|(?:\.DS_Store|Thumbs\.db|[dD]esktop\.ini|_SUCCESS|Icon\r)\Z)"
 )
 
@@ -44,10 +44,10 @@ def absolute(url: str) -> str:
     return re.sub(r"/(?:\.?/)+|/\.\Z", "/", path)
 
 
-def is_litter(name: str, *, hidden: bool = True) -> bool:
+def is_junk(name: str, *, hidden: bool = True) -> bool:
     """Whether a path below the listed folder is something that tools leave beside the data."""
     path = "/" + name
-    if _LITTER.search(path) or name.endswith("_$folder$"):
+    if _JUNK.search(path) or name.endswith("_$folder$"):
         return True
     return hidden and "/." in path and _HIDDEN.search(path) is not None
 
@@ -125,7 +125,7 @@ async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) ->
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in values[:_AT_ONCE]:
+            for _ in values[:_MAX_CONCURRENT]:
                 group.create_task(drain())
     except ExceptionGroup as errors:
         failure = errors.exceptions[0]
@@ -135,12 +135,14 @@ async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) ->
 
 
 class Search:
+    """One pattern's search of storage: the files found so far, and why others were not."""
+
     def __init__(self, storage: Backend) -> None:
         self.storage = storage
         self.found: dict[str, Info] = {}
         self.seen = 0
         self._passed_over: Info | None = None
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._listings = asyncio.Semaphore(_MAX_CONCURRENT)
 
     async def run(self, pattern: str) -> None:
         # Absolute last, so that brackets and braces in the working directory's name stay text.
@@ -177,7 +179,7 @@ class Search:
         """What is in a folder, each with its path from there."""
         entries = []
         skip = len(folder)
-        async with self._slots:
+        async with self._listings:
             async for page in self.storage.list(folder, recursive=recursive, prefix=prefix):
                 self.seen += len(page)
                 entries += [(info.url[skip:], info) for info in page]
@@ -192,7 +194,7 @@ class Search:
 
         async def list_together(folder: str) -> None:
             names = by_folder[folder]
-            if len(names) > _MOST_STATS and not is_web(folder):
+            if len(names) > _MAX_STATS and not is_web(folder):
                 prefix = common_start(names)
                 try:
                     entries = await self.entries(folder, recursive=False, prefix=prefix)
@@ -232,7 +234,7 @@ class Search:
         entries = await self.entries(as_folder(url), recursive=True)
         if refusal and not entries:
             raise refusal
-        return self._keep(entries, lambda name: not is_litter(name))
+        return self._keep(entries, lambda name: not is_junk(name))
 
     async def _find_globs(self, root: str, globs: list[str]) -> None:
         by_folder: dict[str, list[str]] = {}
@@ -249,10 +251,10 @@ class Search:
         entries = await self.entries(folder, recursive=recursive, prefix=prefix)
         hidden = not any(_HIDDEN.search("/" + glob) for glob in globs)
         matches = matcher(globs).fullmatch
-        self._keep(entries, lambda name: bool(matches(name)) and not is_litter(name, hidden=hidden))
+        self._keep(entries, lambda name: bool(matches(name)) and not is_junk(name, hidden=hidden))
 
         below: dict[str, list[str]] = {}
-        folders = [(n, i) for n, i in entries if i.is_folder and not is_litter(n, hidden=hidden)]
+        folders = [(n, i) for n, i in entries if i.is_folder and not is_junk(n, hidden=hidden)]
         for glob in globs:
             first, _, rest = glob.partition("/")
             if rest and folders:

@@ -21,7 +21,7 @@ from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Table
 from asyncload._sources.views import Routed
 
-_FEW = 16  # below this, permuting one at a time beats NumPy's cost a call
+_MIN_VECTORISED = 16  # below this, permuting one at a time beats NumPy's cost a call
 _TAG = 0x6D6978  # keeps these keys apart from the shuffle's
 
 
@@ -85,13 +85,15 @@ def apportion(total: int, shares: list[Fraction]) -> list[int]:
     """Whole numbers in these proportions that add up to `total`, by largest remainder."""
     unit = total / sum(shares, Fraction())
     counts = [math.floor(share * unit) for share in shares]
-    neediest = sorted(range(len(shares)), key=lambda n: counts[n] - shares[n] * unit)
-    for number in neediest[: total - sum(counts)]:
+    by_remainder = sorted(range(len(shares)), key=lambda n: counts[n] - shares[n] * unit)
+    for number in by_remainder[: total - sum(counts)]:
         counts[number] += 1
     return counts
 
 
 class Mix(Routed):
+    """The table of a `mix`: `counts[n]` items of `parts[n]` an epoch, drawn afresh each epoch."""
+
     kind = "mix"
 
     def __init__(self, parts: list[Table], counts: list[int]) -> None:
@@ -106,8 +108,9 @@ class Mix(Routed):
 
 
 class _Draws:
-    """An epoch takes some whole laps of each source, each in a new order, and then part of one.
+    """The route of a `Mix`: which item of which source each index draws in an epoch.
 
+    An epoch takes some whole laps of each source, each in a new order, and then part of one.
     The part laps of successive epochs go round one fixed order. So both within an epoch and over
     a run, the times that two items of a source have been drawn differ by one at most.
     """
@@ -126,23 +129,26 @@ class _Draws:
     def locate(self, index: int, epoch_key: EpochKey) -> tuple[int, int]:
         part, draw = self._deal(index)
         lap, step = divmod(draw, self.sizes[part])
-        return part, self._places(part, lap, [step], epoch_key)[0]
+        return part, self._item_indices(part, lap, [step], epoch_key)[0]
 
     def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]:
         laps: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
-        for slot, index in enumerate(indices):
+        for number, index in enumerate(indices):
             part, draw = self._deal(int(index))
             lap, step = divmod(draw, self.sizes[part])
-            laps[part, lap][slot] = step
+            laps[part, lap][number] = step
         located = [(0, 0)] * len(indices)
         for (part, lap), steps in laps.items():
-            places = self._places(part, lap, list(steps.values()), epoch_key)
-            for slot, place in zip(steps, places, strict=True):
-                located[slot] = part, place
+            item_indices = self._item_indices(part, lap, list(steps.values()), epoch_key)
+            for number, item_index in zip(steps, item_indices, strict=True):
+                located[number] = part, item_index
         return located
 
     def _deal(self, index: int) -> tuple[int, int]:
-        """Whose turn this index is, and which of its draws. Halves take turns evenly, and so on."""
+        """The source that this index draws from, and which of its draws it is.
+
+        The two halves of the sources are interleaved evenly, and so on down to single ones.
+        """
         starts = self.starts
         low, high = 0, len(self.counts)
         while high - low > 1:
@@ -155,7 +161,9 @@ class _Draws:
                 low, index = middle, index - before
         return low, index
 
-    def _places(self, part: int, lap: int, steps: list[int], epoch_key: EpochKey) -> list[int]:
+    def _item_indices(
+        self, part: int, lap: int, steps: list[int], epoch_key: EpochKey
+    ) -> list[int]:
         seed, epoch = epoch_key
         size = self.sizes[part]
         laps, rest = divmod(self.counts[part], size)
@@ -172,7 +180,7 @@ def _key(*values: int) -> int:
 
 
 def _permuted(positions: list[int], size: int, key: int) -> list[int]:
-    if len(positions) < _FEW:
+    if len(positions) < _MIN_VECTORISED:
         return [permute_one(position, size, key) for position in positions]
-    places: list[int] = permute(np.array(positions), size, key).tolist()
-    return places
+    item_indices: list[int] = permute(np.array(positions), size, key).tolist()
+    return item_indices

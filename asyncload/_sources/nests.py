@@ -12,7 +12,7 @@ from asyncload._sources.table import Span
 
 
 def fold(name: object) -> str:
-    """A column's name, less what people vary without meaning to."""
+    """A column's name in lower case and with single spaces, since people vary those freely."""
     return " ".join(str(name).split()).lower()
 
 
@@ -104,15 +104,15 @@ class Lists(Column):
     def state(self) -> dict[str, Any]:
         return {"values": self.values, "offsets": self.offsets, "tuples": self.tuples}
 
-    def _places(self, index: int) -> range:
+    def _members(self, index: int) -> range:
         return range(self._offsets[index], self._offsets[index + 1])
 
     def get(self, index: int) -> Any:
-        values = list(map(self.values.get, self._places(index)))
+        values = list(map(self.values.get, self._members(index)))
         return tuple(values) if self.tuples else values
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
-        values = [self.values.fill(place, payloads) for place in self._places(index)]
+        values = [self.values.fill(member, payloads) for member in self._members(index)]
         return tuple(values) if self.tuples else values
 
     def files_only(self) -> Column | None:
@@ -120,7 +120,9 @@ class Lists(Column):
         return files and Lists(files, self.offsets)
 
     def spans(self, indices: Sequence[int]) -> list[Sequence[Span]]:
-        return [[s for spans in self.values.spans(self._places(i)) for s in spans] for i in indices]
+        return [
+            [s for spans in self.values.spans(self._members(i)) for s in spans] for i in indices
+        ]
 
     def digest(self, hasher: Hasher) -> None:
         digest(hasher, self.offsets)
@@ -169,7 +171,7 @@ class Choices(Column):
         return Choices([option.unlisted() for option in self.options], self.tags, self.places)
 
     def array(self, count: int) -> NDArray[Any]:
-        """Numbers with gaps are floats with NaN."""
+        """All the values. Numbers with gaps become floats with NaN."""
         values = super().array(count)
         numeric = {int, float, type(None)}.issuperset(map(type, values))
         return values.astype(np.float64) if numeric else values

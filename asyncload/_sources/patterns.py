@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-MOST_EXPANSIONS = 1_000_000
+MAX_EXPANSIONS = 1_000_000
 
 _WILDCARD = re.compile(r"[*?]|\[[!^]?+[^/][^\]/]*\]")
 _TOKEN = re.compile(rf"(?:^|(?<=/))\*\*/(?:\*\*/)*|\*+|{_WILDCARD.pattern}|.", re.DOTALL)
@@ -28,9 +28,9 @@ def expand(pattern: str) -> list[str]:
 
 
 def _check_count(count: int) -> None:
-    if count > MOST_EXPANSIONS:
+    if count > MAX_EXPANSIONS:
         raise ValueError(
-            f"the pattern's braces stand for over {MOST_EXPANSIONS:,} names: use * in their place"
+            f"the pattern's braces stand for over {MAX_EXPANSIONS:,} names: use * in their place"
         )
 
 

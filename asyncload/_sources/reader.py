@@ -18,7 +18,7 @@ T = TypeVar("T")
 MAX_HEADER = 100_000_000  # safetensors' own limit, used for every array format
 MAX_INFLATED = 2**32 - 1  # of what one file or member may grow to in memory; `inflate` needs it
 
-_LEAST_READ = 4096  # so that the fields of one header do not cost a round trip each
+_MIN_READ = 4096  # so that the fields of one header do not cost a round trip each
 
 _CHUNK = 4 << 20
 _AHEAD = 4
@@ -26,6 +26,8 @@ _PEEK = 64 << 10
 
 
 class Reader(Protocol):
+    """Random access to one file's bytes."""
+
     size: int
 
     async def read(self, start: int, length: int) -> bytes | memoryview:
@@ -33,7 +35,9 @@ class Reader(Protocol):
         ...
 
 
-class Memory:
+class MemoryReader:
+    """A `Reader` of bytes that are already in memory."""
+
     def __init__(self, data: bytes | memoryview) -> None:
         self._view = memoryview(data)
         self.size = len(data)
@@ -43,8 +47,8 @@ class Memory:
         return self._view[start : start + length]
 
 
-class Remote:
-    """One version of a file in storage."""
+class RemoteReader:
+    """A `Reader` of one version of a file in storage."""
 
     def __init__(self, storage: Backend, info: Info) -> None:
         self._storage = storage
@@ -56,30 +60,30 @@ class Remote:
         check_range(self.size, start, length)
         first, view = self._last
         if not first <= start <= start + length <= first + len(view):
-            first, view = self._last = start, await self.fetch(start, max(length, _LEAST_READ))
+            first, view = self._last = start, await self.fetch(start, max(length, _MIN_READ))
         return view[start - first : start - first + length]
 
-    async def fetch(self, start: int, most: int) -> memoryview:
-        """One request, cut short at the end of the file."""
+    async def fetch(self, start: int, max_length: int) -> memoryview:
+        """Read in one request, stopping at the end of the file."""
         url, size, version, _ = self.info
         if start >= size:
             return memoryview(b"")
-        read = Read(url, start, min(most, size - start), size, version, version)
+        read = Read(url, start, min(max_length, size - start), size, version, version)
         await self._storage.read(read)
         assert read.block is not None
         return read.block.view
 
 
-class Scan:
+class ScanReader:
     """A `Reader` for ever later ranges, which fetches ahead while the gaps between them are short.
 
-    After a gap of over `leap` bytes it fetches only a little, since a request is then cheaper than
-    the bytes in between. `close` must follow.
+    After a gap of over `max_gap` bytes it fetches only a little, since a request is then cheaper
+    than the bytes in between. `close` must follow.
     """
 
-    def __init__(self, remote: Remote, leap: int) -> None:
+    def __init__(self, remote: RemoteReader, max_gap: int) -> None:
         self._remote = remote
-        self._leap = leap
+        self._max_gap = max_gap
         self._start = 0
         self._view = memoryview(b"")
         self._position = 0
@@ -91,7 +95,7 @@ class Scan:
         check_range(self.size, start, length)
         gap, self._position = start - self._position, start + length
         if not self._start <= start < self._start + len(self._view):
-            await self._move(start, sparse=start == 0 or gap > self._leap)
+            await self._move(start, sparse=start == 0 or gap > self._max_gap)
         view = self._view[start - self._start : start - self._start + length]
         if len(view) == length:
             return view
@@ -125,7 +129,7 @@ class Scan:
 
 
 def finish(parsing: Coroutine[Any, Any, T]) -> T:
-    """Run a parser over `Memory`, which never waits and so needs no loop."""
+    """Run a parser over `MemoryReader`, which never waits and so needs no loop."""
     try:
         parsing.send(None)
     except StopIteration as stop:

@@ -25,7 +25,8 @@ VERSION = 1
 _FORMAT = "asyncload source"
 _HEAD = "source.json"
 _PLAIN_DTYPES = "biufcmMSU"
-_HOMES = ("mix", "arrays", "archives")  # modules that define kinds and may not be imported yet
+# These define kinds, and may not be imported yet.
+_KIND_MODULES = ("mix", "arrays", "archives")
 
 
 def save(table: Table, url: str, options: Options) -> None:
@@ -125,8 +126,8 @@ def _decode(node: Any, archive: zipfile.ZipFile) -> Any:
         case {"array": [number, str(dtype), shape]} if np.dtype(dtype).kind in _PLAIN_DTYPES:
             return np.frombuffer(_member(archive, str(number)), dtype).reshape(shape)
         case {"object": [kind, state]}:
-            if (home := kind.partition(".")[0]) in _HOMES:
-                importlib.import_module(f"asyncload._sources.{home}")
+            if (module := kind.partition(".")[0]) in _KIND_MODULES:
+                importlib.import_module(f"asyncload._sources.{module}")
             return KINDS[kind](**{name: _decode(part, archive) for name, part in state.items()})
         case dict():
             raise ValueError("it holds a value of an unknown type")

@@ -19,7 +19,7 @@ from asyncload._sources.listing import Options, find
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 
-_FIRST_TURN = (0, 0)
+_FIRST_EPOCH = (0, 0)
 
 
 class Source(Sequence[Any]):
@@ -70,15 +70,15 @@ class Source(Sequence[Any]):
                 f"a source's index is an integer or a slice, not {index!r:.100}. "
                 "Use .subset(indices) for several items, or .column(name) for a column"
             )
-        place = operator.index(index)
-        if not -count <= place < count:
-            raise IndexError(f"index {place} is outside a source of {count} items")
-        return self._table.item(place % count, _FIRST_TURN)
+        position = operator.index(index)
+        if not -count <= position < count:
+            raise IndexError(f"index {position} is outside a source of {count} items")
+        return self._table.item(position % count, _FIRST_EPOCH)
 
     def __iter__(self) -> Iterator[Any]:
         # Sequence's own would take an IndexError from a mapped function for the end.
         for index in range(len(self)):
-            yield self._table.item(index, _FIRST_TURN)
+            yield self._table.item(index, _FIRST_EPOCH)
 
     def __add__(self, other: Sequence[Any]) -> "Source":
         if not isinstance(other, Source | list | tuple):
@@ -174,7 +174,7 @@ def as_source(items: Any, storage_options: Options) -> Source:
     """The source for a dataset, checked as far as is possible without running user code."""
     source = Source(items, storage_options=storage_options)
     spans = source._table.span_table()
-    if spans is not None and len(source) and not spans.spans([0], _FIRST_TURN)[0]:
+    if spans is not None and len(source) and not spans.spans([0], _FIRST_EPOCH)[0]:
         raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(source[0])}")
     return source
 
@@ -244,9 +244,9 @@ def _checked_indices(indices: Any, count: int) -> NDArray[np.int64]:
         if len(array) != count:
             raise ValueError(f"the mask has {len(array)} entries, and the source {count} items")
         return np.flatnonzero(array).astype(np.int64)
-    for place in (int(array.min()), int(array.max())) if array.size else ():
-        if not -count <= place < count:
-            raise ValueError(f"index {place} is outside a source of {count} items")
-    places = array.astype(np.int64)
-    places[places < 0] += count
-    return places
+    for position in (int(array.min()), int(array.max())) if array.size else ():
+        if not -count <= position < count:
+            raise ValueError(f"index {position} is outside a source of {count} items")
+    positions = array.astype(np.int64)
+    positions[positions < 0] += count
+    return positions

@@ -50,7 +50,10 @@ def fingerprint_of(*parts: object) -> str:
 
 
 class Strings(Rebuilt):
-    """String `i` is `prefix`, then the UTF-8 in `data[offsets[i]:offsets[i + 1]]`."""
+    """A sequence of strings that share two arrays.
+
+    String `i` is `prefix`, then the UTF-8 in `data[offsets[i]:offsets[i + 1]]`.
+    """
 
     kind = "strings"
 

@@ -40,7 +40,7 @@ class Table(Storable, ABC):
         """A digest of which items these are, equal on all ranks and runs, and holding no secret."""
 
     def span_table(self) -> SpanTable | None:
-        """Lets the I/O process find the files itself. With `None`, it asks a worker."""
+        """The items' files, for the I/O process to look up. With `None`, it asks a worker."""
         return None
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:

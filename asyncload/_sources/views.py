@@ -37,6 +37,8 @@ class Lazy(Table):
 
 
 class Mapped(Table):
+    """The table of `Source.map`. It has no span table, because `fn` chooses the files."""
+
     def __init__(self, base: Table, fn: Callable[[Any], Any]) -> None:
         self.base = base
         self.fn = fn
@@ -89,12 +91,12 @@ class Routed(Table):
         return len(self.route)
 
     def item(self, index: int, epoch_key: EpochKey) -> Any:
-        part, place = self.route.locate(index, epoch_key)
-        return self.parts[part].item(place, epoch_key)
+        part, inner = self.route.locate(index, epoch_key)
+        return self.parts[part].item(inner, epoch_key)
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
-        part, place = self.route.locate(index, epoch_key)
-        return self.parts[part].filled(place, epoch_key, payloads)
+        part, inner = self.route.locate(index, epoch_key)
+        return self.parts[part].filled(inner, epoch_key, payloads)
 
     def span_table(self) -> SpanTable | None:
         tables = [table for part in self.parts if (table := part.span_table()) is not None]
@@ -113,6 +115,8 @@ class Routed(Table):
 
 
 class _RoutedSpans:
+    """The span table of a `Routed`, which asks each part once for a batch of indices."""
+
     def __init__(self, parts: list[SpanTable], route: Route) -> None:
         self.parts = parts
         self.route = route
@@ -120,13 +124,15 @@ class _RoutedSpans:
     def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
         located = self.route.locate_many(indices, epoch_key)
         wanted: dict[int, list[int]] = {}
-        for part, place in located:
-            wanted.setdefault(part, []).append(place)
+        for part, inner in located:
+            wanted.setdefault(part, []).append(inner)
         found = {part: iter(self.parts[part].spans(at, epoch_key)) for part, at in wanted.items()}
         return [next(found[part]) for part, _ in located]
 
 
 class Subset(Routed):
+    """The items of one table at `indices`, in that order."""
+
     kind = "subset"
 
     def __init__(self, parts: list[Table], indices: NDArray[np.int64]) -> None:
@@ -145,6 +151,8 @@ class Subset(Routed):
 
 
 class _Picked:
+    """The route of a `Subset`."""
+
     def __init__(self, indices: NDArray[np.int64]) -> None:
         self.indices = indices
 
@@ -155,13 +163,15 @@ class _Picked:
         return 0, self.indices.item(index)
 
     def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]:
-        return [(0, place) for place in self.indices.take(np.array(indices, np.int64)).tolist()]
+        return [(0, inner) for inner in self.indices.take(np.array(indices, np.int64)).tolist()]
 
     def fingerprint(self) -> str:
         return fingerprint_of(self.indices)
 
 
 class Chain(Routed):
+    """Tables joined end to end."""
+
     kind = "chain"
 
     def __init__(self, parts: list[Table]) -> None:
@@ -180,6 +190,8 @@ class Chain(Routed):
 
 
 class _EndToEnd:
+    """The route of a `Chain`."""
+
     def __init__(self, sizes: list[int]) -> None:
         self.starts = [0, *accumulate(sizes)]
 

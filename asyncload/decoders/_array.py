@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncload._sources.arrays.contents import load
-from asyncload._sources.reader import Memory, finish
+from asyncload._sources.reader import MemoryReader, finish
 from asyncload.decoders._checks import contents
 
 
 def array() -> Callable[[bytes], Any]:
-    """A function from the bytes of a `.npy`, `.npz`, `.safetensors` or `.pt` file to its arrays.
+    """Make a function from a `.npy`, `.npz`, `.safetensors` or `.pt` file's bytes to its arrays.
 
     It gives an array, a dict of arrays, or the nest that was given to `torch.save`. Arrays are
     NumPy's, and writable; dtypes that NumPy lacks, such as bfloat16, come as torch tensors.
@@ -18,4 +18,4 @@ def array() -> Callable[[bytes], Any]:
 
 
 def _decode_array(data: bytes) -> Any:
-    return finish(load(Memory(contents("array", data))))
+    return finish(load(MemoryReader(contents("array", data))))

@@ -38,7 +38,7 @@ def audio(
     Args:
         sample_rate: The rate to resample to, in hertz. `None` keeps each file's own.
         mono: Average the channels, and give shape [samples].
-        tensor: Give a torch tensor in place of a NumPy array.
+        tensor: Give a torch tensor in digit of a NumPy array.
     """
     require("audio", "soundfile")
     if sample_rate is not None:
@@ -131,7 +131,7 @@ def _states_length(mp3: bytes) -> bool:
     """Whether the first frame states the length, which is otherwise only an estimate."""
     start = 0
     if mp3.startswith(b"ID3"):
-        start = 10 + sum(byte << 7 * place for place, byte in enumerate(mp3[9:5:-1]))
+        start = 10 + sum(byte << 7 * digit for digit, byte in enumerate(mp3[9:5:-1]))
     return any(tag in mp3[start : start + 44] for tag in (b"Xing", b"Info"))
 
 

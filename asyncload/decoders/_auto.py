@@ -93,7 +93,7 @@ class _Auto(PictureDecoder):
 
 @functools.cache
 def _default(kind: str) -> Decoder:
-    """Made on first use, so that only the libraries of the kinds met are needed."""
+    """The decoder for a kind, made on first use so that only its libraries are needed."""
     return _FACTORIES[kind]()
 
 

@@ -1,4 +1,4 @@
-"""Checks of arguments, libraries and inputs that the decoders share."""
+"""What the decoders share: checks of arguments, libraries and inputs, and their output."""
 
 import importlib.util
 from abc import ABC, abstractmethod
@@ -42,7 +42,7 @@ def height_and_width(size: object) -> Size | None:
 
 
 def installed(module: str) -> bool:
-    """Does not import it: the training process has no use for a codec."""
+    """Whether a module can be imported. It is not, as the training process needs no codec."""
     return importlib.util.find_spec(module) is not None
 
 
@@ -52,7 +52,7 @@ def require(decoder: str, library: str) -> None:
 
 
 def contents(decoder: str, data: object) -> bytes:
-    """The bytes of one file. An item of several parts is the usual mistake."""
+    """Check that `data` is one file's bytes. An item of several parts is the usual mistake."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(
             f"decoders.{decoder}() decodes the bytes of one file, but got a {type(data).__name__}. "

@@ -91,7 +91,10 @@ class _Image(PictureDecoder):
         return as_output(pixels.transpose(2, 0, 1).copy(), self.tensor)
 
     def _turbo(self, data: bytes) -> tuple[Pixels, Box] | None:
-        """`None` leaves it to Pillow, which forgives harmless flaws and reports the others."""
+        """Decode a JPEG with libjpeg-turbo, and choose the part to keep.
+
+        `None` leaves it to Pillow, which forgives harmless flaws and reports the others.
+        """
         if not data.startswith(b"\xff\xd8") or not _has_turbo():
             return None
         import simplejpeg
@@ -108,9 +111,9 @@ class _Image(PictureDecoder):
         if self.size is not None and min(height, width) >= 64:  # below, scales round alike
             spare = min(down / self.size[0], across / self.size[1]) / _OVERSAMPLING
             shrink = next((factor for factor in (8, 4, 2) if factor <= spare), 1)
-        least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
+        smallest = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
         try:
-            pixels = simplejpeg.decode_jpeg(data, **(least if shrink > 1 else {}))
+            pixels = simplejpeg.decode_jpeg(data, **(smallest if shrink > 1 else {}))
         except ValueError:
             return None
         return pixels, (left / shrink, top / shrink, across / shrink, down / shrink)

@@ -42,7 +42,9 @@ def warn_if_torchvision_gets_numpy(decode: object, transform: object) -> None:
             return
         is_factory = any(value is factory for factory in (image, video, auto))
         numpy_decoder |= is_factory or (isinstance(value, PictureDecoder) and value.gives_numpy())
-        torchvision |= any(home.startswith("torchvision.transforms") for home in _homes(value))
+        torchvision |= any(
+            module.startswith("torchvision.transforms") for module in _modules_of(value)
+        )
     if numpy_decoder and torchvision:
         logging.getLogger("asyncload").warning(
             "decode or transform uses torchvision's transforms, and an asyncload decoder that "
@@ -52,7 +54,7 @@ def warn_if_torchvision_gets_numpy(decode: object, transform: object) -> None:
         )
 
 
-def _homes(value: Any) -> list[str]:
+def _modules_of(value: Any) -> list[str]:
     """The modules that define a function or class, or an object's class and its bases."""
     if isinstance(value, types.ModuleType):
         return [value.__name__]
@@ -84,7 +86,7 @@ def _referents(value: Any) -> list[Any]:
         return []
     if not isinstance(value, types.FunctionType | type):
         return [type(value), vars(value)] if type(value).__dictoffset__ else []
-    if _homes(value)[0].partition(".")[0] in _LIBRARIES:
+    if _modules_of(value)[0].partition(".")[0] in _LIBRARIES:
         return []
     if isinstance(value, type):
         return [*vars(value).values(), *value.__bases__]

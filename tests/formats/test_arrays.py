@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from asyncload import DecodeError, ReadError, Source, arrays
-from asyncload._sources.reader import Remote
+from asyncload._sources.reader import RemoteReader
 from tests.formats.helpers import bits, put, read_all, saved, written
 
 X = np.arange(7 * 6, dtype=np.float32).reshape(7, 2, 3)
@@ -104,13 +104,13 @@ def test_patterns_side_by_side(tmp_path, caplog):
 def test_shards_are_opened_together_with_a_request_each(s3, monkeypatch):
     for shard in range(20):
         s3.put(f"t/{shard:02}.npy", written(np.save, X))
-    everyone, fetch = asyncio.Barrier(20), Remote.fetch
+    everyone, fetch = asyncio.Barrier(20), RemoteReader.fetch
 
     async def fetch_together(*arguments):
         await asyncio.wait_for(everyone.wait(), 60)
         return await fetch(*arguments)
 
-    monkeypatch.setattr(Remote, "fetch", fetch_together)
+    monkeypatch.setattr(RemoteReader, "fetch", fetch_together)
     assert len(arrays("s3://data/t/*.npy", storage_options=s3.storage_options)) == 20 * len(X)
     assert s3.stats()["get"] == 20
 

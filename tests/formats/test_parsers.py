@@ -20,7 +20,7 @@ from hypothesis.extra import numpy as hnp
 from asyncload import DecodeError, decoders
 from asyncload._sources.archives.tar import tar_members
 from asyncload._sources.archives.zip import unpack, zip_members
-from asyncload._sources.reader import Memory, finish
+from asyncload._sources.reader import MemoryReader, finish
 from tests.formats.helpers import bits, saved, tar_of, written, zip_of
 
 decode = decoders.array()
@@ -57,12 +57,12 @@ def tensors(draw, dtypes=TORCH, views=True):
 
 
 def untar(data):
-    found = finish(tar_members(Memory(data), "test"))
+    found = finish(tar_members(MemoryReader(data), "test"))
     return [(m.name, data[m.start : m.start + m.length]) for m in found]
 
 
 def unzip(data):
-    found = finish(zip_members(Memory(data)))
+    found = finish(zip_members(MemoryReader(data)))
     return [(m.name, unpack(data[m.start : m.start + m.length], *m[3:])) for m in found]
 
 

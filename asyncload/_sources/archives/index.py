@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import Member
-from asyncload._sources.listing import is_litter
+from asyncload._sources.archives.member import ArchiveMember
+from asyncload._sources.listing import is_junk
 
 VERSION = 1
 
-# `extension` is a position in the index's list. The other fields are those of `Member`.
+# `extension` is a position in the index's list. The other fields are those of `ArchiveMember`.
 RECORD = np.dtype(
     [
         ("extension", "<u4"),
@@ -29,21 +29,23 @@ _COUNT = np.dtype("<u4")
 _METADATA = re.compile(r"__[^/]*__(?:\Z|/)")
 
 
-class Index(NamedTuple):
+class ArchiveIndex(NamedTuple):
+    """One archive's samples, and where their members are."""
+
     keys: list[str]
     extensions: list[str]
     counts: NDArray[Any]  # of members in each sample
     records: NDArray[Any]  # for each member, a sample's being together
 
 
-def index_of(members: list[Member]) -> Index:
+def index_of(members: list[ArchiveMember]) -> ArchiveIndex:
     """Group members into samples as WebDataset does, by the path up to the name's first dot.
 
     `tar` and `zip` often leave a sample's members apart, so a later run of the same key joins the
     earlier one, unless they share an extension.
     """
-    samples: list[tuple[str, dict[str, Member]]] = []
-    latest: dict[str, dict[str, Member]] = {}
+    samples: list[tuple[str, dict[str, ArchiveMember]]] = []
+    latest: dict[str, dict[str, ArchiveMember]] = {}
     for key, run in _runs(members):
         if key in latest and latest[key].keys().isdisjoint(run):
             latest[key].update(run)
@@ -57,17 +59,19 @@ def index_of(members: list[Member]) -> Index:
         for extension, member in sample.items()
     ]
     counts = np.array([len(sample) for _, sample in samples], _COUNT)
-    return Index([key for key, _ in samples], list(numbers), counts, np.array(records, RECORD))
+    return ArchiveIndex(
+        [key for key, _ in samples], list(numbers), counts, np.array(records, RECORD)
+    )
 
 
-def _runs(members: list[Member]) -> list[tuple[str, dict[str, Member]]]:
-    runs: list[tuple[str, dict[str, Member]]] = []
+def _runs(members: list[ArchiveMember]) -> list[tuple[str, dict[str, ArchiveMember]]]:
+    runs: list[tuple[str, dict[str, ArchiveMember]]] = []
     for member in members:
         folder, slash, name = member.name.rpartition("/")
         stem, dot, extension = name.partition(".")
         if not (stem and dot) or _METADATA.match(member.name):
             continue
-        if is_litter(member.name, hidden=False):
+        if is_junk(member.name, hidden=False):
             continue
         key, extension = folder + slash + stem, extension.lower()
         if not runs or runs[-1][0] != key:
@@ -78,14 +82,14 @@ def _runs(members: list[Member]) -> list[tuple[str, dict[str, Member]]]:
     return runs
 
 
-def dumps(index: Index) -> bytes:
-    """A line of JSON, then the two arrays."""
+def dumps(index: ArchiveIndex) -> bytes:
+    """The cached form of an index: a line of JSON, then the two arrays."""
     head = {"version": VERSION, "keys": index.keys, "extensions": index.extensions}
     return json.dumps(head).encode() + b"\n" + index.counts.tobytes() + index.records.tobytes()
 
 
-def loads(data: bytes) -> Index | None:
-    """`None` for what this version cannot read, which is then indexed again."""
+def loads(data: bytes) -> ArchiveIndex | None:
+    """Read what `dumps` wrote. Anything else gives `None`, and the archive is indexed again."""
     line, _, body = data.partition(b"\n")
     try:
         head = json.loads(line)
@@ -93,7 +97,7 @@ def loads(data: bytes) -> Index | None:
             return None
         counts = np.frombuffer(body, _COUNT, len(head["keys"]))
         records = np.frombuffer(body[counts.nbytes :], RECORD)
-        index = Index(head["keys"], head["extensions"], counts, records)
+        index = ArchiveIndex(head["keys"], head["extensions"], counts, records)
     except (ValueError, TypeError, KeyError):
         return None
     return index if counts.sum() == len(records) else None

@@ -7,7 +7,7 @@ STORED = 0
 DEFLATED = 8
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """A file in an archive. In a zip, the range begins at the member's local header."""
 
     name: str

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from asyncload._arguments import check_options
 from asyncload._cache.options import cache_folders
 from asyncload._errors import DecodeError, redact, show
-from asyncload._sources.archives.index import VERSION, Index, dumps, index_of, loads
-from asyncload._sources.archives.member import Member
+from asyncload._sources.archives.index import VERSION, ArchiveIndex, dumps, index_of, loads
+from asyncload._sources.archives.member import ArchiveMember
 from asyncload._sources.archives.table import archive_table
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
 from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find, for_each
-from asyncload._sources.reader import Remote, Scan, naming
+from asyncload._sources.reader import RemoteReader, ScanReader, naming
 from asyncload._sources.source import Source, source_of
 from asyncload._storage.base import Info
 from asyncload._units import format_size
@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
-_SCANS = 8  # tars read at once; each holds up to 20 MB
+_MAX_SCANS = 8  # tars read at once; each holds up to 20 MB
 _NOTICE_SECONDS = 10
 # Members this large are stepped over: about what could be read in the time of one request.
-_LEAPS = {"fast": 256 << 10, "spinning": 2 << 20, "network": 8 << 20}
+_MAX_GAPS = {"fast": 256 << 10, "spinning": 2 << 20, "network": 8 << 20}
 _COMPRESSORS = {
     b"\x1f\x8b": ("gzip", "gunzip"),
     b"BZh": ("bzip2", "bunzip2"),
@@ -79,13 +79,15 @@ def archives(
 
 
 class _Indexer:
+    """Finds the archives of some patterns, and takes each one's index from the cache or file."""
+
     def __init__(self, storage: "Storage", cache: "Cache") -> None:
         self._storage = storage
         self._cache = cache
-        self._scans = asyncio.Semaphore(_SCANS)
-        self._indexes: dict[str, Index] = {}
+        self._scans = asyncio.Semaphore(_MAX_SCANS)
+        self._indexes: dict[str, ArchiveIndex] = {}
 
-    async def run(self, patterns: list[str]) -> tuple[list[Info], list[Index]]:
+    async def run(self, patterns: list[str]) -> tuple[list[Info], list[ArchiveIndex]]:
         found: dict[str, list[Info]] = {}
 
         async def search(pattern: str) -> None:
@@ -116,8 +118,8 @@ class _Indexer:
         name = f"archive index {VERSION} {self._storage.identity(info.url)}"
         # Without a version, nothing could show a kept index to be out of date.
         version = info.version and f"{info.size} {info.version}"
-        kept = self._cache.get(name, version) if version else None
-        index = loads(kept) if kept else None
+        cached = self._cache.get(name, version) if version else None
+        index = loads(cached) if cached else None
         if index is None:
             with naming(info.url):
                 index = index_of(await self._members(info))
@@ -125,13 +127,13 @@ class _Indexer:
                 self._cache.put(name, version, dumps(index))
         self._indexes[info.url] = index
 
-    async def _members(self, info: Info) -> list[Member]:
-        remote = Remote(self._storage, info)
+    async def _members(self, info: Info) -> list[ArchiveMember]:
+        remote = RemoteReader(self._storage, info)
         lead = bytes(await remote.read(0, min(BLOCK, info.size)))
         if is_header(lead):
-            leap = _LEAPS[await self._storage.disk_kind(info.url)]
+            max_gap = _MAX_GAPS[await self._storage.disk_kind(info.url)]
             async with self._scans:
-                scan = Scan(remote, leap)
+                scan = ScanReader(remote, max_gap)
                 try:
                     return await tar_members(scan, show(info.url))
                 finally:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._errors import redact
-from asyncload._sources.archives.index import Index
+from asyncload._sources.archives.index import ArchiveIndex
 from asyncload._sources.archives.member import PLAIN
 from asyncload._sources.archives.zip import unpack
 from asyncload._sources.file import File, file_of
@@ -16,13 +16,15 @@ from asyncload._sources.strings import Hasher, Strings, digest, offsets_of, scal
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 from asyncload._storage.base import Info
 
-Shard = tuple[str, int, str | None, str | None]  # url, size, listed, pinned
+Shard = tuple[str, int, str | None, str | None]  # url, size, listed, if_match
 
-_PLACE_FIELDS = ("extension", "start", "length")
+_RANGE_FIELDS = ("extension", "start", "length")
 _ZIP_FIELDS = ("method", "packed", "size", "crc")
 
 
 class _Zipped(File):
+    """The byte range of a zip's member, which `decode` gets inflated and checked."""
+
     __slots__ = ("_packing",)
 
     def __init__(self, span: Span, packing: list[int]) -> None:
@@ -34,7 +36,9 @@ class _Zipped(File):
 
 
 class ArchiveTable(Rebuilt, Table):
-    """Sample `i` is in `shards[homes[i]]`, and has the members `firsts[i]` up to `firsts[i + 1]`.
+    """The samples of many archives.
+
+    Sample `i` is in `shards[homes[i]]`, and has the members `firsts[i]` up to `firsts[i + 1]`.
 
     `members` has an array for each field of an index's records, less the zip ones if all are tars.
     """
@@ -52,8 +56,8 @@ class ArchiveTable(Rebuilt, Table):
     ) -> None:
         self._shards, self._keys, self._extensions = shards, keys, extensions
         self._arrays: dict[str, Any] = {"homes": homes, "firsts": firsts, "members": members}
-        self._homes, self._firsts = scalars(homes), scalars(firsts)
-        self._extension, self._start, self._length = (scalars(members[f]) for f in _PLACE_FIELDS)
+        self._shard_numbers, self._firsts = scalars(homes), scalars(firsts)
+        self._extension, self._start, self._length = (scalars(members[f]) for f in _RANGE_FIELDS)
         self._zip = [scalars(members[field]) for field in _ZIP_FIELDS if field in members]
 
     def state(self) -> dict[str, Any]:
@@ -88,9 +92,9 @@ class ArchiveTable(Rebuilt, Table):
         return [self._spans(index) for index in indices]
 
     def _spans(self, index: int) -> list[Span]:
-        url, size, listed, pinned = self._shards[self._homes[index]]
+        url, size, listed, if_match = self._shards[self._shard_numbers[index]]
         return [
-            (url, self._start[member], self._length[member], size, listed, pinned)
+            (url, self._start[member], self._length[member], size, listed, if_match)
             for member in range(self._firsts[index], self._firsts[index + 1])
         ]
 
@@ -102,12 +106,12 @@ class ArchiveTable(Rebuilt, Table):
         return hasher.hexdigest()
 
     def unlisted(self) -> Table:
-        shards = [(url, size, None, pinned) for url, size, _, pinned in self._shards]
+        shards = [(url, size, None, if_match) for url, size, _, if_match in self._shards]
         table: Table = self.replace(shards=shards)
         return table
 
 
-def archive_table(shards: list[Info], indexes: list[Index]) -> ArchiveTable:
+def archive_table(shards: list[Info], indexes: list[ArchiveIndex]) -> ArchiveTable:
     numbers: dict[str, int] = {}
     renumbered = []
     for index in indexes:
@@ -115,7 +119,7 @@ def archive_table(shards: list[Info], indexes: list[Index]) -> ArchiveTable:
         renumbered.append(np.array(shared, np.uint32)[index.records["extension"]])
     zipped = any((index.records["method"] != PLAIN).any() for index in indexes)
     members = {"extension": np.concatenate(renumbered)}
-    for field in _PLACE_FIELDS[1:] + (_ZIP_FIELDS if zipped else ()):
+    for field in _RANGE_FIELDS[1:] + (_ZIP_FIELDS if zipped else ()):
         members[field] = np.concatenate([index.records[field] for index in indexes])
     return ArchiveTable(
         [(info.url, info.size, info.version, info.version) for info in shards],

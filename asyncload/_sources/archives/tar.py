@@ -9,14 +9,14 @@ import posixpath
 import zlib
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import Member
+from asyncload._sources.archives.member import ArchiveMember
 from asyncload._sources.reader import Reader, check_limit, check_range
 
 BLOCK = 512
 MAX_EXTENDED = 16 << 20  # a pax header or GNU long name
 
 _ZEROS = bytes(BLOCK)
-_MOST_PADDING = 1 << 20
+_MAX_PADDING = 1 << 20
 _REGULAR = b"0\x007"
 _EXTENDED = b"xXgLK"
 _WITHOUT_DATA = b"123456"  # links, devices, folders and pipes
@@ -28,10 +28,10 @@ def is_header(block: bytes) -> bool:
     return len(block) == BLOCK and (block == _ZEROS or _checksum_holds(block))
 
 
-async def tar_members(reader: Reader, label: str) -> list[Member]:
+async def tar_members(reader: Reader, label: str) -> list[ArchiveMember]:
     """The regular files and the hard links to them, in order. `label` is for warnings."""
-    members: list[Member] = []
-    by_name: dict[str, Member | None] = {}  # None for what is not a regular file
+    members: list[ArchiveMember] = []
+    by_name: dict[str, ArchiveMember | None] = {}  # None for what is not a regular file
     shared: dict[str, str] = {}  # pax fields for all later members
     fields: dict[str, str] = {}  # and for the next one
     at = symlinks = 0
@@ -59,7 +59,7 @@ async def tar_members(reader: Reader, label: str) -> list[Member]:
             check_range(reader.size, at, size)
             member = None
             if kind in _REGULAR and not name.endswith("/"):
-                member = Member(name, at, size)
+                member = ArchiveMember(name, at, size)
             elif kind == _HARD_LINK:
                 target = fields.get("linkpath") or _text(header[157:257])
                 if _plain_path(target) not in by_name:
@@ -76,7 +76,7 @@ async def tar_members(reader: Reader, label: str) -> list[Member]:
     if symlinks:
         warn("%s: %d symbolic links are left out. Pack with `tar -h` to keep.", label, symlinks)
     rest = reader.size - at
-    if rest > _MOST_PADDING or bytes(await reader.read(at, rest)).strip(b"\0"):
+    if rest > _MAX_PADDING or bytes(await reader.read(at, rest)).strip(b"\0"):
         warn("%s: %d bytes after the end of the archive are ignored.", label, rest)
     return members
 

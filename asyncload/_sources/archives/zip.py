@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import deflate
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import DEFLATED, STORED, Member
+from asyncload._sources.archives.member import DEFLATED, STORED, ArchiveMember
 from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -29,10 +29,10 @@ _ENCRYPTED, _UTF8 = 0x1, 0x800
 _UNIX, _SYMLINK = 3, 0o12
 _METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz"}
 
-_MOST_RATIO = 1032  # deflate's own bound: 258 bytes from two bits
+_MAX_RATIO = 1032  # deflate's own bound: 258 bytes from two bits
 
 
-async def zip_members(reader: Reader) -> list[Member]:
+async def zip_members(reader: Reader) -> list[ArchiveMember]:
     """The regular files, in the directory's order."""
     count, start, length, prefix = await _find_directory(reader)
     check_limit("its directory", length, MAX_DIRECTORY)
@@ -50,10 +50,10 @@ async def zip_members(reader: Reader) -> list[Member]:
     for member, regular in entries:
         if regular:
             end = bounds[bisect.bisect_right(bounds, member.start)] if member.start < start else 0
-            least = _LOCAL.size + member.packed
-            if end - member.start < least or end > start:
+            min_length = _LOCAL.size + member.packed
+            if end - member.start < min_length or end > start:
                 raise DecodeError(f"it is malformed: member {member.name!r} overruns its place")
-            length = min(end - member.start, least + 2 * _LONGEST_FIELD)
+            length = min(end - member.start, min_length + 2 * _LONGEST_FIELD)
             members.append(member._replace(length=length))
     return members
 
@@ -107,7 +107,7 @@ def _end_record(tail: bytes) -> int:
     return at
 
 
-def _entries(directory: bytes) -> Iterator[tuple[Member, bool]]:
+def _entries(directory: bytes) -> Iterator[tuple[ArchiveMember, bool]]:
     """Each entry, and whether it is a regular file."""
     at = 0
     while at < len(directory):
@@ -124,11 +124,14 @@ def _entries(directory: bytes) -> Iterator[tuple[Member, bool]]:
         regular = not name.endswith("/") and (system, mode >> 28) != (_UNIX, _SYMLINK)
         if regular:
             _check_readable(name, flags, method, packed, size)
-        yield Member(name, start, 0, method, packed, size, crc), regular
+        yield ArchiveMember(name, start, 0, method, packed, size, crc), regular
 
 
 def _name(raw: bytes, flags: int) -> str:
-    """Unix tools write UTF-8 without saying so, and code page 437 text is rarely valid UTF-8."""
+    """Decode a member's name as UTF-8 if it can be, and otherwise as code page 437.
+
+    Unix tools write UTF-8 without saying so, and code page 437 text is rarely valid UTF-8.
+    """
     try:
         return raw.decode()
     except UnicodeDecodeError:
@@ -166,7 +169,7 @@ def _data_offset(header: bytes | memoryview) -> int:
     return int(_LOCAL.size + name + extra)
 
 
-async def data_start(reader: Reader, member: Member) -> int:
+async def data_start(reader: Reader, member: ArchiveMember) -> int:
     """Where a member's data begins in the file."""
     offset = _data_offset(await reader.read(member.start, _LOCAL.size))
     check_range(member.length, offset, member.packed)
@@ -188,7 +191,7 @@ def inflate(body: memoryview, size: int) -> memoryview:
     libdeflate is faster than both zlib and ISA-L on whole buffers.
     """
     try:
-        return memoryview(deflate.deflate_decompress(body, min(size, _MOST_RATIO * len(body))))
+        return memoryview(deflate.deflate_decompress(body, min(size, _MAX_RATIO * len(body))))
     except deflate.DeflateError as error:
         raise DecodeError(
             "the zip member is corrupt: it does not inflate, or not to its stated size"

@@ -4,27 +4,27 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import STORED, Member
+from asyncload._sources.archives.member import STORED, ArchiveMember
 from asyncload._sources.archives.zip import MAGICS, data_start, zip_members
-from asyncload._sources.arrays.layout import Layout, Placed
+from asyncload._sources.arrays.layout import ArrayLayout, StoredArray
 from asyncload._sources.arrays.npy import MAGIC, npy_header
 from asyncload._sources.arrays.pt import (
     LEGACY_MAGIC,
     TorchValue,
-    Unread,
+    Unsupported,
     member_contents,
     pickle_member,
     pt_contents,
 )
 from asyncload._sources.arrays.safetensors import safetensors_header
-from asyncload._sources.reader import Memory, Reader, check_inflated, finish
+from asyncload._sources.reader import MemoryReader, Reader, check_inflated, finish
 
 
 async def describe(reader: Reader) -> Any:
-    """The file's nest, with a `Placed` for each array, or a `Member` for each in a `.npz`."""
+    """The file's nest, with a `StoredArray` for each array, or in a `.npz`, an `ArchiveMember`."""
     lead = bytes(await reader.read(0, min(32, reader.size)))
     if lead.startswith(MAGIC):
-        return Placed(*await npy_header(reader, 0, reader.size))
+        return StoredArray(*await npy_header(reader, 0, reader.size))
     if lead.startswith(MAGICS):
         members = await zip_members(reader)
         if main := pickle_member(members):
@@ -45,20 +45,24 @@ async def describe(reader: Reader) -> Any:
     )
 
 
-def named(nest: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Placed | Member | Unread]]:
+def named(
+    nest: Any, path: tuple[str, ...] = ()
+) -> Iterator[tuple[str, StoredArray | ArchiveMember | Unsupported]]:
     """The arrays in a nest. A name is the keys and positions that lead there, joined by dots."""
-    if isinstance(nest, Placed | Member | Unread):
+    if isinstance(nest, StoredArray | ArchiveMember | Unsupported):
         yield ".".join(path), nest
     elif isinstance(nest, dict | list | tuple):
         for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
             yield from named(value, (*path, str(key)))
 
 
-async def locate(reader: Reader, array: Placed | Member | Unread) -> tuple[Layout, int]:
+async def locate(
+    reader: Reader, array: StoredArray | ArchiveMember | Unsupported
+) -> tuple[ArrayLayout, int]:
     """An array's layout, and where in the file it begins."""
-    if isinstance(array, Unread):
+    if isinstance(array, Unsupported):
         raise array.refusal()
-    member = array if isinstance(array, Member) else array.member
+    member = array if isinstance(array, ArchiveMember) else array.member
     if member is not None and member.method != STORED:
         raise DecodeError(
             f"{member.name!r} is compressed, so a row cannot be read without all before it. Save "
@@ -66,29 +70,35 @@ async def locate(reader: Reader, array: Placed | Member | Unread) -> tuple[Layou
             "whole with files() and decoders.array()."
         )
     start = 0 if member is None else await data_start(reader, member)
-    if isinstance(array, Member):
-        array = Placed(*await npy_header(reader, start, array.size))
+    if isinstance(array, ArchiveMember):
+        array = StoredArray(*await npy_header(reader, start, array.size))
     return array.layout, start + array.offset
 
 
-async def load(reader: Memory) -> Any:
+async def load(reader: MemoryReader) -> Any:
     """Everything in the file."""
     return _Loader(reader).load(await describe(reader))
 
 
 class _Loader:
-    def __init__(self, reader: Memory) -> None:
+    """Builds the arrays of a described file, within the limit on what it may grow to."""
+
+    def __init__(self, reader: MemoryReader) -> None:
         self._reader = reader
-        self._last: tuple[Member, Memory] | None = None  # views of one storage come together
+        self._last: tuple[ArchiveMember, MemoryReader] | None = (
+            None  # views of one storage come together
+        )
         self._growth = -reader.size
 
     def load(self, nest: Any) -> Any:
-        if isinstance(nest, Unread):
+        if isinstance(nest, Unsupported):
             raise nest.refusal()
-        owned = isinstance(nest, Member) and nest.method != STORED  # inflated for this array alone
-        if isinstance(nest, Member):
-            nest = Placed(*finish(npy_header(self._open(nest), 0, nest.size)), nest)
-        if isinstance(nest, Placed):
+        owned = (
+            isinstance(nest, ArchiveMember) and nest.method != STORED
+        )  # inflated for this array alone
+        if isinstance(nest, ArchiveMember):
+            nest = StoredArray(*finish(npy_header(self._open(nest), 0, nest.size)), nest)
+        if isinstance(nest, StoredArray):
             self._growth += nest.layout.nbytes
             check_inflated("the file", self._growth)
             reader = self._reader if nest.member is None else self._open(nest.member)
@@ -104,12 +114,12 @@ class _Loader:
         return nest.build() if isinstance(nest, TorchValue) else nest
 
     def _key(self, key: Any) -> Any:
-        if any(isinstance(part, Placed) for _, part in named(key)):
-            raise Unread("a tensor as a key or in a set").refusal()
+        if any(isinstance(part, StoredArray) for _, part in named(key)):
+            raise Unsupported("a tensor as a key or in a set").refusal()
         return self.load(key)
 
-    def _open(self, member: Member) -> Memory:
+    def _open(self, member: ArchiveMember) -> MemoryReader:
         if self._last is None or self._last[0] != member:
             check_inflated("the file", self._growth + member.size)
-            self._last = member, Memory(finish(member_contents(self._reader, member)))
+            self._last = member, MemoryReader(finish(member_contents(self._reader, member)))
         return self._last[1]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import Member
+from asyncload._sources.archives.member import ArchiveMember
 from asyncload._sources.reader import check_inflated
 
 _MAX_AXES = 64  # as in NumPy 2
@@ -62,9 +62,11 @@ def counts(what: str, values: object) -> tuple[int, ...]:
     return tuple(values)
 
 
-class Layout:
+class ArrayLayout:
     """An array's element, shape, and strides in bytes."""
 
+    # Its name in pickles, which must not change: they are keys in the cache of decoded samples.
+    __qualname__ = "Layout"
     __slots__ = ("element", "extent", "nbytes", "shape", "strides")
 
     def __init__(
@@ -99,10 +101,13 @@ class Layout:
         return torch.from_numpy(array).view(getattr(torch, self.element.torch_name))
 
 
+Layout = ArrayLayout
+
+
 @dataclass(frozen=True)
-class Placed:
+class StoredArray:
     """An array at `offset` in the file, or in the data of a member of a zip."""
 
-    layout: Layout
+    layout: ArrayLayout
     offset: int
-    member: Member | None = None
+    member: ArchiveMember | None = None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from asyncload._errors import DecodeError
-from asyncload._sources.arrays.layout import Element, Layout, counts, packed_strides
+from asyncload._sources.arrays.layout import ArrayLayout, Element, counts, packed_strides
 from asyncload._sources.reader import Reader, check_limit, check_range
 
 MAGIC = b"\x93NUMPY"
@@ -18,7 +18,7 @@ MAX_NPY_HEADER = 1 << 20  # it is Python source, which is costly to parse; NumPy
 _PYTHON2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\d)L""")
 
 
-async def npy_header(reader: Reader, start: int, size: int) -> tuple[Layout, int]:
+async def npy_header(reader: Reader, start: int, size: int) -> tuple[ArrayLayout, int]:
     """The layout of the `.npy` in these `size` bytes, and how far into them its data begins."""
     lead = bytes(await reader.read(start, 12))
     if not lead.startswith(MAGIC) or lead[6] not in (1, 2, 3):
@@ -36,13 +36,13 @@ async def npy_header(reader: Reader, start: int, size: int) -> tuple[Layout, int
         raise DecodeError("its .npy header is malformed") from error
     check_dtype(dtype)
     strides = packed_strides(shape[::-1], dtype.itemsize)[::-1] if fortran else None
-    layout = Layout(Element(dtype), shape, strides)
+    layout = ArrayLayout(Element(dtype), shape, strides)
     check_range(size, first + length, layout.extent)
     return layout, first + length
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:
-    """Bytes from a file must never be taken for pointers."""
+    """Refuse a dtype that is not plain data: a file's bytes must never be taken for pointers."""
     if dtype.hasobject:
         raise DecodeError(
             "it holds Python objects, which only pickle can load, and that could run code. "

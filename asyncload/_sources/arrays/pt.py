@@ -12,9 +12,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import STORED, Member
+from asyncload._sources.archives.member import STORED, ArchiveMember
 from asyncload._sources.archives.zip import data_start, unpack
-from asyncload._sources.arrays.layout import Element, Layout, Placed, counts, torch_element
+from asyncload._sources.arrays.layout import (
+    ArrayLayout,
+    Element,
+    StoredArray,
+    counts,
+    torch_element,
+)
 from asyncload._sources.reader import MAX_HEADER, Reader, check_limit, check_range
 
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
@@ -38,7 +44,7 @@ _STORAGES = {
 
 
 @dataclass(frozen=True)
-class Unread:
+class Unsupported:
     """Stands where the file holds something other than a plain tensor or plain data."""
 
     what: str
@@ -75,12 +81,12 @@ _UNSUPPORTED = {
 }
 
 
-class _Inert:
+class _Placeholder:
     """What any unknown class or function becomes. It swallows whatever a pickle does to it."""
 
     what = ""
 
-    def __new__(cls, *args: object, **options: object) -> "_Inert":
+    def __new__(cls, *args: object, **options: object) -> "_Placeholder":
         return object.__new__(cls)
 
     def _ignore(self, *args: object, **options: object) -> None:
@@ -90,11 +96,13 @@ class _Inert:
 
 
 class _Dict(dict[Any, Any]):
+    """Stands in for `OrderedDict`."""
+
     def __setstate__(self, state: object) -> None:
-        """A state dict carries version notes as attributes."""
+        """Ignore attributes, in which a state dict carries its version notes."""
 
 
-class _Sealed:
+class _Opaque:
     """Hands a value of ours to a pickle, which can neither see into it nor alter it."""
 
     __slots__ = ("value",)
@@ -109,8 +117,10 @@ class _Sealed:
         raise pickle.UnpicklingError("it tries to alter a tensor or a function")
 
 
-class _Describer(pickle.Unpickler):
-    def __init__(self, data: bytes, storages: dict[str, Member]) -> None:
+class _SafeUnpickler(pickle.Unpickler):
+    """Unpickles with a stand-in for every class and function, so nothing in the file runs."""
+
+    def __init__(self, data: bytes, storages: dict[str, ArchiveMember]) -> None:
         super().__init__(io.BytesIO(data))
         self._storages = storages
 
@@ -121,33 +131,33 @@ class _Describer(pickle.Unpickler):
             found = torch_element(_STORAGES.get(name.removesuffix("Storage"), name))
         if found is None:
             what = _UNSUPPORTED.get(name, f"an object of {path!r}")
-            return type("Inert", (_Inert,), {"what": what})
-        return _Sealed(found)
+            return type("Placeholder", (_Placeholder,), {"what": what})
+        return _Opaque(found)
 
-    def persistent_load(self, pid: Any) -> _Sealed:
+    def persistent_load(self, pid: Any) -> _Opaque:
         _, kind, key, *_ = pid
         if key not in self._storages:
             raise DecodeError("it is malformed: a tensor's data is missing")
-        return _Sealed((kind, self._storages[key]))
+        return _Opaque((kind, self._storages[key]))
 
 
-def _tensor_v2(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Sealed:
+def _tensor_v2(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Opaque:
     return _tensor_v3(storage, offset, shape, strides, None, None, storage.value[0], *rest[2:])
 
 
-def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Sealed:
+def _tensor_v3(storage: Any, offset: Any, shape: Any, strides: Any, *rest: Any) -> _Opaque:
     _, _, dtype, *flags = rest
     element, member = getattr(dtype, "value", None), storage.value[1]
     if not isinstance(element, Element):
-        return _Sealed(Unread("a tensor of an unknown dtype"))
+        return _Opaque(Unsupported("a tensor of an unknown dtype"))
     if flags and flags[0]:
-        return _Sealed(Unread("a conjugate or negative view"))
+        return _Opaque(Unsupported("a conjugate or negative view"))
     itemsize = element.dtype.itemsize
     steps = tuple(itemsize * stride for stride in counts("strides", strides))
-    layout = Layout(element, counts("sides", shape), steps)
+    layout = ArrayLayout(element, counts("sides", shape), steps)
     start = itemsize * counts("offsets", [offset])[0] if layout.extent else 0
     check_range(member.size, start, layout.extent)
-    return _Sealed(Placed(layout, start, member))
+    return _Opaque(StoredArray(layout, start, member))
 
 
 def _tensor_with_attributes(rebuild: Any, kind: Any, arguments: Any, state: Any) -> Any:
@@ -156,7 +166,7 @@ def _tensor_with_attributes(rebuild: Any, kind: Any, arguments: Any, state: Any)
 
 
 def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
-    """Protocol 2 writes bytes as a call that encodes text."""
+    """Rebuild bytes, which protocol 2 writes as a call that encodes text."""
     if not encoding.startswith("latin"):
         raise pickle.UnpicklingError(f"bytes are encoded as {encoding!r:.40}")
     return str.encode(text, "latin1")
@@ -181,26 +191,26 @@ _STAND_INS: dict[str, Any] = {
     "torch._utils._rebuild_tensor": _tensor_v2,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,
     "torch._utils._rebuild_tensor_v3": _tensor_v3,
-    "torch.device": lambda *arguments: _Sealed(TorchValue("device", arguments)),
+    "torch.device": lambda *arguments: _Opaque(TorchValue("device", arguments)),
     "torch.nn.parameter.Parameter": _PLAIN_TENSOR,
     "torch.storage.UntypedStorage": torch_element("uint8"),
 }
 
 
-async def member_contents(reader: Reader, member: Member) -> bytes | memoryview:
+async def member_contents(reader: Reader, member: ArchiveMember) -> bytes | memoryview:
     """A member of a `.pt` or `.npz`. torch can be told to write 0 in place of each checksum."""
     if member.method == STORED and not member.crc:
         return await reader.read(await data_start(reader, member), member.size)
     return unpack(await reader.read(member.start, member.length), *member[3:])
 
 
-def pickle_member(members: list[Member]) -> Member | None:
+def pickle_member(members: list[ArchiveMember]) -> ArchiveMember | None:
     """The member that marks a zip as torch's."""
     return next((m for m in members if m.name.partition("/")[2] == "data.pkl"), None)
 
 
-async def pt_contents(reader: Reader, members: list[Member], main: Member) -> Any:
-    """What was saved, with a `Placed` for each tensor and an `Unread` for each other object."""
+async def pt_contents(reader: Reader, members: list[ArchiveMember], main: ArchiveMember) -> Any:
+    """What was saved, with a `StoredArray` for each tensor and `Unsupported` for other objects."""
     folder = main.name.removesuffix("data.pkl")
     named = {member.name.removeprefix(folder): member for member in members}
     if "byteorder" in named and await _small(reader, named["byteorder"]) != b"little":
@@ -209,14 +219,14 @@ async def pt_contents(reader: Reader, members: list[Member], main: Member) -> An
     storages = {name[5:]: member for name, member in named.items() if name.startswith("data/")}
     try:
         _check_opcodes(data)
-        return _Opener().open(_Describer(data, storages).load(), 0)
+        return _Copier().open(_SafeUnpickler(data, storages).load(), 0)
     except DecodeError:
         raise
     except Exception as error:  # a bad pickle can raise nearly anything
         raise DecodeError(f"its pickle is malformed: {error!r}") from error
 
 
-async def _small(reader: Reader, member: Member) -> bytes:
+async def _small(reader: Reader, member: ArchiveMember) -> bytes:
     check_limit("its header", max(member.size, member.packed), MAX_HEADER)
     return bytes(await member_contents(reader, member))
 
@@ -229,7 +239,7 @@ def _check_opcodes(data: bytes) -> None:
             raise pickle.UnpicklingError(f"{opcode.name} {argument} is not allowed")
 
 
-class _Opener:
+class _Copier:
     """Copies the unpickled nest into plain containers. Sharing and cycles cannot make it run on."""
 
     def __init__(self) -> None:
@@ -248,8 +258,10 @@ class _Opener:
             return Counter(pairs) if isinstance(value, Counter) else pairs
         if isinstance(value, list | tuple | set):
             return type(value)(self.open(part, depth + 1) for part in value)
-        if isinstance(value, _Sealed) and isinstance(value.value, Placed | Unread | TorchValue):
+        if isinstance(value, _Opaque) and isinstance(
+            value.value, StoredArray | Unsupported | TorchValue
+        ):
             return value.value
-        if isinstance(value, _Sealed) and isinstance(value.value, Element):
+        if isinstance(value, _Opaque) and isinstance(value.value, Element):
             return TorchValue(str(value.value))
-        return Unread(str(getattr(value, "what", "an object that is not a tensor")))
+        return Unsupported(str(getattr(value, "what", "an object that is not a tensor")))

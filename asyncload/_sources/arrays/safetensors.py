@@ -3,7 +3,7 @@
 import json
 
 from asyncload._errors import DecodeError
-from asyncload._sources.arrays.layout import Layout, Placed, counts, torch_element
+from asyncload._sources.arrays.layout import ArrayLayout, StoredArray, counts, torch_element
 from asyncload._sources.reader import MAX_HEADER, Reader, check_limit, check_range
 
 _DTYPES = {
@@ -22,13 +22,13 @@ _DTYPES = {
 }
 
 
-async def safetensors_header(reader: Reader) -> dict[str, Placed]:
+async def safetensors_header(reader: Reader) -> dict[str, StoredArray]:
     length = int.from_bytes(await reader.read(0, 8), "little")
     check_limit("its header", length, MAX_HEADER)
     text = bytes(await reader.read(8, length))
     try:
         return {
-            name: _place(name, entry, 8 + length, reader.size)
+            name: _stored_array(name, entry, 8 + length, reader.size)
             for name, entry in json.loads(text.decode()).items()
             if name != "__metadata__"
         }
@@ -36,16 +36,16 @@ async def safetensors_header(reader: Reader) -> dict[str, Placed]:
         raise DecodeError("its safetensors header is malformed") from error
 
 
-def _place(name: str, entry: dict[str, object], base: int, size: int) -> Placed:
+def _stored_array(name: str, entry: dict[str, object], base: int, size: int) -> StoredArray:
     element = torch_element(_DTYPES.get(str(entry["dtype"]), ""))
     if element is None:
         raise DecodeError(f"{name!r} has the dtype {entry['dtype']!r}, which torch lacks")
     shape = counts("sides", entry["shape"])
     if entry["dtype"] == "F4" and shape:  # torch counts these in pairs
         shape = (*shape[:-1], shape[-1] // 2)
-    layout = Layout(element, shape)
+    layout = ArrayLayout(element, shape)
     begin, end = counts("offsets", entry["data_offsets"])
     if end - begin != layout.nbytes:
         raise DecodeError(f"it is malformed: the shape and the size of {name!r} disagree")
     check_range(size, base + begin, layout.nbytes)
-    return Placed(layout, base + begin)
+    return StoredArray(layout, base + begin)

@@ -12,13 +12,13 @@ from asyncload._arguments import check_options, whole
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.zip import MAGICS
 from asyncload._sources.arrays.contents import describe, locate, named
-from asyncload._sources.arrays.layout import Element, Layout, torch_element
+from asyncload._sources.arrays.layout import ArrayLayout, Element, torch_element
 from asyncload._sources.arrays.npy import MAGIC
-from asyncload._sources.arrays.pt import Unread
+from asyncload._sources.arrays.pt import Unsupported
 from asyncload._sources.arrays.table import ArrayTable, Rows, element_text
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find_shards, for_each
-from asyncload._sources.reader import Remote, naming
+from asyncload._sources.reader import RemoteReader, naming
 from asyncload._sources.source import Source, source_of
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain
@@ -30,11 +30,11 @@ Shard = tuple[list[Rows], int]  # the arrays that are read side by side, and the
 _SHARD_WORD = re.compile("shard|part|chunk|-of-", re.IGNORECASE)
 
 # Labels beside wide rows would double the requests, so they are read once and kept.
-_HELD_ROW = 256
-_HELD_TOTAL = 16 << 20
+_MAX_HELD_ROW = 256
+_MAX_HELD_TOTAL = 16 << 20
 # A row of a strided view is read with the gaps in it, while they are no more than this.
-_MOST_WASTE = 4096
-_MOST_SPREAD = 4
+_MAX_WASTE = 4096
+_MAX_SPREAD = 4
 
 
 def arrays(
@@ -69,7 +69,7 @@ def arrays(
     elif stride is not None:
         raise ValueError(f"stride={stride!r} needs a window")
     step = (window or 1) if stride is None else whole("stride", stride)
-    nest, names, wanted = wanted_arrays(url, key, dtype, offset)
+    nest, names, wanted = array_requests(url, key, dtype, offset)
     if nest == "tuple":
         _warn_if_shards([one.url for one in wanted], isinstance(url, list))
     shards = sync.run(lambda storage: _open_shards(storage, wanted, window, step), options)
@@ -77,16 +77,18 @@ def arrays(
     return source_of(tables[0] if len(tables) == 1 else Chain(tables), options)
 
 
-class Wanted(NamedTuple):
+class ArrayRequest(NamedTuple):
+    """One array that the caller asked for. `raw` is its element if the file has no header."""
+
     url: str
     key: str | None
     raw: Element | None
     offset: int
 
 
-def wanted_arrays(
+def array_requests(
     url: Any, key: Any, dtype: Any, offset: Any
-) -> tuple[str, list[Any], list[Wanted]]:
+) -> tuple[str, list[Any], list[ArrayRequest]]:
     """The kind of nest that an item is, its keys, and the array for each."""
     nest, names = _nest_of(url if _is_nest(url) else key)
     given = {"url": url, "key": key, "dtype": dtype, "offset": offset}
@@ -119,7 +121,7 @@ def _spread(name: str, value: Any, nest: str, names: list[Any]) -> list[Any]:
     raise ValueError(f"{name} must be one value, or have the same shape as url, got {value!r}")
 
 
-def _checked(url: object, key: object, dtype: Any, offset: Any) -> Wanted:
+def _checked(url: object, key: object, dtype: Any, offset: Any) -> ArrayRequest:
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be the name of an array, as a string, got {key!r}")
     if key is not None and dtype is not None:
@@ -127,7 +129,9 @@ def _checked(url: object, key: object, dtype: Any, offset: Any) -> Wanted:
     start = 0 if offset is None else whole("offset", offset, least=0)
     if start and dtype is None:
         raise ValueError(f"offset={offset!r} is for a raw file, and needs a dtype")
-    return Wanted(url_text("url", url), key, None if dtype is None else _element(dtype), start)
+    return ArrayRequest(
+        url_text("url", url), key, None if dtype is None else _element(dtype), start
+    )
 
 
 def _element(dtype: Any) -> Element:
@@ -159,7 +163,7 @@ def _warn_if_shards(urls: list[str], in_list: bool) -> None:
 
 
 async def _open_shards(
-    storage: Backend, wanted: list[Wanted], window: int | None, stride: int
+    storage: Backend, wanted: list[ArrayRequest], window: int | None, stride: int
 ) -> list[Shard]:
     """Open every shard concurrently. The nth files of all the patterns make the nth shard."""
     found: dict[str, list[Info]] = {}
@@ -175,7 +179,7 @@ async def _open_shards(
     opened: dict[int, Shard] = {}
 
     async def open_one(number: int) -> None:
-        readers = [Remote(storage, info) for info in files[number]]
+        readers = [RemoteReader(storage, info) for info in files[number]]
         opened[number] = await _open_shard(readers, wanted, window, stride, len(files))
 
     await for_each(range(len(files)), open_one)
@@ -188,7 +192,11 @@ async def _open_shards(
 
 
 async def _open_shard(
-    readers: list[Remote], wanted: list[Wanted], window: int | None, stride: int, shards: int
+    readers: list[RemoteReader],
+    wanted: list[ArrayRequest],
+    window: int | None,
+    stride: int,
+    shards: int,
 ) -> Shard:
     opened: dict[int, tuple[Rows, int]] = {}
 
@@ -213,8 +221,8 @@ async def _open_shard(
     widest = max(columns, key=lambda rows: rows.layout.extent)
     for rows, reader in zip(columns, readers, strict=True):
         total = (count - 1) * rows.step + rows.layout.extent
-        narrow = max(rows.step, rows.layout.extent) <= _HELD_ROW
-        if rows is not widest and count and narrow and total * shards <= _HELD_TOTAL:
+        narrow = max(rows.step, rows.layout.extent) <= _MAX_HELD_ROW
+        if rows is not widest and count and narrow and total * shards <= _MAX_HELD_TOTAL:
             rows.held = np.frombuffer(await reader.read(rows.start, total), np.uint8)
     return list(columns), count
 
@@ -232,11 +240,11 @@ def _check_alike(shards: list[Shard]) -> None:
                 )
 
 
-async def _find(reader: Remote, wanted: Wanted) -> tuple[Layout, int]:
+async def _find(reader: RemoteReader, wanted: ArrayRequest) -> tuple[ArrayLayout, int]:
     if wanted.raw is not None:
         return await _raw(reader, wanted.url, wanted.raw, wanted.offset), wanted.offset
     found = list(named(await describe(reader)))
-    plain = [entry for entry in found if not isinstance(entry[1], Unread)] or found
+    plain = [entry for entry in found if not isinstance(entry[1], Unsupported)] or found
     matches = plain if wanted.key is None else [entry for entry in found if entry[0] == wanted.key]
     if not found:
         raise DecodeError("it holds no arrays")
@@ -249,7 +257,7 @@ async def _find(reader: Remote, wanted: Wanted) -> tuple[Layout, int]:
     return await locate(reader, matches[0][1])
 
 
-async def _raw(reader: Remote, url: str, element: Element, offset: int) -> Layout:
+async def _raw(reader: RemoteReader, url: str, element: Element, offset: int) -> ArrayLayout:
     lead = bytes(await reader.read(0, min(len(MAGIC), reader.size)))
     name = redact(url).lower()
     zipped = name.endswith((".npz", ".pt", ".pth")) and lead.startswith(MAGICS)
@@ -263,17 +271,17 @@ async def _raw(reader: Remote, url: str, element: Element, offset: int) -> Layou
             f"its {reader.size - offset:,} bytes of data are not a whole number of "
             f"{element.dtype.itemsize}-byte values, so it is truncated, or dtype or offset is wrong"
         )
-    return Layout(element, (count,))
+    return ArrayLayout(element, (count,))
 
 
-def _row_of(array: Layout, window: int | None) -> Layout:
+def _row_of(array: ArrayLayout, window: int | None) -> ArrayLayout:
     if not array.shape:
         raise DecodeError("the array is a single number, and has no rows")
     if window is None:
-        row = Layout(array.element, array.shape[1:], array.strides[1:])
+        row = ArrayLayout(array.element, array.shape[1:], array.strides[1:])
     else:
-        row = Layout(array.element, (window, *array.shape[1:]), array.strides)
-    if row.extent > max(row.nbytes * _MOST_SPREAD, row.nbytes + _MOST_WASTE):
+        row = ArrayLayout(array.element, (window, *array.shape[1:]), array.strides)
+    if row.extent > max(row.nbytes * _MAX_SPREAD, row.nbytes + _MAX_WASTE):
         raise DecodeError(
             "the array is in Fortran order or is a strided view, so each row is scattered over the "
             "file. Save it again from np.ascontiguousarray(array) or tensor.contiguous()."

@@ -1,4 +1,4 @@
-"""Rows as items. Nothing is kept for each row: its place follows from its index."""
+"""Rows as items. Nothing is kept for each row: its offset follows from its index."""
 
 import ast
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 from asyncload._errors import redact
-from asyncload._sources.arrays.layout import Element, Layout, torch_element
+from asyncload._sources.arrays.layout import ArrayLayout, Element, torch_element
 from asyncload._sources.arrays.npy import check_dtype
 from asyncload._sources.file import File
 from asyncload._sources.storable import Rebuilt
@@ -18,9 +18,11 @@ from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
 
 class _Row(File):
+    """The byte range of one row, which `decode` gets as an array."""
+
     __slots__ = ("_layout",)
 
-    def __init__(self, span: Span, layout: Layout) -> None:
+    def __init__(self, span: Span, layout: ArrayLayout) -> None:
         self._set_span(span)
         self._layout = layout
 
@@ -32,6 +34,7 @@ class Rows(Rebuilt):
     """One array's rows: the first at `start` in the file, and the others `step` bytes apart.
 
     `held` has the bytes from `start` on, for an array that is too narrow to be worth requests.
+    `pinned` is each span's `if_match`, under the name that the saved format uses.
     """
 
     kind = "arrays.rows"
@@ -51,7 +54,7 @@ class Rows(Rebuilt):
     ) -> None:
         self.url, self.size, self.listed, self.pinned = url, size, listed, pinned
         self.start, self.step, self.dtype, self.held = start, step, dtype, held
-        self.layout = Layout(_element(dtype), shape, strides)
+        self.layout = ArrayLayout(_element(dtype), shape, strides)
 
     def state(self) -> dict[str, Any]:
         names = ("url", "size", "listed", "pinned", "start", "step", "dtype", "held")
@@ -80,7 +83,10 @@ def _element(text: str) -> Element:
 
 
 class ArrayTable(Rebuilt, Table):
-    """`nest` is "one", "tuple" or "dict"; `names` are a dict's keys."""
+    """The rows of one or more arrays, side by side.
+
+    `nest` is an item's shape: "one", "tuple" or "dict". `names` are a dict's keys.
+    """
 
     kind = "arrays"
 

@@ -104,7 +104,10 @@ def _warn_of_reading(name: str, chosen: str, cell: str, line: str, other: str) -
 
 
 def plain_numbers(cells: Any) -> Any:
-    """The usual case, without a regular expression. None unless the numbers lose nothing."""
+    """Cast the cells to numbers, or give None if that fails or loses anything.
+
+    This is the usual case, and needs no regular expression.
+    """
     for kind in pa.int64(), pa.float64():
         try:
             cells[:_SAMPLE].cast(kind)

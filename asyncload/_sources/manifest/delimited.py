@@ -202,7 +202,7 @@ def _rows(data: Data, header: Header, quoted: bool) -> Iterator[tuple[int, list[
 
 
 def _named(header: Header, cells: list[Any]) -> dict[str, Any]:
-    """Names are folded, unless that would make two the same. Empty nameless columns go."""
+    """The columns by folded name, unless that makes two the same, less empty nameless ones."""
     folded = [fold(name) for name in header.names]
     columns = {}
     for number, (name, values) in enumerate(zip(header.names, cells, strict=True)):

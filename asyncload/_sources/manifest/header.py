@@ -23,8 +23,8 @@ _SAMPLE_BYTES = 1 << 16
 
 SPACES = " "  # as a delimiter: any run of white space
 
-MOST_LINES = 100
-MOST_BYTES = 1 << 20
+_MAX_HEADER_LINES = 100
+_MAX_HEADER_BYTES = 1 << 20
 
 _DELIMITERS = ",\t;|"
 _PATH_AND_LABEL = re.compile(r"\S+\.\w+ +-?\d+")
@@ -32,7 +32,7 @@ _PATH_AND_LABEL = re.compile(r"\S+\.\w+ +-?\d+")
 
 def find_header(data: Data, wanted: list[str], *, is_table: bool) -> Header | None:
     """The first line that names all the file columns, or None for a plain list of paths."""
-    lines = data[:MOST_BYTES].splitlines(keepends=True)[:MOST_LINES]
+    lines = data[:_MAX_HEADER_BYTES].splitlines(keepends=True)[:_MAX_HEADER_LINES]
     texts = [line.decode(errors="ignore") for line in lines]
     needed = set(map(fold, wanted))
     found = []
@@ -53,9 +53,10 @@ def find_header(data: Data, wanted: list[str], *, is_table: bool) -> Header | No
     widths = [max(map(text.count, _DELIMITERS)) for _, text in filled]
     number, text = filled[widths.index(max(widths[:10]))] if filled else (1, "")
     raise Malformed(
-        f"no header in its first {MOST_LINES} lines has {' and '.join(map(repr, wanted))}; line "
-        f"{number} is '{show(text)[:300]}'. Name the column of paths with file_columns=. If the "
-        "file has no header, name its columns, as in names=['path', 'label'], or add a header"
+        f"no header in its first {_MAX_HEADER_LINES} lines has "
+        f"{' and '.join(map(repr, wanted))}; line {number} is '{show(text)[:300]}'. Name the "
+        "column of paths with file_columns=. If the file has no header, name its columns, as in "
+        "names=['path', 'label'], or add a header"
     )
 
 

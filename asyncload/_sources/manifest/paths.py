@@ -104,7 +104,7 @@ def _file(value: Any, root: Root, where: Where, row: int) -> File:
 
 
 def _within(where: Where, offsets: Any) -> Where:
-    return lambda place: where(bisect_right(offsets, place) - 1)
+    return lambda position: where(bisect_right(offsets, position) - 1)
 
 
 def _from_arrow(values: Any, root: Root, where: Where) -> Column:

@@ -189,9 +189,9 @@ def _json_values(data: Data) -> Iterator[tuple[int, Any]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # A line that is cut short is only found out at the start of the next.
-            place = error.lineno if error.colno > 1 or match[0] == "[" else line
+            at_fault = error.lineno if error.colno > 1 or match[0] == "[" else line
             raise Malformed(
-                f"line {place} is not valid JSON ({error.msg}, at character {error.colno}). "
+                f"line {at_fault} is not valid JSON ({error.msg}, at character {error.colno}). "
                 "A manifest has one object on each line, or one list of objects"
             ) from None
         except (RecursionError, ValueError):

@@ -11,8 +11,8 @@ import zlib
 from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest
 
 # Lists of numbered names shrink about 10 times under gzip, and a few hundred times under xz.
-MOST_INFLATED = 32 << 30
-MOST_RATIO = 500
+MAX_MANIFEST_BYTES = 32 << 30
+MAX_RATIO = 500
 _ALWAYS_ALLOWED = 256 << 20
 
 _MARKS = (
@@ -34,7 +34,7 @@ def inflated(data: Data) -> Data:
         stream = bz2.BZ2File(io.BytesIO(data))
     else:
         return data
-    limit = min(MOST_INFLATED, max(_ALWAYS_ALLOWED, MOST_RATIO * len(data)))
+    limit = min(MAX_MANIFEST_BYTES, max(_ALWAYS_ALLOWED, MAX_RATIO * len(data)))
     out = io.BytesIO()
     try:
         with stream:
