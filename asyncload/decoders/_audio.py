@@ -48,7 +48,11 @@ def audio(
 
 
 class _NeedsFFmpeg(Exception):
-    """libsndfile cannot give the whole sound. The message says why."""
+    """libsndfile cannot give the whole sound, which has at least `min_samples`."""
+
+    def __init__(self, reason: str, min_samples: int = 0) -> None:
+        super().__init__(reason)
+        self.min_samples = min_samples
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class _Audio:
             if not installed("av"):
                 raise DecodeError(f"{reason}. To read it with FFmpeg: pip install av") from None
             samples, rate = _read_ffmpeg(data)
+            if len(samples) < reason.min_samples:
+                raise DecodeError(f"{reason}. Correct the header, or convert the file") from None
         if self.mono:
             samples = samples.mean(axis=1)
         if self.sample_rate is not None and self.sample_rate != rate:
@@ -108,7 +114,10 @@ def _read_libsndfile(data: bytes) -> Sound:
             if not estimated:
                 raise DecodeError("the audio is truncated")
         elif _is_more_sound(data[stream.tell() :], mpeg, estimated):
-            raise _NeedsFFmpeg("the audio is longer than its header says")
+            # FFmpeg can tell junk from compressed frames, but not from plain samples.
+            framed = mpeg or sound.format in ("FLAC", "OGG")
+            min_samples = 0 if framed else len(samples) + 1
+            raise _NeedsFFmpeg("the audio is longer than its header says", min_samples)
         return samples, sound.samplerate
 
 
@@ -183,7 +192,7 @@ def _decode_stream(container: Any, stream: Any) -> Sound:
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            if container.format.name != "mp3":  # joined MP3 files have tags between their frames
+            if not stream.codec_context.name.startswith("mp3"):  # which has tags between frames
                 raise
             continue
         for frame in frames:

@@ -21,37 +21,41 @@ from asyncload.decoders._video import video
 _MAX_VALUES = 10_000  # visited in all, since user code may refer to a whole model or dataset
 _MAX_MEMBERS = 100  # visited in one container
 _LIBRARIES = {"asyncload", "numpy", "PIL", "torch", "torchvision", *sys.stdlib_module_names}
-# Code that names one of these is taken to convert the array itself.
-_CONVERSIONS = {
-    *("from_numpy", "as_tensor", "tensor", "Tensor", "tv_tensors", "fromarray"),
-    *("transpose", "moveaxis"),
-}
+# Code that names one of these is taken to convert the array itself. `torch.tensor` is left out,
+# because it is more often for the label.
+_CONVERSIONS = {"from_numpy", "as_tensor", "tv_tensors", "fromarray", "transpose", "moveaxis"}
 
 
 def warn_if_torchvision_gets_numpy(decode: object, transform: object) -> None:
     """Warn if these functions use a NumPy picture decoder and torchvision, and never convert."""
     if "torchvision.transforms" not in sys.modules:
         return
-    numpy_decoder = torchvision = False
-    for value in islice(_reachable(decode, transform), _MAX_VALUES):
-        if isinstance(value, types.CodeType):
-            keywords = [name for c in value.co_consts if isinstance(c, tuple) for name in c]
-            if _CONVERSIONS.intersection([*value.co_names, *keywords]):
-                return
-        elif isinstance(value, types.BuiltinFunctionType) and value.__name__ in _CONVERSIONS:
-            return
-        is_factory = any(value is factory for factory in (image, video, auto))
-        numpy_decoder |= is_factory or (isinstance(value, PictureDecoder) and value.gives_numpy())
-        torchvision |= any(
-            module.startswith("torchvision.transforms") for module in _modules_of(value)
-        )
-    if numpy_decoder and torchvision:
+    try:
+        paired = _are_paired(decode, transform)
+    except Exception:  # the user's objects, such as dead proxies, may raise when merely looked at
+        return
+    if paired:
         logging.getLogger("asyncload").warning(
             "decode or transform uses torchvision's transforms, and an asyncload decoder that "
             "gives NumPy arrays. Most of those transforms silently leave a NumPy array as it is, "
             "and ToImage and ToTensor scramble its axes. Give the decoder tensor=True, as in "
             "decoders.image(224, tensor=True)."
         )
+
+
+def _are_paired(decode: object, transform: object) -> bool:
+    decoder = factory = asks_for_tensors = torchvision = False
+    for value in islice(_reachable(decode, transform), _MAX_VALUES):
+        if isinstance(value, types.CodeType):
+            if _CONVERSIONS.intersection(value.co_names):
+                return False
+            asks_for_tensors |= any(type(c) is tuple and "tensor" in c for c in value.co_consts)
+        elif isinstance(value, types.BuiltinFunctionType) and value.__name__ in _CONVERSIONS:
+            return False
+        decoder |= isinstance(value, PictureDecoder) and value.gives_numpy()
+        factory |= any(value is maker for maker in (image, video, auto))
+        torchvision |= any(name.startswith("torchvision.transforms") for name in _modules_of(value))
+    return torchvision and (decoder or (factory and not asks_for_tensors))
 
 
 def _modules_of(value: Any) -> list[str]:

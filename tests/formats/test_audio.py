@@ -58,6 +58,7 @@ def flac_stating(samples):
 NEED_FFMPEG = {
     "variable-rate mp3": (lambda: by_ffmpeg("mp3", "libmp3lame", True, write_xing="0"), 1),
     "mp3 in wav": (lambda: by_ffmpeg("wav", "libmp3lame", True), 1),
+    "mp3 in padded wav": (lambda: by_ffmpeg("wav", "libmp3lame", True) + bytes(1), 1),
     "joined mp3s": (lambda: by_ffmpeg("mp3", "libmp3lame", True) * 2, 2),
     "joined oggs": (lambda: by_libsndfile("OGG") + by_libsndfile("OGG"), 2),
     "wav never closed": (lambda: wav_stating(0), 1),
@@ -103,6 +104,13 @@ def test_a_sound_is_read_to_its_end_or_names_what_to_install(name, monkeypatch):
 def test_tags_and_padding_are_not_taken_for_sound(form, trailer, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     assert decoders.audio()(by_libsndfile(form) + trailer).shape == (1, len(SIGNAL))
+
+
+def test_a_false_length_that_ffmpeg_also_believes_is_refused():
+    aiff = by_libsndfile("AIFF")
+    at = aiff.index(b"SSND") + 4
+    with pytest.raises(DecodeError, match="longer than its header says"):
+        decoders.audio()(aiff[:at] + (1008).to_bytes(4) + aiff[at + 4 :])
 
 
 def test_a_codec_that_cannot_seek():

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 
 import pytest
 import torch
@@ -56,6 +57,7 @@ def closure(read):
 PAIRED = {
     "as the two arguments": (ARRAY, CROP),
     "globals": (lambda item: (CROP(ARRAY(item[0])), item[1]), None),
+    "label as a tensor": (lambda item: (CROP(ARRAY(item[0])), torch.tensor(item[1])), None),
     "closure": (closure(ARRAY), None),
     "object": (Pipeline(ARRAY), None),
     "method": (Pipeline(ARRAY).__call__, None),
@@ -75,6 +77,7 @@ SOUND = {
     "tensors made in place": (lambda data: decoders.image(8, tensor=True)(data), CROP),
     "converted": (lambda data: torch.from_numpy(ARRAY(data)), CROP),
     "converted in compose": (ARRAY, v2.Compose([torch.from_numpy, CROP])),
+    "dead proxy": (closure(weakref.proxy(Pipeline(TENSOR))), None),
     "no torchvision": (ARRAY, None),
     "no decoder of ours": (Image.open, CROP),
 }
