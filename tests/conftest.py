@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest_plugins = [f"tests.support.{name}" for name in ("leaks", "s3", "minio", "mount", "servers")]
+pytest_plugins = [
+    f"tests.support.{name}" for name in ("leaks", "s3", "minio", "mount", "servers", "stand_ins")
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

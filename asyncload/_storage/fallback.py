@@ -9,6 +9,8 @@ MAX_HOSTS = 4096  # for which the choice is remembered
 
 
 class Fallback:
+    """Sends each bucket or host to `fast` if it `suits`, and otherwise to the fallback."""
+
     def __init__(
         self, fast: Backend, fallback: Callable[[], Backend], suits: Callable[[str], bool]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Any other scheme, through fsspec: on the loop where the file system is async, else on threads."""
+"""Any other scheme, through the fsspec file system that the user's own process would get."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,10 @@ import inspect
 import re
 import ssl
 import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError, printable, redact, show
 from asyncload._storage.base import Info, Read, Skip, StorageError
@@ -19,48 +19,148 @@ from asyncload._storage.context import BadSettings, Context, changed, wanted_len
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.http.client import failure
 from asyncload._storage.retry import Retry, Transient
-from asyncload._storage.s3.s3fs_backend import s3fs_options
+from asyncload._storage.s3.s3fs_backend import import_s3fs, s3fs_options
 from asyncload._storage.s3.settings import resolve
 from asyncload._storage.threads import Stalled
 from asyncload._storage.urls import as_folder, scheme_of, without_secrets
+from asyncload._storage.versions import same_version
 
-_Page = list[Info]
-
+MAX_IDLE_SYSTEMS = 64  # one for each host, or for each archive in a chained URL
 _CHUNK = 32 << 20  # fsspec shows no progress within a call, so long reads are several
 _LISTING_WIDTH = 32
-_DEEPEST = 64  # fsspec cannot tell a loop of links from a deep tree
+# fsspec cannot tell a loop of links from a deep tree.
+_MAX_DEPTH = 64
+_MAX_LINKS = 8
 _TAGS = ("etag", "ETag", "generation", "blob_id", "sha", "md5Hash", "CRC")
 _TIMES = ("mtime", "last_modified", "LastModified", "Last-Modified", "updated", "modify", "created")
-_LOCATING_OPTIONS = (
-    "endpoint_url",
-    "endpoint",
-    "account_name",
-    "host",
-    "port",
-    "fo",
-    "org",
-    "repo",
-    "sha",
-)
+_LOCATING = ("endpoint_url", "endpoint", "account_name", "host", "port", "fo", "org", "repo", "sha")
+_NOT_THREAD_SAFE = {"ftp", "sftp", "ssh", "tar", "libarchive", "memory"}
+# These file systems would take a ? or # in a file's name for a query, and open another file.
+_HOST_AND_PATH = re.compile(r"((?:s?ftp|ssh|smb|(?:web)?hdfs)://[^/]*)(/.*[?#].*)", re.S)
 _BEFORE_AT = re.compile(r"://([^/:]*)[^/]*@")  # less any password
 _PASSING_NAMES = re.compile("Timeout|Connect|Payload|Incomplete|ServiceRe|SSHException|EOFError")
 _PASSING = {errno.EMFILE, errno.ESTALE, errno.EBUSY, errno.EHOSTUNREACH, errno.ENETUNREACH}
+_BROKEN = re.compile(
+    "Socket is closed|[Cc]onnection (closed|lost|dropped|not open)|ChannelOpen|EOFError"
+)
 
 
-def _version(entry: Mapping[str, Any]) -> str | None:
-    for name in _TAGS:
-        if entry.get(name):
-            return str(entry[name]).strip('"')
-    when = next((entry[name] for name in _TIMES if entry.get(name)), None)
-    if isinstance(when, datetime):  # some list a time in one form and describe it in another
-        when = when.timestamp()
-    return None if when is None else f"{when} {entry.get('size')}"
+class _Folder(NamedTuple):
+    url: str
+    links: int = 0  # symbolic links on the way here
+
+
+class _FileSystem:
+    """An fsspec file system, called the way that suits it: on a loop, or on a thread."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        """Slow: call it off the loop."""
+        self.fs = fs = open_filesystem(url, options)
+        self.users = 0
+        self.broken = False  # its connection has gone, and only a new instance would reconnect
+        self._is_async = bool(getattr(fs, "async_impl", False))
+        self._forgets = options.get("use_listings_cache") is not True
+        names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+        shared = (names | set(re.findall(r"(\w+):[:/]", url))) & _NOT_THREAD_SAFE
+        self._turn = threading.Lock() if shared and not self._is_async else contextlib.nullcontext()
+
+    async def call(
+        self, context: Context, retry: Retry, method: str, path: str, arguments: dict[str, Any]
+    ) -> Any:
+        """Call `info`, `ls` or `cat_file`. Raises `TimeoutError` or `Stalled` if it is late."""
+        fs, left = self.fs, retry.deadline - context.now()
+        if self._is_async and (fs.asynchronous or "start" not in arguments or self._ranges()):
+            # The whole reply must fit in this, and all the pages of a listing.
+            seconds = left if method == "ls" else max(retry.attempt_timeout(), retry.timeout / 4)
+            with contextlib.suppress(NotImplementedError):
+                async with context.within(min(seconds, left)):
+                    work = self._call_async(method, path, arguments)
+                    if fs.asynchronous:
+                        return await work
+                    return await asyncio.wrap_future(
+                        asyncio.run_coroutine_threadsafe(work, fs.loop)
+                    )
+        return await context.threads.call(
+            partial(self._call_blocking, method, path, arguments), left
+        )
+
+    async def close(self, context: Context) -> None:
+        """fsspec has no common way to close; these are the ways that its implementations have."""
+        fs = self.fs
+        with contextlib.suppress(Exception):
+            if not self._is_async:
+                await context.threads.call(getattr(fs, "client", fs).close, 1)
+                return
+            async with context.within(1):
+                if fs.asynchronous:
+                    await self._close_async()
+                else:
+                    closing = asyncio.run_coroutine_threadsafe(self._close_async(), fs.loop)
+                    await asyncio.wrap_future(closing)
+
+    async def _close_async(self) -> None:
+        for name in ("_session", "service_client", "client"):
+            if (connection := getattr(self.fs, name, None)) is not None:
+                if inspect.isawaitable(closing := connection.close()):
+                    await closing
+                return
+
+    def _ranges(self) -> bool:
+        """Whether its async `cat_file` takes a range. sshfs's would fetch the whole file."""
+        return "start" in inspect.signature(self.fs._cat_file).parameters
+
+    async def _call_async(self, method: str, path: str, arguments: dict[str, Any]) -> Any:
+        try:
+            return await getattr(self.fs, f"_{method}")(path, **arguments)
+        finally:
+            self._forget(path)
+
+    def _call_blocking(self, method: str, path: str, arguments: dict[str, Any]) -> Any:
+        from fsspec import AbstractFileSystem
+
+        with self._turn:
+            try:
+                inherited = type(self.fs).cat_file is AbstractFileSystem.cat_file
+                if method == "cat_file" and (self._is_async or inherited):
+                    return self._read(path, **arguments)
+                return getattr(self.fs, method)(path, **arguments)
+            finally:
+                self._forget(path)
+
+    def _read(self, path: str, start: int = 0, end: int | None = None) -> Any:
+        """`cat_file` without the megabytes that a buffered file would read ahead."""
+        from fsspec.caching import BaseCache
+
+        with self.fs.open(path, "rb") as file:
+            cache = getattr(file, "cache", None)
+            if isinstance(cache, BaseCache) and cache.name in ("readahead", "bytes"):
+                file.cache = BaseCache(cache.blocksize, cache.fetcher, cache.size)
+            if start:
+                file.seek(start)
+            return file.read() if end is None else file.read(end - start)
+
+    def _forget(self, path: str) -> None:
+        """Drop the listings that a call has cached, which would hide a later change."""
+        if self._forgets and getattr(self.fs, "dircache", None):
+            with contextlib.suppress(Exception):
+                self.fs.invalidate_cache(path)
+                self.fs.invalidate_cache(self.fs._parent(path))
 
 
 class FsspecBackend:
-    def __init__(self, context: Context, options: Mapping[str, Any]) -> None:
+    """Reads through fsspec. Each read is an `info` call for the version, and then a `cat_file`."""
+
+    def __init__(
+        self,
+        context: Context,
+        options: Mapping[str, Any],
+        escape: Callable[[str], str] = str,
+        counts_itself: bool = False,
+    ) -> None:
+        """`escape` is applied to each path. With `counts_itself`, the client counts requests."""
         self._context, self._options = context, dict(options)
-        self._systems: dict[str, Any] = {}
+        self._escape, self._counts_itself = escape, counts_itself
+        self._systems: dict[str, _FileSystem] = {}
         self._opening = asyncio.Lock()
 
     async def read(self, read: Read) -> None:
@@ -72,43 +172,49 @@ class FsspecBackend:
     def list(
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
     ) -> AsyncIterator[list[Info]]:
-        top = _inside(url, "")
+        top = _Folder(_inside(url, ""))
 
-        async def take(folder: str) -> tuple[list[Info], list[str]]:
-            if folder.count("/") - top.count("/") > _DEEPEST:
+        async def take(folder: _Folder) -> tuple[list[Info], list[_Folder]]:
+            depth = folder.url.count("/") - top.url.count("/")
+            if depth > _MAX_DEPTH or folder.links > _MAX_LINKS:
                 raise StorageError("other", url, "its folders nest without end; is there a loop?")
-            scan = partial(self._scan, folder, prefix if folder is top else "")
-            found = await self._context.retrying(folder, scan)
-            if not recursive:
-                return found, []
-            return [i for i in found if not i.is_folder], [i.url for i in found if i.is_folder]
+            page, below = [], []
+            scan = partial(self._scan, folder.url, folder is not top)
+            entries = await self._context.retrying(folder.url, scan)
+            for name, entry in entries.items():
+                if folder is top and not name.startswith(prefix):
+                    continue
+                inside, is_link = _inside(folder.url, name), entry["type"] == "link"
+                info = await self._stat_if_there(inside) if is_link else _info(inside, entry)
+                if info is None:
+                    continue  # a link to nowhere
+                if not (recursive and info.is_folder):
+                    page.append(info)
+                elif skip is None or not skip(name):
+                    below.append(_Folder(info.url, folder.links + is_link))
+            return page, below
 
         return fan_out(top, take, _LISTING_WIDTH)
 
     def identity(self, url: str) -> str:
-        given = self._options | dict(self._options.get("client_kwargs") or {})
-        location = [
-            redact(f"{name}={given[name]}") for name in _LOCATING_OPTIONS if given.get(name)
-        ]
-        # A name before an @ may be a container, as in abfs://, or else a token.
-        if names := _BEFORE_AT.findall(url):
-            location.append(hashlib.sha256(ascii(names).encode()).hexdigest())
-        return " ".join([*location, without_secrets(url)])
+        return identity_of(url, self._options)
 
     async def close(self) -> None:
         systems, self._systems = self._systems, {}
-        for fs in systems.values():
-            await _close(self._context, fs)
+        for system in systems.values():
+            await system.close(self._context)
 
     async def _read(self, read: Read, retry: Retry) -> None:
         url = read.url
-        info = await self._stat(url, retry)
+        entry = await self._call(url, retry, "info")
+        info = _info(url, entry)
         if info.is_folder:
             raise StorageError("missing", url, "it is a folder, not a file")
-        if read.if_match not in (None, info.version):
+        if read.if_match is not None and not same_version(read.if_match, info.version):
             raise changed(url)
-        if info.version is None or info.version != read.if_none_match:
-            chunks = [chunk async for chunk in self._chunks(read, info.size, retry)]
+        if not same_version(info.version, read.if_none_match):
+            size = -1 if _is_encoded(entry) else info.size
+            chunks = [chunk async for chunk in self._chunks(read, size, retry)]
             # One call gives one version, no older than `info`. Offsets and joins need more.
             unsure = read.if_match is not None or len(chunks) > 1
             if unsure and await self._stat(url, retry) != info:
@@ -143,103 +249,117 @@ class FsspecBackend:
     async def _stat(self, url: str, retry: Retry) -> Info:
         return _info(url, await self._call(url, retry, "info"))
 
-    async def _scan(self, folder: str, prefix: str, retry: Retry) -> _Page:
+    async def _stat_if_there(self, url: str) -> Info | None:
+        try:
+            return await self.stat(url)
+        except StorageError as error:
+            if error.kind != "missing":
+                raise
+        return None
+
+    async def _scan(self, folder: str, is_there: bool, retry: Retry) -> dict[str, Any]:
+        """What is in a folder, by name. `is_there` if its parent's listing has shown it."""
         try:
             entries = await self._call(folder, retry, "ls", detail=True)
         except StorageError as error:
-            if error.kind == "missing":
-                return []
-            raise
+            if error.kind not in ("missing", "other"):
+                raise
+            # The same error may come from a later page, so ask whether the folder is there.
+            if not is_there:
+                info = await self._stat_if_there(folder.removesuffix("/"))
+                if info is None or not info.is_folder:
+                    return {}
+            reason = f"the folder is there, but listing it failed part way ({error.reason})"
+            raise StorageError("other", folder, reason) from None
         own = (await self._open(folder))[1].strip("/")
-        found = []
-        for entry in entries:
-            path = entry["name"].strip("/")
-            name = path.rpartition("/")[2]
-            if path == own or name in (".", "..") or not name.startswith(prefix):
-                continue  # the folder's marker, or the file that was listed in place of a folder
-            found.append(_info(_inside(folder, name), entry))
-        return found
+        paths = {entry["name"].strip("/"): entry for entry in entries}
+        paths.pop(own, None)  # the folder's marker, or the file that was listed in its place
+        names = {path.rpartition("/")[2]: entry for path, entry in paths.items()}
+        return {name: entry for name, entry in names.items() if name not in (".", "..")}
 
     async def _call(self, url: str, retry: Retry, method: str, **arguments: Any) -> Any:
-        context = self._context
+        system = None
         try:
-            fs, path = await self._open(url)
-            context.counters.requests += 1
-            if getattr(fs, "async_impl", False):
-                # The whole reply must fit in this, so it is longer than for a silent socket.
-                seconds = min(max(retry.attempt_timeout(), retry.timeout / 4), retry.timeout)
-                async with context.within(min(seconds, retry.deadline - context.now())):
-                    return await getattr(fs, f"_{method}")(path, **arguments)
-            call = partial(getattr(fs, method), path, **arguments)
-            return await context.threads.call(call, retry.deadline - context.now())
+            system, path = await self._open(url)
+            system.users += 1
+            self._context.counters.requests += not self._counts_itself
+            return await system.call(self._context, retry, method, self._escape(path), arguments)
         except (TimeoutError, Stalled):
             retry.silences += 1
             raise Transient("the storage did not answer") from None
         except StorageError:
             raise
         except Exception as error:
+            if system is not None and _BROKEN.search(repr(error)):
+                system.broken = True
+                raise Transient(describe(error, self._options)) from None
             raise _translate(url, error, self._options) from None
+        finally:
+            if system is not None:
+                system.users -= 1
 
-    async def _open(self, url: str) -> tuple[Any, str]:
+    async def _open(self, url: str) -> tuple[_FileSystem, str]:
         """The file system, and the path within it."""
         inner, chain, outer = url.partition("::")
         if "://" not in outer:
             inner, chain, outer = url, "", ""
         scheme, _, rest = inner.partition("://")
         key = f"{scheme}::{outer}" if chain else f"{scheme}://{rest.partition('/')[0]}"
-        if key not in self._systems:
+        system = self._systems.get(key)
+        if system is None or system.broken:
             async with self._opening:
-                if key not in self._systems:
-                    build = partial(_build, url, self._options)
-                    self._systems[key] = await self._context.threads.call(build)
-        fs = self._systems[key]
-        return fs, fs._strip_protocol(inner if "://" in inner else outer)
+                system = self._systems.get(key)
+                if system is None or system.broken:
+                    idle = [name for name, other in self._systems.items() if not other.users]
+                    for name in {*idle[:-MAX_IDLE_SYSTEMS], key} & self._systems.keys():
+                        await self._systems.pop(name).close(self._context)
+                    build = partial(_FileSystem, url, self._options)
+                    system = self._systems[key] = await self._context.threads.call(build)
+        if host_and_path := _HOST_AND_PATH.fullmatch(inner):
+            return system, host_and_path[2]
+        return system, system.fs._strip_protocol(inner if "://" in inner else outer)
 
 
-def _build(url: str, options: Mapping[str, Any]) -> Any:
+def open_filesystem(url: str, options: Mapping[str, Any]) -> Any:
+    """A new file system for this URL, given no options but the user's. It may block."""
     import fsspec
 
-    options = {"skip_instance_cache": True, "use_listings_cache": False, **options}
-    scheme = scheme_of(url)
-    try:
-        if "::" not in url and fsspec.get_filesystem_class(scheme).async_impl:
-            options["asynchronous"] = True
-    except (ImportError, ValueError) as error:
-        reason = f"nothing installed can open {scheme}:// ({printable(str(error))})"
-        raise StorageError("denied", url, reason) from None
-    fs = fsspec.core.url_to_fs(url, **options)[0]
-    return fs if options.get("asynchronous") else _Blocking(fs)
+    for scheme in scheme_of(url).split("::"):
+        try:
+            fsspec.get_filesystem_class(scheme)
+        except (ImportError, ValueError) as error:
+            reason = f"nothing installed can open {scheme}:// ({printable(str(error))})"
+            raise StorageError("denied", url, reason) from None
+    if host_and_path := _HOST_AND_PATH.fullmatch(url):
+        url = host_and_path[1]
+    # fsspec's metaclass takes this one, so no file system sees it.
+    return fsspec.core.url_to_fs(url, **{"skip_instance_cache": True, **options})[0]
 
 
-class _Blocking:
-    """A file system for threads. Those that share one connection or file take turns."""
-
-    def __init__(self, fs: Any) -> None:
-        self.fs = fs
-        self._strip_protocol = fs._strip_protocol
-        names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
-        shares = names & {"ftp", "sftp", "ssh", "tar", "libarchive", "memory"}
-        self._turn = threading.Lock() if shares else contextlib.nullcontext()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("info", "ls", "cat_file"):
-            raise AttributeError(name)
-        return partial(self._call, getattr(self.fs, name))
-
-    def _call(self, method: Any, path: str, **arguments: Any) -> Any:
-        with self._turn:
-            return method(path, **arguments)
+def identity_of(url: str, options: Mapping[str, Any]) -> str:
+    """`Backend.identity` for a scheme of fsspec's. Cache keys depend on its exact form."""
+    given = {**options, **(options.get("client_kwargs") or {})}
+    location = [redact(f"{name}={given[name]}") for name in _LOCATING if given.get(name)]
+    # A name before an @ may be a container, as in abfs://, or else a token.
+    if names := _BEFORE_AT.findall(url):
+        location.append(hashlib.sha256(ascii(names).encode()).hexdigest())
+    return " ".join([*location, without_secrets(url)])
 
 
-async def _close(context: Context, fs: Any) -> None:
-    """fsspec has no common way to close; these are the ways that its implementations have."""
-    with contextlib.suppress(Exception):
-        if isinstance(fs, _Blocking):
-            await context.threads.call(getattr(fs.fs, "client", fs.fs).close, 1)
-            return
-        closing = (getattr(fs, "_session", None) or fs.service_client).close()
-        if inspect.isawaitable(closing):
-            await asyncio.wait_for(closing, 1)
+def _is_encoded(entry: Mapping[str, Any]) -> bool:
+    """Whether gcsfs or adlfs will inflate the file, so that its stated size does not hold."""
+    settings = entry.get("content_settings") or {}
+    return (entry.get("contentEncoding") or settings.get("content_encoding")) == "gzip"
+
+
+def _version(entry: Mapping[str, Any]) -> str | None:
+    for name in _TAGS:
+        if entry.get(name):
+            return str(entry[name]).strip('"')
+    when = next((entry[name] for name in _TIMES if entry.get(name)), None)
+    if isinstance(when, datetime):  # some list a time in one form and describe it in another
+        when = when.timestamp()
+    return None if when is None else f"{when} {entry.get('size')}"
 
 
 def _inside(folder: str, name: str) -> str:
@@ -259,14 +379,18 @@ def _info(url: str, entry: Mapping[str, Any]) -> Info:
 def _translate(url: str, error: BaseException, options: Mapping[str, Any]) -> Exception:
     if isinstance(error, FileNotFoundError) and scheme_of(url) in ("http", "https"):
         error = error.__cause__ or error  # fsspec reports every web failure as a missing file
-    names = ("status", "status_code", "code")
-    status = next((getattr(error, name) for name in names if hasattr(error, name)), None)
-    if isinstance(status, int) and 400 <= status < 600:
-        return failure(url, status)
+    response = getattr(error, "response", None)
+    for holder in (error, response):
+        names = ("status", "status_code", "code")
+        status = next((getattr(holder, name) for name in names if hasattr(holder, name)), None)
+        if isinstance(status, int) and 400 <= status < 600:
+            headers = getattr(holder, "headers", None) or getattr(response, "headers", None)
+            return failure(url, status, "", str((headers or {}).get("Retry-After", "")))
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError | KeyError):
         return StorageError("missing", url, "no such file")
-    said = _describe(error, options)
-    if isinstance(error, PermissionError | ssl.SSLCertVerificationError):
+    said = describe(error, options)
+    refused = re.search("Authentication|PermissionDenied", type(error).__name__)
+    if refused or isinstance(error, PermissionError | ssl.SSLCertVerificationError):
         return StorageError("denied", url, f"access denied ({said})")
     passing = isinstance(error, ConnectionError) or getattr(error, "errno", None) in _PASSING
     if passing or _PASSING_NAMES.search(type(error).__name__):
@@ -274,7 +398,7 @@ def _translate(url: str, error: BaseException, options: Mapping[str, Any]) -> Ex
     return StorageError("other", url, said)
 
 
-def _describe(error: BaseException, options: Mapping[str, Any]) -> str:
+def describe(error: BaseException, options: Mapping[str, Any]) -> str:
     """Another library's message, less the URLs' secrets and the options' values."""
     text = re.sub(r"\w+://[^\s'\"]+", lambda url: redact(url[0]), str(error))
     # What urllib takes for a port, and quotes, may be the start of a password.
@@ -300,12 +424,12 @@ async def write(url: str, data: bytes, options: Mapping[str, Any]) -> None:
             fs, path = fsspec.core.url_to_fs(url, **options)
             fs.pipe_file(path, data)
             return
-        fs = fsspec.filesystem("s3", **s3fs_options(resolve(options)))
+        fs = import_s3fs().S3FileSystem(**s3fs_options(resolve(options)))
         client = await fs.set_session()
         try:
             await fs._pipe_file(url, data)
         finally:
             await client.close()
     except Exception as error:
-        said = error if isinstance(error, BadSettings) else _describe(error, options)
+        said = error if isinstance(error, BadSettings) else describe(error, options)
         raise AsyncloadError(f"cannot write {show(url)}: {said}") from None

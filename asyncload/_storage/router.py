@@ -1,10 +1,11 @@
 """The backend for any URL or path, chosen and imported when first needed."""
 
+import importlib
 import os
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
-from asyncload._storage import mounts
+from asyncload._storage import mounts, registered
 from asyncload._storage.base import Backend, Counters, Info, Read, Skip, StorageError
 from asyncload._storage.context import BadSettings, Context
 from asyncload._storage.fallback import Fallback
@@ -15,6 +16,11 @@ from asyncload._storage.urls import is_local, path_of, scheme_of
 if TYPE_CHECKING:
     from asyncload._storage.http.pool import ConnectionPool
 
+_VENDORS = {  # the module and class that serve a scheme
+    **dict.fromkeys(("gs", "gcs"), ("gcs", "GcsBackend")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "AzureBackend")),
+    "hf": ("hub", "HubBackend"),
+}
 MAX_FOLDERS = 50_000  # whose kind of disk is remembered
 
 
@@ -24,6 +30,7 @@ class Storage:
     def __init__(self, options: Mapping[str, Any] | None, *, timeout: float = 300) -> None:
         self.counters = Counters()
         self._options = dict(options or {})
+        self._registrations = self._options.pop(registered.OPTION, None)
         self._context = Context(timeout, self.counters)
         self._local = LocalBackend(self._context)
         self._backends: dict[str, Backend] = {}  # by the text before "://"
@@ -118,7 +125,18 @@ class Storage:
             return web_backend(self._context, self._shared_pool(), self._options)
         from asyncload._storage.fsspec_backend import FsspecBackend
 
-        return FsspecBackend(self._context, self._options)
+        if self._registrations is not None:
+            registered.install(self._registrations)
+            self._registrations = None
+        general = FsspecBackend(self._context, self._options)
+        if scheme not in _VENDORS:
+            return general
+        module, name = _VENDORS[scheme]
+        vendor = getattr(importlib.import_module(f"asyncload._storage.{module}"), name)
+        if not vendor.suits(scheme, self._options):
+            return general
+        fast = vendor(self._context, self._shared_pool(), self._options)
+        return Fallback(fast, lambda: general, vendor.serves)
 
     def _shared_pool(self) -> "ConnectionPool":
         from asyncload._storage.http.pool import ConnectionPool

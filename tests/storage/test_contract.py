@@ -11,10 +11,16 @@ from asyncload._storage import fsspec_backend
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.http import download
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal
+from tests.support.servers import sftp_through
 
 LISTABLE = ["local", "file", "s3", "s3fs", "memory"]
 LISTABLE += [pytest.param(name, marks=pytest.mark.minio) for name in ("minio", "minio-s3fs")]
 LISTABLE += [pytest.param("mount", marks=pytest.mark.mount)]
+LISTABLE += ["gcs", "hub", "sftp-paramiko", "sftp-sshfs"]
+LISTABLE += [
+    pytest.param(name, marks=pytest.mark.slow)
+    for name in ("seaweedfs", "seaweedfs-s3fs", "azure", "azure-fsspec", "gcs-fsspec", "hub-fsspec")
+]
 every = pytest.mark.parametrize("store", [*LISTABLE, "http", "http-fsspec"], indirect=True)
 listable = pytest.mark.parametrize("store", LISTABLE, indirect=True)
 ODD_NAMES = ["a b", "a+b", "a%20b", "a#b", "a?b=c&d", "é/雪", "[x]*", "a'\"<>", "a@b:c", "~a"]
@@ -50,10 +56,18 @@ def store(request, tmp_path, s3):
         root, fs = f"memory://{uuid.uuid4().hex}/", fsspec.filesystem("memory")
         yield Store(root, lambda key, data: fs.pipe_file(root + key, data))
         fs.rm(root, recursive=True)
+    elif kind == "sftp":
+        port, register = map(request.getfixturevalue, ["sftp_server", "register"])
+        sftp = sftp_through(client, port, tmp_path, register)
+        yield Store(sftp.root, into(tmp_path), sftp.storage_options)
+    elif kind in ("gcs", "hub", "azure"):
+        server = request.getfixturevalue(kind)
+        options = {"blocksize" if kind == "azure" else "block_size": 2**20} if client else {}
+        yield Store(server.root, server.put, server.storage_options | options)
     elif kind == "http":
         yield Store(f"{s3.url}/data/", s3.put, {"block_size": 0} if client else None)
     else:
-        server = request.getfixturevalue("minio") if kind == "minio" else s3
+        server = request.getfixturevalue(kind) if kind in ("minio", "seaweedfs") else s3
         options = server.storage_options | ({"client": "s3fs"} if "s3fs" in request.param else {})
         yield Store(f"s3://{getattr(server, 'bucket', 'data')}/", server.put, options)
 
@@ -93,7 +107,7 @@ async def test_reads(store):
 @on_loop
 async def test_versions(store, request):
     url = store.put("a", b"first")
-    async with opened(store.options) as storage:
+    async with opened(store.options) as storage, opened(store.options) as later:
         info = await storage.stat(url)
         assert info == (url, 5, info.version, False)
         assert info.version
@@ -108,6 +122,8 @@ async def test_versions(store, request):
             return  # like NFS, it keeps attributes for some seconds
 
         store.put("a", b"2nd")
+        if request.node.callspec.id == "hub":  # a run reads one commit
+            storage = later
         newer = Read(url)
         newer.if_none_match = info.version
         await storage.read(newer)
@@ -163,6 +179,8 @@ async def test_listing(store):
         assert await names("t", recursive=False) == ["t/a", "t/ab/", "t/b"]
         assert await names("t", recursive=False, prefix="a") == ["t/a", "t/ab/"]
         assert await names("t", prefix="ab") == ["t/ab/c", "t/ab/d/e"]
+        assert await names("t", skip="d".__eq__) == ["t/a", "t/ab/c", "t/b"]
+        assert await names("t/ab", skip=["ab", "c"].__contains__) == ["t/ab/c", "t/ab/d/e"]
         assert await names("nothing") == await names("t/b") == []
         for info in await listed(storage, store.root):
             read = Read(info.url)

@@ -290,20 +290,48 @@ async def test_one_lookup_and_a_dead_address_is_passed_over(s3, monkeypatch):
     assert lookups == ["storage.test"]
 
 
+@pytest.mark.parametrize("dead", [["::1", "::ffff:127.0.0.2"], ["127.0.0.2"]], ids=["IPv6", "IPv4"])
+@on_loop
+async def test_silent_addresses_of_one_family_do_not_hide_the_other(s3, monkeypatch, dead):
+    """A connection to a dead address is imitated: no socket is made for it."""
+    good, tried = "127.0.0.1" if ":" in dead[0] else "::ffff:127.0.0.1", []
+    found = [(0, 1, 6, "", (ip, 80)) for ip in [*dead, good]]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    monkeypatch.setattr(origin, "_ADDRESS_SECONDS", 0)
+    s3.put("a", b"ok")
+    url = s3.url.replace("127.0.0.1", "storage.test") + "/data/a"
+
+    async def connect(factory, address, port, **how):
+        tried.append(address)
+        if address in dead:
+            await asyncio.Event().wait()
+        return await loop.create_connection(factory, "127.0.0.1", port, **how)
+
+    async with opened() as storage:
+        loop = storage._context.loop
+        storage._context.loop = mock.Mock(wraps=loop, create_connection=connect)
+        for count in (4, 8):
+            reads = [fetch(storage, url) for _ in range(count)]
+            assert await asyncio.gather(*reads) == [b"ok"] * count
+        assert storage.counters.retries == 0
+        assert sum(address in dead for address in tried) <= len(dead)
+
+
 @on_loop
 async def test_a_cancelled_connect_does_not_lose_the_only_good_address(monkeypatch):
     """The connecting is a mock: no socket is made."""
     found = [(0, 1, 6, "", (ip, 80)) for ip in ("127.0.0.1", "::1")]
-    outcomes = [asyncio.CancelledError(), OSError(errno.ENETUNREACH, "no IPv6 here"), None]
+    probe = mock.Mock(), None
+    outcomes = [probe, asyncio.CancelledError(), probe, None]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
     async with opened() as storage:
         connect = mock.AsyncMock(side_effect=outcomes)
         storage._context.loop = mock.Mock(create_connection=connect)
         server = origin.Origin(storage._context, origin.Endpoint("http", "storage.test", 80), True)
-        for _ in outcomes:
-            with contextlib.suppress(asyncio.CancelledError, OSError):
-                await server.connect(mock.Mock())
-    assert [call.args[1] for call in connect.call_args_list] == ["127.0.0.1", "::1", "127.0.0.1"]
+        with pytest.raises(asyncio.CancelledError):
+            await server.connect(mock.Mock())
+        await server.connect(mock.Mock())
+    assert [call.args[1] for call in connect.call_args_list] == ["127.0.0.1"] * 4
 
 
 @on_loop
@@ -364,6 +392,91 @@ async def test_redirects_carry_credentials_to_their_own_origin_only():
     assert home.requests[1].headers["x-api-key"] == "k"
     for request in other.requests:
         assert set(request.headers) == {"host", "range", "user-agent", "accept-encoding"}
+
+
+@pytest.mark.parametrize("client", ["fsspec", "s3fs"])
+@on_loop
+async def test_other_clients_carry_no_token_to_another_origin(client):
+    other = Scripted(lambda r: reply(200, b"ok" * (r.method == "GET"), length=2))
+    home = Scripted(lambda _: reply(307, Location=f"{other.url}/c?sig=a%2Fb"))
+    async with other, home:
+        options = {"headers": {"X-Api-Key": "hush"}, "block_size": 0}
+        if client == "s3fs":
+            options = {"endpoint_url": home.url, "client": client}
+            options |= {"key": "k", "secret": "s", "token": "hush"}
+        async with opened(options) as storage:
+            url = "s3://b/k" if client == "s3fs" else home.url + "/a"
+            assert await fetch(storage, url) == b"ok"
+            if client == "fsspec":
+                assert storage.counters.requests == len(home.requests + other.requests)
+    assert all("hush" in request.headers.values() for request in home.requests)
+    assert not any("hush" in request.headers.values() for request in other.requests)
+
+
+@pytest.mark.parametrize("options", [{}, {"block_size": 0}], ids=["built-in", "fsspec"])
+@on_loop
+async def test_a_presigned_url_passes_a_proxy_unchanged(monkeypatch, options):
+    url = "http://127.0.0.1:9/a%2Fb%7E%3D?X-Amz-Credential=k%2F2026%2Fs3&X-Amz-Signature=a%2Bb%3D"
+    async with Scripted(lambda r: reply(200, b"ok" * (r.method == "GET"), length=2)) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:pw@"))
+        async with opened(options) as storage:
+            assert await fetch(storage, url) == b"ok"
+    assert {request.target for request in proxy.requests} == {url}
+    assert proxy.requests[0].headers["proxy-authorization"] == "Basic bWU6cHc="
+
+
+@on_loop
+async def test_fsspecs_web_client_has_200_reads_in_flight():
+    together = asyncio.Barrier(200)
+
+    async def answer(request):
+        if request.method == "GET":
+            await together.wait()
+        return reply(200, b"ok" * (request.method == "GET"), length=2)
+
+    async with Scripted(answer) as server, opened({"block_size": 0}) as storage:
+        assert set(await asyncio.gather(*(fetch(storage, server.url) for _ in range(200)))) == {
+            b"ok"
+        }
+        assert storage.counters.retries == 0
+
+
+@on_loop
+async def test_https_through_a_proxys_tunnel(tmp_path, monkeypatch):
+    authority, heads, relays = trustme.CA(), [], []
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def tunnel(reader, writer):
+        relays.append(asyncio.current_task())
+        heads.append(await reader.readuntil(b"\r\n\r\n"))
+        if b"Basic bWU6cHc=" not in heads[-1]:
+            writer.write(reply(407))
+            return writer.close()
+        far = await asyncio.open_connection("127.0.0.1", int(s3.url.rpartition(":")[2]))
+        writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
+        await asyncio.gather(copy(reader, far[1]), copy(far[0], writer))
+
+    with LabS3(tmp_path, pem=tmp_path / "pem") as s3:
+        s3.put("a", DATA)
+        url, trusting = f"{s3.url}/data/a", {"client_kwargs": {"verify": tmp_path / "ca.pem"}}
+        async with await asyncio.start_server(tunnel, "127.0.0.1", 0) as proxy:
+            address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+            monkeypatch.setenv("https_proxy", f"http://me:pw@{address}")
+            async with opened(trusting) as storage:
+                assert [await fetch(storage, url, at) for at in (0, 9)] == [DATA, DATA[9:]]
+            assert [head.split()[:2] for head in heads] == [[b"CONNECT", s3.url[8:].encode()]]
+            async with opened() as storage:
+                assert "is not trusted" in str(await refusal(storage, url))
+            monkeypatch.setenv("https_proxy", address)
+            async with opened(trusting) as storage:
+                assert "check https_proxy" in str(await refusal(storage, url))
+            await asyncio.gather(*relays)
 
 
 @on_loop

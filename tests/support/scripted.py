@@ -10,6 +10,7 @@ class Request(NamedTuple):
     target: str
     headers: dict
     writer: asyncio.StreamWriter
+    body: bytes
 
 
 def reply(status=200, body=b"", length=True, **headers):
@@ -65,7 +66,8 @@ class Scripted:
             while not writer.is_closing():
                 line, *fields = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {k.lower(): v for k, v in (field.split(": ", 1) for field in fields)}
-                self.requests.append(Request(*line.split(" ")[:2], headers, writer))
+                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                self.requests.append(Request(*line.split(" ")[:2], headers, writer, body))
                 answer = self.answer(self.requests[-1])
                 if asyncio.iscoroutine(answer):
                     answer = await answer

@@ -103,6 +103,9 @@ def seaweedfs_server(tmp_path_factory):
     with running(command, folder, ports["s3.port"], ready, **keys):
         client.close()
         yield client, {"endpoint_url": url, "key": key, "secret": secret}
+    for port in ports.values():
+        for left in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            left.unlink()
 
 
 @pytest.fixture
@@ -170,8 +173,10 @@ def sftp_through(client, port, folder, register):
     else:
         register("sftp", "sshfs.SSHFileSystem")
         options = {"client_keys": None, "agent_path": None, "config": None, "gss_host": None}
-    root = f"sftp://me@127.0.0.1:{port}{folder}/"
-    return SimpleNamespace(root=root, storage_options=options | {"password": "dummy-password"})
+    root = f"sftp://127.0.0.1:{port}{folder}/"
+    return SimpleNamespace(
+        root=root, storage_options=options | {"username": "me", "password": "dummy-password"}
+    )
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ from asyncload._storage.base import Info, Read, StorageError
 from asyncload._storage.context import Context, changed, out_of_range, wanted_length
 from asyncload._storage.http import download
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.download import Download, Part, Replaced, extent, version_of
+from asyncload._storage.http.download import Download, Part, Replaced, extent
 from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.versions import same_version
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
@@ -93,7 +94,7 @@ class Client(ABC):
                 if size is None and method == "GET" and reply.status == 200 and reply.keep:
                     size = len(reply.body)
                 if size is not None:
-                    return Info(url, size, version_of(reply, size if stated else None))
+                    return Info(url, size, reply.version_from(reply, size if stated else None))
             elif reply.status not in ((400, 401, 403, 405, 501) if method == "HEAD" else (416,)):
                 raise self._failure(url, reply)
         raise StorageError("other", url, "the server does not say how large it is")
@@ -116,7 +117,7 @@ class Client(ABC):
             raise changed(read.url)
         elif first.status == 416:
             info = await self._stat(read.url, first.retry)
-            if read.if_match not in (None, info.version):
+            if read.if_match is not None and not same_version(read.if_match, info.version):
                 raise changed(read.url)
             if wanted_length(read, info.size):
                 raise Transient("the server refused a range that the file holds")

@@ -34,6 +34,7 @@ class Exchange:
         "skip",
         "stalls_at",
         "status",
+        "version_from",
         "view",
         "whole",
     )
@@ -43,12 +44,14 @@ class Exchange:
     stalls_at: float
     headers: dict[bytes, bytes]
     body: bytearray
+    version_from: "Callable[[Exchange, int | None], str | None]"  # given the file's size too
     view: memoryview | None  # the part of the destination that is still to be filled
     skip: int  # bytes to drop before any is kept
     keep: int  # bytes still to be added to `body`; the rest of the reply is then abandoned
 
     def __init__(self, retry: Retry, method: str = "GET", max_body: int = MAX_ERROR_BYTES) -> None:
         self.retry, self.method, self.max_body = retry, method, max_body
+        self.version_from = version_of
 
     def reset(self) -> None:
         self.status = self.received = self.marked = self.skip = 0
@@ -112,6 +115,14 @@ class Exchange:
 
     def on_message_complete(self) -> None:
         self.whole = True
+
+
+def version_of(reply: Exchange, size: int | None) -> str | None:
+    """The version that plain HTTP gives: the ETag, or else the time and the file's size."""
+    if etag := reply.headers.get(b"etag", b"").decode("latin-1").strip():
+        return etag.strip('"') if etag[0] == '"' else etag
+    modified = reply.header(b"last-modified")
+    return f"{modified} {size}" if modified and size is not None else None
 
 
 class Connection(asyncio.BufferedProtocol):

@@ -5,8 +5,9 @@ import re
 
 from asyncload._storage.base import Read, ReadBuffer, StorageError
 from asyncload._storage.context import changed, wanted_length
-from asyncload._storage.http.connection import MAX_ERROR_BYTES, Exchange
+from asyncload._storage.http.connection import MAX_ERROR_BYTES, Exchange, version_of
 from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.versions import same_version
 
 # One stream gives about 80 MB/s, so parts pay for their extra round trip only on long reads.
 PARTS_ABOVE = 32 << 20
@@ -20,13 +21,6 @@ _STRONG = re.compile(r"(?!W/)[!#-~]+")
 
 class Replaced(Exception):
     """A later part came from another version than the first."""
-
-
-def version_of(reply: Exchange, size: int | None) -> str | None:
-    if etag := reply.headers.get(b"etag", b"").decode("latin-1").strip():
-        return etag.strip('"') if etag[0] == '"' else etag
-    modified = reply.header(b"last-modified")
-    return f"{modified} {size}" if modified and size is not None else None
 
 
 def condition(name: str, version: str | None) -> str:
@@ -55,6 +49,7 @@ class Download(Exchange):
 
     def __init__(self, retry: Retry, read: Read) -> None:
         self.retry, self.method, self.max_body, self.read = retry, "GET", MAX_ERROR_BYTES, read
+        self.version_from = version_of
         self.block: ReadBuffer | None = None
         self.version: str | None = None
         self.unchanged = False
@@ -80,10 +75,12 @@ class Download(Exchange):
     def begin(self, length: int | None) -> None:
         if self.status != 200 and self.status != 206:
             return
+        if length == 0 and self._is_no_file():
+            return
         read = self.read
         start, stop, size = (0, length, length) if self.status == 200 else extent(self, length)
-        version = self.version = version_of(self, size)
-        if read.if_match is not None and version != read.if_match:
+        version = self.version = self.version_from(self, size)
+        if read.if_match is not None and not same_version(read.if_match, version):
             raise changed(read.url)
         if version is not None and version == read.if_none_match:
             self.unchanged, self.keep = True, 0
@@ -121,6 +118,14 @@ class Download(Exchange):
         if self.status < 300:
             self.read.received = self.got = self.got + count
 
+    def _is_no_file(self) -> bool:
+        """Whether a reply with no body stands for an error. If so, give it the usual status."""
+        if self.status == 206:  # Azurite, for a range at the very end
+            self.status = 416
+        elif self.header(b"etag") == '""' or self.header(b"content-type") == "httpd/unix-directory":
+            self.status = 404  # SeaweedFS, for a folder
+        return self.status >= 400
+
     def _can_split(self) -> bool:
         asked_for_range = self.read.start or self.read.length or self.read.size
         offered = not asked_for_range and self.header(b"accept-ranges") == "bytes"
@@ -148,7 +153,7 @@ class Part(Exchange):
             raise Replaced
         if self.status in (200, 206):
             start, stop, size = extent(self, length)
-            if version_of(self, size) != self.version:
+            if self.version_from(self, size) != self.version:
                 raise Replaced
             if start > self.start:
                 raise Transient("the reply holds another range than was asked for")

@@ -1,22 +1,28 @@
 """A server, and how to reach it: addresses, TLS and proxies."""
 
 import asyncio
+import base64
+import errno
 import ipaddress
+import itertools
 import os
 import socket
 import ssl
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from typing import NamedTuple, cast
+from urllib.parse import unquote, urlsplit
 
 from asyncload._storage.context import Context, Shared
-from asyncload._storage.http.connection import Connection
+from asyncload._storage.http.connection import MAX_HEAD_BYTES, Connection
 
 Verify = bool | str  # or the path of the certificates to trust
 
 _ADDRESS_SECONDS = 10
+_STAGGER_SECONDS = 0.25  # between attempts at different addresses, as RFC 8305 advises
 
 
 class Endpoint(NamedTuple):
+    """A server's scheme, host and port."""
+
     scheme: str
     host: str
     port: int
@@ -47,13 +53,43 @@ class Endpoint(NamedTuple):
             return False
         return True
 
-    def is_proxied(self) -> bool:
-        name = f"{self.scheme}_proxy"
-        if not os.environ.get(name) and not os.environ.get(name.upper()):
-            return False
+    def proxy(self) -> str | None:
+        """The URL of the proxy that the environment names for this server."""
+        url = _proxy_variable(self.scheme)
+        if not url:
+            return None
         import urllib.request
 
-        return not urllib.request.proxy_bypass(self.authority)
+        return None if urllib.request.proxy_bypass(self.authority) else url
+
+
+class ProxyRefused(OSError):
+    """A proxy answered CONNECT with this status, and opened no tunnel."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(errno.ECONNREFUSED, f"HTTP {status}")
+        self.status = status
+
+
+def has_unusual_proxy() -> bool:
+    """Whether the environment names a proxy that the built-in client cannot use, such as SOCKS."""
+    urls = [_proxy_variable(scheme) for scheme in ("http", "https")]
+    unusual = any(url and not url.lower().startswith("http://") for url in urls)
+    return unusual or bool(_proxy_variable("all") and not any(urls))
+
+
+def _proxy_variable(scheme: str) -> str:
+    url = os.environ.get(f"{scheme}_proxy") or os.environ.get(f"{scheme.upper()}_PROXY") or ""
+    return f"http://{url}" if url and "://" not in url else url
+
+
+def basic_credentials(header: str, url: str) -> str:
+    """The header line for the user and password in a URL, if it has them."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return ""
+    pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+    return f"{header}: Basic {base64.b64encode(pair.encode()).decode()}\r\n"
 
 
 def tls_context(verify: Verify) -> ssl.SSLContext:
@@ -74,15 +110,47 @@ def tls_context(verify: Verify) -> ssl.SSLContext:
     return context
 
 
+class _Tunnel(asyncio.Protocol):
+    """Reads a proxy's answer to CONNECT."""
+
+    def __init__(self) -> None:
+        self.status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._head = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._head += data
+        if not self.status.done() and (
+            b"\r\n\r\n" in self._head or len(self._head) > MAX_HEAD_BYTES
+        ):
+            code = self._head[9:12]
+            self.status.set_result(int(code) if code.isdigit() else 502)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.status.done():
+            self.status.set_result(502)
+
+
 class Origin:
+    """A server's idle connections, and the means of making more, directly or through a proxy."""
+
     def __init__(self, context: Context, endpoint: Endpoint, verify: Verify) -> None:
+        """Raises `ValueError` if the proxy's URL is not valid."""
         self.endpoint, self.verify = endpoint, verify
+        proxy = endpoint.proxy()
+        self.peer = Endpoint.of(proxy) if proxy else endpoint  # what the socket connects to
+        self._proxy_line = basic_credentials("Proxy-Authorization", proxy) if proxy else ""
+        self._tunnelled = bool(proxy) and endpoint.scheme == "https"
+        # A proxy relays plain HTTP itself, given the whole URL and its own password.
+        relayed = bool(proxy) and not self._tunnelled
+        self.path_prefix = f"http://{endpoint.authority}" * relayed
+        self.extra_headers = self._proxy_line * relayed
         self.idle: dict[Connection, None] = {}  # the most recently used is last
         self.reached = False
         self.tls: ssl.SSLContext | None = None
         self._context = context
         self._found: list[str] = []
         self._addresses: list[str] = []  # those found, less those that have failed
+        self._ipv6: bool | None = None  # which family answered first, where the host has both
         self._good_until = 0.0
         self._turn = 0
         self._lookup = Shared(self._resolve)
@@ -96,16 +164,12 @@ class Origin:
             self._turn += 1
             address = family[self._turn % len(family)]
             try:
-                await self._context.loop.create_connection(
-                    lambda: connection,
-                    address,
-                    self.endpoint.port,
-                    ssl=self.tls,
-                    server_hostname=self.endpoint.host if self.tls else None,
-                )
+                await self._connect_to(address, connection)
             except (OSError, asyncio.CancelledError) as error:
-                if isinstance(error, ssl.SSLError):
+                if isinstance(error, ssl.SSLError | ProxyRefused):
                     raise
+                if self._ipv6 is not None and family == [address]:
+                    self._ipv6, self._good_until = None, 0.0  # race the families again
                 if self._addresses == [address]:
                     if isinstance(error, OSError):  # the others may have failed only in passing
                         self._addresses = self._found.copy()
@@ -121,9 +185,31 @@ class Origin:
     async def close(self) -> None:
         await self._lookup.close()
 
+    async def _connect_to(self, address: str, connection: Connection) -> None:
+        loop, (_, host, port) = self._context.loop, self.endpoint
+        if not self._tunnelled:
+            name = host if self.tls else None
+            await loop.create_connection(
+                lambda: connection, address, self.peer.port, ssl=self.tls, server_hostname=name
+            )
+            return
+        transport, tunnel = await loop.create_connection(_Tunnel, address, self.peer.port)
+        try:
+            target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{self._proxy_line}\r\n"
+            transport.write(request.encode())
+            if (status := await tunnel.status) // 100 != 2:
+                raise ProxyRefused(status)
+            tls = cast(ssl.SSLContext, self.tls)
+            secure = await loop.start_tls(transport, connection, tls, server_hostname=host)
+        except BaseException:
+            transport.abort()
+            raise
+        connection.connection_made(cast(asyncio.Transport, secure))
+
     async def _resolve(self) -> None:
-        _, host, port = self.endpoint
-        if self.endpoint.is_address:
+        _, host, port = self.peer
+        if self.peer.is_address:
             self._found, self._addresses, self._good_until = [host], [host], float("inf")
             return
         try:
@@ -131,8 +217,40 @@ class Origin:
                 lambda: socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             )
             self._found = list(dict.fromkeys(str(entry[4][0]) for entry in found))
-            self._addresses = self._found.copy()
         except OSError:
-            if not self._addresses:  # otherwise the old ones are better than none
+            if not self._found:  # otherwise the old ones are better than none
                 raise
+        if self._ipv6 is None and len({":" in address for address in self._found}) > 1:
+            self._ipv6 = ":" in await self._first_to_answer()
+        self._addresses = sorted(self._found, key=lambda address: (":" in address) != self._ipv6)
         self._good_until = self._context.now() + _ADDRESS_SECONDS
+
+    async def _first_to_answer(self) -> str:
+        """Race the addresses, a family at a time in turn. A dead route is often silent."""
+
+        async def probe(address: str) -> str:
+            connecting = self._context.loop.create_connection
+            (await connecting(asyncio.Protocol, address, self.peer.port))[0].close()
+            return address
+
+        first = [a for a in self._found if (":" in a) == (":" in self._found[0])]
+        pairs = itertools.zip_longest(first, [a for a in self._found if a not in first])
+        waiting = [address for pair in pairs for address in pair if address]
+        probes: list[asyncio.Future[str]] = []
+        try:
+            while waiting or not all(task.done() for task in probes):
+                if waiting:
+                    probes.append(asyncio.ensure_future(probe(waiting.pop(0))))
+                await asyncio.wait(
+                    [task for task in probes if not task.done()],
+                    timeout=_STAGGER_SECONDS if waiting else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                for task in probes:
+                    if task.done() and task.exception() is None:
+                        return task.result()
+            return probes[-1].result()  # all have failed, so this raises
+        finally:
+            for task in probes:
+                task.cancel()
+            await asyncio.gather(*probes, return_exceptions=True)

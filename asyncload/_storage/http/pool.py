@@ -12,7 +12,7 @@ from asyncload._errors import printable
 from asyncload._storage.base import StorageError
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import Connection, Exchange
-from asyncload._storage.http.origin import Endpoint, Origin, Verify, tls_context
+from asyncload._storage.http.origin import Endpoint, Origin, ProxyRefused, Verify, tls_context
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Stalled
 
@@ -203,6 +203,13 @@ class ConnectionPool:
                 f"the certificate of {server} is not trusted ({printable(error.verify_message)}). "
                 "For a private authority, set AWS_CA_BUNDLE or SSL_CERT_FILE to its certificate",
             )
+        if isinstance(error, ProxyRefused):
+            reason = f"the proxy opened no tunnel to {server} ({error.strerror})"
+            if error.status in (401, 403, 407):
+                return StorageError("denied", url, f"{reason}; check https_proxy and its password")
+            return Transient(reason)
+        if origin.peer != origin.endpoint and not isinstance(error, ssl.SSLError):
+            server = f"the proxy {origin.peer.authority}"
         if not isinstance(error, OSError) or isinstance(error, TimeoutError):
             retry.silences += 1
             return Transient(f"connecting to {server} timed out", wait=0)
@@ -211,7 +218,7 @@ class ConnectionPool:
             if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
                 return StorageError("unavailable", url, f"{reason}; should the URL be http://?")
         elif isinstance(error, socket.gaierror):
-            reason = f"cannot find the host {origin.endpoint.host} ({error.strerror})"
+            reason = f"cannot find the host {origin.peer.host} ({error.strerror})"
         else:
             reason = f"cannot connect to {server} ({os.strerror(error.errno or errno.ECONNRESET)})"
             if error.errno in (errno.EMFILE, errno.ENFILE):

@@ -1,31 +1,32 @@
 """http:// and https:// URLs."""
 
-import base64
 import functools
 import os
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, urljoin
 
 from asyncload._storage.base import Backend, Info, Skip, StorageError
 from asyncload._storage.context import Context
 from asyncload._storage.fallback import Fallback
 from asyncload._storage.http.client import MAX_REDIRECTS, REDIRECTS, Client, failure
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.origin import Endpoint, Verify
+from asyncload._storage.http.origin import Endpoint, Verify, basic_credentials
 from asyncload._storage.http.pool import ConnectionPool
+from asyncload._storage.http.tracing import trace_config
 from asyncload._storage.s3.settings import S3_CLIENT_KWARGS, S3_OPTIONS
 from asyncload._storage.urls import without_secrets
 
 AGENT = "User-Agent: asyncload\r\n"
+_AS_STORED = "Accept-Encoding: identity\r\n"
 _URL = re.compile(r"([^/]*//[^/?#]*)([^#]*)", re.DOTALL)
 _UNSAFE = re.compile(r"[^!#-;=?-\[\]_a-z~]|%(?![0-9a-fA-F]{2})")
 _HEADER = re.compile(r"[!#-'*+.0-9A-Z^-z|~-]+: [\t -~]*")
 
 
 def web_backend(context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> Backend:
-    """The fast path, or fsspec's client for a proxy or an option that only it knows."""
+    """The built-in client, or fsspec's for an option or a kind of proxy that only it knows."""
     own = {k: v for k, v in options.items() if k not in S3_OPTIONS}
     given = options.get("client_kwargs") or {}
     client = {k: v for k, v in given.items() if k not in S3_CLIENT_KWARGS}
@@ -33,26 +34,56 @@ def web_backend(context: Context, pool: ConnectionPool, options: Mapping[str, An
     client.pop("trust_env", None)
 
     def fallback() -> Backend:
-        from asyncload._storage.fsspec_backend import FsspecBackend
-
-        more = {"headers": headers, "client_kwargs": client | {"trust_env": True}}
-        return FsspecBackend(context, own | more)
+        return _through_fsspec(context, own, client, headers)
 
     if own or client:
         return fallback()
     fast = WebBackend(context, pool, headers, as_verify(given.get("verify")))
-    return Fallback(fast, fallback, lambda url: not _is_proxied(url))
+    return Fallback(fast, fallback, _can_reach)
+
+
+def _through_fsspec(
+    context: Context, own: dict[str, Any], client: dict[str, Any], headers: dict[str, str]
+) -> Backend:
+    """fsspec's client, made to treat URLs, headers and bodies as the built-in one does."""
+    from asyncload._storage.fsspec_backend import FsspecBackend
+
+    async def get_client(**arguments: Any) -> Any:
+        import aiohttp
+
+        if "connector" not in arguments:
+            arguments["connector"] = aiohttp.TCPConnector(limit=context.max_connections)
+        hooks = [*arguments.pop("trace_configs", ()), trace_config(context.counters)]
+        defaults: dict[str, Any] = {"auto_decompress": False, "requote_redirect_url": False}
+        return aiohttp.ClientSession(**defaults | arguments, trace_configs=hooks)
+
+    options = {"encoded": True, "get_client": get_client, **own, "asynchronous": True}
+    if "get_client" not in own:
+        headers = {"Accept-Encoding": "identity", **headers}
+    if "auth" in client:  # a session's own would follow every redirect
+        options.setdefault("auth", client.pop("auth"))
+    options |= {"headers": headers, "client_kwargs": client | {"trust_env": True}}
+    escape = (lambda url: "".join(_split(url))) if options["encoded"] else str
+    return FsspecBackend(context, options, escape, counts_itself="get_client" not in own)
+
+
+def header_lines(headers: Mapping[str, str]) -> str:
+    """Raises `ValueError`, with the header's name, unless each is one line of ASCII."""
+    for name, value in headers.items():
+        if not _HEADER.fullmatch(f"{name}: {value}"):
+            raise ValueError(name)
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
 
 def as_verify(value: Any) -> Verify:
     return True if value is None else value if isinstance(value, bool) else os.fspath(value)
 
 
-def _is_proxied(url: str) -> bool:
+def _can_reach(url: str) -> bool:
     try:
-        return Endpoint.of(url).is_proxied()
+        return (Endpoint.of(url).proxy() or "http://").lower().startswith("http://")
     except ValueError:
-        return False  # the fast path says what is wrong with it
+        return True  # the built-in client says what is wrong with it
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -67,11 +98,7 @@ def _split(url: str) -> tuple[str, str]:
 @functools.lru_cache(maxsize=1024)
 def _site(site: str) -> tuple[Endpoint, str]:
     """Where it is, and the header line for the password in it."""
-    parts, line = urlsplit(site), ""
-    if parts.username is not None:
-        pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        line = f"Authorization: Basic {base64.b64encode(pair.encode()).decode()}\r\n"
-    return Endpoint.of(site), line
+    return Endpoint.of(site), basic_credentials("Authorization", site)
 
 
 async def follow(
@@ -82,6 +109,7 @@ async def follow(
     private: str,
     verify: Verify,
     exchange: Exchange,
+    on_redirect: Callable[[str], None] | None = None,
 ) -> None:
     """Request `at` on behalf of `url`. The `private` header lines go to its own origin only."""
     home = None
@@ -96,15 +124,24 @@ async def follow(
             home, private = endpoint, password + private
         if home.scheme == "https" and endpoint.scheme == "http":
             raise StorageError("denied", url, "it redirects from https to http, which is not safe")
-        own = private if endpoint == home else ""
+        try:
+            origin = pool.origin(endpoint, verify)
+        except ValueError:
+            reason = f"{endpoint.scheme}_proxy must be a URL such as http://host:port"
+            raise StorageError("denied", url, reason) from None
+        lines = headers + origin.extra_headers + (private if endpoint == home else "")
+        agent = "" if "user-agent:" in lines.lower() else AGENT
         request = (
-            f"{exchange.method} {target} HTTP/1.1\r\nHost: {endpoint.authority}\r\n{headers}{own}"
-            f"{'' if 'user-agent:' in own.lower() else AGENT}Accept-Encoding: identity\r\n\r\n"
+            f"{exchange.method} {origin.path_prefix}{target} HTTP/1.1\r\n"
+            f"Host: {endpoint.authority}\r\n{lines}{agent}"
+            f"{'' if 'accept-encoding:' in headers.lower() else _AS_STORED}\r\n"
         )
-        await pool.send(url, pool.origin(endpoint, verify), request.encode(), exchange)
+        await pool.send(url, origin, request.encode(), exchange)
         if exchange.status not in REDIRECTS or not exchange.header(b"location"):
             return
         at = redirected(at, exchange)
+        if on_redirect and not (home.scheme == "https" and at.lower().startswith("http:")):
+            on_redirect(at)
     raise StorageError("other", url, f"it redirects more than {MAX_REDIRECTS} times")
 
 
@@ -116,14 +153,19 @@ def redirected(at: str, reply: Exchange) -> str:
 
 
 class WebBackend(Client):
+    """Files on any web server, through the built-in client."""
+
     def __init__(
         self, context: Context, pool: ConnectionPool, headers: Mapping[str, str], verify: Verify
     ) -> None:
         super().__init__(context)
         self._pool = pool
         self._verify = verify
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self._invalid = [k for k, v in headers.items() if not _HEADER.fullmatch(f"{k}: {v}")]
+        self._headers = self._invalid = ""
+        try:
+            self._headers = header_lines(headers)
+        except ValueError as error:
+            self._invalid = repr(error.args[0])
 
     def list(
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
@@ -143,7 +185,7 @@ class WebBackend(Client):
 
     async def _send(self, url: str, headers: str, exchange: Exchange) -> None:
         if self._invalid:
-            reason = f"the header {self._invalid[0]!r} in storage_options is not one line of ASCII"
+            reason = f"the header {self._invalid} in storage_options is not one line of ASCII"
             raise StorageError("denied", url, reason)
         await follow(self._pool, url, url, headers, self._headers, self._verify, exchange)
 

@@ -11,10 +11,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncload._storage.base import Info, Skip, StorageError
-from asyncload._storage.context import Context, Shared
+from asyncload._storage.base import Counters, Info, Skip, StorageError
+from asyncload._storage.context import BadSettings, Context, Shared
 from asyncload._storage.http.client import Client
 from asyncload._storage.http.connection import Exchange
+from asyncload._storage.http.tracing import trace_config
 from asyncload._storage.key_listing import Page, Piece
 from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 from asyncload._storage.s3 import listing
@@ -32,7 +33,35 @@ def s3fs_options(settings: S3Settings) -> dict[str, Any]:
     return options | {"skip_instance_cache": True, "asynchronous": True}
 
 
+def import_s3fs() -> Any:
+    try:
+        return importlib.import_module("s3fs")
+    except ImportError as error:
+        raise BadSettings(
+            "writing to S3, a proxy, a special bucket or endpoint, and s3fs's own options "
+            f"need the s3fs package, which cannot be imported ({error}); run `pip install s3fs`"
+        ) from None
+
+
+def _traced_session(counters: Counters) -> type:
+    """aiobotocore's HTTP session, with hooks that it has no option for."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    hooks = trace_config(counters)
+
+    class TracedSession(AIOHTTPSession):  # type: ignore[misc]
+        async def _get_session(self, *arguments: Any) -> Any:
+            session = await super()._get_session(*arguments)
+            if hooks not in session.trace_configs:
+                session.trace_configs.append(hooks)
+            return session
+
+    return TracedSession
+
+
 class S3fsBackend(Client):
+    """S3 for the settings that the built-in client does not support."""
+
     def __init__(self, context: Context, settings: S3Settings) -> None:
         super().__init__(context)
         self._settings = settings
@@ -57,10 +86,11 @@ class S3fsBackend(Client):
         await self._clients.aclose()
 
     async def _open(self) -> Any:
-        s3fs = await self._context.threads.call(partial(importlib.import_module, "s3fs"))
+        s3fs = await self._context.threads.call(import_s3fs)
         options = s3fs_options(self._settings)
         options["config_kwargs"] = {
             "max_pool_connections": self._context.max_connections,
+            "http_session_cls": _traced_session(Counters()),  # `_call` does the counting
             "connect_timeout": self._context.timeout,
             "read_timeout": self._context.timeout,
             **options.get("config_kwargs", {}),
@@ -171,6 +201,8 @@ class S3fsBackend(Client):
             seconds = min(retry.attempt_timeout(), retry.deadline - context.now())
             async with context.within(seconds) as timer:
                 return await attempt(progress)
+        except BadSettings as error:
+            raise StorageError("denied", url, str(error)) from None
         except TimeoutError:
             retry.silences += 1
             raise Transient("the server did not answer, or only in a trickle", wait=0) from None

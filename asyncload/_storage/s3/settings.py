@@ -78,7 +78,7 @@ class S3Settings:
     def is_fast(self, bucket: str) -> bool:
         if self.needs_s3fs or not _BUCKET.fullmatch(bucket):
             return False
-        return not self.address(bucket, self.region)[0].is_proxied()
+        return self.address(bucket, self.region)[0].proxy() is None
 
     def identity_prefix(self) -> str:
         if self.endpoint is None:
