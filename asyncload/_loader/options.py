@@ -13,6 +13,7 @@ from asyncload._cache.options import cache_folders
 from asyncload._ipc.arena import MAX_WORKERS
 from asyncload._ipc.messages import Settings
 from asyncload._order.ranks import local_ranks
+from asyncload._storage.registered import with_registrations
 from asyncload._units import parse_size
 
 
@@ -112,7 +113,7 @@ class Options:
             cache_size=self.cache_size,
             cache_validate=self.cache_validate,
             cache_decoded=self.cache_decoded,
-            storage_options=self.storage_options,
+            storage_options=with_registrations(self.storage_options),
             on_error=self.on_error,
             max_errors=self.max_errors,
             timeout=self.timeout,
