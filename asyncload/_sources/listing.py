@@ -1,6 +1,7 @@
 """Finding the files that a pattern names, with as little listing as it allows."""
 
 import asyncio
+import functools
 import os
 import re
 import sys
@@ -50,6 +51,11 @@ def is_litter(name: str, *, hidden: bool = True) -> bool:
     if _LITTER.search(path) or name.endswith("_$folder$"):
         return True
     return hidden and "/." in path and _HIDDEN.search(path) is not None
+
+
+def _is_skipped(folder: str, hidden: bool) -> bool:
+    """Whether a recursive listing stays out of the folder with this name."""
+    return folder == "lost+found" or is_litter(folder + "/", hidden=hidden)
 
 
 async def find(storage: Backend, pattern: str) -> list[Info]:
@@ -142,20 +148,22 @@ class Search:
 
     def advice(self) -> str:
         if self._passed_over is None:
-            return "nothing is there. Check the spelling and the letter case"
+            return "nothing is there. Check the spelling and case; hidden folders are skipped"
         url = show(self._passed_over.url)
         if self._passed_over.is_folder:
             return f"there are folders, such as {url}. * stays in one folder and ** goes below it"
         return f"there are other files, such as {url}. Letter case counts; hidden files are skipped"
 
     async def entries(
-        self, folder: str, *, recursive: bool, prefix: str = ""
+        self, folder: str, *, recursive: bool, prefix: str = "", hidden: bool = True
     ) -> list[tuple[str, Info]]:
         """What is in a folder, each with its path from there."""
         entries = []
         skip = len(folder)
         async with self._slots:
-            async for page in self.storage.list(folder, recursive=recursive, prefix=prefix):
+            left_out = functools.partial(_is_skipped, hidden=hidden)
+            pages = self.storage.list(folder, recursive=recursive, prefix=prefix, skip=left_out)
+            async for page in pages:
                 self.seen += len(page)
                 entries += [(info.url[skip:], info) for info in page]
         return entries
@@ -223,13 +231,13 @@ class Search:
         """Match globs whose first part has a wildcard, or is their last."""
         recursive = any("**" in glob.partition("/")[0] for glob in globs)
         prefix = common_start([literal_start(glob) for glob in globs])
-        entries = await self.entries(folder, recursive=recursive, prefix=prefix)
         hidden = not any(_HIDDEN.search("/" + glob) for glob in globs)
+        entries = await self.entries(folder, recursive=recursive, prefix=prefix, hidden=hidden)
         matches = matcher(globs).fullmatch
         self._keep(entries, lambda name: bool(matches(name)) and not is_litter(name, hidden=hidden))
 
         below: dict[str, list[str]] = {}
-        folders = [(n, i) for n, i in entries if i.is_folder and not is_litter(n, hidden=hidden)]
+        folders = [(n, i) for n, i in entries if i.is_folder and not _is_skipped(n[:-1], hidden)]
         for glob in globs:
             first, _, rest = glob.partition("/")
             if rest and folders:

@@ -78,7 +78,7 @@ def test_listing_is_narrowed_to_the_literal_start(tmp_path):
         made = []
 
         class Watched:
-            def list(self, url, *, recursive, prefix=""):
+            def list(self, url, *, recursive, prefix="", skip=None):
                 made.append((url.removeprefix(str(tmp_path)), recursive, prefix))
                 return storage.list(url, recursive=recursive, prefix=prefix)
 
