@@ -13,7 +13,10 @@ _LOOK_SECONDS = 0.005
 
 
 class Claims:
-    """A claim is a lock on one byte, so it ends when its process does. For one thread."""
+    """The keys that this process is fetching, made known to other processes. For one thread.
+
+    A claim is a lock on one byte, so it ends when its process does.
+    """
 
     def __init__(self, directories: list[CacheDir]) -> None:
         self.alone = True  # with nobody to tell, the system calls are saved
@@ -29,7 +32,7 @@ class Claims:
                     self._files = files
 
     def take(self, key: bytes) -> bool:
-        """False if somebody is fetching it already, in this process or another."""
+        """Claim a key. False if somebody is fetching it already, in this process or another."""
         if key in self.held:
             return False
         try:

@@ -43,6 +43,8 @@ def _digest(index_entry: IndexEntry, changed: int) -> int:
 
 
 class DecodedCache:
+    """The decoded samples under one `cache_decoded` label, by item key and version."""
+
     def __init__(
         self,
         cache: Cache,
@@ -94,6 +96,7 @@ class DecodedCache:
     def store(
         self, key: bytes, version: str | None, pickled: bytes, buffers: Sequence[memoryview]
     ) -> None:
+        """Add a sample, unless the folder is full or other users could write to it."""
         key = layout.decoded_key(self._label, key)
         if not self._cache.directories or not self._private(key):
             return
@@ -106,7 +109,7 @@ class DecodedCache:
         self._cache.add([CacheEntry(key, version or "", parts, sum(map(len, parts)))])
 
     def _private(self, key: bytes, file: Handle | None = None) -> bool:
-        """Unpickling runs code, so nobody else may have been able to write folder or file."""
+        """Whether only this user can write the key's folder, and `file`. Unpickling runs code."""
         directory = self._cache.directory(key)
         private = directory.private
         if file and private:
@@ -123,6 +126,7 @@ class DecodedCache:
     def _payload(
         self, key: bytes, file: Handle, index_entry: IndexEntry
     ) -> tuple[memoryview, str | None]:
+        """Read or map an entry. Gives its bytes, and its version or `None` if it is damaged."""
         offset, head, size = index_entry[3:]
         if size < _MAPPED:
             view = _aligned_memory(size)

@@ -18,7 +18,10 @@ DAMAGED = "was damaged or deleted; what was lost will be read from storage again
 
 
 class CacheDir:
-    """Methods raise `OSError` for a fault, and may be called from any thread."""
+    """One cache folder's lock file, index and open segments.
+
+    Methods raise `OSError` for a fault, and may be called from any thread.
+    """
 
     def __init__(self, folder: str, warn: Callable[[str], None]) -> None:
         self.folder = folder
@@ -76,6 +79,7 @@ class CacheDir:
         self.locks, self.index, self.opened = None, None, {}
 
     def warn(self, problem: str, error: OSError | None = None) -> None:
+        """Report a problem with this folder, once."""
         if problem not in self._warned and not self._closed:
             self._warned.add(problem)
             reason = f" ({error.strerror or 'I/O error'})" if error else ""

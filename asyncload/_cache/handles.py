@@ -107,7 +107,7 @@ class Handle:
         self.lock(byte, fcntl.F_UNLCK)
 
     def held_by_others(self, byte: int) -> bool:
-        """Only for bytes that are held shared, if at all."""
+        """Whether another open file has locked this byte. Only for bytes that are held shared."""
         if _OPEN_FILE_LOCKS:
             reply = fcntl.fcntl(
                 self.fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0)

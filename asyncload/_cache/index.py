@@ -28,6 +28,8 @@ class StaleIndex(OSError):
 
 
 class CacheIndex:
+    """An open index file: buckets of entries that say where each key's record is."""
+
     def __init__(self, path: str, flags: int) -> None:
         self.file = Handle(path, flags)
         self.size = os.fstat(self.file.fd).st_size
@@ -43,9 +45,11 @@ class CacheIndex:
             file.write([bytes(_FIRST_BUCKETS * BUCKET)], BUCKET)
 
     def current(self) -> bool:
+        """Whether this is still the folder's index, at its full size."""
         return self.file.in_place() and os.fstat(self.file.fd).st_size == self.size
 
     def find(self, key: bytes, flags: int = 0) -> IndexEntry | None:
+        """The key's entry, if it has one. `flags` are for `preadv`."""
         short = key[:8]
         bucket = bytearray(BUCKET)
         offset = ((int.from_bytes(short, "little") & self._mask) + 1) * BUCKET
@@ -117,6 +121,7 @@ class CacheIndex:
 
 
 def _free_offset(data: bytearray, start: int, live: Callable[[], set[int]]) -> int:
+    """Where in the bucket at `start` an entry fits, after dropping dead ones; -1 if nowhere."""
     at = data.find(_EMPTY, start, start + BUCKET)
     at += -at % INDEX_ENTRY.size  # the zeros may have begun at the end of the entry before
     if start <= at < start + BUCKET and data.startswith(_EMPTY, at):

@@ -26,6 +26,8 @@ IndexEntry = tuple[bytes, int, int, int, int, int]
 
 
 class CacheEntry(NamedTuple):
+    """A value to be stored under a key."""
+
     key: bytes
     version: str
     parts: Sequence[Buffer]  # of single bytes; the payload is these, joined
@@ -33,7 +35,7 @@ class CacheEntry(NamedTuple):
 
 
 def home(folder: str) -> str:
-    """The only place under `cache_dir` that the cache touches."""
+    """The subfolder of `cache_dir` that holds the cache. Nothing outside it is touched."""
     return os.path.join(folder, f"asyncload-v{FORMAT}-{os.geteuid()}")
 
 
@@ -55,6 +57,7 @@ def decoded_key(label: str, item: bytes) -> bytes:
 
 
 def tag(version: str) -> int:
+    """The short hash of a version that the index holds, so that most stale entries need no read."""
     return xxh3_64_intdigest(version.encode("utf-8", "surrogatepass")) & _TAG_BITS
 
 
@@ -90,7 +93,10 @@ def record_sizes(entries: Sequence[CacheEntry], versions: Sequence[bytes]) -> li
 
 
 def head_and_tag(entry: CacheEntry, version: bytes) -> tuple[bytes, int]:
-    """The head precedes the payload. Its checksum binds the payload to the key and the version."""
+    """Build the head that precedes the payload, and the index's tag for the version.
+
+    The head's checksum binds the payload to the key and the version.
+    """
     if len(entry.parts) == 1:
         digest = xxh3_64_intdigest(entry.parts[0])
     else:

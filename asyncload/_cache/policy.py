@@ -5,13 +5,19 @@ from typing import NamedTuple
 
 
 class Segment(NamedTuple):
+    """A segment file, as eviction sees it. They sort from the longest unused."""
+
     used_at: float
     number: int
     size: int
 
 
 def segment_size(limit: int) -> int:
-    """Small enough to evict a little at a time, large enough that few descriptors cover a disk."""
+    """The size at which a writer starts a new segment.
+
+    It is small enough to evict a little at a time, and large enough that few descriptors cover a
+    disk.
+    """
     return min(max(limit // 64, 64 << 10), 1 << 30)
 
 

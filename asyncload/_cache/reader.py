@@ -36,7 +36,10 @@ _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to 
 
 
 class CachedStorage:
-    """One run's view of the cache. Its owner closes the `Storage` and the `Cache`, after it."""
+    """Serves reads from the cache, and fetches and stores what it lacks, for one run.
+
+    Its owner closes the `Storage` and the `Cache`, after it.
+    """
 
     def __init__(
         self, storage: Storage, cache: Cache, *, validate: bool, warn: Callable[[str], None]
@@ -109,7 +112,7 @@ class CachedStorage:
         return read.block is not None
 
     async def read(self, read: Read) -> None:
-        """A cancelled read leaves no block and no claim."""
+        """Complete the read from the cache or storage. A cancelled one leaves no block or claim."""
         remote = read.url.startswith(_REMOTE) and self._cache.directories
         if read.if_none_match is not None or not (remote or await self.covers(read.url)):
             self._passed += 1
@@ -159,12 +162,13 @@ class CachedStorage:
         return None if version == self._run else version
 
     async def covers(self, url: str) -> bool:
-        """A file is copied only from somewhere slower than the cache."""
+        """Whether this file is copied to the cache: only if it comes from somewhere slower."""
         if not self._cache.directories:
             return False
         return not is_local(url) or await self._storage.disk_kind(url) not in self._not_copied
 
     def cover_everything(self) -> None:
+        """Copy every file from now on, whatever disk it is on."""
         self._not_copied = ()
 
     async def claim(self, key: bytes, size: int, made: Callable[[], bool]) -> bool:
@@ -181,7 +185,7 @@ class CachedStorage:
         self._claims.release(key)
 
     async def close(self, seconds: float) -> None:
-        """Writes still pending after `seconds` are dropped. Safe to repeat."""
+        """Finish the pending writes, or drop them after `seconds`. Safe to repeat."""
         try:
             await self.write_queue.close(seconds)
         finally:
@@ -196,7 +200,10 @@ class CachedStorage:
         return [file_key(identity, read.start, read.length)]
 
     def _wanted(self, read: Read) -> str | None:
-        """A pinned version may come from a saved index, so it does not show what is current."""
+        """The version that an entry must have to serve this read, or `None` if that is open.
+
+        When validating, `if_match` does not count: it may come from a saved index.
+        """
         return (self._versions.get(read.url) or read.listed) if self._validate else read.if_match
 
     async def _serve(self, read: Read, keys: list[bytes]) -> bool:
@@ -222,6 +229,7 @@ class CachedStorage:
         return found is not None
 
     async def _revalidate(self, read: Read, keys: list[bytes]) -> bool:
+        """Load the entry and ask storage whether it is current. False if there is no entry."""
         found = await self._loader.load(read, keys, read.if_match)
         if found is None:
             return False
@@ -287,7 +295,10 @@ class CachedStorage:
 
 
 class _EntryLoader:
-    """A joined read hits only if all its pieces do, at one version. Its gaps are left unfilled."""
+    """Fills a read from the cache: on the loop if the bytes are in memory, else on a thread.
+
+    A joined read hits only if all its pieces do, at one version. Its gaps are left unfilled.
+    """
 
     def __init__(self, cache: Cache, threads: Threads) -> None:
         self._cache = cache
@@ -336,6 +347,8 @@ class _EntryLoader:
 
 
 class _Load(Call[Found | None]):
+    """The loading of a read's entries, on a thread."""
+
     __slots__ = ("cache", "keys", "read", "version")
 
     def __init__(self, cache: Cache, read: Read, keys: list[bytes], version: str | None) -> None:

@@ -18,9 +18,10 @@ SMALL = 512 << 10  # the most that is copied and summed without leaving the even
 
 
 class Cache:
-    """Safe to share between threads and processes. A fault is a miss and one warning.
+    """Entries by key, over one folder or several. A fault is a miss and one warning.
 
-    Each folder is a cache of its own with an equal part of the limit, and the key picks the folder.
+    It is safe to share between threads and processes. Each folder is a cache of its own with an
+    equal part of the limit, and the key picks the folder.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Cache:
             writer.add([entry for entry in entries if entry.key[15] % count == number])
 
     def locate(self, key: bytes, version: str | None) -> tuple[Handle, IndexEntry] | None:
+        """The segment and index entry of a key at this version. It may wait for the disk."""
         if not self.directories:
             return None
         try:
@@ -87,7 +89,7 @@ class Cache:
     def load(
         self, key: bytes, version: str | None, allocate: Callable[[int], ReadBuffer]
     ) -> tuple[ReadBuffer, str] | None:
-        """An entry and its version."""
+        """Read an entry into new memory, and give that and its version. It may block."""
         located = self.locate(key, version)
         if located is None:
             return None
@@ -163,6 +165,7 @@ class Cache:
         return layout.version_in(head, key, view)
 
     def damaged(self, key: bytes, index_entry: IndexEntry) -> None:
+        """Warn of an entry that failed its checksum, and take it out of the index."""
         writer = self.writers[key[15] % len(self.writers)]
         with contextlib.suppress(OSError):
             if (

@@ -19,6 +19,8 @@ _CHUNK = 8 << 20
 
 @dataclass
 class CacheUsage:
+    """What one cache folder holds."""
+
     entries: int = 0
     bytes: int = 0
     bytes_in_use: int = 0

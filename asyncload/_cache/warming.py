@@ -18,7 +18,7 @@ _UNKNOWN_SIZE = 2 << 20
 
 @dataclass
 class Outcome:
-    """Counts of files or ranges."""
+    """How many files or ranges met each fate."""
 
     fetched: int = 0
     fetched_bytes: int = 0
@@ -29,6 +29,8 @@ class Outcome:
 
 
 class Warmer:
+    """Fetches files into a cache, and counts what became of each."""
+
     def __init__(
         self, cache: Cache, warn: Callable[[str], None], progress: Callable[[], object]
     ) -> None:
@@ -37,7 +39,7 @@ class Warmer:
         self._fetched = deque[bytes]()  # the keys that may still be waiting to be written
 
     async def run(self, storage: Storage, reads: Iterable[Read], concurrency: int) -> Outcome:
-        """Files that are missing are reported. An outage or a refusal ends the run."""
+        """Fetch `reads`. Missing files are reported, and an outage or a refusal ends the run."""
         cached = CachedStorage(storage, self._cache, validate=True, warn=self._warn)
         running: dict[asyncio.Task[None], int] = {}
         seconds = 1.0

@@ -23,6 +23,8 @@ _Write = tuple[list[CacheEntry], ReadBuffer, bytes | None, int]  # and the claim
 
 
 class WriteQueue:
+    """Holds entries, up to `MAX_BYTES`, and hands them to the cache in batches."""
+
     def __init__(self, cache: Cache, context: Context, claims: Claims) -> None:
         self._cache = cache
         self._context = context
@@ -56,6 +58,7 @@ class WriteQueue:
             await asyncio.sleep(_GATHER_SECONDS)
 
     async def close(self, seconds: float) -> None:
+        """Write what is waiting for at most `seconds`, and drop the rest."""
         self._closed = True
         task = self._task
         try:

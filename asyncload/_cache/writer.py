@@ -32,6 +32,8 @@ class Busy(OSError):
 
 
 class CacheWriter:
+    """Appends records to one cache folder, and evicts to make room. Any thread may call it."""
+
     def __init__(self, directory: CacheDir, limit: int | None, sharing: int = 1) -> None:
         """With no limit, take half of the disk's free space, split between `sharing` folders."""
         self.directory = directory
@@ -51,7 +53,7 @@ class CacheWriter:
         self._refused = (math.inf, 0)
 
     def accepts(self, size: int) -> bool:
-        """A cheap guess at whether `add` would keep an entry."""
+        """Whether `add` is likely to keep an entry of this size. It makes no system call."""
         if self.limit is not None and size > self.limit:
             self.directory.warn(
                 f"is limited to {format_size(self.limit)}, less than some files, which are not"
@@ -62,7 +64,7 @@ class CacheWriter:
         return size < smallest or time.monotonic() >= until
 
     def add(self, entries: Sequence[CacheEntry]) -> None:
-        """Keep as many as fit. Never raises for a fault."""
+        """Store as many of these entries as fit. A fault gives a warning, and never raises."""
         with self._mutex:
             try:
                 waiting = list(entries)

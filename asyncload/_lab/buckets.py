@@ -52,6 +52,8 @@ class _KeyList:
 
 
 class Buckets:
+    """Answers GET and ListObjectsV2 from a folder that holds a subfolder for each bucket."""
+
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
         self._indexes: dict[str, _KeyList] = {}

@@ -54,6 +54,8 @@ class Conditions:
 
 
 class Service:
+    """What the server's connections share: the buckets, the conditions and the counters."""
+
     def __init__(self, root: str, conditions: Conditions) -> None:
         self.buckets, self.conditions = Buckets(root), conditions
         self.stats: Counter[str] = Counter()
@@ -116,6 +118,8 @@ class Service:
 
 
 class ServerConnection(asyncio.Protocol):
+    """One client's connection. It parses requests, and answers them late or wrongly as told."""
+
     def __init__(self, service: Service) -> None:
         self.service, self.buffer = service, b""
         self.loop = asyncio.get_running_loop()

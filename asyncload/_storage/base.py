@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from asyncload._errors import ReadError, redact, show
 
-# missing: no such file. range: the file ends before the range does. changed: not the pinned
-# version. denied: refused, or no credentials. unavailable: retries ran out of time.
+# missing: no such file. range: the file ends before the range does. changed: not the version
+# in `if_match`. denied: refused, or no credentials. unavailable: retries ran out of time.
 Kind = Literal["missing", "range", "changed", "denied", "unavailable", "other"]
 # Given a folder's own name, whether a recursive listing leaves it out.
 Skip = Callable[[str], bool] | None
@@ -118,15 +118,19 @@ class Info(NamedTuple):
 
 @dataclass
 class Counters:
+    """Totals for one `Storage`. `requests` counts what the server sees, as far as we can know."""
+
     requests: int = 0
     retries: int = 0
     throttled: int = 0
 
 
 class Backend(Protocol):
-    """Each call retries by itself, and ends in a result or a `StorageError` by the deadline."""
+    """A kind of storage. Each call retries by itself, and ends in a result or a `StorageError`."""
 
-    async def read(self, read: Read) -> None: ...
+    async def read(self, read: Read) -> None:
+        """Fill in the read's outcome."""
+        ...
 
     async def stat(self, url: str) -> Info:
         """Describe a file, or a folder if the storage has real ones."""

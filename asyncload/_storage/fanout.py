@@ -12,7 +12,10 @@ Step = TypeVar("Step")
 async def fan_out(
     first: Step, take: Callable[[Step], Awaitable[tuple[list[Info], Iterable[Step]]]], width: int
 ) -> AsyncIterator[list[Info]]:
-    """The first failure, or closing the iterator, cancels the steps in flight."""
+    """Yield the pages of `first` and of the steps that follow from it, `width` at a time.
+
+    The first failure, or closing the iterator, cancels the steps in flight.
+    """
     waiting = [first]
     running: set[asyncio.Future[tuple[list[Info], Iterable[Step]]]] = set()
     done: asyncio.Queue[asyncio.Future[tuple[list[Info], Iterable[Step]]]] = asyncio.Queue()

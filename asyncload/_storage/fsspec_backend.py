@@ -46,6 +46,8 @@ _BROKEN = re.compile(
 
 
 class _Folder(NamedTuple):
+    """A folder that is yet to be listed."""
+
     url: str
     links: int = 0  # symbolic links on the way here
 

@@ -39,6 +39,8 @@ _CONDITION = re.compile(r"If-.*\n")
 
 
 class _Node(NamedTuple):
+    """A file or folder in a commit."""
+
     size: int
     version: str | None  # None for a folder
 

@@ -25,6 +25,8 @@ _MOUNT_ATTEMPTS = 8
 
 
 class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
+    """Opens, checks and reads a file in one trip to a thread."""
+
     __slots__ = ("read",)
 
     def __init__(self, read: Read) -> None:
@@ -80,6 +82,8 @@ class _Step(NamedTuple):
 
 
 class _Scan(Call[tuple[list[Info], list[_Step]]]):
+    """One step of a listing, on a thread."""
+
     __slots__ = ("recursive", "skip", "step")
 
     def __init__(self, step: _Step, recursive: bool, skip: Skip) -> None:
@@ -137,6 +141,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 class LocalBackend:
+    """Files by path, read on threads."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -188,6 +194,8 @@ class LocalBackend:
 
 
 class _Stat(Call[Info]):
+    """Describes one path, on a thread."""
+
     __slots__ = ("url",)
 
     def __init__(self, url: str) -> None:

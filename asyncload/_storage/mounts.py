@@ -22,7 +22,7 @@ _REMOTE_SOURCE = re.compile(r"[^/]+:/.*|//.+")
 
 
 def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
-    """Symbolic links are not followed."""
+    """The kind of disk that holds this path. Symbolic links are not followed."""
     path = os.path.abspath(path)
     mounts = _mounts()
     return mounts[path] if path in mounts else _folder_kind(os.path.dirname(path))
@@ -54,7 +54,7 @@ def _mounts() -> dict[str, DiskKind]:
 
 
 def parse_mountinfo(table: str, devices: str = "/sys/dev/block") -> dict[str, DiskKind]:
-    """A later mount hides an earlier one at the same point."""
+    """The kind of disk at each mount point. A later mount hides an earlier one at its point."""
     mounts: dict[str, DiskKind] = {}
     for line in table.split("\n"):
         mount, separator, filesystem = line.partition(" - ")

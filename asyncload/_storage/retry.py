@@ -37,7 +37,10 @@ class Retry:
         return min(self.timeout / 4, 10.0) * (1 << min(self.silences, 20))
 
     def advance(self, received: int, now: float) -> None:
-        """Only getting further than every earlier attempt counts, so retries cannot go for ever."""
+        """Put off the deadline if this attempt has got further than every earlier one.
+
+        The same bytes again do not count, so retries cannot go on for ever.
+        """
         if received >= self.best + PROGRESS_BYTES:
             self.best = received
             self.deadline = now + self.timeout

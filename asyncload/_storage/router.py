@@ -25,7 +25,10 @@ MAX_FOLDERS = 50_000  # whose kind of disk is remembered
 
 
 class Storage:
-    """Built and used on one running loop. `timeout` is seconds without progress on one call."""
+    """Reads, describes and lists any URL or path, through the backend for its scheme.
+
+    It is built and used on one running loop. `timeout` is seconds without progress on one call.
+    """
 
     def __init__(self, options: Mapping[str, Any] | None, *, timeout: float = 300) -> None:
         self.counters = Counters()
@@ -45,7 +48,7 @@ class Storage:
         self._context.max_connections = max(1, limit)
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
-        """Not a coroutine itself, which saves a frame on the hot path."""
+        """Fill in the read's outcome. It is no coroutine itself, which saves a frame."""
         if not read.url.startswith(self._recent_root):
             backend = self._backend(read.url)
             if not isinstance(backend, Fallback):
@@ -89,7 +92,7 @@ class Storage:
         return kind
 
     async def close(self) -> None:
-        """Safe to repeat. Cancel calls in flight first."""
+        """Close every connection and thread. Cancel calls in flight first. Safe to repeat."""
         backends, self._backends = self._backends, {}
         pool, self._pool, self._recent_root = self._pool, None, ()
         try:

@@ -77,7 +77,7 @@ def read_bytes(url: str | os.PathLike[str], options: Options = None) -> bytes:
 
 
 def write_bytes(url: str | os.PathLike[str], data: bytes, options: Options = None) -> None:
-    """A local file is replaced whole or not at all."""
+    """Write a file at any URL or path. A local one is replaced whole or not at all."""
     url = os.fspath(url)
     if is_local(url):
         try:

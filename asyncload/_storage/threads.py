@@ -73,7 +73,10 @@ class _Function(Call[T]):
 
 
 class Threads:
-    """Starts a thread whenever all are busy, so a blocked call never holds up another."""
+    """Runs blocking calls for the loop, with deadlines.
+
+    It starts a thread whenever all are busy, so a blocked call never holds up another.
+    """
 
     def __init__(self, watchdog: Watchdog, timeout: float) -> None:
         self._loop = asyncio.get_running_loop()
@@ -88,7 +91,10 @@ class Threads:
         return await self.run(_Function(function), timeout)
 
     async def run(self, call: Call[T], timeout: float | None = None) -> T:
-        """After a cancellation or `Stalled` the call may run on; its result is then discarded."""
+        """Run a call on a thread. Raises `Stalled` after `timeout` seconds without progress.
+
+        After that or a cancellation the call may run on, and its result is discarded.
+        """
         if self._unfinished >= len(self._threads):
             self._grow()
         call.future = self._loop.create_future()
@@ -109,7 +115,7 @@ class Threads:
         return call.result
 
     def close(self) -> None:
-        """Threads that are stuck end by themselves if their call ever returns."""
+        """End the idle threads. A stuck one ends by itself if its call ever returns."""
         threads, self._threads = self._threads, []
         for _ in threads:
             self._calls.put(None)

@@ -17,7 +17,7 @@ _SIGNING = re.compile(
 
 
 def scheme_of(text: str) -> str:
-    """In lower case; empty for a path."""
+    """A URL's scheme in lower case, or nothing for a path."""
     match = _SCHEME.match(text)
     return match[1].lower() if match else ""
 

@@ -36,6 +36,8 @@ def failure(url: str, status: int, code: str = "", retry_after: str = "") -> Exc
 
 
 class Client(ABC):
+    """The retries, version checks and splitting of long reads that all HTTP backends share."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -44,7 +46,8 @@ class Client(ABC):
         """Make the request and follow redirects."""
 
     @abstractmethod
-    def _failure(self, url: str, reply: Exchange) -> Exception: ...
+    def _failure(self, url: str, reply: Exchange) -> Exception:
+        """The error for an unwelcome reply: `Transient` if another attempt may succeed."""
 
     async def read(self, read: Read) -> None:
         if read.length == 0:  # no Range header can ask for this
@@ -100,7 +103,7 @@ class Client(ABC):
         raise StorageError("other", url, "the server does not say how large it is")
 
     async def _without_block(self, first: Download) -> None:
-        """Every outcome but a body whose length was known beforehand."""
+        """Finish a read whose reply was not a body of known length: an error, a 304 or a stream."""
         read = first.read
         if first.unchanged:
             return
@@ -126,6 +129,7 @@ class Client(ABC):
             raise self._failure(read.url, first)
 
     async def _remaining_parts(self, first: Download, view: memoryview) -> None:
+        """Fetch the rest of a long read in parallel parts, all of the first part's version."""
         read, step = first.read, download.PART_BYTES
         edges = [first.got, *range(first.got // step * step + step, len(view), step), len(view)]
         spans = pairwise(edges)

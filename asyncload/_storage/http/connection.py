@@ -126,7 +126,10 @@ def version_of(reply: Exchange, size: int | None) -> str | None:
 
 
 class Connection(asyncio.BufferedProtocol):
-    """`scratch` is shared by a pool's connections: each is done with it before the next reads."""
+    """Sends one request at a time, and parses its reply into an `Exchange`.
+
+    `scratch` is shared by a pool's connections: each is done with it before the next reads.
+    """
 
     def __init__(self, scratch: memoryview, lost: Callable[["Connection"], None]) -> None:
         self._scratch, self._lost = scratch, lost

@@ -93,7 +93,7 @@ def basic_credentials(header: str, url: str) -> str:
 
 
 def tls_context(verify: Verify) -> ssl.SSLContext:
-    """Slow: call it off the loop."""
+    """Load the certificates to trust. It is slow, so call it off the loop."""
     if isinstance(verify, str):
         if os.path.isdir(verify):
             return ssl.create_default_context(capath=verify)
@@ -156,7 +156,7 @@ class Origin:
         self._lookup = Shared(self._resolve)
 
     async def connect(self, connection: Connection) -> None:
-        """Takes the host's addresses in turn, passing over those that fail."""
+        """Connect to the host's next address, passing over those that fail."""
         if self._context.now() >= self._good_until:
             await self._lookup.join()
         while True:

@@ -39,6 +39,8 @@ class _Waiter:
 
 
 class ConnectionPool:
+    """Sends requests on idle connections where it can, and opens or awaits others."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
@@ -63,7 +65,7 @@ class ConnectionPool:
         return self._progress
 
     async def send(self, url: str, origin: Origin, request: bytes, exchange: Exchange) -> None:
-        """One attempt. After an error or a cancellation its connection is closed."""
+        """Make one attempt at a request. An error or a cancellation closes its connection."""
         context, retry = self._context, exchange.retry
         now = context.now()
         connection = self._reuse(origin, now)
@@ -109,7 +111,7 @@ class ConnectionPool:
                 break
 
     def _flush(self) -> None:
-        """A turn's requests leave together: system calls amid the Python spoil the CPU's caches."""
+        """Send this turn's requests together, as scattered system calls spoil the CPU's caches."""
         unsent, self._unsent = self._unsent, []
         for connection in unsent:
             connection.flush()
@@ -195,6 +197,7 @@ class ConnectionPool:
         return self._tls[verify]
 
     def _explain(self, url: str, origin: Origin, retry: Retry, error: Exception) -> Exception:
+        """The error for a failure to connect: `Transient` if another attempt may succeed."""
         server, now = origin.endpoint.authority, self._context.now()
         if isinstance(error, ssl.SSLCertVerificationError):
             return StorageError(

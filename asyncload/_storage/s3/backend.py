@@ -49,6 +49,8 @@ class _Bucket:
 
 
 class S3Backend(Client):
+    """S3 through the built-in client: it addresses and signs requests, and learns regions."""
+
     def __init__(self, context: Context, pool: ConnectionPool, settings: S3Settings) -> None:
         super().__init__(context)
         self._pool = pool

@@ -30,6 +30,8 @@ def explain(error: Exception) -> str:
 
 
 class Credentials:
+    """The current AWS keys: the user's fixed ones, or those that botocore finds."""
+
     def __init__(self, context: Context, settings: S3Settings) -> None:
         self._context, self._settings = context, settings
         self._keys: Keys | None = None
@@ -64,7 +66,7 @@ class Credentials:
         return keys
 
     async def replace(self, url: str, refused: Keys) -> bool:
-        """The server has refused these keys. True if there are others to try."""
+        """Look for other keys than these, which the server has refused. True if there are some."""
         if self._settings.keys is not None:
             return False
         if self._keys == refused:

@@ -26,7 +26,10 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def page_size(piece: Piece) -> int:
-    """A bounded piece is most likely empty, and the server would fill the page from beyond it."""
+    """How many keys to ask for.
+
+    A bounded piece is most likely empty, and the server would fill the page from beyond it.
+    """
     return 10 if piece.before is not None and piece.token is None else 1000
 
 

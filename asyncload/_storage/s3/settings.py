@@ -36,6 +36,8 @@ _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 
 
 class Keys(NamedTuple):
+    """AWS credentials, which `repr` does not show."""
+
     access: str
     secret: str
     token: str | None = None
@@ -46,6 +48,8 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True)
 class S3Settings:
+    """Where S3 is, how to authorise requests to it, and whether that needs s3fs."""
+
     options: dict[str, Any] = field(repr=False)
     endpoint: Endpoint | None  # None is AWS
     base_path: str
