@@ -62,7 +62,7 @@ class WriteQueue:
         self._closed = True
         task = self._task
         try:
-            if task:
+            if task and seconds > 0:
                 with contextlib.suppress(TimeoutError):
                     async with self._context.within(seconds):
                         await asyncio.wait([task])

@@ -4,20 +4,18 @@ import base64
 import hmac
 import inspect
 import time
-from collections.abc import AsyncIterator
 from email.utils import formatdate
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.etree import ElementTree
 
-from asyncload._storage.base import Info, Skip, StorageError
+from asyncload._storage.base import StorageError
 from asyncload._storage.http.connection import Exchange, version_of
-from asyncload._storage.key_listing import Page, Piece, list_keys
+from asyncload._storage.key_listing import Page, Piece
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.s3.signer import encode_key, encode_query
-from asyncload._storage.urls import as_folder
-from asyncload._storage.vendor import Access, VendorClient, authorising
+from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising
 
 _API_VERSION = "2021-08-06"
 _SCOPE = "https://storage.azure.com/.default"
@@ -27,7 +25,7 @@ _TOKEN_MARGIN_SECONDS = 300
 _FOLDER_MARKS = ("hdi_isfolder", "is_directory")
 
 
-class AzureBackend(VendorClient):
+class AzureBackend(KeyStoreClient):
     """`az://container/key` and `abfs://container@account.../key`, with credentials from adlfs."""
 
     package = "adlfs"
@@ -41,22 +39,14 @@ class AzureBackend(VendorClient):
     )
     _token: tuple[Any, Any] = None, None  # the last one, after the credential that gave it
 
-    def list(
-        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
-    ) -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> Page:
-            return await self._context.retrying(url, partial(self._list_page, url, piece))
-
-        url = as_folder(url)
-        folder = _split(url)[1]
-        root = url[: len(url) - len(folder)]
-        return list_keys(root, folder, fetch, recursive=recursive, prefix=prefix, skip=skip)
+    def _key_in(self, url: str) -> str:
+        return _split(url)[1]
 
     def _account_in(self, url: str) -> str:
         host = url.split("/", 3)[2].rpartition("@")[2]
         return host if host.endswith(".core.windows.net") else ""
 
-    def _ask(self, fs: Any) -> Access:
+    def _ask(self, fs: Any) -> StoreAccess:
         base, _, query = fs.service_client.url.partition("?")
         credential, sign = fs.service_client.credential, None
         headers = {"x-ms-version": _API_VERSION}
@@ -67,7 +57,7 @@ class AzureBackend(VendorClient):
             query = credential.signature.lstrip("?")
         elif credential is not None:
             headers["Authorization"] = f"Bearer {self._bearer(fs, credential)}"
-        return Access(base.rstrip("/"), authorising(headers), query, sign)
+        return StoreAccess(base.rstrip("/"), authorising(headers), query, sign)
 
     def _bearer(self, fs: Any, credential: Any) -> str:
         """Some credentials keep no token, and would run a program each time they were asked."""

@@ -1,18 +1,15 @@
 """Google Cloud Storage through its JSON API. An object's version is its generation."""
 
 import re
-from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from asyncload._storage.base import Info, Skip, StorageError
+from asyncload._storage.base import Info, StorageError
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.key_listing import Page, Piece, list_keys
+from asyncload._storage.key_listing import Page, Piece
 from asyncload._storage.retry import Retry
 from asyncload._storage.s3.signer import encode_query
-from asyncload._storage.urls import as_folder
-from asyncload._storage.vendor import Access, VendorClient, authorising, parse_json
+from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising, parse_json
 from asyncload._storage.versions import current_form
 
 _CONDITION = re.compile(r'(If-(?:None-)?Match): "(.*)"\r\n')
@@ -22,7 +19,7 @@ _AS_STORED = "Accept-Encoding: gzip\r\n"
 _FIELDS = "kind,nextPageToken,prefixes,items(name,size,generation)"
 
 
-class GcsBackend(VendorClient):
+class GcsBackend(KeyStoreClient):
     """`gs://bucket/key`, with credentials from gcsfs."""
 
     package = "gcsfs"
@@ -32,23 +29,17 @@ class GcsBackend(VendorClient):
         "check the bucket's permissions"
     )
 
-    def list(
-        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
-    ) -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> Page:
-            return await self._context.retrying(url, partial(self._list_page, url, piece))
+    def _key_in(self, url: str) -> str:
+        return _split(url)[1]
 
-        url = as_folder(url)
-        folder = _split(url)[1]
-        root = url[: len(url) - len(folder)]
-        return list_keys(root, folder, fetch, recursive=recursive, prefix=prefix, skip=skip)
-
-    def _ask(self, fs: Any) -> Access:
+    def _ask(self, fs: Any) -> StoreAccess:
         headers: dict[str, str] = {}
         fs.credentials.apply(headers)
         payer = fs.project if fs.requester_pays is True else fs.requester_pays
         query = encode_query({"userProject": payer}) if payer else ""
-        return Access(fs.base.removesuffix("/storage/v1/").rstrip("/"), authorising(headers), query)
+        return StoreAccess(
+            fs.base.removesuffix("/storage/v1/").rstrip("/"), authorising(headers), query
+        )
 
     async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
         query = {"prefix": piece.prefix, "maxResults": "1000", "fields": _FIELDS}

@@ -19,7 +19,7 @@ from asyncload._storage.key_listing import skipped_below
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.s3.signer import encode_key
 from asyncload._storage.urls import as_folder
-from asyncload._storage.vendor import Access, VendorClient, authorising, parse_json
+from asyncload._storage.vendor import StoreAccess, VendorClient, authorising, parse_json
 
 MAX_SIGNED_URLS = 20_000  # of about 1 KB each
 # After listing this many folders of a repository, list all of it, at 1,000 files a call.
@@ -136,14 +136,14 @@ class HubBackend(VendorClient):
                 await work.close()
         await super().close()
 
-    def _ask(self, fs: Any) -> Access:
+    def _ask(self, fs: Any) -> StoreAccess:
         from huggingface_hub import constants
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
         if constants.HF_HUB_OFFLINE:
             raise StorageError("denied", "", "HF_HUB_OFFLINE is set; unset it to reach the Hub")
         token = build_hf_headers(token=fs.token).get("authorization")
-        return Access(
+        return StoreAccess(
             fs.endpoint.rstrip("/"), authorising({"Authorization": token} if token else {})
         )
 

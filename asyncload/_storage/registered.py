@@ -51,7 +51,7 @@ def install(registrations: Registrations) -> None:
         _pickles[attribute] = pickled
         known_implementations[scheme] = {"class": f"{__name__}:{attribute}", "err": ""}
     if isinstance(registrations.config, bytes):
-        fsspec.config.conf.update(_Unpickler(io.BytesIO(registrations.config)).load())
+        fsspec.config.conf.update(_ClassUnpickler(io.BytesIO(registrations.config)).load())
 
 
 def package_of(scheme: str) -> str:
@@ -71,7 +71,7 @@ def __getattr__(attribute: str) -> Any:
     try:
         if isinstance(pickled, str):
             raise pickle.PicklingError(pickled)
-        return _Unpickler(io.BytesIO(pickled)).load()
+        return _ClassUnpickler(io.BytesIO(pickled)).load()
     except Exception as error:
         raise ValueError(
             f"its registered class cannot be sent to the I/O process: {error}. "
@@ -104,6 +104,6 @@ def _dump(value: object) -> bytes | str:
     return file.getvalue()
 
 
-class _Unpickler(pickle.Unpickler):
+class _ClassUnpickler(pickle.Unpickler):
     def persistent_load(self, kind: str) -> object:
         return threading.RLock() if kind == "lock" else {}

@@ -6,13 +6,13 @@ are our own, so a read is one conditional request and a listing comes page by pa
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
 from asyncload._storage import registered
-from asyncload._storage.base import StorageError
+from asyncload._storage.base import Info, Skip, StorageError
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.fsspec_backend import describe, identity_of, open_filesystem
 from asyncload._storage.http.client import Client, failure
@@ -20,9 +20,10 @@ from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.origin import Endpoint, has_unusual_proxy
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import follow, header_lines
-from asyncload._storage.key_listing import MAX_PAGE_BYTES
+from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece, list_keys
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Stalled
+from asyncload._storage.urls import as_folder
 
 # The libraries replace a token five minutes before it expires.
 _RENEW_SECONDS = 60
@@ -36,7 +37,7 @@ _TUNING = frozenset(
 
 
 @dataclass(frozen=True, repr=False)
-class Access:
+class StoreAccess:
     """Where a store is, and what authorises a request to it."""
 
     base: str  # a URL with no slash at the end
@@ -47,18 +48,18 @@ class Access:
 
 
 class _Account:
-    """One account's `Access`, kept fresh off the loop. One renewal serves every request."""
+    """One account's `StoreAccess`, kept fresh off the loop. One renewal serves every request."""
 
     def __init__(
-        self, context: Context, build: Callable[[], Any], ask: Callable[[Any], Access]
+        self, context: Context, build: Callable[[], Any], ask: Callable[[Any], StoreAccess]
     ) -> None:
         self._context, self._build, self._ask = context, build, ask
         self._fs: Any = None
-        self.access: Access | None = None
+        self.access: StoreAccess | None = None
         self._built_at = self._loaded_at = self._tried_at = 0.0
         self._loading = Shared(self._load)
 
-    async def current(self) -> Access:
+    async def current(self) -> StoreAccess:
         now = self._context.now()
         if self.access is None or now - self._loaded_at > _TRUST_SECONDS:
             return await self._loading.join()
@@ -66,7 +67,7 @@ class _Account:
             self._loading.start()
         return self.access
 
-    def distrust(self, refused: Access) -> None:
+    def distrust(self, refused: StoreAccess) -> None:
         """Have the library start afresh, as it may think refused credentials good for a while."""
         now = self._context.now()
         if self.access == refused and now - self._built_at >= _REBUILD_SECONDS:
@@ -75,7 +76,7 @@ class _Account:
     async def close(self) -> None:
         await self._loading.close()
 
-    async def _load(self) -> Access:
+    async def _load(self) -> StoreAccess:
         context = self._context
         self._tried_at = context.now()
         fs = self._fs
@@ -123,7 +124,7 @@ class VendorClient(Client):
             await account.close()
 
     @abstractmethod
-    def _ask(self, fs: Any) -> Access:
+    def _ask(self, fs: Any) -> StoreAccess:
         """Get the address and current credentials from the vendor's file system. It may block."""
 
     def _account_in(self, url: str) -> str:
@@ -137,7 +138,7 @@ class VendorClient(Client):
             self._accounts[name] = _Account(self._context, build, self._ask)
         return self._accounts[name]
 
-    async def _access(self, url: str) -> Access:
+    async def _access(self, url: str) -> StoreAccess:
         account = self._account(url)
         try:
             return await account.current()
@@ -202,6 +203,30 @@ class VendorClient(Client):
                 "denied", url, f"access denied ({said}); {self.how_to_authenticate}"
             )
         return failure(url, reply.status, code, reply.header(b"retry-after"))
+
+
+class KeyStoreClient(VendorClient):
+    """A store of flat keys, which lists them by prefix and delimiter."""
+
+    @abstractmethod
+    def _key_in(self, url: str) -> str: ...
+
+    @abstractmethod
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page: ...
+
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        url = as_folder(url)
+        folder = self._key_in(url)
+        return list_keys(
+            url[: len(url) - len(folder)],
+            folder,
+            lambda piece: self._context.retrying(url, partial(self._list_page, url, piece)),
+            recursive=recursive,
+            prefix=prefix,
+            skip=skip,
+        )
 
 
 def authorising(headers: Mapping[str, str]) -> str:

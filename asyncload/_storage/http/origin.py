@@ -168,8 +168,9 @@ class Origin:
             except (OSError, asyncio.CancelledError) as error:
                 if isinstance(error, ssl.SSLError | ProxyRefused):
                     raise
-                if self._ipv6 is not None and family == [address]:
-                    self._ipv6, self._good_until = None, 0.0  # race the families again
+                self._ipv6 = None  # its route may have died, so the next lookup races again
+                if family == [address] and len(self._addresses) > 1:
+                    self._good_until = 0.0
                 if self._addresses == [address]:
                     if isinstance(error, OSError):  # the others may have failed only in passing
                         self._addresses = self._found.copy()
