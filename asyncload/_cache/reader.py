@@ -15,16 +15,19 @@ from typing import Any
 from asyncload._cache import policy
 from asyncload._cache.claims import Claims
 from asyncload._cache.layout import CacheEntry, file_key, matches, tag
-from asyncload._cache.loading import Found, Loader
 from asyncload._cache.store import SMALL, Cache
 from asyncload._cache.validated import ValidatedVersions
 from asyncload._cache.write_queue import WriteQueue
 from asyncload._storage.base import Counters, Read, ReadBuffer
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
+from asyncload._storage.threads import Call, Stalled, Threads
 from asyncload._storage.urls import is_local
 from asyncload._storage.versions import same_version
 
+Found = tuple[ReadBuffer, str]  # with the version
+
+_MAX_THREADS = 32  # reading the cache's disk
 # Files from storage that has no versions get one that is good for this run alone.
 _UNVERSIONED = "\0run "
 _REMOTE = ("s3://", "https://", "http://")  # the commonest, which `covers` need not look into
@@ -33,7 +36,10 @@ _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to 
 
 
 class CachedStorage:
-    """One run's view of the cache. Its owner closes the `Storage` and the `Cache`, after it."""
+    """Serves reads from the cache, and fetches and stores what it lacks, for one run.
+
+    Its owner closes the `Storage` and the `Cache`, after it.
+    """
 
     def __init__(
         self, storage: Storage, cache: Cache, *, validate: bool, warn: Callable[[str], None]
@@ -44,7 +50,7 @@ class CachedStorage:
         self._validate = validate
         self._warn = warn
         self._context = Context(30, Counters())
-        self._loader = Loader(cache, self._context.threads)
+        self._loader = _EntryLoader(cache, self._context.threads)
         self._claims = Claims(cache.directories)
         self.write_queue = WriteQueue(cache, self._context, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
@@ -106,7 +112,7 @@ class CachedStorage:
         return read.block is not None
 
     async def read(self, read: Read) -> None:
-        """A cancelled read leaves no block and no claim."""
+        """Complete the read from the cache or storage. A cancelled one leaves no block or claim."""
         remote = read.url.startswith(_REMOTE) and self._cache.directories
         if read.if_none_match is not None or not (remote or await self.covers(read.url)):
             self._passed += 1
@@ -156,12 +162,13 @@ class CachedStorage:
         return None if version == self._run else version
 
     async def covers(self, url: str) -> bool:
-        """A file is copied only from somewhere slower than the cache."""
+        """Whether this file is copied to the cache: only if it comes from somewhere slower."""
         if not self._cache.directories:
             return False
         return not is_local(url) or await self._storage.disk_kind(url) not in self._not_copied
 
     def cover_everything(self) -> None:
+        """Copy every file from now on, whatever disk it is on."""
         self._not_copied = ()
 
     async def claim(self, key: bytes, size: int, made: Callable[[], bool]) -> bool:
@@ -178,7 +185,7 @@ class CachedStorage:
         self._claims.release(key)
 
     async def close(self, seconds: float) -> None:
-        """Writes still pending after `seconds` are dropped. Safe to repeat."""
+        """Finish the pending writes, or drop them after `seconds`. Safe to repeat."""
         try:
             await self.write_queue.close(seconds)
         finally:
@@ -193,7 +200,10 @@ class CachedStorage:
         return [file_key(identity, read.start, read.length)]
 
     def _wanted(self, read: Read) -> str | None:
-        """A pinned version may come from a saved index, so it does not show what is current."""
+        """The version that an entry must have to serve this read, or `None` if that is open.
+
+        When validating, `if_match` does not count: it may come from a saved index.
+        """
         return (self._versions.get(read.url) or read.listed) if self._validate else read.if_match
 
     async def _serve(self, read: Read, keys: list[bytes]) -> bool:
@@ -219,6 +229,7 @@ class CachedStorage:
         return found is not None
 
     async def _revalidate(self, read: Read, keys: list[bytes]) -> bool:
+        """Load the entry and ask storage whether it is current. False if there is no entry."""
         found = await self._loader.load(read, keys, read.if_match)
         if found is None:
             return False
@@ -281,6 +292,103 @@ class CachedStorage:
             self._behind = True
             self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")
         return taken
+
+
+class _EntryLoader:
+    """Fills a read from the cache: on the loop if the bytes are in memory, else on a thread.
+
+    A joined read hits only if all its pieces do, at one version. Its gaps are left unfilled.
+    """
+
+    def __init__(self, cache: Cache, threads: Threads) -> None:
+        self._cache = cache
+        self._threads = threads
+        self._turns = asyncio.Semaphore(_MAX_THREADS)
+        self._stalled = False
+
+    def load_now(self, read: Read, keys: list[bytes], version: str | None) -> Found | None:
+        cache = self._cache
+        block = None
+        for number, key in enumerate(keys):
+            index_entry = cache.find_now(key, version)
+            if isinstance(index_entry, bool):
+                break
+            if block is None:
+                size = _size(read) if read.pieces else index_entry[5]
+                if size > SMALL:
+                    break
+                block = read.allocate(size)
+            found = cache.read_now(_destination(read, block, number), key, index_entry)
+            if found is None or not (version == found or matches(version, found)):
+                break
+            version = found
+        else:
+            assert block is not None and version is not None
+            return block, version
+        if block is not None:
+            block.release()
+        return None
+
+    async def load(self, read: Read, keys: list[bytes], version: str | None) -> Found | None:
+        found = self.load_now(read, keys, version)
+        if found or any(self._cache.absent_now(key, version) for key in keys):
+            return found
+        async with self._turns:
+            if self._stalled:
+                return None
+            # Reads that queued behind the one that opened their segment need no thread.
+            found = self.load_now(read, keys, version)
+            try:
+                return found or await self._threads.run(_Load(self._cache, read, keys, version))
+            except Stalled:
+                self._stalled = True
+                self._cache.directory(keys[0]).warn("stopped answering, so files come from storage")
+                return None
+
+
+class _Load(Call[Found | None]):
+    """The loading of a read's entries, on a thread."""
+
+    __slots__ = ("cache", "keys", "read", "version")
+
+    def __init__(self, cache: Cache, read: Read, keys: list[bytes], version: str | None) -> None:
+        super().__init__()
+        self.cache, self.read, self.keys, self.version = cache, read, keys, version
+
+    def run(self) -> Found | None:
+        cache, read, version = self.cache, self.read, self.version
+        if not read.pieces:
+            return cache.load(self.keys[0], version, read.allocate)
+        block = read.allocate(_size(read))
+        for number, key in enumerate(self.keys):
+            located = cache.locate(key, version)
+            found = (
+                cache.read_into(_destination(read, block, number), key, *located)
+                if located
+                else None
+            )
+            if found is None or not matches(version, found):
+                block.release()
+                return None
+            version = found
+            self.progress += 1
+        assert version is not None
+        return block, version
+
+    def discard(self, result: Found | None) -> None:
+        if result:
+            result[0].release()
+
+
+def _size(read: Read) -> int:
+    return read.length or max(start + size for start, size in read.pieces or ()) - read.start
+
+
+def _destination(read: Read, block: ReadBuffer, number: int) -> memoryview:
+    if not read.pieces:
+        return block.view
+    start, size = read.pieces[number]
+    return block.view[start - read.start : start - read.start + size]
 
 
 def _from_storage(version: str) -> str | None:
