@@ -229,6 +229,7 @@ class HubBackend(VendorClient):
         version = (await self.stat(url)).version
         exchange.version_from = lambda reply, size: version
         headers = _CONDITION.sub("", headers)  # the commit pins the file, and ETags are the CDN's
+        refused = False
         while (signed := self._signed.get(url)) or url in self._resolving:
             if signed is None:
                 await self._resolving[url].wait()
@@ -238,7 +239,8 @@ class HubBackend(VendorClient):
             await self._request(url, signed, headers, exchange)
             if exchange.status not in (400, 401, 403, 404, 410):
                 return
-            if self._signed.get(url) == signed:  # it has expired
+            refused = True  # it has expired, or was signed for one range alone
+            if self._signed.get(url) == signed:
                 del self._signed[url]
         resolved = asyncio.Event()
 
@@ -257,6 +259,9 @@ class HubBackend(VendorClient):
         self._resolving.setdefault(url, resolved)
         try:
             target = f"{repository.files}/resolve/{repository.commit}/{encode_key(path)}"
+            if refused:  # ask with no range, for a URL that serves any
+                await self._request(url, target, "", Exchange(exchange.retry, "HEAD"), redirected)
+                target = self._signed.get(url, target)
             await self._request(url, target, headers, exchange, redirected)
         finally:
             finish()

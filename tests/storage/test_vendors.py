@@ -180,6 +180,15 @@ async def test_40_rows_of_a_hub_file_cost_one_resolve(hub):
 
 
 @on_loop
+async def test_a_url_signed_for_one_range_is_resolved_again_for_all(hub):
+    url, hub.signs_ranges = hub.put("a", DATA), True
+    async with opened(hub.storage_options) as storage:
+        rows = await asyncio.gather(*(fetch(storage, url, at, 9) for at in range(40)))
+        assert rows == [DATA[at : at + 9] for at in range(40)]
+    assert hub.counts["resolve"] == 2
+
+
+@on_loop
 async def test_a_run_reads_one_commit_of_the_hub(hub):
     url, other, first = hub.put("a", DATA), hub.put("b", b"old"), hub.head
     async with opened(hub.storage_options) as storage:

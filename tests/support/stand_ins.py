@@ -168,6 +168,7 @@ class Hub(StandIn):
     """One dataset. Files of 1,000 bytes or more are on the CDN, behind a signed URL."""
 
     root = "hf://datasets/me/data/"
+    signs_ranges = False  # whether a URL serves only the range that it was resolved with
 
     def __init__(self):
         super().__init__()
@@ -192,7 +193,7 @@ class Hub(StandIn):
     async def answer(self, kind, path, query, request):
         if path.startswith("/cdn/"):
             commit, _, key = path[5:].partition("/")
-            if query["Signature"] != self.signature:
+            if query["Signature"] not in (self.signature, request.headers.get("range")):
                 return reply(403)
             return ranged(request, self.commits[commit][unquote(key)], ETag='"the-cdns-own"')
         _, found, rest = path.partition("/datasets/me/data")
@@ -218,7 +219,8 @@ class Hub(StandIn):
             return ranged(request, files[key], ETag=f'"{self._oid(files[key])}"')
         location = f"/api/resolve-cache/datasets/me/data/{commit}/{quote(key)}"
         if len(files[key]) >= 1000:
-            location = f"{self.other_url}/cdn/{commit}/{quote(key)}?Signature={self.signature}"
+            signature = (self.signs_ranges and request.headers.get("range")) or self.signature
+            location = f"{self.other_url}/cdn/{commit}/{quote(key)}?Signature={signature}"
         return reply(302, Location=location, X_Repo_Commit=commit)
 
     def _oid(self, data):
