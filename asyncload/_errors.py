@@ -27,13 +27,25 @@ class SampleError(AsyncloadError):
 
 
 class ReadError(SampleError):
-    """A file could not be read or listed."""
+    """A file could not be read or listed.
+
+    Args:
+        message: What went wrong, and the fix where one is known.
+        index: The item's index in the source, or `None`.
+        url: The file, without any password or signature, or `None`.
+    """
 
     __module__ = "asyncload"
 
 
 class DecodeError(SampleError):
-    """User code failed on a sample, or a file's contents are malformed."""
+    """User code failed on a sample, or a file's contents are malformed.
+
+    Args:
+        message: What went wrong, and the fix where one is known.
+        index: The item's index in the source, or `None`.
+        url: The file, without any password or signature, or `None`.
+    """
 
     __module__ = "asyncload"
 

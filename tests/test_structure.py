@@ -48,6 +48,8 @@ def private_members(node):
             found.add(part.name)
         elif isinstance(part, ast.AnnAssign) and isinstance(part.target, ast.Name):
             found.add(part.target.id)
+        elif isinstance(part, ast.keyword) and part.arg:  # as in `vars(self).update(_name=...)`
+            found.add(part.arg)
         elif isinstance(part, ast.Attribute) and is_own(part) and type(part.ctx) is ast.Store:
             found.add(part.attr)
     return {name for name in found if name[0] == "_" and not name.endswith("__")}

@@ -14,6 +14,8 @@ from asyncload._cache.layout import Buffer, CacheEntry, IndexEntry
 from asyncload._cache.store import Cache
 from asyncload._ipc.mapping import map_file
 
+# The top bits of an entry's digest of `decode`. One made another way, as by 0.1.0, is not compared.
+_DIGEST_KIND = 0xC0D2
 _MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings
 _REMEMBERED = 1 << 20  # from this size, a checksum is checked again only if the segment changes
 _MAX_REMEMBERED = 1 << 21
@@ -55,7 +57,7 @@ class DecodedCache:
     ) -> None:
         self._cache = cache
         self._label = label
-        self._code = xxh3_64_intdigest(layout.encode(code_digest))
+        self._code = _DIGEST_KIND << 48 | xxh3_64_intdigest(layout.encode(code_digest)) >> 16
         self._warn = warn
         self._warned = False
         self._checked = checked or Checked()
@@ -81,7 +83,7 @@ class DecodedCache:
         if found is None or not layout.matches(version, found):
             return None
         code, count = struct.unpack_from("<QQ", payload)
-        if code != self._code and not self._warned:
+        if code >> 48 == _DIGEST_KIND and code != self._code and not self._warned:
             self._warned = True
             self._warn(
                 f"decode has changed since samples were cached as cache_decoded={self._label!r},"

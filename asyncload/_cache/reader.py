@@ -8,11 +8,12 @@ claim it, or wait for whoever has --> fetch --> write queue <+
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from asyncload._cache import policy
+from asyncload._cache import old_keys, policy
 from asyncload._cache.claims import Claims
 from asyncload._cache.layout import CacheEntry, file_key, matches, tag
 from asyncload._cache.store import SMALL, Cache
@@ -26,6 +27,7 @@ from asyncload._storage.urls import is_local
 from asyncload._storage.versions import same_version
 
 Found = tuple[ReadBuffer, str]  # with the version
+Hit = tuple[ReadBuffer, str | None]  # with the version, if storage gave one
 
 _MAX_THREADS = 32  # reading the cache's disk
 # Files from storage that has no versions get one that is good for this run alone.
@@ -65,16 +67,16 @@ class CachedStorage:
 
     def look_now(
         self, spans: Iterable[Any], allocate: Callable[[int], ReadBuffer]
-    ) -> list[Found | bytes | None]:
+    ) -> list[Hit | bytes | None]:
         """Serve small hits from memory, with no waiting. Never raises.
 
         A span is the first six arguments of a `Read`. It gives its block and version; or its key,
         for `Read.absent`, if it is certainly not here; or `None` if only `read` can tell.
         """
         find, load, identity = self._cache.find_now, self._cache.read_now, self.identity
-        results: list[Found | bytes | None] = []
+        results: list[Hit | bytes | None] = []
         for url, start, length, size, listed, if_match in spans:
-            result: Found | bytes | None = None
+            result: Hit | bytes | None = None
             version = (self._versions.get(url) or listed) if self._validate else if_match
             known = (version is not None or not self._validate) and (
                 if_match in (None, version) or same_version(if_match, version)
@@ -91,25 +93,13 @@ class CachedStorage:
                         if found is not None and (
                             version in (None, found) or matches(version, found)
                         ):
-                            result, self._passed = (block, found), 0
+                            result, self._passed = (block, _from_storage(found)), 0
                         else:
                             block.release()
                 except Exception:  # `read` meets the same fault, and can report it
                     pass
             results.append(result)
         return results
-
-    def read_now(self, read: Read) -> bool:
-        """Complete the read as `look_now` would, if it can."""
-        if read.if_none_match is not None or read.pieces:
-            return False
-        span = read.url, read.start, read.length, read.size, read.listed, read.if_match
-        (found,) = self.look_now([span], read.allocate)
-        if isinstance(found, tuple):
-            _deliver(read, found)
-        else:
-            read.absent = found
-        return read.block is not None
 
     async def read(self, read: Read) -> None:
         """Complete the read from the cache or storage. A cancelled one leaves no block or claim."""
@@ -160,6 +150,16 @@ class CachedStorage:
                     self._versions.set(url, version)
                 break
         return None if version == self._run else version
+
+    async def item_of_first_release(self, item: bytes, spans: Iterable[Any]) -> bytes:
+        """A serialized item as 0.1.0 had it, whose digest may be the key of a decoded entry."""
+        old = {}
+        for url, version in {(url, version) for url, *_, version in spans if version}:
+            if old_keys.may_have_old_form(url, version):
+                find = functools.partial(old_keys.old_form, url, version)
+                with contextlib.suppress(OSError, ValueError, Stalled):
+                    old[version] = await self._context.threads.call(find)
+        return old_keys.with_versions(item, old) if old else item
 
     async def covers(self, url: str) -> bool:
         """Whether this file is copied to the cache: only if it comes from somewhere slower."""

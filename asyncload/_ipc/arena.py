@@ -22,6 +22,7 @@ from typing import NamedTuple
 from asyncload._ipc.mapping import address_of, advise, anonymous_file, map_file
 
 MAX_WORKERS = 1024
+_MAX_REFUSED = 2**24  # bytes; merging more often would cost more than it saves
 
 _HEARTBEAT = struct.Struct("qqd")
 _HEARTBEAT_STRIDE = 64  # a cache line each
@@ -69,12 +70,11 @@ class Arena:
     def heartbeat(self, slot: int) -> Heartbeat:
         return Heartbeat(*_HEARTBEAT.unpack_from(self.view, slot * _HEARTBEAT_STRIDE))
 
-    def discard(self, offset: int, size: int) -> None:
-        """Give the whole pages in this range back to the system."""
+    def discard(self, offset: int, size: int) -> bool:
+        """Give the whole pages in this range back to the system. False if it refuses them."""
         start = offset + -offset % mmap.PAGESIZE
         stop = (offset + size) // mmap.PAGESIZE * mmap.PAGESIZE
-        if start < stop:
-            advise(self.address + start, stop - start, "MADV_REMOVE")
+        return start >= stop or advise(self.address + start, stop - start, "MADV_REMOVE")
 
 
 class Block:
@@ -129,6 +129,7 @@ class Allocator:
         # By capacity, the offsets of free blocks, each with the turn in which it was freed.
         self._warm: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._turn = self._swept = 0
+        self._refused = 0  # bytes in cold blocks that kept their pages, as they do under gVisor
         self._cold: defaultdict[int, list[int]] = defaultdict(list)  # free, with no pages
         self._unused = [range(MAX_WORKERS * _HEARTBEAT_STRIDE, len(arena.view))]  # in no class
 
@@ -141,6 +142,8 @@ class Allocator:
             elif cold := self._cold[capacity]:
                 offset = cold.pop()
             else:
+                if self._refused > _MAX_REFUSED:  # reuse those pages before touching new ones
+                    self._merge()
                 offset = self._cut(capacity) or self._cut_after_merging(capacity)
             self.used += capacity
         return Block(self, offset, capacity, size)
@@ -177,7 +180,8 @@ class Allocator:
                 capacity = heapq.heappop(oldest)[1]
                 free = self._warm[capacity]
                 offset = free.popleft()[1]
-                self.arena.discard(offset, capacity)
+                if not self.arena.discard(offset, capacity):
+                    self._refused += capacity
                 self._cold[capacity].append(offset)
                 self.spare -= capacity
                 if free:
@@ -195,6 +199,16 @@ class Allocator:
     def _cut_after_merging(self, capacity: int) -> int:
         """Sizes that are no longer asked for may be holding the address space."""
         self.trim(0)
+        self._merge()
+        if offset := self._cut(capacity):
+            return offset
+        raise MemoryError(
+            f"no room in shared memory for {capacity} more bytes; read large files by range, or "
+            "lift `ulimit -v` and `ulimit -f`"
+        )
+
+    def _merge(self) -> None:
+        """Take the cold blocks out of their classes, joining neighbours."""
         spaces = [range(at, at + size) for size, free in self._cold.items() for at in free]
         merged: list[range] = []
         for space in sorted([*spaces, *filter(None, self._unused)], key=lambda space: space.start):
@@ -202,10 +216,4 @@ class Allocator:
                 space = range(merged.pop().start, space.stop)
             merged.append(space)
         self._cold.clear()
-        self._unused = merged
-        if offset := self._cut(capacity):
-            return offset
-        raise MemoryError(
-            f"no room in shared memory for {capacity} more bytes; read large files by range, or "
-            "lift `ulimit -v` and `ulimit -f`"
-        )
+        self._unused, self._refused = merged, 0

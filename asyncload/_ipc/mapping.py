@@ -50,10 +50,9 @@ def address_of(view: memoryview) -> int:
     return int(np.frombuffer(view, np.uint8).ctypes.data)
 
 
-def advise(address: int, size: int, advice: str) -> None:
-    """`madvise`, where the platform knows this advice."""
-    if hasattr(mmap, advice):
-        _libc.madvise(address, size, getattr(mmap, advice))
+def advise(address: int, size: int, advice: str) -> bool:
+    """`madvise`. False if the platform does not know this advice, or refuses it."""
+    return hasattr(mmap, advice) and not _libc.madvise(address, size, getattr(mmap, advice))
 
 
 def keep_freed_memory() -> None:

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
 from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, TooLarge
@@ -196,7 +196,7 @@ class ReadService:
         if {*map(type, looks)} != {tuple} or any(len(r.spans) != 1 for r in requests):
             return False
         for request, (block, version) in zip(requests, looks, strict=True):
-            self._events.append(ReadDone(request.key, [block], block.size, _public(version)))
+            self._events.append(ReadDone(request.key, [block], block.size, version))
         self._meter.cache_hits += len(looks)
         self._hits_in_a_row += len(looks)
         self._wake()
@@ -214,7 +214,7 @@ class ReadService:
                 if type(look := next(looks)) is tuple:
                     block, version = look
                     self._meter.cache_hits += 1
-                    self._accept(pending, file_index, block, _public(version))
+                    self._accept(pending, file_index, block, version)
                     continue
                 read = Read(*span)
                 read.absent = look
@@ -380,10 +380,8 @@ class ReadService:
         request = pending.request
         assert self._caches and self._caches.decoded and request.item is not None
         cache, validate = self._caches.files, self._caches.validate
-        digest = xxh3_128(request.item)
-        for url, *_ in request.spans:
-            digest.update(ascii(cache.identity(url)).encode())
-        key = digest.digest()
+        identities = "".join(ascii(cache.identity(url)) for url, *_ in request.spans).encode()
+        key = xxh3_128_digest(request.item + identities)
         async with self._version_checks:
             checks = [cache.version(url, listed) for url, _, _, _, listed, _ in request.spans]
             versions = [await checks[0]] if len(checks) == 1 else await asyncio.gather(*checks)
@@ -391,6 +389,11 @@ class ReadService:
         if request.refill or (validate and version is None):
             return DecodedEntry(key, version, False)
         exists = functools.partial(self._caches.decoded.contains, key, version)
+        if not exists():
+            old_item = await cache.item_of_first_release(request.item, request.spans)
+            old_key = xxh3_128_digest(old_item + identities)
+            if old_key != key and self._caches.decoded.contains(old_key, version):
+                return DecodedEntry(old_key, version, True)
         size = sum(length or size or 0 for _, _, length, size, _, _ in request.spans)
         if await cache.claim(key, size, exists):
             pending.claim = key
@@ -400,8 +403,3 @@ class ReadService:
 def _joint_version(versions: list[str | None]) -> str | None:
     """The version of an item, from those of its files."""
     return None if None in versions else ascii(versions)
-
-
-def _public(version: str) -> str | None:
-    """The cache makes up a version, starting with NUL, for a file that has none."""
-    return None if version[:1] == "\0" else version

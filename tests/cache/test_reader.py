@@ -35,11 +35,24 @@ class Counted(HeapBlock):
             Counted.live -= 1
 
 
+def read_now(cached, read):
+    """Complete the read from memory if that can be done, as the read service does."""
+    if read.if_none_match is not None or read.pieces:
+        return False
+    span = read.url, read.start, read.length, read.size, read.listed, read.if_match
+    [found] = cached.look_now([span], read.allocate)
+    if isinstance(found, tuple):
+        (read.block, read.version), read.cached = found, True
+    else:
+        read.absent = found
+    return read.block is not None
+
+
 async def get(cached, url, *span, **fields):
     read = Read(url, *span, allocate=Counted)
     for name, value in fields.items():
         setattr(read, name, value)
-    if not cached.read_now(read):
+    if not read_now(cached, read):
         await cached.read(read)
     read.block.release()
     return bytes(read.block.view), read.cached
@@ -93,11 +106,11 @@ def test_a_small_hit_needs_no_await(run, s3):
     url = s3.put("a", DATA)
 
     async def check(cached):
-        assert not cached.read_now(Read(url))
+        assert not read_now(cached, Read(url))
         await get(cached, url)
         await get(cached, url)
         read = Read(url)
-        assert cached.read_now(read)
+        assert read_now(cached, read)
         return bytes(read.block.view), read.cached, read.version == await cached.version(url, None)
 
     assert run(check) == (DATA, True, True)

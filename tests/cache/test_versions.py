@@ -1,13 +1,16 @@
 """A `chown` changes no version, and versions in the forms of 0.1.0 still match."""
 
+import math
 import os
+import zipfile
 
 import numpy as np
 import pytest
 
 import asyncload
-from asyncload._cache import layout
+from asyncload._cache import layout, old_keys
 from asyncload._cache.decoded import DecodedCache
+from asyncload._storage import versions
 from asyncload._storage.versions import current_form, local_version, same_version
 from tests.cache.test_reader import DATA, get, run  # noqa: F401
 
@@ -90,3 +93,33 @@ def test_a_cloud_storage_etag_gives_its_generation():
         assert current_form(etag) == "1473948546121000"
     for other in ("0x8DC2A1B3C4D5E6F", "9b2cf535f27731c974343645a3985328-12", "CKj6iJzGkc8CQAE="):
         assert current_form(other) == other
+
+
+@pytest.mark.parametrize("kind", ["rows", "members"])
+def test_decoded_entries_whose_keys_hold_an_old_local_version_still_hit(
+    tmp_path, monkeypatch, kind
+):
+    np.save(tmp_path / "x.npy", np.zeros((4, 1000)))
+    with zipfile.ZipFile(tmp_path / "x.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for number in range(4):
+            archive.writestr(f"{number}.txt", "text")
+
+    def decoded_hits():
+        rows = kind == "rows"
+        source = (
+            asyncload.arrays(tmp_path / "x.npy") if rows else asyncload.archives(tmp_path / "x.zip")
+        )
+        options = {"cache_dir": tmp_path / "cache", "cache_decoded": "v1", "sampler": range(4)}
+        with asyncload.AsyncDataset(source, len, **options) as dataset:
+            assert len(list(dataset)) == 4
+            return dataset.stats().decoded_hits
+
+    with monkeypatch.context() as patch:
+        patch.setattr(versions, "_FIRST_REAL_TIME", math.inf)  # the source gets the old form
+        assert decoded_hits() == 0
+    assert decoded_hits() == 4
+
+
+def test_a_generation_gives_the_etag_that_it_came_from():
+    etag = old_keys.old_form("gs://bucket/a", "1700000000123456")
+    assert len(etag) == 16 and versions.current_form(etag) == "1700000000123456"

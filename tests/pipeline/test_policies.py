@@ -250,3 +250,15 @@ def test_a_slice_keeps_its_block():
     assert part.view == b"bc" and allocator.used
     part.release()
     assert not allocator.used
+
+
+def test_where_pages_cannot_be_given_back_other_sizes_reuse_them(monkeypatch):
+    monkeypatch.setattr(arena, "advise", lambda *_: False)  # as gVisor answers MADV_REMOVE
+    with open(arena.create()) as memory:
+        allocator, reach = arena.Allocator(arena.Arena(memory.fileno())), 0
+    for size in range(2**20, 2**23, 2**18):
+        blocks = [allocator.allocate(size) for _ in range(16)]
+        reach = max(reach, *(block.offset + block.size for block in blocks))
+        allocator.release(blocks)
+        allocator.trim(0)
+    assert reach < 1.5 * 16 * 2**23
