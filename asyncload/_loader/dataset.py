@@ -42,7 +42,9 @@ class AsyncDataset(IterableDataset[Any]):
         batch_sampler: Yields a list of indices for each batch, as `LengthBatches` does.
         seed: Decides the order and each sample's random draws. The default is torch's seed, or 0
             with several ranks.
-        shard: Give each rank its own part of every epoch. False gives each all of it.
+        shard: Give each rank its own part of every epoch. False gives each all of it. A sampler
+            is followed as it is, unless this is `"sampler"`: then every rank runs it under one
+            seed, and takes its own part.
         rank: This process's rank, in place of the process group's or the launcher's.
         world_size: The number of ranks. It goes with `rank`.
         even_batches: Give every rank the same number of steps. False gives each sample exactly
@@ -81,7 +83,7 @@ class AsyncDataset(IterableDataset[Any]):
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Sequence[int]] | None = None,
         seed: int | None = None,
-        shard: bool = True,
+        shard: bool | Literal["sampler"] = True,
         rank: int | None = None,
         world_size: int | None = None,
         even_batches: bool = True,

@@ -17,7 +17,7 @@ from asyncload._units import parse_size
 
 ORDER_OPTIONS = (
     *("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"),
-    *("seed", "shard", "rank", "world_size", "even_batches"),
+    *("seed", "shard", "rank", "world_size", "even_batches", "any_key"),
 )
 
 

@@ -11,6 +11,8 @@ import sys
 import time
 from typing import Any
 
+from xxhash import xxh3_64_hexdigest
+
 from asyncload._errors import AsyncloadError
 from asyncload._order.ranks import RankInfo, process_group
 
@@ -47,9 +49,9 @@ def can_compare(rank_info: RankInfo) -> bool:
 
 def compare(name: str, rank_info: RankInfo, facts: dict[str, Any], *, first: bool) -> None:
     """Raise if any rank is known to differ. Only the `first` call posts and waits."""
-    key = f"asyncload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    key = _key(name)
     try:
-        store = process_group().distributed_c10d._get_default_store()
+        store = _store()
         if first:
             _post(store, key, rank_info, facts)
         disagreement = (
@@ -64,6 +66,23 @@ def compare(name: str, rank_info: RankInfo, facts: dict[str, Any], *, first: boo
             "Give every rank the same source, seed and batch options, or pass shard=False if each "
             "rank has its own data."
         )
+
+
+def first_to_draw(drawn: object, rank: int) -> int:
+    """The first rank that reported `drawn`, which is `rank` itself if none has. It never waits."""
+    key = _key(f"drawn/{xxh3_64_hexdigest(json.dumps(drawn).encode())}")
+    try:
+        return int(_store().compare_set(key, "", str(rank)))
+    except (AttributeError, RuntimeError):
+        return rank
+
+
+def _store() -> Any:
+    return process_group().distributed_c10d._get_default_store()
+
+
+def _key(name: str) -> str:
+    return f"asyncload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
 def _post(store: Any, key: str, rank_info: RankInfo, facts: dict[str, Any]) -> None:

@@ -68,8 +68,7 @@ def _check_batching(schedule: Schedule, dataset: Any, fetcher: Any) -> None:
 def _check_accelerate(schedule: Schedule, wrapper: Any) -> None:
     if getattr(getattr(wrapper, "state", wrapper), "num_processes", 1) == 1:
         return
-    replicas = (getattr(x, "num_replicas", 1) for x in samplers.layers(schedule.options.given))
-    if schedule.order.rank_info().world > 1 or any(count != 1 for count in replicas):
+    if schedule.order.rank_info().world > 1 or samplers.shards_itself(schedule.options.given):
         raise AsyncloadError(
             "this AsyncDataset gives each rank its own shard, and Accelerate would shard that "
             "again, dropping most of the data. Keep it out of DataLoader and "

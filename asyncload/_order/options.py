@@ -17,10 +17,11 @@ class OrderOptions:
     sampler: Any
     batch_sampler: Any
     seed: int | None
-    shard: bool | None
+    shard: bool | str | None
     rank: int | None
     world_size: int | None
     even_batches: bool
+    any_key: bool = False  # a sampler may give whatever the dataset takes, not only indices
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
@@ -32,7 +33,9 @@ class OrderOptions:
                 raise ValueError(f"shuffle must be True, False or 'node', got {self.shuffle!r}")
         else:
             self.shuffle = self.shuffle is not None and flag("shuffle", self.shuffle)
-        if self.shard is not None:
+        if isinstance(self.shard, str):
+            self._check_split()
+        elif self.shard is not None:
             self.shard = flag("shard", self.shard)
         self.drop_last = flag("drop_last", self.drop_last)
         self.even_batches = flag("even_batches", self.even_batches)
@@ -45,6 +48,19 @@ class OrderOptions:
         if isinstance(self.batch_sampler, LengthBatches):
             return None
         return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def splits_sampler(self) -> bool:
+        """Whether every rank runs the same sampler, and takes its part of what that gives."""
+        return self.shard == "sampler" and self.given is not None
+
+    def _check_split(self) -> None:
+        if self.shard != "sampler":
+            raise TypeError(f"shard must be True, False or 'sampler', got {self.shard!r}")
+        if self.sampler is None and self.batch_sampler is None:
+            raise ValueError(
+                "shard='sampler' needs a sampler or batch_sampler. Without one, pass shard=True"
+            )
 
     def _check_ranks(self) -> None:
         if self.rank is None and self.world_size is None:

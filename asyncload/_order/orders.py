@@ -8,7 +8,7 @@ from asyncload._order.length_plan import LengthPlan
 from asyncload._order.lengths import LengthBatches, layout_of
 from asyncload._order.options import OrderOptions
 from asyncload._order.ranks import RankInfo
-from asyncload._order.samplers import PureSampler
+from asyncload._order.samplers import PureSampler, shards_itself
 from asyncload._order.slices import SlicePlan
 from asyncload._order.state import Checkpoint
 
@@ -20,6 +20,11 @@ class Order:
         self, count: Callable[[], int], fingerprint: Callable[[int], str], options: OrderOptions
     ) -> None:
         """The functions are called late, since either may be slow. `fingerprint` gets the count."""
+        if options.splits_sampler and shards_itself(options.given):
+            raise ValueError(
+                "shard='sampler' would split a sampler that already gives each rank its own part, "
+                "and so lose most of the data. Leave shard out."
+            )
         self.options = options
         self._count = count
         self._identify = fingerprint
@@ -60,7 +65,8 @@ class Order:
         if self._pure:
             return self._pure.description
         if options.given is not None:
-            return "sampler" if options.batch_sampler is None else "batch_sampler"
+            kind = "sampler" if options.batch_sampler is None else "batch_sampler"
+            return f"{kind}, shard='sampler'" if options.splits_sampler else kind
         shuffle = f"shuffle={bool(options.shuffle)}"
         return f"LengthBatches({self.layout.digest}), {shuffle}" if self.layout else shuffle
 
@@ -89,10 +95,10 @@ class Order:
             return self._whole(0, 0, rank_info, rank_info).stop
         if not hasattr(options.given, "__len__"):
             raise TypeError(f"the dataset has no len(), as its sampler has none: {options.given!r}")
-        if options.batch_sampler is not None:
-            return len(options.batch_sampler)
-        whole, rest = divmod(len(options.sampler), options.batch_size or 1)
-        return whole + (rest > 0 and not options.drop_last)
+        rank, world, _ = rank_info if options.splits_sampler else RankInfo()
+        each = options.batch_size or 1  # 1 with a batch sampler, whose length counts batches
+        whole, rest = divmod(len(options.given), each * world)
+        return whole + (rest > (0 if options.even_batches else rank) and not options.drop_last)
 
     def plan(
         self, checkpoint: Checkpoint, rank_info: RankInfo, start_batch: int | None

@@ -1,24 +1,30 @@
 """One iterator's way through one epoch."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
 import logging
 import operator
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from asyncload._errors import AsyncloadError
+from asyncload._order import generators
 from asyncload._order.blocks import BlockPlan
+from asyncload._order.keys import as_index
 from asyncload._order.options import OrderOptions
 from asyncload._order.plan import BatchIndices, Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 
 _log = logging.getLogger("asyncload")
+
+_OPENING = 32  # indices: too many for two ranks to draw alike by chance
 
 
 class Pass(ABC):
@@ -39,6 +45,10 @@ class Pass(ABC):
     def finish(self) -> None:  # noqa: B027 - only a plan can leave one rank a step short
         """The caller asked for a batch and there was none."""
 
+    @abstractmethod
+    def report_opening(self, report: Callable[[list[int]], None]) -> None:
+        """Give `report` the first few indices, now or once they have been drawn."""
+
     def draw(self) -> BatchIndices | None:
         """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
         raise NotImplementedError("a pass with a plan draws nothing")
@@ -57,11 +67,23 @@ class PlannedPass(Pass):
     def finish(self) -> None:
         self._over = self._plan.first + self.taken >= self._plan.stop
 
+    def report_opening(self, report: Callable[[list[int]], None]) -> None:
+        batches = (self._plan.batch(step).indices for step in range(self._plan.stop))
+        report(list(itertools.islice(itertools.chain.from_iterable(batches), _OPENING)))
+
     def checkpoint(self) -> Checkpoint:
         step = self._plan.first + self.taken
         if self._over or step >= self._plan.steps:
             return dataclasses.replace(self.start, cursor=0, finished=True)
         return dataclasses.replace(self.start, cursor=self._plan.cursor(step))
+
+
+class _Drawn(NamedTuple):
+    """One step's use of a sampler."""
+
+    batch: BatchIndices  # this rank's
+    indices: list[int]  # all that the sampler gave for it
+    yielded: int  # how far that moves the cursor
 
 
 class SampledPass(Pass):
@@ -75,29 +97,34 @@ class SampledPass(Pass):
         self._size = size
         self._rank_info = rank_info
         self._name = "sampler" if options.batch_sampler is None else "batch_sampler"
-        self._stream = iter(() if start.finished else options.given)
+        self._saving_rank = rank_info.rank
+        self._stream = iter(()) if start.finished else self._open()
         self._ended = start.finished
         self._yielded = 0
         self._read = 0
         self._handed = 0
         self._digest = xxhash.xxh3_64()
-        self._pending: collections.deque[list[int]] = collections.deque()
-        self._peeked: BatchIndices | Exception | None = None
+        self._pending: collections.deque[_Drawn] = collections.deque()
+        self._peeked: _Drawn | Exception | None = None
+        self._opening: list[int] = []
+        self._report: Callable[[list[int]], None] | None = None
+
+    def report_opening(self, report: Callable[[list[int]], None]) -> None:
+        self._report = report
 
     def replay(self) -> None:
         """Skip what the state says was handed over, and check that it was the same."""
         cursor = self.start.cursor
         while self._handed < cursor and (batch := self._next(min(1024, cursor - self._handed))):
-            self._count(batch)
+            self._count(batch, len(batch) if self._options.batch_sampler is None else 1)
         # Only the rank that saved the state can know.
-        same = (
-            self.start.rank != self._rank_info.rank or self._digest.hexdigest() == self.start.drawn
-        )
+        same = self.start.rank != self._saving_rank or self._digest.hexdigest() == self.start.drawn
         if not same or self._handed != cursor:
             raise AsyncloadError(
                 f"cannot resume epoch {self.epoch}: replayed, the {self._name} gave indices that "
                 "differ from those before the checkpoint, so samples would be lost or repeated. "
-                "Make its order depend only on a seed and on set_epoch(), or call "
+                "Make its order depend only on a seed and on set_epoch(), as shard='sampler' does, "
+                "or call "
                 f"set_epoch({self.epoch + 1}) to start the next epoch."
             )
 
@@ -105,19 +132,20 @@ class SampledPass(Pass):
         for done in range(batches):
             if self.draw() is None:
                 raise ValueError(f"start_batch is {batches}, but the epoch has {done} batches")
-            self._count(self._pending.popleft())
+            self._hand_over()
 
     def draw(self) -> BatchIndices | None:
         found, self._peeked = self._peeked or self._draw(), None
         if isinstance(found, Exception):
             raise found
-        if found is not None:
-            self._pending.append(found.indices)
-        return found
+        if found is None:
+            return None
+        self._pending.append(found)
+        return found.batch
 
     def advance(self) -> None:
         super().advance()
-        self._count(self._pending.popleft())
+        self._hand_over()
 
     def checkpoint(self) -> Checkpoint:
         if not self._pending and self._peeked is None:
@@ -128,21 +156,31 @@ class SampledPass(Pass):
                 self._peeked = error
         if not self._pending and self._peeked is None:
             return dataclasses.replace(self.start, cursor=0, finished=True, drawn="", rank=0)
-        drawn, rank = self._digest.hexdigest(), self._rank_info.rank
+        drawn, rank = self._digest.hexdigest(), self._saving_rank
         return dataclasses.replace(self.start, cursor=self._handed, drawn=drawn, rank=rank)
 
-    def _count(self, batch: list[int]) -> None:
-        self._digest.update(np.array(batch, "<i8").data)
-        self._handed += len(batch) if self._options.batch_sampler is None else 1
+    def _open(self) -> Iterator[Any]:
+        given: Iterable[Any] = self._options.given
+        return iter(given)
 
-    def _draw(self) -> BatchIndices | None:
+    def _hand_over(self) -> None:
+        drawn = self._pending.popleft()
+        self._count(drawn.indices, drawn.yielded)
+
+    def _count(self, indices: list[int], yielded: int) -> None:
+        self._digest.update(np.array(indices, "<i8").data)
+        self._handed += yielded
+
+    def _draw(self) -> _Drawn | None:
         wanted = self._options.batch_size or 1
         batch = self._next(wanted)
         if not batch or (self._options.drop_last and len(batch) < wanted):
             return None
         rank, world, _ = self._rank_info
         end = self._read * world + rank
-        return BatchIndices(list(range(end - len(batch) * world, end, world)), batch)
+        positions = list(range(end - len(batch) * world, end, world))
+        yielded = len(batch) if self._options.batch_sampler is None else 1
+        return _Drawn(BatchIndices(positions, batch), batch, yielded)
 
     def _next(self, wanted: int) -> list[int]:
         """One batch of a batch sampler, or up to `wanted` indices of a sampler."""
@@ -156,6 +194,11 @@ class SampledPass(Pass):
             self._check_length()
         batch = self._indices(self._members(values[0]) if batched and values else values)
         self._read += len(batch)
+        if report := self._report:
+            self._opening += batch
+            if self._ended or len(self._opening) >= _OPENING:
+                self._report = None
+                report(self._opening[:_OPENING])
         return batch
 
     def _members(self, batch: Any) -> list[Any]:
@@ -174,6 +217,12 @@ class SampledPass(Pass):
         return members
 
     def _indices(self, values: list[Any]) -> list[int]:
+        if self._options.any_key:
+            batched = self._options.batch_size is not None
+            return [
+                v if type(v) is int and 0 <= v < self._size else as_index(v, batched=batched)
+                for v in values
+            ]
         try:
             indices = [operator.index(value) for value in values]
         except TypeError:
@@ -208,3 +257,60 @@ class SampledPass(Pass):
                 promised,
                 self._yielded,
             )
+
+
+class SplitPass(SampledPass):
+    """Runs the same sampler on every rank, and takes this rank's part of each step.
+
+    The cursor and the digest cover all ranks' parts, so a checkpoint suits any world size.
+    """
+
+    def _open(self) -> Iterator[Any]:
+        self._saving_rank = 0
+        held = generators.HeldGenerators({"sampler": self._options.given})
+        self._generators = [*generators.global_generators(), *held.found.values()]
+        key = xxhash.xxh3_64_intdigest(f"sampler {self.seed} {self.epoch}".encode())
+        outer = generators.save_generators(self._generators)
+        for place, generator in enumerate(generators.global_generators()):
+            generators.seed_generator(generator, key ^ place)
+        held.seed(key)
+        self._states = generators.save_generators(self._generators)
+        generators.restore_generators(outer)
+        with self._own_generators():
+            return super()._open()
+
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """The sampler draws from streams of its own, which the training step cannot move."""
+        outer = generators.save_generators(self._generators)
+        generators.restore_generators(self._states)
+        try:
+            yield
+        finally:
+            self._states = generators.save_generators(self._generators)
+            generators.restore_generators(outer)
+
+    def replay(self) -> None:
+        with self._own_generators():
+            super().replay()
+
+    def _draw(self) -> _Drawn | None:
+        if self._ended:
+            return None
+        options, (rank, world, _), first = self._options, self._rank_info, self._read
+        wanted = (options.batch_size or 1) * world
+        with self._own_generators():
+            if options.batch_sampler is None:
+                parts = [[index] for index in self._next(wanted)]
+            else:
+                parts = [batch for _ in range(world) if (batch := self._next(1))]
+        yielded, indices = len(parts), list(itertools.chain.from_iterable(parts))
+        if options.drop_last and yielded < wanted:
+            return None
+        if options.even_batches:  # a short last step is filled by repeating its own start
+            parts += itertools.islice(itertools.cycle(parts.copy()), -yielded % world)
+        starts = list(itertools.accumulate(map(len, parts), initial=first))
+        own = range(rank, len(parts), world)
+        positions = [position for at in own for position in range(starts[at], starts[at + 1])]
+        share = BatchIndices(positions, [index for at in own for index in parts[at]])
+        return _Drawn(share, indices, yielded) if own else None

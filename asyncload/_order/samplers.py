@@ -39,6 +39,11 @@ def own_epoch(sampler: Any) -> int | None:
     return int(epoch) if isinstance(epoch, int | np.integer) and epoch >= 0 else None
 
 
+def shards_itself(sampler: Any) -> bool:
+    """Whether it gives each rank a part, as `DistributedSampler` does."""
+    return any(getattr(layer, "num_replicas", 1) != 1 for layer in layers(sampler))
+
+
 def _epoch_layer(sampler: Any) -> Any:
     return next((x for x in layers(sampler) if callable(getattr(x, "set_epoch", None))), None)
 
@@ -83,6 +88,8 @@ class PureSampler:
 
     @classmethod
     def of(cls, options: OrderOptions) -> "PureSampler | None":
+        if options.splits_sampler:
+            return None
         sampler, size, drop_last = options.sampler, options.batch_size or 1, options.drop_last
         if is_torch(outer := options.batch_sampler, "BatchSampler"):
             sampler, size, drop_last = outer.sampler, outer.batch_size, outer.drop_last
@@ -110,7 +117,7 @@ class PureSampler:
         if is_torch(sampler, "DistributedSampler"):
             rank_info, indices = RankInfo(sampler.rank, sampler.num_replicas), self._list(epoch)
         reach = len(sampler) if indices is None else len(sampler.dataset)
-        if reach > size:
+        if reach > size > 0:  # a wrapped dataset need not have a length
             raise AsyncloadError(
                 f"the sampler was built over {reach} items, but the source has only {size}"
             )

@@ -8,6 +8,7 @@ Three things can decide where the next pass starts, and they bind only in `begin
 """
 
 import dataclasses
+import functools
 import logging
 import sys
 from collections.abc import Callable, Mapping
@@ -20,7 +21,7 @@ from asyncload._order.blocks import BlockPlan
 from asyncload._order.handles import GivenSampler, OwnSampler
 from asyncload._order.options import OrderOptions
 from asyncload._order.orders import Order
-from asyncload._order.passes import Pass, PlannedPass, SampledPass
+from asyncload._order.passes import Pass, PlannedPass, SampledPass, SplitPass
 from asyncload._order.plan import Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
@@ -28,6 +29,8 @@ from asyncload._order.state import Checkpoint
 __all__ = ["Pass", "Schedule"]
 
 _log = logging.getLogger("asyncload")
+
+_COMPARED_PASSES = 3  # each leaves a key in the process group's store; the first may be a peek
 
 
 class _Request(NamedTuple):
@@ -62,6 +65,29 @@ class EpochPredictor:
         return self._epoch if again else self._epoch + 1
 
 
+class _OpeningCheck:
+    """Warns when another rank's sampler opens an epoch with the same indices as this one's."""
+
+    def __init__(self) -> None:
+        self._passes_left = _COMPARED_PASSES
+
+    def watch(self, begun: Pass, order: Order, rank_info: RankInfo) -> None:
+        if self._passes_left and rank_info.world > 1 and ranks.process_group():
+            self._passes_left -= 1
+            about = order.fingerprint, begun.epoch
+            begun.report_opening(functools.partial(self._compare, about, rank_info.rank))
+
+    def _compare(self, about: object, rank: int, indices: list[int]) -> None:
+        if indices and (other := agreement.first_to_draw([about, indices], rank)) != rank:
+            self._passes_left = 0
+            _log.warning(
+                "RANKS %d AND %d ARE GETTING THE SAME SAMPLES: their samplers give the same "
+                'indices, and nothing splits them. Pass shard="sampler" to give each rank its own '
+                "part, or shard=False if every rank is meant to see them all.",
+                *sorted((rank, other)),
+            )
+
+
 class Schedule:
     """The cursor of one dataset. It does no I/O, and takes no lock."""
 
@@ -76,10 +102,11 @@ class Schedule:
         sampler: Any = None,
         batch_sampler: Any = None,
         seed: int | None = None,
-        shard: bool | None = True,
+        shard: bool | str | None = True,
         rank: int | None = None,
         world_size: int | None = None,
         even_batches: bool = True,
+        any_key: bool = False,
     ) -> None:
         self.options = OrderOptions(
             batch_size=batch_size,
@@ -92,6 +119,7 @@ class Schedule:
             rank=rank,
             world_size=world_size,
             even_batches=even_batches,
+            any_key=any_key,
         )
         self.order = Order(count, fingerprint, self.options)
         self.batched = batch_size is not None or batch_sampler is not None
@@ -112,6 +140,7 @@ class Schedule:
         self._announced: RankInfo | None = None
         self._sampler_epoch: int | None = 0
         self._sampler_leads = False
+        self._openings = _OpeningCheck()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._pass is None:
@@ -178,6 +207,8 @@ class Schedule:
         samplers.tell_epoch(self.options.given, start.epoch)
         self._sampler_epoch = samplers.own_epoch(self.options.given)
         begun = self._open(start, start_batch, rank_info)
+        if self.options.given is not None and not self.options.splits_sampler:
+            self._openings.watch(begun, self.order, rank_info)
         if self._peeked():
             self._predictor = EpochPredictor()
         self._predictor.record(start.epoch, named=intent.request is not None)
@@ -281,13 +312,16 @@ class Schedule:
     def _open(self, start: Checkpoint, start_batch: int | None, rank_info: RankInfo) -> Pass:
         if self.order.planned:
             return PlannedPass(start, self.order.plan(start, rank_info, start_batch))
-        if start.midway and start.world_size != rank_info.world:
+        split = self.options.splits_sampler
+        if start.midway and start.world_size != rank_info.world and not split:
             raise AsyncloadError(
                 f"cannot resume epoch {start.epoch}: with a sampler the world size must stay the "
                 f"same, but it was {start.world_size} and is now {rank_info.world}. Call "
                 f"set_epoch({start.epoch + 1}) to start the next epoch."
             )
-        sampled = SampledPass(start, self.options, self.order.size, rank_info)
+        sampled = (SplitPass if split else SampledPass)(
+            start, self.options, self.order.size, rank_info
+        )
         if start.midway:
             sampled.replay()
         sampled.skip(start_batch or 0)
@@ -321,7 +355,8 @@ class Schedule:
 
     def _compare(self, rank_info: RankInfo, seed: int) -> None:
         options = self.options
-        if options.given is not None or not agreement.can_compare(rank_info):
+        ours = options.given is None or options.splits_sampler
+        if not ours or not agreement.can_compare(rank_info):
             return
         facts = {
             "seed": seed,
