@@ -26,7 +26,6 @@ class PackedCode(NamedTuple):
 
     fd: int
     classes: list[Any]  # every class and function inside, in the order that `load` gives them
-    generators: list[str]  # the types of the random generators inside
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
@@ -77,17 +76,10 @@ class _CodePacker(Packer):
         super().__init__({})
         self.classes: dict[int, Any] = {}
         self.roster: list[Any] = []
-        self.generators: list[str] = []
         # `from random import random` binds the global generator, which must not travel as a copy.
         getters = [_global_numpy_generator, _global_python_generator]
-        self._generator_types: tuple[type, ...] = (
-            random.Random,
-            np.random.RandomState,
-            np.random.Generator,
-        )
-        if torch := sys.modules.get("torch"):
+        if "torch" in sys.modules:
             getters.append(_global_torch_generator)
-            self._generator_types += (torch.Generator,)
         self._globals = {id(getter()): getter for getter in getters}
 
     def reducer_override(self, value: Any) -> Any:
@@ -104,8 +96,6 @@ class _CodePacker(Packer):
                 return _cached, (value.__wrapped__, value.cache_parameters())
         elif id(value) in self._globals:
             return self._globals[id(value)], ()
-        elif issubclass(type(value), self._generator_types):
-            self.generators.append(f"{type(value).__module__}.{type(value).__name__}")
         return super().reducer_override(value)
 
 
@@ -123,7 +113,7 @@ def pack(value: Any) -> PackedCode:
     except BaseException:
         os.close(fd)
         raise
-    return PackedCode(fd, packer.roster, packer.generators)
+    return PackedCode(fd, packer.roster)
 
 
 def load(fd: int) -> Unpacked:

@@ -25,7 +25,6 @@ class SourceProducer(SampleProducer):
     """Makes samples from a source's items, whose files the I/O process has already read."""
 
     reads_on_demand = False
-    applies_transform = True  # a large decoded sample is dropped before the next is made
 
     def __init__(
         self,
@@ -45,8 +44,12 @@ class SourceProducer(SampleProducer):
         if client.settings.cache_decoded is not None:
             self._decoded = DecodedSamples(self.decode)
 
+    def user_code(self) -> dict[str, Any]:
+        return {"decode": self.decode, "transform": self.transform, "source": self.table}
+
     def start(self, client: IOClient) -> None:
         self._client = client
+        self._first = True  # no sample has been made
         # Items outlive this process in cache keys, so their classes go by name.
         self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
         self._names = {id(value): name for name, value in self._classes.items()}
@@ -62,7 +65,12 @@ class SourceProducer(SampleProducer):
         return self._each(task, self._look_up)
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        done(self._each(task, self._sample))
+        samples = self._each(task, self._sample)
+        if self._first:
+            self._first = False
+            if seeding.held.search_again():  # one that is made on first use was not seeded
+                samples = self._each(task, self._sample)
+        done(samples)
 
     def _each(self, task: LookupTask | DecodeTask, make: Callable[[Any, int], Any]) -> list[Any]:
         results = []

@@ -1,21 +1,22 @@
 """The user's code as a worker sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncload._ipc.protocol import DecodeTask, Failure, Item, LookupTask, Settings
 from asyncload._workers.io_client import IOClient
+from asyncload._workers.process_settings import ProcessSettings
 
 
 class SampleProducer:
     """Turns indices into samples. It is loaded once, and each worker forks with a copy."""
 
     reads_on_demand = True  # it asks the `IOClient` for files as it runs
-    applies_transform = False  # or else the worker does, when a task ends
     whole_batches = False  # each task must be a whole batch
     overlap = True  # it may be given more tasks while some are waiting for files
     dataset: Any = None  # for `get_worker_info()`
+    worker_seed: int | None = None  # behind `get_worker_info().seed`, in place of torch's seed
     stall_advice = ""  # added to the error when a worker freezes
     blocked_advice = (
         "Workers spend their time blocked, perhaps opening files themselves: put those files in "
@@ -24,6 +25,10 @@ class SampleProducer:
 
     def load(self, client: IOClient) -> Any:
         """Runs once, before the fork. What it returns is pickled for the trainer."""
+
+    def user_code(self) -> dict[str, Any]:
+        """The user's objects by name, to be searched for random generators."""
+        return {}
 
     def start(self, client: IOClient) -> None:
         """Runs in each worker, before `worker_init_fn`."""
@@ -48,8 +53,8 @@ class WorkerConfig:
     """All that the trainer sends to the fork server, as one pickle."""
 
     producer: SampleProducer
-    transform: Callable[[Any], Any] | None
     collate_fn: Callable[[Any], Any] | None
     worker_init_fn: Callable[[int], Any] | None
     batched: bool
     settings: Settings
+    process: ProcessSettings = field(default_factory=ProcessSettings.current)

@@ -1,6 +1,7 @@
-"""Seeds the global generators for one stage of one sample."""
+"""Seeds the global generators, and those that user code holds, for one stage of one sample."""
 
 import contextlib
+import pickle
 import random
 import struct
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from asyncload._order.generators import HeldGenerators, restore_generators
+
 # Saved states rely on these numbers and on the hash below to reproduce their augmentation.
 LOOKUP, DECODE, TRANSFORM, COLLATE, FROZEN, START = range(6)
 
@@ -16,6 +19,8 @@ _KEY = struct.Struct("<4Q").pack
 _MASK = 2**64 - 1
 _seed_python = super(random.Random, random.seed.__self__).seed  # type: ignore[attr-defined]
 _python = random.seed.__self__  # type: ignore[attr-defined]
+
+held = HeldGenerators({})  # those of the code that this process is running
 
 
 def seed_sample(seed: int, epoch: int, position: int, stage: int) -> int:
@@ -26,7 +31,21 @@ def seed_sample(seed: int, epoch: int, position: int, stage: int) -> int:
     np.random.seed(key >> 32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)  # `torch.manual_seed` is 100 times slower
+    if held.found:
+        held.seed(key)
     return key
+
+
+@contextlib.contextmanager
+def holding(generators: HeldGenerators) -> Iterator[None]:
+    """Have `seed_sample` seed these too, and then put them back as they were."""
+    global held
+    outer, held, saved = held, generators, generators.save()
+    try:
+        yield
+    finally:
+        held = outer
+        restore_generators(saved)
 
 
 def generator_states() -> tuple[object, ...]:
@@ -36,6 +55,7 @@ def generator_states() -> tuple[object, ...]:
         random.getstate(),
         repr(np.random.get_state(legacy=False)),
         torch and torch.get_rng_state().numpy().tobytes(),
+        [pickle.dumps(s.numpy() if hasattr(s, "numpy") else s) for _, s in held.save()],
     )
 
 

@@ -1,11 +1,10 @@
 """Runs the tasks that the I/O process sends, and writes their results to shared memory."""
 
-import contextlib
 import functools
 import pickle
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from asyncload._ipc import protocol
@@ -13,8 +12,9 @@ from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.channel import wait
 from asyncload._ipc.protocol import CollateTask, DecodeTask, Failure, Written
 from asyncload._ipc.serialization import Packer, unpack
-from asyncload._workers import seeding
-from asyncload._workers.collate import deferred_collate
+from asyncload._order.generators import HeldGenerators
+from asyncload._workers import seeding, worker_info
+from asyncload._workers.collate import default_collate, deferred_collate
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.padding import without_torch
 from asyncload._workers.producer import WorkerConfig
@@ -23,7 +23,6 @@ from asyncload._workers.timing import Timing
 # Gives a batch's samples, untouched by any earlier attempt to collate them.
 Samples = Callable[[], list[Any]]
 
-_TORCH_WORKER = "torch.utils.data._utils.worker"
 _FLUSH_EVERY = 0.001  # seconds; each write wakes the I/O process
 _RECEIVE_EVERY = 0.02  # seconds, while there is a backlog of replies to work on
 
@@ -31,6 +30,8 @@ _RECEIVE_EVERY = 0.02  # seconds, while there is a backlog of replies to work on
 def load(config: WorkerConfig, client: IOClient) -> protocol.ProducerInfo:
     """Load the producer, in the process that the workers will be forked from."""
     client.settings = config.settings
+    if not client.inline:
+        config.process.apply()
     producer = config.producer
     return protocol.ProducerInfo(
         summary=pickle.dumps(producer.load(client)),
@@ -51,30 +52,41 @@ class Worker:
         self._class_numbers = {id(value): number for number, value in enumerate(client.classes)}
         self._running: dict[int, DecodeTask] = {}  # those that the producer has yet to finish
         self._timing = Timing(client)
+        self._default_collate = (
+            default_collate if config.process.collate_types else deferred_collate
+        )
 
     def start(self, worker_id: int, num_workers: int, seed: int) -> None:
         """Set up as a DataLoader's worker would, and say that we are ready."""
-        inline = self._client.inline
-        key = seeding.seed_sample(seed, 0, worker_id, seeding.START)
-        if not inline and (module := sys.modules.get(_TORCH_WORKER)):
-            module._worker_info = module.WorkerInfo(  # type: ignore[attr-defined]
-                id=worker_id, num_workers=num_workers, seed=key >> 1, dataset=self._producer.dataset
-            )
+        config, inline = self._config, self._client.inline
+        seed = seed if self._producer.worker_seed is None else self._producer.worker_seed
+        # As in torch, the workers' seeds count up from one base, and fit a signed 64-bit integer.
+        own = (seeding.seed_sample(seed, 0, 0, seeding.START) >> 2) + worker_id
+        seeding.seed_sample(seed, 0, worker_id, seeding.START)
+
+        if not inline:
+            worker_info.describe(worker_id, num_workers, own, self._producer.dataset)
         self._producer.start(self._client)
-        if self._config.worker_init_fn and not inline:
-            self._config.worker_init_fn(worker_id)
+        if config.worker_init_fn and not inline:
+            config.worker_init_fn(worker_id)
+        self._held = HeldGenerators(self._producer.user_code() | {"collate_fn": config.collate_fn})
         self._client.beat()
         self._client.channel.send(protocol.Ready())
 
     def serve(self) -> None:
         """Work until the channel closes, which raises `Closed`."""
-        while True:
-            if not self._client.inbox:
-                wait([self._client.channel], None)
-            self.catch_up()
+        with seeding.holding(self._held):
+            while True:
+                if not self._client.inbox:
+                    wait([self._client.channel], None)
+                self._handle_all()
 
     def catch_up(self) -> None:
-        """Handle all that has arrived."""
+        """Handle all that has arrived, and leave the user's generators as they were."""
+        with seeding.holding(self._held):
+            self._handle_all()
+
+    def _handle_all(self) -> None:
         client = self._client
         client.receive()
         if not client.inbox:
@@ -119,8 +131,6 @@ class Worker:
 
     def _finish(self, task_id: int, samples: list[Any]) -> None:
         task = self._running.pop(task_id)
-        if self._config.transform and not self._producer.applies_transform:
-            samples = [self._transform(task, index, s) for index, s in enumerate(samples)]
         failures = {index: s for index, s in enumerate(samples) if type(s) is Failure}
         self._client.beat(task.id, WHOLE_TASK)
         outcome = None
@@ -130,16 +140,6 @@ class Worker:
             if outcome is None or type(outcome) is Failure:  # the long way tells who is at fault
                 outcome = self._write_part(task, samples, failures)
         self._report(task, failures, outcome)
-
-    def _transform(self, task: DecodeTask, index: int, sample: Any) -> Any:
-        if type(sample) is Failure or not self._config.transform:
-            return sample
-        self._client.beat(task.id, index)
-        seeding.seed_sample(task.seed, task.epoch, task.positions[index], seeding.TRANSFORM)
-        try:
-            return self._config.transform(sample)
-        except BaseException as error:
-            return self._failure(error, "transform")
 
     def _collate(self, task: CollateTask) -> None:
         self._client.beat(task.id, WHOLE_TASK)
@@ -161,11 +161,11 @@ class Worker:
     ) -> Written | Failure:
         config, stage = self._config, "collate_fn"
         try:
-            with _outside_torch_worker():
+            with worker_info.hidden():
                 if config.collate_fn:
                     batch = self._user_collate(task, samples, position)
                 else:
-                    batch = deferred_collate(samples()) if config.batched else samples()[0]
+                    batch = self._default_collate(samples()) if config.batched else samples()[0]
             stage = "pickling the batch"
             packer = self._pack(batch)
         except BaseException as error:
@@ -224,17 +224,3 @@ class Worker:
     ) -> None:
         self._client.post(protocol.TaskDone(task.id, failures, outcome, self._timing.take()))
         self._client.flush()
-
-
-@contextlib.contextmanager
-def _outside_torch_worker() -> Iterator[None]:
-    """In what it takes for its own worker, torch collates into `/dev/shm`, which may be tiny."""
-    module: Any = sys.modules.get(_TORCH_WORKER)
-    if module is None:
-        yield
-        return
-    info, module._worker_info = module._worker_info, None
-    try:
-        yield
-    finally:
-        module._worker_info = info
