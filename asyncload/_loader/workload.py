@@ -14,6 +14,7 @@ class Workload:
     producer: SampleProducer
     # `False` if only the workers can count the samples: then the producer's `load` returns an int.
     counts_itself = True
+    goes_on_after_error = False  # `next()` may be called again after a bad batch
 
     def count(self) -> int:
         """The number of samples."""

@@ -1,9 +1,10 @@
 """Storage as user code sees it: calls that park or block, and fail with the OS's own errors."""
 
+import contextlib
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncload._errors import redact
@@ -87,12 +88,25 @@ class StorageAccess:
         return infos
 
     def wait(self, ask: Callable[[Callable[[Any], None]], None]) -> bool:
-        """Park until the callback that `ask` is given is called. False if we cannot park."""
+        """Park until `ask` has its callback called. False if no other sample can run."""
         sample = self.sample()
-        if sample is None or self.scheduler is None or not sample.can_park():
+        if sample is None or self.scheduler is None or sample.alone or not sample.can_park():
             return False
         self.scheduler.park(sample, ask)
         return True
+
+    @contextlib.contextmanager
+    def probing(self) -> Iterator[None]:
+        """Calls made inside never park, and a file that they miss is not recorded as an error."""
+        if (sample := self.sample()) is None:
+            yield
+            return
+        fiber, sample.fiber, errors = sample.fiber, None, len(sample.raised)
+        try:
+            yield
+        finally:
+            sample.fiber = fiber
+            del sample.raised[errors:]
 
     def progress(self) -> None:
         """Say that a long wait is still going somewhere."""
@@ -139,6 +153,8 @@ class StorageAccess:
 
     def _ask(self, call: StorageCall, sample: SampleCall | None, park: bool = False) -> Any:
         reply = self._ask_for(sample, call, park) if sample else self._call(call, None)
+        if park and sample is not None and sample.calls is not None:
+            sample.count_call(call)
         if isinstance(reply, StorageError):
             raise self._translate(reply, call, sample)
         if isinstance(reply, BaseException):

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from asyncload._ipc.objects import ATOMS, attributes
 from asyncload._wrap.clones import (
-    ATOMS,
     MAPPINGS,
     MAX_COPIED_ITEMS,
     SEQUENCES,
-    attributes,
     is_dataset,
     is_plain,
     room_for_items,

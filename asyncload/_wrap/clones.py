@@ -8,20 +8,17 @@ containers. Everything else is shared, which keeps a copy small and quick.
 import copy
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from functools import cache, partial
-from types import CellType, FunctionType, MemberDescriptorType, MethodType
-from typing import Any, TypeVar
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
 
 import numpy as np
 
-T = TypeVar("T")
+from asyncload._ipc.objects import ATOMS, attributes, by_type, slots_of
 
-MAX_COPIED_ITEMS = (
-    256  # the items that one attribute may hold, nested ones included, and still be small
-)
+# The items that one attribute may hold, nested ones included, and still be small.
+MAX_COPIED_ITEMS = 256
 SMALL_ARRAY = 4096  # bytes
-ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 MAPPINGS = frozenset({dict, defaultdict, OrderedDict, Counter})
 SEQUENCES = frozenset({list, tuple, deque})
 
@@ -31,19 +28,14 @@ _LIBRARIES = sys.stdlib_module_names | {
 _NAMESPACES = ("SimpleNamespace", "Namespace")
 
 
-def _by_type(function: Callable[[type], T]) -> Callable[[type], T]:
-    """`cache`, typed so that mypy lets a class be the key."""
-    return cache(function)
-
-
-@_by_type
+@by_type
 def is_dataset(kind: type) -> bool:
     return any(
         base.__name__ == "Dataset" and base.__module__.startswith("torch.") for base in kind.__mro__
     )
 
 
-@_by_type
+@by_type
 def is_plain(kind: type) -> bool:
     """Whether instances are only their attributes, and own no file, lock or C state."""
     if is_dataset(kind) or kind.__name__ in _NAMESPACES:
@@ -57,31 +49,6 @@ def is_plain(kind: type) -> bool:
     )
 
 
-@_by_type
-def _slots(kind: type) -> dict[str, MemberDescriptorType]:
-    return {
-        name: member
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, MemberDescriptorType)
-    }
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """An object's own attributes, slots included, without running any of its code."""
-    try:
-        found = dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        found = {}
-    for name, member in _slots(type(value)).items():
-        try:
-            found[name] = member.__get__(value)
-        except AttributeError:
-            continue
-    return found
-
-
 def room_for_items(container: Any, room: int) -> int | None:
     """The room that each item gets, or None if the container is too large to look into."""
     if len(container) <= room:
@@ -90,7 +57,7 @@ def room_for_items(container: Any, room: int) -> int | None:
     return MAX_COPIED_ITEMS if is_dataset(type(first)) else None
 
 
-@_by_type
+@by_type
 def _unfinalized(kind: type) -> set[int]:
     """Make the class's `__del__` pass over the instances whose ids are put in the returned set.
 
@@ -114,17 +81,27 @@ class Cloner:
     """Makes one copy."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, Any] = {}
+        self.copies: dict[int, Any] = {}  # by the original's id
+        self.originals: list[Any] = []
+        self.large: list[Any] = []  # the containers that were too large to copy
 
     def dataset(self, dataset: object) -> Any:
         return self._object(dataset, MAX_COPIED_ITEMS)
+
+    def part(self, value: Any) -> Any:
+        """A copy of something that the dataset holds."""
+        return self._any(value, MAX_COPIED_ITEMS)
+
+    def shared(self, value: Any) -> Any:
+        """What the copy gets in place of something that is not copied."""
+        return value
 
     def _any(self, value: Any, room: int) -> Any:
         kind = type(value)
         if kind in ATOMS:
             return value
-        if id(value) in self._copies:
-            return self._copies[id(value)]
+        if id(value) in self.copies:
+            return self.copies[id(value)]
         if kind in SEQUENCES or kind in MAPPINGS:
             return self._container(value, room)
         if kind is MethodType:
@@ -139,22 +116,29 @@ class Cloner:
             return self._function(value)
         if kind is np.ndarray:
             small = value.nbytes <= SMALL_ARRAY and value.flags.writeable
-            return self._keep(value, value.copy(order="K")) if small else value
+            return self._keep(value, value.copy(order="K")) if small else self.shared(value)
         if kind in (set, bytearray):
-            return self._keep(value, copy.copy(value)) if len(value) <= room else value
+            return self._keep(value, copy.copy(value)) if len(value) <= room else self._large(value)
         if is_dataset(kind):
             return self._object(value, MAX_COPIED_ITEMS)
         # An object with no attributes may be a sentinel, which only works as itself.
-        return self._object(value, room) if is_plain(kind) and attributes(value) else value
+        if is_plain(kind) and attributes(value):
+            return self._object(value, room)
+        return self.shared(value)
+
+    def _large(self, container: Any) -> Any:
+        self.large.append(container)
+        return self.shared(container)
 
     def _keep(self, value: object, twin: Any) -> Any:
-        self._copies[id(value)] = twin
+        self.copies[id(value)] = twin
+        self.originals.append(value)
         return twin
 
     def _container(self, value: Any, room: int) -> Any:
         each = room_for_items(value, room)
         if each is None:
-            return value
+            return self._large(value)
         if type(value) is tuple:
             return self._keep(value, tuple([self._any(item, each) for item in value]))
         twin = self._keep(value, value.copy())
@@ -180,7 +164,7 @@ class Cloner:
         self._keep(value, twin)
         if hasattr(kind, "__del__"):
             _unfinalized(kind).add(id(twin))
-        slots = _slots(kind)
+        slots = slots_of(kind)
         for name, item in attributes(value).items():
             if name in slots:
                 slots[name].__set__(twin, self._any(item, room))
@@ -203,6 +187,6 @@ class Cloner:
 
     def _cell(self, cell: CellType) -> CellType:
         try:
-            return CellType(self._copies[id(cell.cell_contents)])
+            return CellType(self.copies[id(cell.cell_contents)])
         except (KeyError, ValueError):
             return cell

@@ -1,202 +1,232 @@
-"""`wrap`: an `AsyncDataset` over a map-style dataset."""
+"""`wrap`: an `AsyncDataset` over a map-style dataset, with DataLoader's surface."""
 
-import dis
-import io
-import os
-import re
-from collections.abc import Callable, Iterable
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
-import cloudpickle
+import torch
+from torch.utils.data import BatchSampler, SequentialSampler
 
 from asyncload._loader.dataset import AsyncDataset
 from asyncload._loader.epochs import Epochs
-from asyncload._loader.options import split_options
-from asyncload._loader.workload import Workload
+from asyncload._loader.options import LoaderOptions, check_function, split_options
+from asyncload._machine import cpus
+from asyncload._order.handles import GivenSampler
+from asyncload._order.ranks import local_ranks
 from asyncload._workers.collate import default_collate
-from asyncload._wrap import changes, shapes, spool
-from asyncload._wrap.producer import DatasetProducer
-from asyncload._wrap.routes import as_text, as_url
+from asyncload._wrap.shapes import CollateWhole
 from asyncload._wrap.summary import DatasetView
+from asyncload._wrap.workload import DatasetWorkload, Prefixes
 
-Prefixes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
-
-# DataLoader's, and moot here: workers always persist, are never forks of the training process, and
-# read ahead by bytes; batches always come in order.
-_IGNORED = ("persistent_workers", "prefetch_factor", "multiprocessing_context", "in_order")
-_EPOCH_NUMBER = re.compile(r"(?<!per_)epoch(?!s|_len|_size)")  # as an attribute's name
+# The attributes that DataLoader lets be assigned and acts on, and those that it does not let be.
+_CODE = ("collate_fn", "worker_init_fn")
+_SETTINGS = ("num_workers", "pin_memory", "timeout")
+_FIXED = ("batch_size", "batch_sampler", "sampler", "drop_last", "dataset")
 
 
 def wrap(
-    dataset: Any, *, remote: Prefixes = None, overlap: bool = True, **options: Any
+    dataset: Any,
+    batch_size: int | None = 1,
+    shuffle: bool | Literal["node"] | None = None,
+    sampler: Iterable[Any] | None = None,
+    batch_sampler: Iterable[Sequence[Any]] | None = None,
+    num_workers: int | Literal["auto"] = "auto",
+    collate_fn: Callable[[Any], Any] | None = None,
+    pin_memory: bool = False,
+    drop_last: bool = False,
+    timeout: float = 0,
+    worker_init_fn: Callable[[int], Any] | None = None,
+    multiprocessing_context: Any = None,
+    generator: torch.Generator | None = None,
+    *,
+    prefetch_factor: int | None = None,
+    persistent_workers: bool = False,
+    pin_memory_device: str = "",
+    in_order: bool = True,
+    remote: Prefixes = None,
+    overlap: bool = True,
+    **options: Any,
 ) -> "WrappedDataset":
     """Load a map-style dataset as DataLoader would, with concurrent reads and the cache.
 
     In the workers, read-only `open`, `stat` and folder listings of remote files go through the I/O
-    process. While one sample waits, the worker runs another: one at a time, so the dataset need
-    not be thread-safe.
+    process, as do the reads of well-known C libraries. While one sample waits, the worker runs
+    another: one at a time, so the dataset need not be thread-safe.
 
     Args:
         dataset: Anything with `__getitem__` and `__len__`, or a function that builds it. Use a
             function if the dataset holds an open file or lists a bucket in its constructor.
+        batch_size: Samples in a batch. `None` yields single samples.
+        shuffle: Whether each epoch has a new order.
+        sampler: Yields the keys, of any kind that can be pickled, in place of `shuffle`.
+        batch_sampler: Yields a list of keys for each batch.
+        num_workers: Processes that run the dataset. `"auto"` adds them while training waits; 0
+            runs it in this process, for debugging.
+        collate_fn: Makes a batch from a list of samples. The default gives what torch's does.
+        pin_memory: Put batches in pinned memory, on a thread of ours.
+        drop_last: Leave out a last batch that is short.
+        timeout: Seconds without progress after which a read or a worker is given up. 0 is 300.
+        worker_init_fn: Runs in each new worker, with its id.
+        generator: Its initial seed is the default for `seed`.
+        multiprocessing_context, persistent_workers: Ignored. Workers always persist, and are never
+            forks of this process.
+        prefetch_factor: Ignored. `prefetch_bytes` bounds reading ahead.
+        pin_memory_device, in_order: Ignored. Batches always come in order.
         remote: Folders to treat as remote, besides URLs and network filesystems.
-        overlap: False finishes each sample before starting the next, for a dataset that holds a
-            lock or uses a module global across an `open`. The cache still applies.
+        overlap: False runs nothing else until a sample has finished, for a dataset that holds a
+            lock across an `open` or must run exactly once a sample. The cache still applies.
         **options: As for `AsyncDataset`. With several ranks and no sampler, `shard` is required.
     """
-    options = _translate(options)
-    workload = DatasetWorkload(dataset, remote, overlap, options)
-    return WrappedDataset(Epochs(workload, *split_options(options)), workload.producer)
-
-
-class WrappedDataset(AsyncDataset):
-    """What `wrap` returns. It adds two of DataLoader's attributes, and changes no behaviour."""
-
-    def __init__(self, epochs: Epochs, producer: DatasetProducer) -> None:
-        self._epochs = epochs
-        self._producer = producer
-
-    @property
-    def dataset(self) -> Any:
-        """The dataset. If a function builds it, a view of its length and plain attributes."""
-        if self._producer.factory is None:
-            return self._producer.dataset
-        return DatasetView(self._epochs.summary)
-
-    @property
-    def collate_fn(self) -> Callable[[Any], Any] | None:
-        """The function that makes batches, as a DataLoader would show it."""
-        collate_fn = self._epochs.options.collate_fn
-        if isinstance(collate_fn, shapes.CollateWhole):
-            collate_fn = collate_fn.collate_fn
-        if collate_fn in (None, default_collate) and self._producer.batched:
-            import torch.utils.data
-
-            return torch.utils.data.default_collate
-        return collate_fn
-
-
-class DatasetWorkload(Workload):
-    """The user's dataset, watched for changes that the workers should see; or its factory."""
-
-    producer: DatasetProducer
-
-    def __init__(
-        self, dataset: Any, remote: Prefixes, overlap: bool, options: dict[str, Any]
-    ) -> None:
-        """It may put another `collate_fn` in `options`."""
-        if not isinstance(overlap, bool):
-            raise TypeError(f"overlap must be True or False, not {overlap!r}")
-        factory = _factory_of(dataset)
-        producer = DatasetProducer(
-            None if factory else dataset, factory, _prefixes(remote), overlap
-        )
-        producer.batched = (
-            options.get("batch_size", 1) is not None or options.get("batch_sampler") is not None
-        )
-        producer.transformed = options.get("transform") is not None
-        collate_fn = options.get("collate_fn")
-        if producer.batched and (
-            callable(collate_fn) if factory else shapes.reads_batches(dataset)
-        ):
-            options["collate_fn"] = shapes.CollateWhole(collate_fn or default_collate)
-            producer.unwraps = True
-        self.producer = producer
-        self.counts_itself = factory is None
-        self._watch = None if factory else changes.ChangeWatcher(dataset)
-        self._seen_size = 0 if factory else len(dataset)
-        self._changed = False
-        if options.get("num_workers") == 0:
-            producer.watch = self._watch
-
-    def count(self) -> int:
-        return len(self.producer.dataset)
-
-    def fingerprint(self, count: int) -> str:
-        """Nothing but the length can be known of the samples without reading them."""
-        return f"a wrapped dataset of {count} samples"
-
-    def has_changed(self) -> bool:
-        if self._watch is not None:
-            size, self._seen_size = self._seen_size, self.count()
-            changed = self._watch.take()
-            if changed or size != self._seen_size:
-                if _is_work_of_set_epoch(self.producer.dataset, changed):
-                    self.producer.sets_epoch = False
-                self._changed = True
-        return self._changed
-
-    def sent(self) -> None:
-        self._changed = False
-
-    def explain_unpicklable(self, error: Exception) -> str:
-        found = changes.find_unpicklable(self.producer.dataset, _try_pickle)
-        if found is None:
-            return super().explain_unpicklable(error)
-        path, value = found
-        name = type(self.producer.dataset).__name__
-        return (
-            f"{changes.spell(path)} (a {type(value).__name__}) cannot be pickled, so it cannot "
-            f"reach the workers. Have them build the dataset: wrap(lambda: {name}(...)). {error}"
-        )
-
-    def clean_up(self) -> None:
-        spool.sweep()
-
-
-def _factory_of(dataset: Any) -> Callable[[], Any] | None:
-    if shapes.is_map_style(dataset):
-        if not hasattr(dataset, "__len__"):
-            raise TypeError(f"wrap() needs a dataset with __len__; {type(dataset)!r} has none")
-        return None
-    if callable(dataset):
-        factory: Callable[[], Any] = dataset
-        return factory
-    raise TypeError(
-        "wrap() takes a map-style dataset, with __getitem__ and __len__, or a function that builds "
-        f"one, not {type(dataset)!r}. For a list of files, use AsyncDataset."
-    )
-
-
-def _prefixes(remote: Prefixes) -> list[str]:
-    if remote is None:
-        return []
-    single = isinstance(remote, str | bytes | os.PathLike) or not isinstance(remote, Iterable)
-    names = [as_text(name) for name in ([remote] if single else remote)]  # type: ignore[union-attr]
-    if not all(names):
-        raise TypeError(f"remote must be a folder or a list of folders, not {remote!r}")
-    return [os.path.abspath(os.path.expanduser(n)) for n in names if n and not as_url(n)]
-
-
-def _translate(options: dict[str, Any]) -> dict[str, Any]:
-    """DataLoader's arguments as ours."""
-    options = {name: value for name, value in options.items() if name not in _IGNORED}
     if options.get("cache_decoded") is not None:
         raise ValueError(
             f"cache_decoded={options['cache_decoded']!r} needs AsyncDataset: wrap() cannot tell "
             "which files a sample depends on without running it"
         )
-    if (generator := options.pop("generator", None)) is not None:
+    if generator is not None:
         options.setdefault("seed", generator.initial_seed())
-    if options.get("timeout") == 0:  # DataLoader's default
-        del options["timeout"]
-    options.setdefault("shard", None)
-    return options
-
-
-def _is_work_of_set_epoch(dataset: Any, changed: changes.Changes) -> bool:
-    """If the user calls the dataset's `set_epoch`, the workers must not overrule the number."""
-    codes = [getattr(setter, "__code__", None) for setter in shapes.epoch_setters(dataset)]
-    steps = [step for code in codes if code is not None for step in dis.get_instructions(code)]
-    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    used = {step.argval for step in steps if step.opcode in dis.hasname}
-    return any(
-        _EPOCH_NUMBER.search(name) or name in (stored if rebound else used)
-        for path, rebound in changed.items()
-        for name in path[-1:]
-        if isinstance(name, str)
+    options = {"shard": None, **options, "any_key": True}
+    options.update(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last)
+    options.update(sampler=sampler, batch_sampler=batch_sampler, worker_init_fn=worker_init_fn)
+    options.update(num_workers=num_workers, pin_memory=pin_memory, **_timeout(timeout))
+    workload = DatasetWorkload(dataset, remote, overlap, options)
+    options["collate_fn"] = workload.adopt_collate_fn(check_function("collate_fn", collate_fn))
+    return WrappedDataset(
+        Epochs(workload, *split_options(options)),
+        workload,
+        timeout=timeout,
+        generator=generator,
+        multiprocessing_context=multiprocessing_context,
+        prefetch_factor=prefetch_factor,
+        persistent_workers=persistent_workers,
+        pin_memory_device=pin_memory_device,
+        in_order=in_order,
     )
 
 
-def _try_pickle(value: Any) -> None:
-    cloudpickle.dump(value, io.BytesIO(), protocol=5, buffer_callback=lambda buffer: None)
+def _timeout(seconds: Any) -> dict[str, Any]:
+    """DataLoader's 0 stands for our default."""
+    return {} if seconds == 0 else {"timeout": seconds}
+
+
+class WrappedDataset(AsyncDataset):
+    """What `wrap` returns: an `AsyncDataset` with DataLoader's attributes."""
+
+    def __init__(self, epochs: Epochs, workload: DatasetWorkload, **attributes: Any) -> None:
+        self._epochs = epochs
+        self._workload = workload
+        vars(self).update(attributes)
+
+    def __iter__(self) -> Iterator[Any]:
+        return _SizedIterator(super().__iter__(), self._epochs.steps)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _CODE or name in _SETTINGS:
+            self._assign(name, value)
+        elif name not in _FIXED:
+            super().__setattr__(name, value)
+        elif (old := getattr(self, name)) is not value and old != value:
+            raise ValueError(f"{name} cannot be changed, as on a DataLoader: call wrap() again")
+
+    def _assign(self, name: str, value: Any) -> None:
+        """New code waits for the next pass. A new setting needs new helpers, so ends this one."""
+        given = _timeout(value) if name == "timeout" else {name: value}
+        checked = getattr(LoaderOptions(**given), name)
+        if name == "collate_fn":
+            checked = self._workload.adopt_collate_fn(checked)
+        if name == "timeout":
+            vars(self)[name] = value
+        if checked == getattr(self._epochs.options, name):
+            return
+        if name in _SETTINGS:
+            self.close()
+        self._epochs.options = copy.copy(self._epochs.options)  # a copy of the loader shares them
+        setattr(self._epochs.options, name, checked)
+        self._workload.mark_changed()
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset. If a function builds it, a view of its length and plain attributes."""
+        if self._workload.producer.factory is None:
+            return self._workload.producer.dataset
+        return DatasetView(self._epochs.summary)
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        """The function that makes batches, as a DataLoader would show it."""
+        collate_fn = self._epochs.options.collate_fn
+        if isinstance(collate_fn, CollateWhole):
+            collate_fn = collate_fn.collate_fn
+        if collate_fn is not None and collate_fn is not default_collate:
+            return collate_fn
+        data = torch.utils.data
+        return data.default_collate if self._epochs.schedule.batched else data.default_convert
+
+    @property
+    def batch_size(self) -> int | None:
+        """`None` with a batch sampler, or for single samples."""
+        order = self._epochs.schedule.options
+        return order.batch_size if order.batch_sampler is None else None
+
+    @property
+    def sampler(self) -> Any:
+        """As for `AsyncDataset`. Beside a batch sampler it is an unused one, as in torch."""
+        schedule = self._epochs.schedule
+        if schedule.options.batch_sampler is None or schedule.options.given is None:
+            return super().sampler
+        return GivenSampler(schedule, SequentialSampler(self.dataset))
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Your batch sampler, or one that batches `sampler`. `None` for single samples."""
+        if self.batch_size is None:
+            return super().batch_sampler
+        return _OwnBatchSampler(self.sampler, self.batch_size, self.drop_last, self._epochs.steps)
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether a short last batch is left out."""
+        return self._epochs.schedule.options.drop_last
+
+    @property
+    def num_workers(self) -> int:
+        """The number given, or for `"auto"`, the cores that this rank has."""
+        given = self._epochs.options.num_workers
+        return cpus(local_ranks()) if given is None else given
+
+    @property
+    def pin_memory(self) -> bool:
+        """Whether batches are pinned."""
+        return self._epochs.options.pin_memory
+
+    @property
+    def worker_init_fn(self) -> Callable[[int], Any] | None:
+        """The function that runs in each new worker."""
+        return self._epochs.options.worker_init_fn
+
+
+class _OwnBatchSampler(BatchSampler):
+    """Its length is the loader's, which may be one rank's part of the sampler's."""
+
+    def __init__(self, sampler: Any, size: int, drop_last: bool, steps: Callable[[], int]) -> None:
+        super().__init__(sampler, size, drop_last)
+        self._steps = steps
+
+    def __len__(self) -> int:
+        return self._steps()
+
+
+class _SizedIterator(Iterator[Any]):
+    """A pass with a `len`, which is that of a whole epoch however many batches are left."""
+
+    def __init__(self, batches: Iterator[Any], steps: Callable[[], int]) -> None:
+        self._batches = batches
+        self._steps = steps
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return self._steps()
+
+    def __bool__(self) -> bool:
+        return True

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from asyncload._ipc.objects import ATOMS, attributes
 from asyncload._ipc.serialization import Packer, unpack
-from asyncload._wrap.clones import ATOMS, attributes, is_plain
+from asyncload._wrap.clones import is_plain
 
 _MAX_DEPTH = 16
 

@@ -3,21 +3,36 @@
     waiting --start--> running --park--> parked --wake--> ready --> running --> ended
 
 Only `_pump`, on the worker's own greenlet, switches to a sample, so exactly one runs at a time.
+Which dataset it runs on depends on the `Mode`:
+
+    TRIAL --a sample changes nothing--> OVERLAP --a sample changes its copy--> SERIAL
+    TRIAL --two samples change the dataset--> SERIAL
 """
 
 import contextvars
+import enum
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from greenlet import getcurrent, greenlet
 
-from asyncload._ipc.protocol import DecodeTask
+from asyncload._ipc.protocol import DecodeTask, StorageCall
 from asyncload._storage.base import StorageError
-from asyncload._wrap import global_state
-from asyncload._wrap.clones import Cloner
+from asyncload._wrap import global_state, lasting
 
 _MAX_STOPS = 8  # a retry loop with a bare `except:` would catch them for ever
+_TRIALS = 2  # the first sample may open or load things once, which is not lasting state
+_RECENT = 16  # samples, whose storage calls tell a scout how many to expect
+
+
+class Mode(enum.Enum):
+    """How samples are run."""
+
+    TRIAL = enum.auto()  # one at a time on the dataset, to see whether they change it
+    OVERLAP = enum.auto()  # many at a time on copies, since they do not
+    SERIAL = enum.auto()  # one at a time on the dataset; scouts on copies fetch their files ahead
 
 
 class StopSample(BaseException):
@@ -28,16 +43,21 @@ class SampleCall:
     """One `__getitem__` call in progress, or one `__getitems__` call."""
 
     __slots__ = (
+        "alone",
+        "calls",
         "cancelled",
         "fatal",
         "fiber",
         "last",
+        "max_calls",
         "overlapped",
         "parked",
         "raised",
         "replies",
         "result",
         "sample_index",
+        "scout",
+        "settled",
         "stops",
         "task",
         "url",
@@ -57,6 +77,19 @@ class SampleCall:
         self.last: Any = None  # and the reply, as libraries often open a file twice running
         self.replies: dict[Any, Any] | None = None  # all replies, if it may be run again
         self.result: Any = None
+        self.settled = False  # its result is final
+        self.alone = False  # it runs on the dataset itself, and nothing else runs until it ends
+        self.scout: SampleCall | None = None  # a run on a copy, made only to fetch its files
+        self.calls: set[StorageCall] | None = None  # those answered, if they are being counted
+        self.max_calls: float | None = None  # only a scout has one
+
+    def count_call(self, call: StorageCall) -> None:
+        """Note an answered call. After the last that is expected, a scout has done its job."""
+        assert self.calls is not None
+        self.calls.add(call)
+        if self.max_calls is not None and len(self.calls) >= self.max_calls:
+            self.cancelled = True
+            self.check()
 
     def can_park(self) -> bool:
         """Whether other samples may run while the calling code waits."""
@@ -90,15 +123,18 @@ class Runner(Protocol):
         """Called just before a parked sample goes on."""
 
     def finish(self, sample: SampleCall, dataset: Any) -> None:
-        """Called on the worker's own greenlet, with `sample.result` set."""
+        """Called on the worker's own greenlet, with `sample.result` set. Not for a scout."""
+
+    def start_over(self) -> None:
+        """Cancel the samples that have no final result, and give them to `go_serial` anew."""
 
 
 class Fiber:
-    """A greenlet with its own copy of the dataset. It runs one sample after another."""
+    """A greenlet that runs one sample after another, on the dataset that it has at the time."""
 
-    def __init__(self, runner: Runner, dataset: Any, generation: int) -> None:
-        self.dataset = dataset
-        self.generation = generation
+    def __init__(self, runner: Runner) -> None:
+        self.dataset: Any = None
+        self.watch: lasting.StateWatch | None = None
         self.greenlet = greenlet(self._serve)
         self.greenlet.gr_context = contextvars.copy_context()
         self._runner = runner
@@ -115,30 +151,37 @@ class FiberScheduler:
 
     def __init__(self, runner: Runner, dataset: Any, *, overlap: bool, drains: bool) -> None:
         self.current: SampleCall | None = None
+        self.mode = Mode.TRIAL if overlap else Mode.SERIAL
         self._runner = runner
         self._dataset = dataset
         self._overlap = overlap
         self._drains = drains
         self._waiting: deque[SampleCall] = deque()
+        self._line: deque[SampleCall] = deque()  # those that are next to run alone
+        self._alone: SampleCall | None = None
         self._ready: deque[tuple[SampleCall, Any]] = deque()
         self._active = 0
         self._switches = 0
         self._pumping = False
         self._epoch: int | None = None
-        self._generation = 0
-        self._idle = [Fiber(runner, dataset, -1)]  # the dataset itself outlives every generation
-        self._original = self._idle[0]
-        # What copies are made from. The first sample runs alone before there is one, so that what
-        # the dataset opens or loads on first use is shared rather than repeated in each copy.
-        self._template: Any = None
-        self._stale = True
+        self._trials = _TRIALS
+        self._recent_calls = deque([0], _RECENT)
+        self._scouts_stop = True  # False if the dataset catches `StopSample`, and tries again
+        self._idle: list[Fiber] = []  # one with a dataset has an unchanged copy
         self._given_up: list[Fiber] = []  # collecting one would resume its user code
 
     def submit(self, samples: list[SampleCall]) -> None:
         self._waiting.extend(samples)
         self._pump()
 
+    def go_serial(self, samples: list[SampleCall]) -> None:
+        """Stop overlapping for good, and run these."""
+        self.mode = Mode.SERIAL
+        self._drop_copies()
+        self.submit(samples)
+
     def cancel(self, samples: list[SampleCall]) -> None:
+        samples = samples + [sample.scout for sample in samples if sample.scout]
         for sample in samples:
             sample.cancelled = True
         for sample in samples:
@@ -147,7 +190,7 @@ class FiberScheduler:
     def wake(self, sample: SampleCall, value: Any) -> None:
         if sample.parked:
             sample.parked = False
-            self._ready.append((sample, value))
+            (self._ready.appendleft if sample.alone else self._ready.append)((sample, value))
         self._pump()
 
     def park(self, sample: SampleCall, ask: Callable[[Callable[[Any], None]], None]) -> Any:
@@ -176,29 +219,70 @@ class FiberScheduler:
             self._pumping = False
 
     def _step(self) -> bool:
+        if self._alone is not None and self._alone.parked:
+            return False
         if self._ready:
             sample, value = self._ready.popleft()
             self._runner.resuming(sample)
             self._switch(sample, value)
             return True
-        if not self._waiting:
-            return False
-        sample = self._waiting[0]
+        return bool(self._waiting and self._admit()) or bool(self._line and self._start_alone())
+
+    def _admit(self) -> bool:
+        """Start the oldest waiting sample, or its scout, or else put it in line."""
+        sample, busy = self._waiting[0], self._active or self._line
         if sample.cancelled:
             self._waiting.popleft()
             return True
+        overlapping = self.mode is Mode.OVERLAP
+        calls = max(self._recent_calls) if self.mode is Mode.SERIAL and self._overlap else 0
         new_epoch = sample.task.epoch != self._epoch
-        if self._active and (self._template is None or (new_epoch and self._drains)):
+        if busy and (not (overlapping or calls) or (new_epoch and self._drains)):
             return False
         if new_epoch:
-            self._enter_epoch(sample.task.epoch)
+            self._epoch = sample.task.epoch
+            self._runner.enter_epoch(self._epoch)
+            if self._drains:
+                self._drop_copies()
+        self._waiting.popleft()
+        if overlapping:
+            fiber = self._free_fiber()
+            if fiber.dataset is None:
+                fiber.dataset, fiber.watch = lasting.watched_copy(self._dataset)
+            self._start(sample, fiber)
+            return True
+        self._line.append(sample)
+        if calls:
+            self._start_scout(sample, calls)
+        return True
+
+    def _start_scout(self, sample: SampleCall, calls: int) -> None:
+        scout = sample.scout = SampleCall(sample.task, sample.sample_index)
+        scout.replies = sample.replies = {}
+        scout.calls, scout.max_calls = set(), calls if self._scouts_stop else math.inf
+        fiber = self._free_fiber()
+        fiber.dataset = lasting.ScoutCloner().dataset(self._dataset)
+        self._start(scout, fiber)
+
+    def _start_alone(self) -> bool:
+        sample = self._line[0]
+        if sample.scout is not None and sample.scout.fiber is not None:
+            return False
+        self._line.popleft()
+        if not sample.cancelled:
+            self._alone, sample.alone, sample.scout, sample.calls = sample, True, None, set()
+            fiber = self._free_fiber()
+            fiber.dataset = self._dataset
+            fiber.watch = lasting.watch(self._dataset) if self.mode is Mode.TRIAL else None
+            self._start(sample, fiber)
+        return True
+
+    def _start(self, sample: SampleCall, fiber: Fiber) -> None:
         if not self._active:
             global_state.rest()
-        self._waiting.popleft()
         self._active += 1
-        sample.fiber = self._idle.pop() if self._idle else self._new_fiber()
+        sample.fiber = fiber
         self._switch(sample, sample)
-        return True
 
     def _switch(self, sample: SampleCall, value: Any) -> None:
         """A fiber hands back True when it parks, False when it is given up, and () at the end."""
@@ -210,41 +294,40 @@ class FiberScheduler:
             outcome = fiber.greenlet.switch(value)
         finally:
             self.current = None
-        if outcome is True:
+        if outcome is not True:
+            self._active -= 1
+            sample.fiber = None
+            (self._given_up if outcome is False else self._idle).append(fiber)
+            self._end(sample, fiber)
+
+    def _end(self, sample: SampleCall, fiber: Fiber) -> None:
+        dataset, changed = fiber.dataset, fiber.watch is not None and fiber.watch.changed()
+        if changed or self.mode is not Mode.OVERLAP:
+            fiber.dataset = fiber.watch = None
+        if sample.max_calls is not None:
+            self._scouts_stop &= sample.stops <= 1
             return
-        self._active -= 1
-        sample.fiber = None
-        if outcome is False:
-            self._given_up.append(fiber)
-            twin = Fiber(self._runner, fiber.dataset, fiber.generation)
-            if fiber is self._original:
-                self._original = twin
-            fiber = twin
-        if fiber is self._original and self._stale and self._overlap and not sample.cancelled:
-            self._renew_template()
-        self._release(fiber)
-        self._runner.finish(sample, fiber.dataset)
+        if sample.alone:
+            self._alone = None
+            if not sample.cancelled:
+                self._learn(len(sample.calls or ()), changed)
+        elif changed and not sample.cancelled:
+            self._runner.start_over()
+        self._runner.finish(sample, dataset)
 
-    def _release(self, fiber: Fiber) -> None:
-        if fiber is self._original or fiber.generation == self._generation:
-            self._idle.append(fiber)
-        else:
-            fiber.greenlet.switch(None)
+    def _learn(self, calls: int, changed: bool) -> None:
+        """From a sample that ran alone."""
+        self._recent_calls.append(calls)
+        if self.mode is Mode.TRIAL:
+            self._trials -= 1
+            if not changed:
+                self.mode = Mode.OVERLAP
+            elif not self._trials:
+                self.mode = Mode.SERIAL
 
-    def _enter_epoch(self, epoch: int) -> None:
-        """Drop the copies, or a cache that the dataset keeps would fill up in each of them."""
-        self._epoch = epoch
-        self._runner.enter_epoch(epoch)
-        self._generation += 1
-        idle, self._idle = self._idle, []
-        for fiber in idle:
-            self._release(fiber)
-        self._stale = True
-        if self._template is not None and self._idle:
-            self._renew_template()
+    def _free_fiber(self) -> Fiber:
+        return self._idle.pop() if self._idle else Fiber(self._runner)
 
-    def _renew_template(self) -> None:
-        self._template, self._stale = Cloner().dataset(self._dataset), False
-
-    def _new_fiber(self) -> Fiber:
-        return Fiber(self._runner, Cloner().dataset(self._template), self._generation)
+    def _drop_copies(self) -> None:
+        for fiber in self._idle:
+            fiber.dataset = fiber.watch = None

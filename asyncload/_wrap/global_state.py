@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from asyncload._order.generators import restore_generators
+from asyncload._workers import seeding
+
 # These two exist from NumPy 1.24 on, but not every version's stubs list them.
 _get_bits = np.random.get_bit_generator  # type: ignore[attr-defined,unused-ignore]
 _set_bits = np.random.set_bit_generator  # type: ignore[attr-defined,unused-ignore]
@@ -34,20 +37,22 @@ def touch() -> None:
 
 
 def save() -> Saved:
-    """Take the three global generators and the grad mode, leaving the worker's for the next."""
+    """Take the generators and the grad mode, leaving the worker's for the next."""
     bits = _get_bits()
     _set_bits(_spares.pop() if _spares else type(bits)(0))
-    torch = sys.modules.get("torch")
+    torch, held = sys.modules.get("torch"), seeding.held.found and seeding.held.save()
     if torch is None:
-        return random.getstate(), bits, None, True
+        return random.getstate(), bits, None, True, held
     grad = torch.is_grad_enabled()
     if grad != _resting_grad:
         torch.set_grad_enabled(_resting_grad)
-    return random.getstate(), bits, torch.default_generator.get_state(), grad
+    return random.getstate(), bits, torch.default_generator.get_state(), grad, held
 
 
 def restore(saved: Saved) -> None:
-    python_state, bits, torch_state, grad = saved
+    python_state, bits, torch_state, grad, held = saved
+    if held:
+        restore_generators(held)
     random.setstate(python_state)
     _spares.append(_get_bits())
     _set_bits(bits)

@@ -69,7 +69,7 @@ class Hooks:
         opener: Any = None,
     ) -> Any:
         reading = mode in _READ_MODES
-        url = self._route(file) if reading and opener is None and closefd else None
+        url = self.route(file) if reading and opener is None and closefd else None
         binary = None if url is None else self._open_remote(os.fspath(file), url)
         if binary is None:
             if not reading and self.access is not None and (name := as_text(file)):
@@ -87,7 +87,7 @@ class Hooks:
         return text
 
     def hook_stat(self, path: Any, **options: Any) -> Any:
-        url = self._route(path) if options.get("dir_fd") is None else None
+        url = self.route(path) if options.get("dir_fd") is None else None
         if url is not None and self.access is not None:
             if url[0] != "/":
                 return folders.status(folders.describe(self.access, url))
@@ -133,8 +133,8 @@ class Hooks:
             return REAL["scandir"](path)
         return folders.DirEntries([folders.DirEntry(os.fspath(path), info) for info in infos])
 
-    def _route(self, path: Any) -> str | None:
-        """Paths are left to the OS where the I/O process is out of reach: in another thread."""
+    def route(self, path: Any) -> str | None:
+        """The URL or path to ask for. Other threads cannot ask, and leave paths to the OS."""
         access = self.access
         if access is None or (name := as_text(path)) is None:
             return None
@@ -188,7 +188,7 @@ class Hooks:
 
     def _describe(self, path: Any) -> Any:
         """An `Info`, False if there is nothing there, or None to ask the OS."""
-        url = self._route(path)
+        url = self.route(path)
         if url is None or self.access is None or (url[0] == "/" and not self.access.sample()):
             return None
         try:
@@ -199,7 +199,7 @@ class Hooks:
             return None if url[0] == "/" else False
 
     def _list(self, path: Any) -> list[Info] | None:
-        url = self._route(path)
+        url = self.route(path)
         if url is None or self.access is None:
             return None
         if url[0] == "/":

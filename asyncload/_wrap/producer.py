@@ -7,28 +7,31 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from asyncload._ipc.objects import attributes
 from asyncload._ipc.protocol import DecodeTask, Failure
-from asyncload._workers.io_client import IOClient
+from asyncload._order.keys import as_key
+from asyncload._workers import seeding
+from asyncload._workers.io_client import IOClient, current_client
 from asyncload._workers.producer import SampleProducer
-from asyncload._workers.seeding import DECODE, seed_sample
-from asyncload._wrap import shapes, spool
+from asyncload._workers.seeding import DECODE, TRANSFORM, seed_sample
+from asyncload._wrap import advice, shapes, spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.changes import ChangeWatcher
-from asyncload._wrap.clones import attributes
 from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.digest import digest, snapshot
 from asyncload._wrap.fibers import FiberScheduler, SampleCall, StopSample
 from asyncload._wrap.hooks import HOOKS
-from asyncload._wrap.patching import Patch
+from asyncload._wrap.patching import Patch, hook_for_good
 from asyncload._wrap.routes import Routes
 from asyncload._wrap.summary import DatasetSummary
 
 _CHECKS = 3  # overlapped samples that each worker runs again, alone
+_SEARCHES = 2  # first samples, after which each worker looks again for generators
 
 _MISMATCH = (
-    "A sample comes out differently when other samples run while it waits for a file, so "
-    "BATCHES MAY BE WRONG. The dataset keeps state across an open() in a module global, a class "
-    "attribute or a large buffer. Keep it in a local variable, or pass overlap=False to wrap()."
+    "The dataset keeps state across an open() in a module global, a class attribute or a large "
+    "buffer, so its samples now run one at a time. Copies of it still run ahead to find their "
+    "files: if that state counts or accumulates, pass overlap=False to wrap()."
 )
 
 
@@ -36,8 +39,8 @@ class DatasetProducer(SampleProducer):
     """Makes samples by calling the user's dataset, with its file calls hooked."""
 
     blocked_advice = (
-        "Workers spend their time blocked where asyncload cannot see. Libraries such as soundfile, "
-        "safetensors, OpenCV and h5py open files in C: give them a name from asyncload.local_path."
+        "Workers spend their time blocked where asyncload cannot see. If a library opens files in "
+        "C, give it a name from asyncload.local_path."
     )
 
     def __init__(
@@ -50,16 +53,20 @@ class DatasetProducer(SampleProducer):
         self.batched = True
         self.watch: ChangeWatcher | None = None  # only with `num_workers=0`
         self.unwraps = False  # collate_fn is a `CollateWhole`
-        self.transformed = False  # there is a `transform`, which needs separate samples
+        self.transform: Callable[[Any], Any] | None = None
+        self.needs_length = True  # False if a sampler gives the keys
         self.sets_epoch = True  # False once the user has been seen to do it
         if overlap:
             self.stall_advice = (
                 "If the dataset holds a lock while it opens a file, pass overlap=False to wrap()."
             )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        return state if self.factory is None else state | {"dataset": None}
+        return _blank_producer, (), state if self.factory is None else state | {"dataset": None}
+
+    def user_code(self) -> dict[str, Any]:
+        return {"dataset": self.dataset, "transform": self.transform}
 
     def load(self, client: IOClient) -> int | None:
         size = None
@@ -75,12 +82,14 @@ class DatasetProducer(SampleProducer):
         HOOKS.opened = None if client.inline else weakref.WeakSet()
         with contextlib.closing(copies), _hooked(Patch([factory]), access, copies):
             self.dataset = factory()
-            if not shapes.is_map_style(self.dataset) or not hasattr(self.dataset, "__len__"):
+            shapes.refuse_iterable_dataset(self.dataset)
+            sized = hasattr(self.dataset, "__len__") or not self.needs_length
+            if not shapes.is_map_style(self.dataset) or not sized:
                 raise TypeError(
                     "the function given to wrap() must return a dataset with __getitem__ and "
                     f"__len__, not a {type(self.dataset).__name__}"
                 )
-            return DatasetSummary.of(len(self.dataset), attributes(self.dataset))
+            return DatasetSummary.of(shapes.length(self.dataset), attributes(self.dataset))
 
     def start(self, client: IOClient) -> None:
         self._runner = _DatasetRunner(self, client, self._patch)
@@ -93,6 +102,13 @@ class DatasetProducer(SampleProducer):
 
     def cancel(self, task: DecodeTask) -> None:
         self._runner.cancel(task)
+
+
+def _blank_producer() -> DatasetProducer:
+    """The first thing that the fork server unpickles, and so ahead of any of the user's imports."""
+    if current_client() is not None:
+        hook_for_good()
+    return DatasetProducer.__new__(DatasetProducer)
 
 
 @contextlib.contextmanager
@@ -130,6 +146,7 @@ class _DatasetRunner:
         self._epoch_failure: Failure | None = None
         self._jobs: dict[int, _Job] = {}
         self._checks = _CHECKS if producer.overlap and not client.inline else 0
+        self._searches = _SEARCHES
         if not client.inline:
             self._access.scheduler = FiberScheduler(
                 self, producer.dataset, overlap=producer.overlap, drains=bool(self._setters)
@@ -167,8 +184,23 @@ class _DatasetRunner:
             for setter in self._setters:
                 seed_sample(0, epoch, 0, DECODE)  # a shuffle must be the same in every worker
                 setter(epoch)
+            if self._setters:
+                seeding.held.search_again()
         except Exception as error:
             self._epoch_failure = Failure.of(error, stage="set_epoch")._replace(tolerable=False)
+
+    def start_over(self) -> None:
+        scheduler, void, fresh = self._access.scheduler, [], []
+        assert scheduler is not None
+        for job in self._jobs.values():
+            for at, sample in enumerate(job.samples):
+                if not sample.settled:
+                    job.samples[at] = SampleCall(sample.task, at)
+                    void.append(sample)
+                    fresh.append(job.samples[at])
+        self._checks = 0
+        scheduler.cancel(void)
+        scheduler.go_serial(fresh)
 
     def resuming(self, sample: SampleCall) -> None:
         self._client.beat(sample.task.id, sample.sample_index)
@@ -184,28 +216,35 @@ class _DatasetRunner:
         had_torch = "torch" in sys.modules
         try:
             if self._producer.whole_batches:
-                result = dataset.__getitems__(list(task.indices))
+                result = dataset.__getitems__(list(map(as_key, task.indices)))
             else:
-                result = dataset[task.indices[sample_index]]
+                result = dataset[as_key(task.indices[sample_index])]
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._client.inline:
                 raise
             # A traceback looks at source files, which may be remote, so it too can be stopped.
             with contextlib.suppress(StopSample):
-                if not sample.cancelled:
-                    return _failure(sample, error)
+                if not sample.cancelled and sample.max_calls is None:
+                    return _failure(sample, error, dataset)
             return None
-        if had_torch or "torch" not in sys.modules:
+        unseeded = not had_torch and "torch" in sys.modules
+        if self._searches and sample.max_calls is None:
+            self._searches -= 1
+            unseeded |= seeding.held.search_again()
+        if not unseeded:
             return result
         sample.raised.clear()
-        return self.compute(sample, dataset)  # it imported torch, which was then not seeded
+        return self.compute(sample, dataset)  # it imported torch, or made a generator of its own
 
     def finish(self, sample: SampleCall, dataset: Any) -> None:
         if sample.cancelled:
             return
         if self._checks and sample.overlapped and sample.fatal is None:
             self._checks -= 1
-            self._check(sample, dataset)
+            if not self._is_same_alone(sample, dataset):
+                self._client.warn(_MISMATCH)
+                self.start_over()
+                return
         self._settle(sample)
         job = self._jobs.get(sample.task.id)
         if job is not None:
@@ -215,12 +254,32 @@ class _DatasetRunner:
                 job.done(self._results(job.samples))
 
     def _settle(self, sample: SampleCall) -> None:
+        """Make the result final, before another sample can reuse a buffer that it is in."""
+        sample.settled = True
         if sample.fatal is not None:
             sample.result = Failure.of(sample.fatal)
+        if self._producer.transform:
+            task, result = sample.task, sample.result
+            if not self._producer.whole_batches:
+                sample.result = self._transform(task, sample.sample_index, result)
+            elif type(result) is list and len(result) == len(task.indices):
+                sample.result = [self._transform(task, *each) for each in enumerate(result)]
         for _, cause in sample.raised:
             self._client.note_swallowed(sample.task.id, sample.sample_index, cause)
         sample.raised.clear()
         sample.last = sample.replies = None
+
+    def _transform(self, task: DecodeTask, sample_index: int, result: Any) -> Any:
+        if type(result) is Failure or not self._producer.transform:
+            return result
+        self._client.beat(task.id, sample_index)
+        seed_sample(task.seed, task.epoch, task.positions[sample_index], TRANSFORM)
+        try:
+            return self._producer.transform(result)
+        except BaseException as error:
+            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            return Failure.of(error, stage="transform")
 
     def _run_alone(self, sample: SampleCall, dataset: Any) -> None:
         self._access.serial = sample
@@ -229,7 +288,7 @@ class _DatasetRunner:
         finally:
             self._access.serial = None
 
-    def _check(self, sample: SampleCall, dataset: Any) -> None:
+    def _is_same_alone(self, sample: SampleCall, dataset: Any) -> bool:
         """Overlap is to blame only if two runs alone agree with each other. No file is reread."""
 
         def alone() -> int:
@@ -240,10 +299,10 @@ class _DatasetRunner:
 
         overlapped, spare = _outcome(sample.result), snapshot(sample.result)
         if overlapped != (serial := alone()) and serial == alone():
-            self._checks = 0
-            self._client.warn(_MISMATCH)
+            return False
         if overlapped != _outcome(sample.result):  # it is a record that the dataset edits in place
             sample.result = spare
+        return True
 
     def _results(self, samples: list[SampleCall]) -> list[Any]:
         if not self._producer.whole_batches:
@@ -253,7 +312,7 @@ class _DatasetRunner:
             return batch
         if type(batch) is Failure:
             return [batch] * count
-        if self._producer.transformed:
+        if self._producer.transform:
             fix = "transform takes one sample at a time, so do its work in collate_fn"
         elif self._producer.unwraps:
             return [shapes.WholeBatch(batch), *(shapes.WholeBatch() for _ in range(count - 1))]
@@ -264,13 +323,16 @@ class _DatasetRunner:
         return [Failure.of(error)._replace(tolerable=False)] * count
 
 
-def _failure(sample: SampleCall, error: BaseException) -> Failure:
+def _failure(sample: SampleCall, error: BaseException, dataset: Any) -> Failure:
     """A read error that reaches us was not swallowed, and is reported as what it is."""
     for entry in sample.raised:
         if entry[0] is error:
             sample.raised.remove(entry)
             return Failure.of(entry[1])
-    return Failure.of(error, sample.url, stage="__getitem__")
+    failure = Failure.of(error, sample.url, stage="__getitem__")
+    if not sample.raised and advice.may_be_unopened_url(error, dataset, sample.url):
+        return failure._replace(summary=f"{failure.summary.rstrip()}\n{advice.LOCAL_PATH}")
+    return failure
 
 
 def _outcome(result: Any) -> int:

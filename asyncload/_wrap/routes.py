@@ -17,7 +17,7 @@ _MAX_LINKS = 40
 
 
 @cache
-def _is_scheme(name: str) -> bool:
+def is_scheme(name: str) -> bool:
     if name in ("s3", "s3a", "http", "https"):
         return True
     import fsspec
@@ -32,7 +32,7 @@ def as_url(name: str) -> str | None:
     if _URL.match(name):
         return name
     match = _COLLAPSED.search(name)
-    if match is None or not _is_scheme(match[1]):
+    if match is None or not is_scheme(match[1]):
         return None
     return f"{match[1]}://{name[match.end() :]}"
 

@@ -3,12 +3,30 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from asyncload._wrap.clones import attributes
+from asyncload._ipc.objects import attributes
 
 
 def is_map_style(value: object) -> bool:
-    iterable = any(base.__name__ == "IterableDataset" for base in type(value).__mro__)
-    return hasattr(type(value), "__getitem__") and not isinstance(value, type) and not iterable
+    indexed = hasattr(type(value), "__getitem__") and not isinstance(value, type)
+    return indexed and not _is_iterable_dataset(value)
+
+
+def refuse_iterable_dataset(value: object) -> None:
+    if _is_iterable_dataset(value):
+        raise TypeError(
+            f"wrap() takes a map-style dataset, and {type(value).__name__} is an IterableDataset. "
+            "Move the code that reads one shard into a function, and pass that to "
+            "asyncload.records(pattern, read=...)."
+        )
+
+
+def length(dataset: Any) -> int:
+    """0 for a dataset without one, which only a sampler can give keys to."""
+    return len(dataset) if hasattr(dataset, "__len__") else 0
+
+
+def _is_iterable_dataset(value: object) -> bool:
+    return any(base.__name__ == "IterableDataset" for base in type(value).__mro__)
 
 
 def layers(dataset: Any) -> Iterator[Any]:

@@ -176,3 +176,14 @@ def test_in_a_process_that_decode_forks(s3, tmp_path):
     with asyncload.AsyncDataset(urls, decode, timeout=30, **options) as dataset:
         assert list(dataset) == [b"012"] * 4
         assert not dataset.stats().worker_restarts
+
+
+def test_a_library_that_cannot_open_a_url_is_pointed_to_local_path():
+    import sqlite3
+
+    dataset = Calls(lambda self, i: sqlite3.connect(self.urls[i]), urls=["s3://data/absent/a.db"])
+    with pytest.raises(asyncload.DecodeError, match=r"asyncload\.local_path"):
+        samples(dataset)
+    with pytest.raises(asyncload.DecodeError) as caught:
+        samples(Calls(lambda self, i: 1 / 0))
+    assert "local_path(" not in str(caught.value)

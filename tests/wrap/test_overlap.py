@@ -53,8 +53,8 @@ def test_state_set_before_an_open_survives_it(s3, urls, caplog):
     assert "overlap=False" not in caplog.text
 
 
-def test_a_module_global_is_reported(s3, urls, caplog):
-    assert samples(with_global(urls), s3) != list(range(24))
+def test_a_module_global_makes_samples_run_one_at_a_time(s3, urls, caplog):
+    assert samples(with_global(urls), s3) == list(range(24))
     assert "overlap=False" in caplog.text
 
 
@@ -175,7 +175,7 @@ def test_copies_are_freed_without_running_their_finalizer(s3, urls):
 
     with loader(build, s3, sampler=list(range(8))) as wrapped:
         alive, closed = zip(*(sample for _ in range(5) for sample in flat(wrapped)), strict=True)
-    assert max(alive) <= 8
+    assert max(alive) <= 1 + 8  # the dataset, and a copy for each sample
     assert not any(closed)
 
 
@@ -207,12 +207,12 @@ def test_parked_samples_count_toward_prefetch_bytes(s3):
         most = STATE["open"]
         read(urls[index % 8]), read(urls[-index % 8])
         STATE["open"] -= 1
-        return most
+        return most, os.urandom(8)  # or the overlap check would see the global, and end overlap
 
     options = {"batch_size": 2, "io_concurrency": 64}
     tight = samples(Calls(get, 120), s3, prefetch_bytes="8MB", **options)
     loose = samples(Calls(get, 120), s3, prefetch_bytes="1GB", **options)
-    assert max(tight[80:]) <= 12 < max(loose)
+    assert max(tight[80:])[0] <= 12 < max(loose)[0]
 
 
 def test_a_worker_keeps_no_sample_that_was_delivered(s3):

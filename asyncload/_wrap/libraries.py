@@ -1,0 +1,192 @@
+"""Libraries that open files in C, adapted at their Python entry points.
+
+A remote file's name is swapped for that of a local copy, which the library may keep open after the
+copy is removed. A large URL is given as a seekable file where the library takes one, and a large
+file on a mount is left to the OS.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncload._errors import redact, show
+from asyncload._wrap import companions
+from asyncload._wrap.access import StorageAccess
+from asyncload._wrap.fibers import StopSample
+from asyncload._wrap.hooks import HOOKS
+from asyncload._wrap.routes import as_text, is_scheme
+
+_ARCHIVE_SCHEMES = ("zip", "tar", "gzip")  # GDAL's own
+
+
+class EntryPoint(NamedTuple):
+    """A function, class or method whose first argument names a file."""
+
+    name: str  # within its module
+    argument: str
+    mode: bool = False  # the next argument is a mode, as for `open`
+    only_s3: bool = False  # it does well enough with paths, and other URLs may need its own token
+    writes: bool = False
+    takes_file: bool = False  # it accepts a file object in place of the name
+    takes_opener: bool = False  # it accepts a file system, as `opener`
+    opens_urls: bool = False  # by itself, and perhaps with credentials that we lack
+    has_companions: Callable[[StorageAccess, str, bytes | None], bool] | None = None
+
+
+# By the module that defines them, so that each later import of them gets the adapter. Writers are
+# here because the cache must not answer for a file that the dataset has since written.
+ENTRY_POINTS: dict[str, list[EntryPoint]] = {
+    "av": [EntryPoint("open", "file", mode=True, takes_file=True, opens_urls=True)],
+    "cv2": [
+        EntryPoint("imread", "filename"),
+        EntryPoint("imreadmulti", "filename"),
+        EntryPoint("imcount", "filename"),
+        EntryPoint("haveImageReader", "filename"),
+        EntryPoint("VideoCapture", "filename", opens_urls=True),
+        EntryPoint("imwrite", "filename", writes=True),
+        EntryPoint("VideoWriter", "filename", writes=True),
+    ],
+    # It is not written in C, but would hand a URL to fsspec.
+    "datasets.utils.file_utils": [
+        EntryPoint("xopen", "file", mode=True, opens_urls=True, only_s3=True)
+    ],
+    "decord.video_reader": [EntryPoint("VideoReader.__init__", "uri")],
+    "h5py._hl.files": [
+        EntryPoint(
+            "File.__init__",
+            "name",
+            True,
+            takes_file=True,
+            has_companions=companions.hdf5_has_companions,
+        )
+    ],
+    "rasterio": [
+        EntryPoint(
+            "open",
+            "fp",
+            True,
+            takes_opener=True,
+            opens_urls=True,
+            has_companions=companions.raster_has_companions,
+        )
+    ],
+    "safetensors": [EntryPoint("safe_open", "filename")],
+    "SimpleITK.extra": [EntryPoint("ReadImage", "fileName")],
+    "soundfile": [EntryPoint("SoundFile.__init__", "file", mode=True, takes_file=True)],
+    "torchaudio": [
+        EntryPoint("load", "uri", takes_file=True, opens_urls=True),
+        EntryPoint("info", "uri", takes_file=True, opens_urls=True),
+        EntryPoint("save", "uri", writes=True),
+    ],
+    "torchcodec.decoders": [
+        EntryPoint("AudioDecoder.__init__", "source", takes_file=True, opens_urls=True),
+        EntryPoint("VideoDecoder.__init__", "source", takes_file=True, opens_urls=True),
+    ],
+    "torchvision.io.image": [
+        EntryPoint("read_file", "path"),  # `decode_image` and `read_image` call it
+        EntryPoint("write_file", "filename", writes=True),
+    ],
+}
+
+
+def adapter(entry: EntryPoint, real: Any) -> Any:
+    """What takes the place of `real`. Outside a loader it changes nothing."""
+    at = 1 if "." in entry.name else 0  # after `self`
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        given = args[at] if len(args) > at else keywords.get(entry.argument)
+        if HOOKS.access is None or given is None:
+            return real(*args, **keywords)
+        mode = entry.mode and (args[at + 1] if len(args) > at + 1 else keywords.get("mode"))
+        if entry.writes or (mode or "r") not in ("r", "rb"):
+            HOOKS.access.routes.note_write(as_text(given) or "")
+            return real(*args, **keywords)
+        with contextlib.ExitStack() as stack:
+            if type(given) in (list, tuple):  # the slices of a volume
+                local = [_stand_in(entry, each, keywords, stack) for each in given]
+            else:
+                local = _stand_in(entry, given, keywords, stack)
+            if len(args) > at:
+                return real(*args[:at], local, *args[at + 1 :], **keywords)
+            return real(*args, **keywords | {entry.argument: local})
+
+    adapted: Any = (
+        _ClassAdapter(real, call) if isinstance(real, type) else functools.wraps(real)(call)
+    )
+    adapted.asyncload_adapter = True
+    return adapted
+
+
+def _stand_in(
+    entry: EntryPoint, given: Any, keywords: dict[str, Any], stack: contextlib.ExitStack
+) -> Any:
+    """What to give the library in place of `given`. It may add to `keywords`."""
+    access, copies, url = HOOKS.access, HOOKS.copies, HOOKS.route(given)
+    if access is None or copies is None or url is None or keywords.get("opener"):
+        return given
+    mounted, scheme = url[0] == "/", url.partition("://")[0]
+    if entry.only_s3 and (scheme != "s3" or "::" in url):
+        return given
+    if not mounted and (not is_scheme(scheme) or scheme in _ARCHIVE_SCHEMES):
+        return given  # a camera's stream, say
+    if redact(url).lower().endswith(companions.INDEXES) and not entry.takes_opener:
+        return given
+    try:
+        reply = access.whole(url)
+    except StopSample:
+        sample = access.sample()
+        if not (entry.opens_urls and sample and sample.fatal and sample.fatal.kind == "denied"):
+            raise
+        sample.fatal = None
+        access.warn(
+            f"A request to {scheme}:// was refused, so {entry.name} is left to make its own, with "
+            "no overlap or cache. Give wrap() the credentials in storage_options."
+        )
+        return given
+    except OSError:
+        # Each library has its own way to say that a file is missing. OpenCV returns None.
+        return given if mounted else os.path.join(os.curdir, redact(url))
+    if reply is None or (reply.data is None and (mounted or entry.only_s3)):
+        return given
+    has_companions = entry.has_companions and entry.has_companions(access, url, reply.data)
+    if has_companions and mounted:
+        return given
+    if entry.takes_opener and (has_companions or reply.data is None):
+        keywords["opener"] = companions.RasterFiles(access, url)
+        return url
+    if has_companions:
+        access.warn(
+            f"{show(url)} seems to link to other files, which cannot be followed from a URL: a "
+            "virtual dataset would read as its fill value. Open those files by their own names."
+        )
+    if reply.data is None and entry.takes_file:
+        return HOOKS.hook_open(url, "rb")
+    return stack.enter_context(copies.use(url))
+
+
+class _ClassAdapter:
+    """Stands for a class written in C, whose constructor cannot be replaced."""
+
+    def __init__(self, real: type, call: Callable[..., Any]) -> None:
+        self.__wrapped__ = real
+        self._call = call
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self._call(*args, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self.__wrapped__)
+
+    def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
+        return (self.__wrapped__,)
+
+    def __or__(self, other: Any) -> Any:
+        return self.__wrapped__ | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.__wrapped__

@@ -1,0 +1,117 @@
+"""A dataset that carries state from sample to sample behaves as in one of DataLoader's workers."""
+
+import collections
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from tests.wrap.support import Calls, flat, loader, numbered, read, samples
+
+COUNT = 192
+
+
+@pytest.fixture
+def urls(s3):
+    s3.set(latency_ms=2)
+    return numbered(s3, COUNT)
+
+
+def test_a_pool_of_recent_samples_fills_as_under_dataloader(s3, urls):
+    """YOLO's mosaic draws its partners this way."""
+
+    def get(self, index):
+        self.pool.append(int(read(urls[index])))
+        del self.pool[:-128]
+        return random.choice(self.pool)
+
+    drawn = samples(Calls(get, COUNT, pool=[]), s3, num_workers=2, batch_size=16, seed=0)
+    assert collections.Counter(drawn).most_common(1)[0][1] <= 15
+
+
+@pytest.mark.parametrize("kind", ["dict", "lru_cache"])
+def test_a_memo_lasts(s3, urls, kind):
+    class Volumes(Calls):
+        @functools.lru_cache  # noqa: B019
+        def load(self, number):
+            return read(urls[number])
+
+    def get(self, index):
+        if kind == "lru_cache":
+            before = self.load.cache_info().misses
+            self.load(index % 6)
+            return self.load.cache_info().misses > before
+        if missed := index % 6 not in self.memo:
+            self.memo[index % 6] = read(urls[index % 6])
+        return missed
+
+    with loader(Volumes(get, COUNT, memo={}), s3, num_workers=2, batch_size=16) as wrapped:
+        assert sum(flat(wrapped)) + sum(flat(wrapped)) <= 12
+
+
+def test_state_that_first_appears_late_loses_no_sample(s3, urls):
+    def get(self, index):
+        number = int(read(urls[index]))
+        self.late += index >= 50
+        return number, self.late
+
+    found = samples(Calls(get, COUNT, late=0), s3, sampler=range(COUNT))
+    assert [number for number, _ in found] == list(range(COUNT))
+    assert sorted(late for _, late in found[50:]) == list(range(1, COUNT - 49))
+
+
+def test_finding_out_which_files_are_wanted_changes_nothing(s3, urls):
+    def get(self, index):
+        self.calls += 1
+        self.records[index]["visits"] += 1
+        self.log.append(index)
+        number = int(read(urls[index]))
+        self.visits[index] += 1
+        ticket = next(self.tickets)
+        read(urls[-index])
+        counts = self.records[index]["visits"], self.visits[index]
+        return number, self.calls - 1, len(self.log) - 1001, ticket, *counts
+
+    def build():
+        large = {"records": [{"visits": 0} for _ in range(1000)], "log": [0] * 1000}
+        return Calls(get, 48, calls=0, visits=np.zeros(1000), tickets=itertools.count(), **large)
+
+    assert samples(build, s3, sampler=range(48)) == [(i, i, i, i, 1, 1) for i in range(48)]
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_reads_still_overlap_and_none_is_repeated(s3, urls, files):
+    def get(self, index):
+        self.calls += 1
+        return [int(read(url)) for url in urls[index * files :][:files]]
+
+    s3.set(latency_ms=40)
+    s3.reset()
+    found = samples(Calls(get, 64, calls=0), s3, sampler=range(64), batch_size=32)
+    assert flat(found) == list(range(64 * files))
+    assert s3.stats()["peak_in_flight"] >= 16
+    assert s3.stats()["get"] == 64 * files
+
+
+def test_a_dataset_that_catches_everything_and_tries_another_sample(s3, urls):
+    def get(self, index):
+        self.calls += 1
+        while True:
+            try:
+                return int(read(urls[index])), self.calls - 1
+            except BaseException:
+                index = random.randrange(COUNT)
+
+    assert samples(Calls(get, COUNT, calls=0), s3) == [(i, i) for i in range(COUNT)]
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": False}, {"num_workers": 0}], ids=str)
+def test_transform_runs_before_the_next_sample_reuses_a_buffer(s3, urls, options):
+    def get(self, index):
+        self.scratch[:] = int(read(urls[index]))
+        return self.scratch
+
+    found = samples(Calls(get, 64, scratch=np.zeros(20_000)), s3, transform=np.copy, **options)
+    assert [int(sample[0]) for sample in found] == list(range(64))
