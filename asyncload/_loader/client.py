@@ -142,15 +142,21 @@ class PipelineClient:
             self._wait(began)
         return pickle.loads(self._summary)
 
-    def take(self, run: Run, draw_more: Callable[[], None]) -> tuple[Delivery, Any]:
-        """Wait for the run's next step. `draw_more` must `feed` one more batch of its sampler."""
+    def take(
+        self, run: Run, draw_more: Callable[[], None], *, past_error: bool = False
+    ) -> tuple[Delivery, Any]:
+        """Wait for the run's next step. `draw_more` must `feed` one more batch of its sampler.
+
+        A step that failed stays the next, until it is taken with `past_error`.
+        """
         began = time.monotonic()
         delivery = self._await_delivery(run, draw_more, began)
         if delivery.error and delivery.admitted_at < (run.begun_at or 0):
             # It was read ahead, perhaps long ago, and the cause may have been mended since.
             self._start_over(self.runs)
             delivery = self._await_delivery(run, draw_more, began)
-        if delivery.error:
+        if delivery.error and not past_error:
+            self._arrived[delivery.run, delivery.step] = delivery
             return delivery, None
         waited, batch = time.monotonic() - began > 0.001, None
         if delivery.batch:

@@ -44,6 +44,7 @@ class Progress:
         self.order = order  # the cursor that `state_dict` reads
         self.run = run
         self.started = False  # it has given a batch
+        self.failed = False  # its step's error has been raised, and the caller may go on
         self.bad_samples = 0
         self.sampler_seconds = 0.0  # within the current `next()`
 
@@ -83,7 +84,6 @@ class Epochs:
         self._bad_samples = 0
         self._past_figures: dict[str, Any] = {}  # of pipelines that have closed
         self._past_events: list[Event] = []
-        self._warned_of_generators = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _LASTING}
@@ -174,7 +174,7 @@ class Epochs:
         return Progress(order, run)
 
     def next(self, progress: Progress, began: float) -> Step | None:
-        """The pass's next batch, or `None` at its end. An error ends the pass."""
+        """The pass's next batch, or `None` at its end. An error ends it, but under `wrap`."""
         run, step = progress.run, None
         if run is not self._current and not run.finished:
             raise RuntimeError(
@@ -187,7 +187,8 @@ class Epochs:
             while step is None and not run.finished:
                 step = self._take(progress, began)
         except BaseException:
-            self.end(run)
+            if not progress.failed:
+                self.end(run)
             raise
         if step is None:
             progress.order.finish()
@@ -203,7 +204,7 @@ class Epochs:
 
     def _take(self, progress: Progress, began: float) -> Step | None:
         """Do one step. `None` if it is left out, or if the sampler turns out to have ended."""
-        run = progress.run
+        run, past_error, progress.failed = progress.run, progress.failed, False
         with self._locked():
             if not (client := self._live()) or run not in client.runs:
                 raise AsyncloadError("this iterator's helpers are gone: iterate the dataset again")
@@ -211,12 +212,16 @@ class Epochs:
                 _draw(client, progress, force=False)
             if run.finished:
                 return None
-            delivery, batch = client.take(run, lambda: _draw(client, progress, force=True))
+            delivery, batch = client.take(
+                run, lambda: _draw(client, progress, force=True), past_error=past_error
+            )
             if not delivery.error:
                 self._note_errors(progress, delivery)
+            if past_error or not delivery.error:
                 run.advance()
                 progress.order.advance()
-        if delivery.error:
+        if delivery.error and not past_error:
+            progress.failed = self.workload.goes_on_after_error
             raise sample_error(*delivery.error)
         if not delivery.batch:
             return None
@@ -335,7 +340,6 @@ class Epochs:
         workload.has_changed()  # so that it knows what this copy holds
         config = WorkerConfig(
             producer=workload.producer,
-            transform=options.transform,
             collate_fn=options.collate_fn,
             worker_init_fn=options.worker_init_fn,
             batched=self.schedule.batched,
@@ -346,14 +350,6 @@ class Epochs:
         except TypeError as error:
             raise TypeError(workload.explain_unpicklable(error)) from error
         workload.sent()
-        if isinstance(code, PackedCode) and code.generators and not self._warned_of_generators:
-            self._warned_of_generators = True
-            _log.warning(
-                "Your code holds its own %s. Each worker gets a copy, so draws repeat and depend "
-                "on timing. Draw from random, np.random or torch's global generator, which are "
-                "seeded for each sample.",
-                code.generators[0],
-            )
         return code
 
     def _loaded_count(self) -> int:

@@ -2,6 +2,7 @@
 
 from asyncload._errors import AsyncloadError, DecodeError, ReadError, SampleError, printable, show
 from asyncload._ipc.protocol import Failure
+from asyncload._order.keys import as_key
 
 
 def _with_trace(message: str, failure: Failure) -> str:
@@ -12,12 +13,12 @@ def _with_trace(message: str, failure: Failure) -> str:
 
 def sample_error(index: int | None, failure: Failure) -> SampleError:
     if failure.stage == "read":
-        return ReadError(f"item {index}: {failure.summary}", index, failure.url)
+        return ReadError(f"item {index}: {failure.summary}", as_key(index), failure.url)
     subject = "" if index is None else f" on item {index}"
     if failure.url and index is not None:
         subject += f" ({show(failure.url)})"
     message = f"{failure.stage} failed{subject}: {failure.summary}"
-    return DecodeError(_with_trace(message, failure), index, failure.url)
+    return DecodeError(_with_trace(message, failure), as_key(index), failure.url)
 
 
 def loader_error(failure: Failure) -> AsyncloadError:

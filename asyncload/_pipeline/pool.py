@@ -119,7 +119,7 @@ class WorkerPool:
         return (
             next(filter(None, found), None)
             if ready
-            else "the workers to start and import your code"
+            else "the workers to start, import your code and, for wrap(function), build the dataset"
         )
 
     def close(self) -> None:
@@ -238,7 +238,11 @@ class WorkerPool:
             if self._scheduler.activity(FORK_SERVER) is Activity.IDLE:
                 self._load_silence += self._interval
             if self._load_silence > to_start:
-                self._break(Failure("loading your code", f"no progress for {to_start:g} s"))
+                reason = (
+                    f"no progress for {to_start:g} s. If an import or a wrapped dataset's "
+                    "constructor needs that long, raise timeout="
+                )
+                self._break(Failure("loading your code", reason))
             return  # the fork server neither forks nor reaps meanwhile
         for worker in self._workers.values():
             activity = self._scheduler.activity(worker.slot)

@@ -218,13 +218,14 @@ def test_pickling_and_refresh(make, paths):
         assert ids(copy)[1] == [4, 5, 6, 7]
 
 
-def test_a_private_generator_draws_a_warning_and_a_global_one_does_not(make, paths, caplog):
+def test_global_and_private_generators_draw_afresh_for_each_sample(make, paths, caplog):
     draw, private = random.random, np.random.default_rng(0)
     values = ids(make(paths, lambda data: draw(), num_workers=2))
     assert len({value for batch in values for value in batch}) == 40
+    runs = [ids(make(paths, lambda data: private.random(), num_workers=n)) for n in (0, 2)]
+    assert runs[0] == runs[1] and len({value for batch in runs[0] for value in batch}) == 40
+    assert private.random() == np.random.default_rng(0).random()
     assert not caplog.records
-    ids(make(paths, lambda data: private.random()))
-    assert "holds its own numpy.random" in caplog.text
 
 
 def test_a_memmap_travels_by_name(make, paths, tmp_path):
