@@ -49,6 +49,24 @@ def turbo(item):
     return _our_decoder()(bytes(item[0])), item[1]
 
 
+def _resized(image):
+    import cv2
+
+    return cv2.resize(image, (224, 224))
+
+
+def load_with_opencv(path):
+    import cv2
+
+    return _resized(cv2.imread(path))
+
+
+def opencv(item):
+    import cv2
+
+    return _resized(cv2.imdecode(np.frombuffer(item[0], np.uint8), cv2.IMREAD_COLOR)), item[1]
+
+
 def npy(item):
     return np.load(io.BytesIO(item[0])), item[1]
 
@@ -99,7 +117,13 @@ class PathDataset:
 
     def __init__(self, paths, decode):
         self.paths = paths
-        self.load = {"pillow": load_image, "npy": np.load, "clip": _frames, "raw": _bytes}[decode]
+        self.load = {
+            "pillow": load_image,
+            "opencv": load_with_opencv,
+            "npy": np.load,
+            "clip": _frames,
+            "raw": _bytes,
+        }[decode]
 
     def __len__(self):
         return len(self.paths)

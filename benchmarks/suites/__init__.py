@@ -12,6 +12,7 @@ SUITES = {
     "audio": stalls.audio,
     "wrap-npy": wrap.npy,
     "wrap-images": wrap.images,
+    "wrap-cv2": wrap.opencv,
     "wrap-local": wrap.local,
     "cache-fill": cache.fill,
     "cache-partial": cache.partial,
