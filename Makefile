@@ -15,7 +15,11 @@ NEWEST_TESTS ?= tests/formats/test_torchvision.py tests/formats/test_loading.py 
 	tests/sources/test_saving.py tests/loader/test_batches.py tests/loader/test_scripts.py \
 	tests/wrap/test_files.py tests/wrap/test_like_dataloader.py tests/cache/test_decoded.py
 
-.PHONY: demo test test-slow test-newest lint bench
+# Real Dataset classes and C libraries, for `wrap`. torchvision does not import beside .venv's torch.
+DATASETS := .venv-datasets
+DATASETS_PIP := $(DATASETS)/bin/pip install --quiet --no-compile
+
+.PHONY: demo test test-slow test-datasets test-newest lint bench
 
 demo: .venv/.core
 	$(BIN)/asyncload demo
@@ -23,8 +27,11 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile
 
-test-slow: .venv/.frameworks
+test-slow: .venv/.frameworks test-datasets
 	$(BIN)/pytest -m slow
+
+test-datasets: $(DATASETS)/.dev
+	LD_LIBRARY_PATH=$(CURDIR)/$(DATASETS)/lib ASYNCLOAD_REAL_DATASETS=1 $(DATASETS)/bin/pytest tests/wrap/real
 
 test-newest: $(NEWEST)/.dev
 	$(NEWEST_PYTEST) -n 3 --dist loadfile $(NEWEST_TESTS)
@@ -59,4 +66,13 @@ $(NEWEST)/conda-meta/history:
 $(NEWEST)/.dev: pyproject.toml constraints-dev.txt | $(NEWEST)/conda-meta/history
 	grep -v '^torch==' constraints-dev.txt > $(NEWEST)/constraints.txt
 	$(NEWEST)/bin/pip install --quiet -c $(NEWEST)/constraints.txt -e ".[dev]"
+	touch $@
+
+$(DATASETS)/conda-meta/history:
+	micromamba create -y -q -p $(CURDIR)/$(DATASETS) --override-channels -c conda-forge $(NEWEST_PACKAGES) 'torchaudio=2.10=cpu*'
+
+$(DATASETS)/.dev: pyproject.toml constraints-dev.txt requirements-datasets.txt | $(DATASETS)/conda-meta/history
+	grep -v '^torch==' constraints-dev.txt > $(DATASETS)/constraints.txt
+	$(DATASETS_PIP) -c $(DATASETS)/constraints.txt -r requirements-datasets.txt -e .
+	$(DATASETS_PIP) --no-deps ultralytics==8.4.190
 	touch $@
