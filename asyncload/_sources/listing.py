@@ -1,6 +1,7 @@
 """Finding the files that a pattern names, with as little listing as it allows."""
 
 import asyncio
+import functools
 import os
 import re
 import sys
@@ -18,12 +19,12 @@ from asyncload._storage.urls import as_folder
 Options = dict[str, Any] | None
 T = TypeVar("T")
 
-_AT_ONCE = 64  # listings or stats; a recursive listing fans out further by itself
-_MOST_STATS = 64  # for more names in one folder, listing it takes fewer requests
+_MAX_CONCURRENT = 64  # listings or stats; a recursive listing fans out further by itself
+_MAX_STATS = 64  # for more names in one folder, listing it takes fewer requests
 _QUIET_SECONDS = 2.0
 
 _HIDDEN = re.compile(r"/\.(?!\.?/)")
-_LITTER = re.compile(
+_JUNK = re.compile(
     r"/(?:\._|__MACOSX/|@eaDir/|(?:\.DS_Store|Thumbs\.db|[dD]esktop\.ini|_SUCCESS|Icon\r)\Z)"
 )
 
@@ -44,12 +45,17 @@ def absolute(url: str) -> str:
     return re.sub(r"/(?:\.?/)+|/\.\Z", "/", path)
 
 
-def is_litter(name: str, *, hidden: bool = True) -> bool:
+def is_junk(name: str, *, hidden: bool = True) -> bool:
     """Whether a path below the listed folder is something that tools leave beside the data."""
     path = "/" + name
-    if _LITTER.search(path) or name.endswith("_$folder$"):
+    if _JUNK.search(path) or name.endswith("_$folder$"):
         return True
     return hidden and "/." in path and _HIDDEN.search(path) is not None
+
+
+def _is_skipped(folder: str, hidden: bool) -> bool:
+    """Whether a recursive listing stays out of the folder with this name."""
+    return folder == "lost+found" or is_junk(folder + "/", hidden=hidden)
 
 
 async def find(storage: Backend, pattern: str) -> list[Info]:
@@ -125,7 +131,7 @@ async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) ->
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in values[:_AT_ONCE]:
+            for _ in values[:_MAX_CONCURRENT]:
                 group.create_task(drain())
     except ExceptionGroup as errors:
         failure = errors.exceptions[0]
@@ -135,12 +141,14 @@ async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) ->
 
 
 class Search:
+    """One pattern's search of storage: the files found so far, and why others were not."""
+
     def __init__(self, storage: Backend) -> None:
         self.storage = storage
         self.found: dict[str, Info] = {}
         self.seen = 0
         self._passed_over: Info | None = None
-        self._slots = asyncio.Semaphore(_AT_ONCE)
+        self._listings = asyncio.Semaphore(_MAX_CONCURRENT)
 
     async def run(self, pattern: str) -> None:
         # Absolute last, so that brackets and braces in the working directory's name stay text.
@@ -165,20 +173,22 @@ class Search:
 
     def advice(self) -> str:
         if self._passed_over is None:
-            return "nothing is there. Check the spelling and the letter case"
+            return "nothing is there. Check the spelling and case; hidden folders are skipped"
         url = show(self._passed_over.url)
         if self._passed_over.is_folder:
             return f"there are folders, such as {url}. * stays in one folder and ** goes below it"
         return f"there are other files, such as {url}. Letter case counts; hidden files are skipped"
 
     async def entries(
-        self, folder: str, *, recursive: bool, prefix: str = ""
+        self, folder: str, *, recursive: bool, prefix: str = "", hidden: bool = True
     ) -> list[tuple[str, Info]]:
         """What is in a folder, each with its path from there."""
         entries = []
         skip = len(folder)
-        async with self._slots:
-            async for page in self.storage.list(folder, recursive=recursive, prefix=prefix):
+        async with self._listings:
+            left_out = functools.partial(_is_skipped, hidden=hidden)
+            pages = self.storage.list(folder, recursive=recursive, prefix=prefix, skip=left_out)
+            async for page in pages:
                 self.seen += len(page)
                 entries += [(info.url[skip:], info) for info in page]
         return entries
@@ -192,7 +202,7 @@ class Search:
 
         async def list_together(folder: str) -> None:
             names = by_folder[folder]
-            if len(names) > _MOST_STATS and not is_web(folder):
+            if len(names) > _MAX_STATS and not is_web(folder):
                 prefix = common_start(names)
                 try:
                     entries = await self.entries(folder, recursive=False, prefix=prefix)
@@ -232,7 +242,7 @@ class Search:
         entries = await self.entries(as_folder(url), recursive=True)
         if refusal and not entries:
             raise refusal
-        return self._keep(entries, lambda name: not is_litter(name))
+        return self._keep(entries, lambda name: not is_junk(name))
 
     async def _find_globs(self, root: str, globs: list[str]) -> None:
         by_folder: dict[str, list[str]] = {}
@@ -246,13 +256,13 @@ class Search:
         """Match globs whose first part has a wildcard, or is their last."""
         recursive = any("**" in glob.partition("/")[0] for glob in globs)
         prefix = common_start([literal_start(glob) for glob in globs])
-        entries = await self.entries(folder, recursive=recursive, prefix=prefix)
         hidden = not any(_HIDDEN.search("/" + glob) for glob in globs)
+        entries = await self.entries(folder, recursive=recursive, prefix=prefix, hidden=hidden)
         matches = matcher(globs).fullmatch
-        self._keep(entries, lambda name: bool(matches(name)) and not is_litter(name, hidden=hidden))
+        self._keep(entries, lambda name: bool(matches(name)) and not is_junk(name, hidden=hidden))
 
         below: dict[str, list[str]] = {}
-        folders = [(n, i) for n, i in entries if i.is_folder and not is_litter(n, hidden=hidden)]
+        folders = [(n, i) for n, i in entries if i.is_folder and not _is_skipped(n[:-1], hidden)]
         for glob in globs:
             first, _, rest = glob.partition("/")
             if rest and folders:

@@ -1,10 +1,11 @@
 """The backend for any URL or path, chosen and imported when first needed."""
 
+import importlib
 import os
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
-from asyncload._storage import mounts
+from asyncload._storage import mounts, registered
 from asyncload._storage.base import Backend, Counters, Info, Read, Skip, StorageError
 from asyncload._storage.context import BadSettings, Context
 from asyncload._storage.fallback import Fallback
@@ -15,15 +16,24 @@ from asyncload._storage.urls import is_local, path_of, scheme_of
 if TYPE_CHECKING:
     from asyncload._storage.http.pool import ConnectionPool
 
+_VENDORS = {  # the module and class that serve a scheme
+    **dict.fromkeys(("gs", "gcs"), ("gcs", "GcsBackend")),
+    **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "AzureBackend")),
+    "hf": ("hub", "HubBackend"),
+}
 MAX_FOLDERS = 50_000  # whose kind of disk is remembered
 
 
 class Storage:
-    """Built and used on one running loop. `timeout` is seconds without progress on one call."""
+    """Reads, describes and lists any URL or path, through the backend for its scheme.
+
+    It is built and used on one running loop. `timeout` is seconds without progress on one call.
+    """
 
     def __init__(self, options: Mapping[str, Any] | None, *, timeout: float = 300) -> None:
         self.counters = Counters()
         self._options = dict(options or {})
+        self._registrations = self._options.pop(registered.OPTION, None)
         self._context = Context(timeout, self.counters)
         self._local = LocalBackend(self._context)
         self._backends: dict[str, Backend] = {}  # by the text before "://"
@@ -38,7 +48,7 @@ class Storage:
         self._context.max_connections = max(1, limit)
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
-        """Not a coroutine itself, which saves a frame on the hot path."""
+        """Fill in the read's outcome. It is no coroutine itself, which saves a frame."""
         if not read.url.startswith(self._recent_root):
             backend = self._backend(read.url)
             if not isinstance(backend, Fallback):
@@ -82,7 +92,7 @@ class Storage:
         return kind
 
     async def close(self) -> None:
-        """Safe to repeat. Cancel calls in flight first."""
+        """Close every connection and thread. Cancel calls in flight first. Safe to repeat."""
         backends, self._backends = self._backends, {}
         pool, self._pool, self._recent_root = self._pool, None, ()
         try:
@@ -118,7 +128,18 @@ class Storage:
             return web_backend(self._context, self._shared_pool(), self._options)
         from asyncload._storage.fsspec_backend import FsspecBackend
 
-        return FsspecBackend(self._context, self._options)
+        if self._registrations is not None:
+            registered.install(self._registrations)
+            self._registrations = None
+        general = FsspecBackend(self._context, self._options)
+        if scheme not in _VENDORS:
+            return general
+        module, name = _VENDORS[scheme]
+        vendor = getattr(importlib.import_module(f"asyncload._storage.{module}"), name)
+        if not vendor.suits(scheme, self._options):
+            return general
+        fast = vendor(self._context, self._shared_pool(), self._options)
+        return Fallback(fast, lambda: general, vendor.serves)
 
     def _shared_pool(self) -> "ConnectionPool":
         from asyncload._storage.http.pool import ConnectionPool

@@ -10,8 +10,9 @@ from asyncload._storage.base import Info, Read, StorageError
 from asyncload._storage.context import Context, changed, out_of_range, wanted_length
 from asyncload._storage.http import download
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.download import Download, Part, Replaced, extent, version_of
+from asyncload._storage.http.download import Download, Part, Replaced, extent
 from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.versions import same_version
 
 REDIRECTS = (301, 302, 303, 307, 308)
 MAX_REDIRECTS = 10
@@ -35,6 +36,8 @@ def failure(url: str, status: int, code: str = "", retry_after: str = "") -> Exc
 
 
 class Client(ABC):
+    """The retries, version checks and splitting of long reads that all HTTP backends share."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 
@@ -43,7 +46,8 @@ class Client(ABC):
         """Make the request and follow redirects."""
 
     @abstractmethod
-    def _failure(self, url: str, reply: Exchange) -> Exception: ...
+    def _failure(self, url: str, reply: Exchange) -> Exception:
+        """The error for an unwelcome reply: `Transient` if another attempt may succeed."""
 
     async def read(self, read: Read) -> None:
         if read.length == 0:  # no Range header can ask for this
@@ -93,13 +97,13 @@ class Client(ABC):
                 if size is None and method == "GET" and reply.status == 200 and reply.keep:
                     size = len(reply.body)
                 if size is not None:
-                    return Info(url, size, version_of(reply, size if stated else None))
+                    return Info(url, size, reply.version_from(reply, size if stated else None))
             elif reply.status not in ((400, 401, 403, 405, 501) if method == "HEAD" else (416,)):
                 raise self._failure(url, reply)
         raise StorageError("other", url, "the server does not say how large it is")
 
     async def _without_block(self, first: Download) -> None:
-        """Every outcome but a body whose length was known beforehand."""
+        """Finish a read whose reply was not a body of known length: an error, a 304 or a stream."""
         read = first.read
         if first.unchanged:
             return
@@ -116,7 +120,7 @@ class Client(ABC):
             raise changed(read.url)
         elif first.status == 416:
             info = await self._stat(read.url, first.retry)
-            if read.if_match not in (None, info.version):
+            if read.if_match is not None and not same_version(read.if_match, info.version):
                 raise changed(read.url)
             if wanted_length(read, info.size):
                 raise Transient("the server refused a range that the file holds")
@@ -125,6 +129,7 @@ class Client(ABC):
             raise self._failure(read.url, first)
 
     async def _remaining_parts(self, first: Download, view: memoryview) -> None:
+        """Fetch the rest of a long read in parallel parts, all of the first part's version."""
         read, step = first.read, download.PART_BYTES
         edges = [first.got, *range(first.got // step * step + step, len(view), step), len(view)]
         spans = pairwise(edges)
