@@ -1,13 +1,11 @@
 """Files that a library reads together with others, and that a lone copy would get wrong."""
 
 import os
-from typing import Any
 
 from asyncload._errors import redact
 from asyncload._storage.urls import as_folder
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.folders import leaf
-from asyncload._wrap.hooks import HOOKS
 
 # Files that only name others, or that are half of a pair.
 INDEXES = (".m3u8", ".mpd", ".ffconcat", ".vrt", ".mhd", ".nhdr", ".hdr", ".img", ".img.gz")
@@ -15,12 +13,12 @@ INDEXES = (".m3u8", ".mpd", ".ffconcat", ".vrt", ".mhd", ".nhdr", ".hdr", ".img"
 _WHOLE_RASTERS = (".tif", ".tiff", ".jp2", ".png", ".jpg", ".jpeg")
 _SIDECARS = (
     *(".aux.xml", ".aux", ".msk", ".ovr", ".tfw", ".tifw", ".tiffw", ".j2w", ".pgw", ".jgw"),
-    *(".wld", ".prj", ".tab", ".rpb", ".imd", ".hdr", ".xml", "_rpc.txt"),
+    *(".wld", ".prj", ".tab", ".rpb", ".imd", ".xml", "_rpc.txt"),
 )
 _HDF5_NAMES = (b".h5\0", b".hdf\0", b".hdf5\0", b".he5\0", b".nxs\0")
 _MAX_FOLDERS = 10_000
 
-_listed: dict[str, dict[str, str]] = {}  # each folder's sidecars, by their lower-case names
+_listed: dict[str, set[str]] = {}  # each folder's sidecars, in lower case
 
 
 def hdf5_has_companions(access: StorageAccess, url: str, data: bytes | None) -> bool:
@@ -37,7 +35,7 @@ def raster_has_companions(access: StorageAccess, url: str, data: bytes | None) -
     return any(stem + end in found for stem in stems for end in _SIDECARS)
 
 
-def _sidecars(access: StorageAccess, folder: str) -> dict[str, str]:
+def _sidecars(access: StorageAccess, folder: str) -> set[str]:
     if folder not in _listed:
         try:
             infos = [] if folder.startswith("http") else access.list(as_folder(folder))
@@ -45,36 +43,5 @@ def _sidecars(access: StorageAccess, folder: str) -> dict[str, str]:
             infos = []
         if len(_listed) >= _MAX_FOLDERS:
             _listed.clear()
-        _listed[folder] = {n.lower(): n for n in map(leaf, infos) if n.lower().endswith(_SIDECARS)}
+        _listed[folder] = {n.lower() for n in map(leaf, infos) if n.lower().endswith(_SIDECARS)}
     return _listed[folder]
-
-
-class RasterFiles:
-    """A file system for rasterio's `opener`. It never parks, as its calls come from inside GDAL."""
-
-    def __init__(self, access: StorageAccess, url: str) -> None:
-        self._access = access
-        self._name = url.rpartition("/")[2]
-
-    def open(self, path: str, mode: str = "rb", **options: Any) -> Any:
-        with self._access.probing():
-            return HOOKS.hook_open(path, "rb")
-
-    def isfile(self, path: str) -> bool:
-        with self._access.probing():
-            return bool(HOOKS.hook_isfile(path))
-
-    def isdir(self, path: str) -> bool:
-        with self._access.probing():
-            return bool(HOOKS.hook_isdir(path))
-
-    def size(self, path: str) -> int:
-        with self.open(path) as file:
-            return int(file.seek(0, os.SEEK_END))
-
-    def ls(self, path: str) -> list[str]:
-        with self._access.probing():
-            return [self._name, *_sidecars(self._access, path.rstrip("/")).values()]
-
-    def modified(self, path: str) -> Any:
-        raise NotImplementedError  # which rasterio takes for no time at all

@@ -30,7 +30,7 @@ class EntryPoint(NamedTuple):
     only_s3: bool = False  # it does well enough with paths, and other URLs may need its own token
     writes: bool = False
     takes_file: bool = False  # it accepts a file object in place of the name
-    takes_opener: bool = False  # it accepts a file system, as `opener`
+    takes_opener: bool = False  # it accepts a function like `open`, as `opener`
     opens_urls: bool = False  # by itself, and perhaps with credentials that we lack
     has_companions: Callable[[StorageAccess, str, bytes | None], bool] | None = None
 
@@ -131,7 +131,7 @@ def _stand_in(
         return given
     if not mounted and (not is_scheme(scheme) or scheme in _ARCHIVE_SCHEMES):
         return given  # a camera's stream, say
-    if redact(url).lower().endswith(companions.INDEXES) and not entry.takes_opener:
+    if redact(url).lower().endswith(companions.INDEXES):
         return given
     try:
         reply = access.whole(url)
@@ -151,10 +151,10 @@ def _stand_in(
     if reply is None or (reply.data is None and (mounted or entry.only_s3)):
         return given
     has_companions = entry.has_companions and entry.has_companions(access, url, reply.data)
-    if has_companions and mounted:
+    if has_companions and (mounted or entry.opens_urls):
         return given
-    if entry.takes_opener and (has_companions or reply.data is None):
-        keywords["opener"] = companions.RasterFiles(access, url)
+    if reply.data is None and entry.takes_opener:
+        keywords["opener"] = functools.partial(_open_without_parking, access)
         return url
     if has_companions:
         access.warn(
@@ -164,6 +164,12 @@ def _stand_in(
     if reply.data is None and entry.takes_file:
         return HOOKS.hook_open(url, "rb")
     return stack.enter_context(copies.use(url))
+
+
+def _open_without_parking(access: StorageAccess, name: str, mode: str = "rb") -> Any:
+    """For calls from inside C code, which other samples must not enter meanwhile."""
+    with access.probing():
+        return HOOKS.hook_open(name, mode)
 
 
 class _ClassAdapter:

@@ -32,7 +32,8 @@ def as_url(name: str) -> str | None:
     if _URL.match(name):
         return name
     match = _COLLAPSED.search(name)
-    if match is None or not is_scheme(match[1]):
+    # Libraries ask whether `s3:/` is a mount, to tell a scheme from a Windows drive.
+    if match is None or not is_scheme(match[1]) or match.end() == len(name):
         return None
     return f"{match[1]}://{name[match.end() :]}"
 

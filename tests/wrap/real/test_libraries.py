@@ -58,12 +58,15 @@ def test_a_large_file_is_not_downloaded_for_one_slice(library, s3, places):
     assert 0 < s3.stats()["bytes"] < os.path.getsize(path) / 4
 
 
-def test_files_that_need_their_neighbours_still_find_them(places):
+def test_files_that_need_their_neighbours_still_find_them(places, s3, monkeypatch):
     import h5py
     import rasterio
     import SimpleITK
 
     local, mounted, bucket = places
+    gdal = {"AWS_S3_ENDPOINT": s3.url, "AWS_HTTPS": "NO", "AWS_VIRTUAL_HOSTING": "FALSE"}
+    for name, value in gdal.items():  # for its own client, which the raster is left to
+        monkeypatch.setenv(name, value)
     write(local, "png")
     (local / "0.pgw").write_text("2\n0\n0\n-2\n101\n199\n")
     with h5py.File(local / "all.h5", "w") as file:
