@@ -38,7 +38,7 @@ class Heartbeat(NamedTuple):
     """
 
     task: int  # or NO_TASK
-    sample_index: int  # within the task, or WHOLE_TASK
+    place_in_task: int  # within the task, or WHOLE_TASK
     at: float
 
 
@@ -62,10 +62,10 @@ class Arena:
         self.address = address_of(self.view)
         advise(self.address, len(self.view), "MADV_DONTDUMP")  # a core dump would fill it in
 
-    def beat(self, slot: int, task: int, sample_index: int) -> None:
+    def beat(self, slot: int, task: int, place_in_task: int) -> None:
         """Write a worker's `Heartbeat`."""
         at = slot * _HEARTBEAT_STRIDE
-        _HEARTBEAT.pack_into(self.view, at, task, sample_index, time.monotonic())
+        _HEARTBEAT.pack_into(self.view, at, task, place_in_task, time.monotonic())
 
     def heartbeat(self, slot: int) -> Heartbeat:
         return Heartbeat(*_HEARTBEAT.unpack_from(self.view, slot * _HEARTBEAT_STRIDE))
@@ -125,10 +125,10 @@ class Allocator:
         self.arena = arena
         self.lock = threading.RLock()
         self.used = 0
-        self.spare = 0  # free, but still backed by pages
-        # By capacity, the offsets of free blocks, each with the turn in which it was freed.
+        self.idle = 0  # free, but still backed by pages
+        # By capacity, the offsets of free blocks, each with the count of releases at the time.
         self._warm: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
-        self._turn = self._swept = 0
+        self._release_count = self._swept = 0
         self._refused = 0  # bytes in cold blocks that kept their pages, as they do under gVisor
         self._cold: defaultdict[int, list[int]] = defaultdict(list)  # free, with no pages
         self._unused = [range(MAX_WORKERS * _HEARTBEAT_STRIDE, len(arena.view))]  # in no class
@@ -138,7 +138,7 @@ class Allocator:
         with self.lock:
             if warm := self._warm[capacity]:
                 offset = warm.pop()[1]
-                self.spare -= capacity
+                self.idle -= capacity
             elif cold := self._cold[capacity]:
                 offset = cold.pop()
             else:
@@ -150,7 +150,7 @@ class Allocator:
 
     def release(self, blocks: Iterable[Block]) -> None:
         with self.lock:
-            turn = self._turn = self._turn + 1
+            release = self._release_count = self._release_count + 1
             for block in blocks:
                 block.references -= 1
                 if block.references:
@@ -159,13 +159,13 @@ class Allocator:
                     block.whole.release()
                 else:
                     self.used -= block.capacity
-                    self.spare += block.capacity
-                    self._warm[block.capacity].append((turn, block.offset))
+                    self.idle += block.capacity
+                    self._warm[block.capacity].append((release, block.offset))
 
     def sweep(self) -> None:
         """Drop the pages of the blocks that have been free since the last sweep."""
         with self.lock:
-            swept, self._swept = self._swept, self._turn
+            swept, self._swept = self._swept, self._release_count
             self.trim(0, swept)
 
     def trim(self, keep: int, freed_by: float = math.inf) -> None:
@@ -176,14 +176,14 @@ class Allocator:
         with self.lock:
             oldest = [(f[0][0], c) for c, f in self._warm.items() if f and c >= mmap.PAGESIZE]
             heapq.heapify(oldest)
-            while oldest and self.spare > keep and oldest[0][0] <= freed_by:
+            while oldest and self.idle > keep and oldest[0][0] <= freed_by:
                 capacity = heapq.heappop(oldest)[1]
                 free = self._warm[capacity]
                 offset = free.popleft()[1]
                 if not self.arena.discard(offset, capacity):
                     self._refused += capacity
                 self._cold[capacity].append(offset)
-                self.spare -= capacity
+                self.idle -= capacity
                 if free:
                     heapq.heappush(oldest, (free[0][0], capacity))
 

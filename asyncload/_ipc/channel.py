@@ -66,9 +66,9 @@ class Channel:
 
     def send(self, message: Message, fd: int | None = None, timeout: float | None = None) -> None:
         self.put(message, fd)
-        self.drain(timeout)
+        self.send_all(timeout)
 
-    def drain(self, timeout: float | None = None) -> None:
+    def send_all(self, timeout: float | None = None) -> None:
         """Send all that is queued. `Closed` if the other side takes none of it for `timeout`."""
         while not self.flush():
             if not wait([self], timeout, select.POLLOUT):

@@ -84,7 +84,7 @@ ENTRY_GONE = Failure("cache", "the decoded entry is gone")
 class ItemFailure(NamedTuple):
     """A failure, and the index of its item in the source. `None` blames a whole batch."""
 
-    item: int | None
+    item_index: int | None
     failure: Failure
 
 
@@ -285,7 +285,7 @@ class DecodeTask(NamedTuple):
     positions: list[int]
     indices: list[int]
     inputs: Inputs
-    items: list[bytes | None]  # serialized, if a worker looked them up
+    packed_items: list[bytes | None]  # if a worker looked them up
     entries: list[DecodedEntry | None]
     collate: bool  # these are the whole batch: collate them too, unless one fails
     output: Region
@@ -342,16 +342,16 @@ class Ready(NamedTuple):
     """`worker_init_fn` has run, and tasks are welcome."""
 
 
-class Item(NamedTuple):
+class LookedUpItem(NamedTuple):
     """An item that a worker has looked up."""
 
     spans: list[Any]  # of `Span`
-    serialized: bytes
+    packed_item: bytes
 
 
 class LookedUp(NamedTuple):
     task: int
-    items: list[Item | Failure]
+    items: list[LookedUpItem | Failure]
 
 
 class Written(NamedTuple):
@@ -425,7 +425,7 @@ class Swallowed(NamedTuple):
     """User code caught a read error, which the user should still hear of."""
 
     task: int
-    sample_index: int
+    place_in_task: int
     failure: Failure
 
 
@@ -434,7 +434,7 @@ ToTrainer = Delivery | NeedIndices | Loaded | Broken | Warn
 ToWorker = LookupTask | DecodeTask | CollateTask | Cancel | Ping | Reply
 FromWorker = Ready | LookedUp | TaskDone | Request | Copied | Swallowed | Broken | Warn
 ToForkServer = LoadCode | Fork
-FromForkServer = Loaded | Forked | Exited
+FromForkServer = Loaded | Broken | Forked | Exited | Request | Copied | Warn
 Message = (
     ToPipeline
     | ToTrainer

@@ -40,8 +40,8 @@ _LASTING = ("workload", "options", "schedule")  # the attributes that a pickle o
 class Progress:
     """How far one iterator has got."""
 
-    def __init__(self, order: Pass, run: Run) -> None:
-        self.order = order  # the cursor that `state_dict` reads
+    def __init__(self, cursor: Pass, run: Run) -> None:
+        self.cursor = cursor  # what `state_dict` reads
         self.run = run
         self.started = False  # it has given a batch
         self.failed = False  # its step's error has been raised, and the caller may go on
@@ -49,7 +49,7 @@ class Progress:
         self.sampler_seconds = 0.0  # within the current `next()`
 
 
-class Step(NamedTuple):
+class BoxedBatch(NamedTuple):
     """A batch, boxed, since the batch itself may be `None`."""
 
     batch: Any
@@ -58,9 +58,9 @@ class Step(NamedTuple):
 class Epochs:
     """Begins passes, takes their batches, and keeps the pipeline working on what comes next.
 
-    The lock is held while talking to the pipeline, and nothing under it calls back for more than
-    is already known. A signal handler, a finalizer or the user's sampler may still arrive in the
-    middle, so a call either needs no lock, skips what it can do later, or raises. None hangs.
+    The lock is held while talking to the pipeline. A signal handler, a finalizer or the user's
+    sampler can call in on the thread that holds it, so every method does one of three things: it
+    needs no lock, it skips a look-ahead that can wait, or it raises `ReentryError`.
     """
 
     def __init__(self, workload: Workload, options: LoaderOptions, order: dict[str, Any]) -> None:
@@ -163,17 +163,17 @@ class Epochs:
                 self._summary = None  # a new pipeline builds the dataset anew
                 self._running()
         self.schedule.order.recount()
-        order = self.schedule.begin()
+        cursor = self.schedule.begin()
         guess = self.schedule.guess()
         with self._locked():
             client = self._running()
-            run = _guessed(client, order.plan) or Run(order.seed, order.epoch, order.plan)
+            run = _guessed(client, cursor.plan) or Run(cursor.seed, cursor.epoch, cursor.plan)
             run.begun_at = time.monotonic()
             self._current = run
             self._look_ahead(client, guess)
-        return Progress(order, run)
+        return Progress(cursor, run)
 
-    def next(self, progress: Progress, began: float) -> Step | None:
+    def next(self, progress: Progress, began: float) -> BoxedBatch | None:
         """The pass's next batch, or `None` at its end. An error ends it, but under `wrap`."""
         run, step = progress.run, None
         if run is not self._current and not run.finished:
@@ -191,7 +191,7 @@ class Epochs:
                 self.end(run)
             raise
         if step is None:
-            progress.order.finish()
+            progress.cursor.finish()
         if run.finished:  # some frameworks count batches and never ask for the end
             self.end(run)
         return step
@@ -202,7 +202,7 @@ class Epochs:
             self._current = None
             self._look_ahead_if_free()
 
-    def _take(self, progress: Progress, began: float) -> Step | None:
+    def _take(self, progress: Progress, began: float) -> BoxedBatch | None:
         """Do one step. `None` if it is left out, or if the sampler turns out to have ended."""
         run, past_error, progress.failed = progress.run, progress.failed, False
         with self._locked():
@@ -219,7 +219,7 @@ class Epochs:
                 self._note_errors(progress, delivery)
             if past_error or not delivery.error:
                 run.advance()
-                progress.order.advance()
+                progress.cursor.advance()
         if delivery.error and not past_error:
             progress.failed = self.workload.goes_on_after_error
             raise sample_error(*delivery.error)
@@ -227,7 +227,7 @@ class Epochs:
             return None
         self._waits.record(delivery, not progress.started, began, progress.sampler_seconds)
         progress.started, progress.sampler_seconds = True, 0.0
-        return Step(batch)
+        return BoxedBatch(batch)
 
     def _note_errors(self, progress: Progress, delivery: Delivery) -> None:
         if not delivery.passed_over and not delivery.swallowed:
@@ -429,7 +429,7 @@ def _guessed(client: PipelineClient, plan: Plan | None) -> Run | None:
 
 def _draw(client: PipelineClient, progress: Progress, *, force: bool) -> None:
     began = time.monotonic()
-    feed = progress.run.draw(progress.order, force=force)
+    feed = progress.run.draw(progress.cursor, force=force)
     progress.sampler_seconds += time.monotonic() - began
     if feed:
         client.feed(feed)

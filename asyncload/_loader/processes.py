@@ -102,7 +102,7 @@ class Processes:
             self.channel.put(message, fd)
             fd = None
         try:
-            self.channel.drain(self.timeout)
+            self.channel.send_all(self.timeout)
         except Closed:
             if not self.alive:
                 self.channel.close()  # for the descriptor that it has just been given

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncload._sources.table import SpanTable, Table
-from asyncload._workers.native import SourceProducer
 from asyncload._workers.producer import SampleProducer
+from asyncload._workers.source_producer import SourceProducer
 
 
 class Workload:

@@ -25,7 +25,7 @@ class ReadRequest(NamedTuple):
     key: Any
     priority: int  # lower goes first
     spans: Sequence[Span]
-    item: bytes | None = None  # with it, look in the decoded cache first
+    packed_item: bytes | None = None  # with it, look in the decoded cache first
     refill: bool = False  # its decoded entry has gone missing, so read the files regardless
     max_size: int | None = None  # a larger file is answered with `TooLarge`
 
@@ -61,7 +61,7 @@ class CancelReads(NamedTuple):
 
 class PaceReads(NamedTuple):
     horizon: float  # reads with a later priority wait, as the budget is overdrawn
-    read_ahead: int  # samples that are read and not yet needed; more reads in flight won't help
+    samples_read: int  # samples that are read and not yet needed; more reads in flight won't help
 
 
 class ReleaseClaims(NamedTuple):

@@ -23,8 +23,8 @@ class Concurrency:
         self._ceiling = min(fixed or ceiling, ceiling)
         self.limit = self._ceiling if self._fixed else min(_INITIAL_READS, ceiling)
         self.latency = 0.0  # the median of the last round
-        self.starved = False  # set by the caller when a read had to wait for the limit
-        self.read_ahead = 0  # kept by the caller: samples that are read, and not yet needed
+        self.at_limit = False  # set by the caller when a read had to wait for the limit
+        self.samples_read = 0  # kept by the caller: samples that are read, and not yet needed
         self._floor = min(32, ceiling)
         self.sized = False  # whether `expect` has been called
         self._best = float("inf")
@@ -53,11 +53,11 @@ class Concurrency:
             self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
             refused, worked = throttled - self._throttled, self._worked()
             busy = worked - self._had_worked > 0.9 * (now - self._round_began)
-            self.starved &= self.read_ahead < 4 * self.limit  # or else the consumer is behind
+            self.at_limit &= self.samples_read < 4 * self.limit  # or else the consumer is behind
             self._had_worked = worked
             self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
         self._round, self._round_bytes, self._round_began = [], 0, now
-        self._throttled, self.starved = throttled, False
+        self._throttled, self.at_limit = throttled, False
 
     def _next_limit(self, refused_share: float, busy: bool) -> int:
         limit = self.limit
@@ -73,11 +73,11 @@ class Concurrency:
         if busy and swelling > 1.5:  # replies queue for the loop, and each one held slows it
             return max(min(limit, _INITIAL_READS), limit * 15 // 16)
         if busy:  # until replies queue, it still gains from taking more of them in each turn
-            return limit + limit // 4 if self.starved and swelling < 1.25 else limit
-        if self.starved and swelling < 1.25:
+            return limit + limit // 4 if self.at_limit and swelling < 1.25 else limit
+        if self.at_limit and swelling < 1.25:
             # Each step costs a round trip, so distant storage gets longer ones.
             distant = min(self._round) > _DISTANT_SECONDS and self._floor == 32 and limit < 512
             return limit * (4 if distant else 2)
-        if self.starved and swelling < 1.6:
+        if self.at_limit and swelling < 1.6:
             return limit + max(1, limit // 4)
         return limit

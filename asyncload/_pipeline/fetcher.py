@@ -53,15 +53,15 @@ class Fetcher:
         counters: Counters,
         concurrency: Concurrency,
         meter: Meter,
-        spare: int,
+        max_races: int,
     ) -> None:
-        """`spare` is how many racing reads may run beyond the limit."""
+        """`max_races` is how many racing reads may run beyond the limit."""
         self.concurrency = concurrency
         self.horizon: float = math.inf  # transfers with a later priority wait, and are not raced
         self._read = read
         self._counters = counters
         self._meter = meter
-        self._spare = spare
+        self._max_races = max_races
         self._hedging = Hedging()
         self._loop = asyncio.get_running_loop()
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
@@ -104,7 +104,7 @@ class Fetcher:
                 if priority > self.horizon:
                     break
                 if len(self._running) >= self.concurrency.limit:
-                    self.concurrency.starved = True
+                    self.concurrency.at_limit = True
                     break
             heapq.heappop(queue)
             if not transfer.settled:
@@ -189,7 +189,7 @@ class Fetcher:
             size = transfer.size or _size_of(read) or read.received or None
             age = clock - lane.began_on_clock
             if hedging.is_late(size, age, moving, len(transfer.lanes)):
-                crowded = len(self._running) >= self.concurrency.limit + self._spare
+                crowded = len(self._running) >= self.concurrency.limit + self._max_races
                 if crowded or not hedging.allow(now, self._counters.throttled):
                     break
                 self._meter.hedges += 1

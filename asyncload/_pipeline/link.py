@@ -82,7 +82,7 @@ class Link:
             if not self.closed:
                 self._on_message(message)
 
-    def drain(self) -> None:
+    def read_rest(self) -> None:
         """Handle all that a dead process had sent, and close."""
         while not self.closed and wait([self.channel], 0):
             self.read()

@@ -17,7 +17,7 @@ from asyncload._ipc.arena import NO_TASK, Arena, Heartbeat
 from asyncload._ipc.lifetime import describe_exit
 from asyncload._ipc.protocol import Failure
 from asyncload._pipeline.link import Link, Turns
-from asyncload._pipeline.scheduler import FORK_SERVER, Activity, Scheduler
+from asyncload._pipeline.scheduler import HOST_SLOT, Activity, Scheduler
 from asyncload._pipeline.sizing import Sizing
 
 # The least that is allowed, however short `timeout` is.
@@ -95,7 +95,7 @@ class WorkerPool:
         self._watch()
 
     def send(self, slot: int, message: protocol.ToWorker) -> None:
-        if slot == FORK_SERVER:
+        if slot == HOST_SLOT:
             self._fork_server.send(message)
         elif worker := self._workers.get(slot):  # it may have exited since the command was made
             worker.link.send(message)
@@ -159,11 +159,11 @@ class WorkerPool:
             case protocol.Exited():
                 self._exited(self._workers[message.slot], message.code)
             case protocol.Ready():  # the trainer, acting as the worker
-                self._scheduler.worker_ready(FORK_SERVER, monotonic())
+                self._scheduler.worker_ready(HOST_SLOT, monotonic())
             case protocol.Warn():
                 self._tell_trainer(message)
             case _:
-                self._scheduler.from_worker(FORK_SERVER, message, monotonic())
+                self._scheduler.from_worker(HOST_SLOT, message, monotonic())
         self._turns.wake()
 
     def _from_worker(self, worker: WorkerHandle, message: protocol.Message) -> None:
@@ -207,7 +207,7 @@ class WorkerPool:
     def _exited(self, worker: WorkerHandle, code: int) -> None:
         """Only now is it certain that the worker will write no more to its blocks."""
         worker.pid = None
-        worker.link.drain()  # its last results count
+        worker.link.read_rest()  # its last results count
         del self._workers[worker.slot]
         how = f"made no progress for {self._timeout:g} s" if worker.frozen else describe_exit(code)
         if worker.frozen and self._producer and self._producer.stall_advice:
@@ -235,7 +235,7 @@ class WorkerPool:
         to_start = max(self._timeout, _MIN_START_SECONDS)
         if self._load_silence is not None:
             self._watch()
-            if self._scheduler.activity(FORK_SERVER) is Activity.IDLE:
+            if self._scheduler.activity(HOST_SLOT) is Activity.IDLE:
                 self._load_silence += self._interval
             if self._load_silence > to_start:
                 reason = (
@@ -268,8 +268,8 @@ class WorkerPool:
             worker.heartbeat, worker.silence, worker.queued = heartbeat, 0.0, None
             return
         before, worker.queued = worker.queued, _machine.seconds_queued(worker.pid)
-        starved = worker.queued - before if worker.queued and before else 0.0
-        worker.silence += max(0.0, self._interval - starved)
+        queued = worker.queued - before if worker.queued and before else 0.0
+        worker.silence += max(0.0, self._interval - queued)
 
 
 def _kill(worker: WorkerHandle) -> None:

@@ -69,7 +69,7 @@ class _Pending:
         self.work: list[Transfer | asyncio.Task[None]] = []  # to cancel with it
 
 
-class FileWant(NamedTuple):
+class FilePart(NamedTuple):
     """One file of one request, and the read that would fetch it alone."""
 
     pending: _Pending
@@ -77,13 +77,13 @@ class FileWant(NamedTuple):
     read: Read
 
 
-def join_neighbours(wants: list[FileWant]) -> list[list[FileWant]]:
+def join_neighbours(wants: list[FilePart]) -> list[list[FilePart]]:
     """Group ranges of one file, so that each group is one transfer.
 
     Ranges of one priority join if they touch. One of another priority joins only if it adds no
     bytes, since it would hold up the more urgent.
     """
-    groups: list[list[FileWant]] = []
+    groups: list[list[FilePart]] = []
     first = end = 0
     for want in sorted(wants, key=lambda want: want.read.start):
         start = want.read.start
@@ -131,7 +131,7 @@ class ReadService:
         """Queue requests. They start at the next `start_queued`."""
         misses = []
         for request in requests:
-            if request.item is None:
+            if request.packed_item is None:
                 misses.append(request)
             else:
                 pending = self._pending[request.key] = _Pending(request)
@@ -156,7 +156,7 @@ class ReadService:
 
     def pace(self, pace: PaceReads) -> None:
         self._fetcher.horizon = pace.horizon
-        self._fetcher.concurrency.read_ahead = pace.read_ahead
+        self._fetcher.concurrency.samples_read = pace.samples_read
 
     def release_claims(self, claims: list[bytes]) -> None:
         assert self._caches
@@ -206,7 +206,7 @@ class ReadService:
         """`looks` has what `CachedStorage.look_now` said of each file."""
         self._hits_in_a_row = 0
         looks = looks or itertools.repeat(None)
-        ranges: defaultdict[Any, list[FileWant]] = defaultdict(list)
+        ranges: defaultdict[Any, list[FilePart]] = defaultdict(list)
         for pending in pendings:
             if not pending.missing:
                 self._complete(pending)
@@ -218,7 +218,7 @@ class ReadService:
                     continue
                 read = Read(*span)
                 read.absent = look
-                want = FileWant(pending, file_index, read)
+                want = FilePart(pending, file_index, read)
                 if read.length:
                     ranges[read.url, read.listed, read.if_match].append(want)
                 else:
@@ -227,7 +227,7 @@ class ReadService:
             for group in join_neighbours(wants):
                 self._transfer(group)
 
-    def _transfer(self, wants: list[FileWant]) -> None:
+    def _transfer(self, wants: list[FilePart]) -> None:
         pending, file_index, read = wants[0]
         request = pending.request
         priority = request.priority
@@ -274,7 +274,7 @@ class ReadService:
 
     # Ending.
 
-    def _transferred(self, wants: list[FileWant], outcome: Read | StorageError) -> None:
+    def _transferred(self, wants: list[FilePart], outcome: Read | StorageError) -> None:
         if isinstance(outcome, StorageError):
             self._failed(wants, outcome)
             return
@@ -292,7 +292,7 @@ class ReadService:
                 self._accept(pending, file_index, part, outcome.version)
         block.release()
 
-    def _failed(self, wants: list[FileWant], error: StorageError) -> None:
+    def _failed(self, wants: list[FilePart], error: StorageError) -> None:
         for want in wants:
             if not self._is_wanted(want.pending):
                 continue
@@ -378,10 +378,10 @@ class ReadService:
 
     async def _locate_entry(self, pending: _Pending) -> DecodedEntry:
         request = pending.request
-        assert self._caches and self._caches.decoded and request.item is not None
+        assert self._caches and self._caches.decoded and request.packed_item is not None
         cache, validate = self._caches.files, self._caches.validate
         identities = "".join(ascii(cache.identity(url)) for url, *_ in request.spans).encode()
-        key = xxh3_128_digest(request.item + identities)
+        key = xxh3_128_digest(request.packed_item + identities)
         async with self._version_checks:
             checks = [cache.version(url, listed) for url, _, _, _, listed, _ in request.spans]
             versions = [await checks[0]] if len(checks) == 1 else await asyncio.gather(*checks)
@@ -390,7 +390,7 @@ class ReadService:
             return DecodedEntry(key, version, False)
         exists = functools.partial(self._caches.decoded.contains, key, version)
         if not exists():
-            old_item = await cache.item_of_first_release(request.item, request.spans)
+            old_item = await cache.item_of_first_release(request.packed_item, request.spans)
             old_key = xxh3_128_digest(old_item + identities)
             if old_key != key and self._caches.decoded.contains(old_key, version):
                 return DecodedEntry(old_key, version, True)

@@ -18,14 +18,6 @@ from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
 from asyncload._ipc.protocol import ENTRY_GONE, Failure, ItemFailure, Region, Written
-from asyncload._pipeline.admission import (
-    BUSY,
-    TASKS_EACH,
-    Admission,
-    ReadAhead,
-    ReadOnDemand,
-    least_loaded,
-)
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import (
     AdvanceAgain,
@@ -42,9 +34,16 @@ from asyncload._pipeline.commands import (
     Tables,
     TellTrainer,
 )
+from asyncload._pipeline.dispatch import (
+    BUSY,
+    TASKS_EACH,
+    DispatchPolicy,
+    ReadAhead,
+    ReadOnDemand,
+    least_loaded,
+)
 from asyncload._pipeline.sizing import Sizing
 from asyncload._pipeline.state import (
-    ASSEMBLED,
     CLOSED,
     COLLATING,
     DECODED,
@@ -52,13 +51,14 @@ from asyncload._pipeline.state import (
     DROPPED,
     FAILED,
     LOADING,
+    LOOKING_UP,
+    NEEDS_COLLATE,
     NEEDS_INDICES,
+    NEEDS_LOOKUP,
     NEW,
     READING,
     READY,
-    RESOLVING,
     SENT,
-    UNRESOLVED,
     Batch,
     BatchState,
     Ledger,
@@ -72,7 +72,8 @@ from asyncload._pipeline.worker_requests import WorkerRequest
 from asyncload._report.meter import Meter
 from asyncload._sources.table import Span
 
-FORK_SERVER = -1  # its slot; with `num_workers=0`, that of the trainer acting as the worker
+# The slot of the process that loads user code: the fork server, or with no workers the trainer.
+HOST_SLOT = -1
 
 _MAX_ADMITTED = 512  # in one `advance`; more would keep the loop from its sockets
 _LOOKUP_SIZE = 64
@@ -113,7 +114,7 @@ class Scheduler:
         self._sizing = sizing
         self._meter = meter
         self._keeps_decoded = settings.cache_decoded is not None
-        self._admission: Admission = (
+        self._policy: DispatchPolicy = (
             ReadOnDemand(budget, sizing)
             if settings.reads_on_demand
             else ReadAhead(needs_lookup=tables.spans is None or self._keeps_decoded)
@@ -123,8 +124,8 @@ class Scheduler:
         self._runs: dict[int, RunQueue] = {}
         self._batches: dict[tuple[int, int], Batch] = {}  # by run and step, oldest first
         self._newest: Batch | None = None  # the only one that may have NEW samples
-        self._lent: dict[int, Block] = {}  # batches that the trainer holds, by offset
-        self._workers = {FORK_SERVER: WorkerLoad(FORK_SERVER, 0)}  # by slot, until reaped
+        self._delivered: dict[int, Block] = {}  # batches that the trainer holds, by offset
+        self._workers = {HOST_SLOT: WorkerLoad(HOST_SLOT, 0)}  # by slot, until reaped
         self._available: list[WorkerLoad] = []  # those that can take a task
         self._priorities = itertools.count()
         self._task_ids = itertools.count()
@@ -132,7 +133,7 @@ class Scheduler:
         self._outbox = Outbox()
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
-        self._progressed = False  # since the last `advance`, by more than a worker's own reads
+        self._may_start_work = False  # false while the only events are a worker's own reads
         self._now = 0.0  # when the event in hand happened
         self._swept_batch, self._swept_at = 0, 0.0
         self.workers_ready_at = 0.0
@@ -140,14 +141,14 @@ class Scheduler:
     # Events from the trainer.
 
     def want(self, message: protocol.Want) -> None:
-        self._progressed = True
+        self._may_start_work = True
         runs = [self._runs[r] if isinstance(r, int) else self._new_run(r) for r in message.runs]
         self._runs = {run.id: run for run in runs}
         for batch in [b for b in self._batches.values() if b.run.id not in self._runs]:
             self._close(batch)
 
     def feed(self, message: protocol.Feed) -> None:
-        self._progressed = True
+        self._may_start_work = True
         self._runs[message.run].feed(message)
         for batch in self._batches.values():
             if batch.state is NEEDS_INDICES:
@@ -155,11 +156,11 @@ class Scheduler:
                 self._substitute(batch)
 
     def taken(self, message: protocol.Taken, now: float) -> None:
-        self._progressed = True
+        self._may_start_work = True
         batch = self._batches[message.run, message.step]
         self._close(batch)
         batch.run.forget(batch.step)
-        self._sizing.starved = message.waited
+        self._sizing.trainer_waited = message.waited
         self._budget.handed_over(now, batch.size, self._reads.latency, 3 * self._sizing.wanted)
         since = batch.priority - self._swept_batch
         if since >= _SWEEP_BATCHES and now - self._swept_at >= _SWEEP_SECONDS:
@@ -167,16 +168,16 @@ class Scheduler:
             self._allocator.sweep()
 
     def release(self, message: protocol.Release) -> None:
-        self._allocator.release([self._lent.pop(offset) for offset in message.offsets])
+        self._allocator.release([self._delivered.pop(offset) for offset in message.offsets])
 
     def trainer_waiting(self) -> None:
-        self._sizing.starved = True
+        self._sizing.trainer_waited = True
 
     # Events from the pool.
 
     def code_changed(self, producer: protocol.ProducerInfo | None) -> None:
         """The user's code has been loaded, or with `None`, is being replaced."""
-        self._progressed = True
+        self._may_start_work = True
         self._producer = producer
         if producer is None:
             self.workers_ready_at = 0.0
@@ -185,7 +186,7 @@ class Scheduler:
         self._workers[slot] = WorkerLoad(slot, worker_id)
 
     def worker_ready(self, slot: int, now: float) -> None:
-        self._progressed = True
+        self._may_start_work = True
         self._available.append(self._workers[slot])
         self.workers_ready_at = self.workers_ready_at or now
 
@@ -198,16 +199,16 @@ class Scheduler:
 
         `last` names what it was doing, and is `None` if we ended it to replace the code.
         """
-        self._progressed = True
+        self._may_start_work = True
         self.worker_leaving(slot)
         worker = self._workers.pop(slot)
-        self._allocator.release(worker.lent.values())
+        self._allocator.release(worker.files_to_copy.values())
         self._outbox.cancel_reads(list(worker.requests))
         worker.requests.clear()
         for task_id, task in worker.tasks.items():
             if task.output:
                 task.output.release()
-            culprit = last.sample_index if last and last.task == task_id else None
+            culprit = last.place_in_task if last and last.task == task_id else None
             self._retry(task, culprit, how)
 
     # Events from a worker.
@@ -218,14 +219,16 @@ class Scheduler:
             case protocol.Request():
                 self._requested(worker, message)
             case protocol.Copied():
-                self._allocator.release([worker.lent.pop(token) for token in message.tokens])
+                self._allocator.release(
+                    [worker.files_to_copy.pop(token) for token in message.tokens]
+                )
             case protocol.TaskDone():
                 self._task_done(worker, message)
             case protocol.LookedUp():
                 self._looked_up(worker.tasks.pop(message.task), message.items)
             case protocol.Swallowed():
                 if task := worker.tasks.get(message.task):
-                    index = task.samples[message.sample_index].index
+                    index = task.samples[message.place_in_task].index
                     task.batch.swallowed.append(ItemFailure(index, message.failure))
             case _:
                 protocol.unexpected(message)
@@ -271,21 +274,21 @@ class Scheduler:
         """Start what can start, and return all the commands since the last call."""
         self._reads, self._now = reads, now
         budget, outbox = self._budget, self._outbox
-        if self._admission.on_demand and not self._progressed:  # nearly every turn under `wrap`
+        if self._policy.on_demand and not self._may_start_work:  # nearly every turn under `wrap`
             return outbox.take()
         if self._producer and self._available:
             self._dispatch(self._producer)
-        self._progressed = self._admit() > 0
-        if self._progressed:
+        self._may_start_work = self._admit() > 0
+        if self._may_start_work:
             outbox.add(AdvanceAgain())
         if claims := self.ledger.finished_claims:
             outbox.add(ReleaseClaims(claims.copy()))
             claims.clear()
-        if (pace := PaceReads(self._horizon(), self.ledger.read_ahead)) != self._pace:
+        if (pace := PaceReads(self._horizon(), self.ledger.samples_read)) != self._pace:
             self._pace = pace
             outbox.add(pace)
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
-        if self._allocator.spare > budget.limit // 4:
+        if self._allocator.idle > budget.limit // 4:
             self._allocator.trim(max(budget.limit // 2, budget.limit * 5 // 4 - budget.held))
         return outbox.take()
 
@@ -295,7 +298,7 @@ class Scheduler:
 
     def _horizon(self) -> float:
         """Sizes that were guessed may turn out far larger, and then later reads must wait."""
-        overdrawn = self._budget.held > 1.1 * self._budget.limit and not self._admission.on_demand
+        overdrawn = self._budget.held > 1.1 * self._budget.limit and not self._policy.on_demand
         return oldest.priority if overdrawn and (oldest := self._oldest()) else math.inf
 
     def _new_run(self, spec: protocol.RunSpec) -> RunQueue:
@@ -338,7 +341,7 @@ class Scheduler:
         return admitted < min(_MAX_ADMITTED, self._reads.capacity) and self._budget.room() > 0
 
     def _start(self, samples: list[Sample]) -> None:
-        state, run = self._admission.first_state, samples[0].batch.run
+        state, run = self._policy.first_state, samples[0].batch.run
         self.ledger.move_samples(samples, state)
         if state is READING:
             assert self._tables.spans
@@ -353,7 +356,7 @@ class Scheduler:
         for sample in samples:
             if self._keeps_decoded:  # the files may not be needed, so the estimate stands
                 request = ReadRequest(
-                    sample, sample.batch.priority, sample.spans, sample.item, refill
+                    sample, sample.batch.priority, sample.spans, sample.packed_item, refill
                 )
             else:
                 request = ReadRequest(sample, sample.batch.priority, sample.spans)
@@ -371,9 +374,9 @@ class Scheduler:
             return
         batches = [batch for _, batch in sorted(self.ledger.dispatchable.items())]
         for batch in batches:  # these unblock other work, so they may join a full worker's queue
-            if batch.state is ASSEMBLED:
+            if batch.state is NEEDS_COLLATE:
                 self._send_collate(least_loaded(self._available), batch)
-            while batch.count[UNRESOLVED]:
+            while batch.count[NEEDS_LOOKUP]:
                 if len((worker := least_loaded(self._available)).tasks) > 2 * TASKS_EACH:
                     break
                 self._send_lookup(worker, batch)
@@ -383,14 +386,14 @@ class Scheduler:
 
     def _dispatch_decodes(self, batch: Batch, producer: protocol.ProducerInfo) -> bool:
         """Returns whether later batches may have a turn."""
-        admission, workers = self._admission, self._available
-        fewest, most = admission.task_sizes(batch.size, len(workers))
+        policy, workers = self._policy, self._available
+        fewest, most = policy.task_sizes(batch.size, len(workers))
         if producer.whole_batches:
             fewest = most = batch.size
         overlapping = self._reads.concurrency if producer.overlap else 0
         while (ready := batch.count[READY]) and (ready >= fewest or not batch.unread):
-            worker = admission.idle_worker(workers)
-            worker = worker or admission.spare_worker(workers, most, overlapping)
+            worker = policy.idle_worker(workers)
+            worker = worker or policy.worker_with_room(workers, most, overlapping)
             if not worker:
                 return False
             decoding = self.ledger.count[DECODING]
@@ -401,7 +404,7 @@ class Scheduler:
         return True
 
     def _send_lookup(self, worker: WorkerLoad, batch: Batch) -> None:
-        samples = self.ledger.dequeue(batch, UNRESOLVED, _LOOKUP_SIZE, RESOLVING)
+        samples = self.ledger.dequeue(batch, NEEDS_LOOKUP, _LOOKUP_SIZE, LOOKING_UP)
         task_id, run = self._assign(worker, Task(TaskKind.LOOKUP, batch, samples)), batch.run
         positions, indices = [s.position for s in samples], [s.index for s in samples]
         self._outbox.tell_worker(
@@ -427,7 +430,7 @@ class Scheduler:
                 sizes=[block.size for block in blocks],
                 ends=[0, *itertools.accumulate([len(sample.inputs) for sample in samples])],
             ),
-            items=[sample.item for sample in samples],
+            packed_items=[sample.packed_item for sample in samples],
             entries=[sample.entry for sample in samples],
             collate=whole and may_collate,
             output=self._allocate_output(task, self._budget.guess_output(len(samples))),
@@ -465,13 +468,13 @@ class Scheduler:
 
     # A task's end.
 
-    def _looked_up(self, task: Task, items: list[protocol.Item | Failure]) -> None:
+    def _looked_up(self, task: Task, items: list[protocol.LookedUpItem | Failure]) -> None:
         failures = {}
         for index, (sample, item) in enumerate(zip(task.samples, items, strict=True)):
             if isinstance(item, Failure):
                 failures[index] = item
             else:
-                sample.spans, sample.item = item
+                sample.spans, sample.packed_item = item
         if not task.batch.ended:
             good = [sample for index, sample in enumerate(task.samples) if index not in failures]
             self.ledger.move_samples(good, READING)
@@ -479,7 +482,7 @@ class Scheduler:
         self._settle_rest(task, failures)
 
     def _task_done(self, worker: WorkerLoad, done: protocol.TaskDone) -> None:
-        self._progressed = True
+        self._may_start_work = True
         task = worker.tasks.pop(done.task)
         batch, output, outcome = task.batch, task.output, done.outcome
         assert output
@@ -524,7 +527,7 @@ class Scheduler:
             else:
                 self._fail_sample(task.samples[index], failure)
         if batch.ended:
-            held = RESOLVING if task.kind is TaskKind.LOOKUP else DECODING
+            held = LOOKING_UP if task.kind is TaskKind.LOOKUP else DECODING
             self.ledger.move_samples([s for s in task.samples if s.state is held], DROPPED)
         else:
             self._check_batch(batch)
@@ -541,7 +544,7 @@ class Scheduler:
             if batch.ended:
                 self.ledger.free_parts(batch)
             else:
-                self._move(batch, ASSEMBLED)
+                self._move(batch, NEEDS_COLLATE)
             return
         failures = {}
         if culprit is not None and culprit != WHOLE_TASK:
@@ -551,7 +554,7 @@ class Scheduler:
                 failures[culprit] = Failure("decode", reason)
         if not batch.ended:
             again = [sample for index, sample in enumerate(task.samples) if index not in failures]
-            self.ledger.move_samples(again, UNRESOLVED if task.kind is TaskKind.LOOKUP else READY)
+            self.ledger.move_samples(again, NEEDS_LOOKUP if task.kind is TaskKind.LOOKUP else READY)
         self._settle_rest(task, failures)
 
     def _measure(self, worker: WorkerLoad, task: Task, done: protocol.TaskDone) -> None:
@@ -562,7 +565,7 @@ class Scheduler:
         good = count - len(done.failures)
         if task.kind is TaskKind.DECODE and isinstance(done.outcome, Written) and good:
             self._budget.saw_decoded(done.outcome.size, good)
-            self._admission.record(task, decoding)
+            self._policy.record(task, decoding)
             if self._keeps_decoded:
                 hits = sum(bool(s.entry and s.entry.exists) for s in task.samples)
                 self._meter.decoded_hits += hits
@@ -589,7 +592,7 @@ class Scheduler:
         if batch.state is not LOADING or batch.unfinished:
             return
         if batch.count[DECODED]:
-            self._move(batch, ASSEMBLED)
+            self._move(batch, NEEDS_COLLATE)
         elif self._settings.omit_bad_batches:
             self._deliver(batch)
         else:
@@ -626,7 +629,7 @@ class Scheduler:
     ) -> None:
         own = batch.samples[: batch.size] if batch.count[FAILED] else []
         read_at = batch.read_at or 0.0
-        if self._admission.on_demand:  # its reads are inside its tasks, so go by idle workers
+        if self._policy.on_demand:  # its reads are inside its tasks, so go by idle workers
             read_at = self._now if self._sizing.use < BUSY else 0.0
         delivery = protocol.Delivery(
             run=batch.run.id,
@@ -643,7 +646,7 @@ class Scheduler:
         self._outbox.add(TellTrainer(delivery))
         self._move(batch, SENT)
         if block:
-            self._lent[block.offset] = block
+            self._delivered[block.offset] = block
             self.ledger.charge_batch(batch, block.size)
 
     def _close(self, batch: Batch) -> None:
@@ -655,7 +658,7 @@ class Scheduler:
         had_ended = batch.ended
         if dropped := self.ledger.move_batch(batch, state):
             self._outbox.cancel_reads(dropped)
-        if batch.ended and not had_ended and batch.count[DECODING] and self._admission.on_demand:
+        if batch.ended and not had_ended and batch.count[DECODING] and self._policy.on_demand:
             for worker in self._workers.values():
                 for task_id, task in worker.tasks.items():
                     if task.batch is batch:
@@ -674,7 +677,7 @@ class Scheduler:
             )
             return
         # A worker that blocks on a read must not wait behind the horizon.
-        priority = task.batch.priority if task and self._admission.on_demand else -1
+        priority = task.batch.priority if task and self._policy.on_demand else -1
         WorkerRequest(worker, token, task, self._now).start(call, priority, self._outbox)
 
     def _discard(self, event: ReadEvent) -> None:
@@ -701,9 +704,9 @@ class Scheduler:
         worker = self._workers[slot]
         if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
             return None
-        if heartbeat.sample_index == WHOLE_TASK:
+        if heartbeat.place_in_task == WHOLE_TASK:
             return "a worker that is collating a batch"
-        sample = task.samples[heartbeat.sample_index]
+        sample = task.samples[heartbeat.place_in_task]
         return f"decode of item {sample.index} {show(sample.url or '')}".rstrip()
 
 

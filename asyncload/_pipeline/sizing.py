@@ -15,7 +15,7 @@ class Sizing:
         self.wanted = min(self._cores, 4) if fixed is None else fixed
         self.most = fixed if fixed is not None else max(self._cores, _MAX_WHEN_BLOCKED)
         self.use = 1.0  # the share of the last period that workers were busy
-        self.starved = False  # set by the caller when the trainer had to wait
+        self.trainer_waited = False  # for the last batch; kept by the caller
         self._began: float | None = None
         self._busy = self._blocked = 0.0
 
@@ -28,7 +28,7 @@ class Sizing:
         if now - self._began < max(0.2, 2 * busy):
             return
         self.use = min(1.0, self._busy / (now - self._began) / max(1, self.wanted))
-        if not self.fixed and self.starved and self.use > 0.75:
+        if not self.fixed and self.trainer_waited and self.use > 0.75:
             running = max(0.01, 1 - self._blocked / self._busy)
             fit = self._cores if running > 0.6 else min(self.most, int(self._cores / running))
             self.wanted = max(self.wanted, min(fit, 2 * self.wanted))

@@ -13,9 +13,9 @@ from asyncload._sources.table import Span
 
 
 class SampleState(enum.IntEnum):
-    NEW = 0  # its batch is admitted, but the budget has no room for it yet
-    UNRESOLVED = 1  # waiting for a worker to say which files it has
-    RESOLVING = 2  # in a `LookupTask`
+    NEW = 0  # not yet started, as when the budget has room for only part of its batch
+    NEEDS_LOOKUP = 1  # waiting for a worker to say which files it has
+    LOOKING_UP = 2  # in a `LookupTask`
     READING = 3  # with the read service
     READY = 4  # waiting for a worker to decode it
     DECODING = 5  # in a `DecodeTask`
@@ -24,12 +24,12 @@ class SampleState(enum.IntEnum):
     DROPPED = 8  # its batch ended without it
 
 
-NEW, UNRESOLVED, RESOLVING, READING, READY, DECODING, DECODED, FAILED, DROPPED = SampleState
+NEW, NEEDS_LOOKUP, LOOKING_UP, READING, READY, DECODING, DECODED, FAILED, DROPPED = SampleState
 
 SAMPLE_TRANSITIONS = {
-    NEW: {UNRESOLVED, READING, READY},
-    UNRESOLVED: {RESOLVING, DROPPED},
-    RESOLVING: {READING, FAILED, DROPPED, UNRESOLVED},  # the last if its worker died
+    NEW: {NEEDS_LOOKUP, READING, READY},
+    NEEDS_LOOKUP: {LOOKING_UP, DROPPED},
+    LOOKING_UP: {READING, FAILED, DROPPED, NEEDS_LOOKUP},  # the last if its worker died
     READING: {READY, FAILED, DROPPED},
     READY: {DECODING, DROPPED},
     # Back to READY if its worker died, and to READING if its entry left the decoded cache.
@@ -43,19 +43,19 @@ SAMPLE_TRANSITIONS = {
 class BatchState(enum.Enum):
     LOADING = enum.auto()  # some sample is neither decoded nor failed
     NEEDS_INDICES = enum.auto()  # all failed, and the sampler has yet to name a substitute
-    ASSEMBLED = enum.auto()  # waiting for a worker to collate it
+    NEEDS_COLLATE = enum.auto()  # waiting for a worker to collate it
     COLLATING = enum.auto()  # in a `CollateTask`
     SENT = enum.auto()  # its `Delivery` is with the trainer
     CLOSED = enum.auto()  # handed to the user, or no longer wanted
 
 
-LOADING, NEEDS_INDICES, ASSEMBLED, COLLATING, SENT, CLOSED = BatchState
+LOADING, NEEDS_INDICES, NEEDS_COLLATE, COLLATING, SENT, CLOSED = BatchState
 
 BATCH_TRANSITIONS = {
-    LOADING: {NEEDS_INDICES, ASSEMBLED, SENT, CLOSED},  # SENT if it failed, or one task made it
+    LOADING: {NEEDS_INDICES, NEEDS_COLLATE, SENT, CLOSED},  # SENT if it failed, or one task made it
     NEEDS_INDICES: {LOADING, CLOSED},
-    ASSEMBLED: {COLLATING, CLOSED},
-    COLLATING: {SENT, CLOSED, ASSEMBLED},  # the last if its worker died
+    NEEDS_COLLATE: {COLLATING, CLOSED},
+    COLLATING: {SENT, CLOSED, NEEDS_COLLATE},  # the last if its worker died
     SENT: {CLOSED},
     CLOSED: set(),
 }
@@ -108,7 +108,7 @@ class Sample:
         "index",
         "index_in_part",
         "inputs",
-        "item",
+        "packed_item",
         "part",
         "position",
         "spans",
@@ -125,7 +125,7 @@ class Sample:
         self.index = index  # in the source
         self.state = NEW
         self.spans: Sequence[Span] = ()
-        self.item: bytes | None = None  # serialized, if a worker looked it up
+        self.packed_item: bytes | None = None  # if a worker looked it up
         self.inputs: Sequence[Block] = ()  # its files, from READY until it leaves DECODING
         self.entry: DecodedEntry | None = None
         self.claim: bytes | None = None  # tells other ranks that we are making that entry
@@ -153,7 +153,7 @@ class Batch:
         self.samples = [Sample(self, *pair) for pair in zip(*indices, strict=True)]
         self.size = len(self.samples)
         self.count = [self.size] + [0] * (len(SampleState) - 1)  # of samples, by state
-        self.queues: dict[SampleState, list[Sample]] = {UNRESOLVED: [], READY: []}
+        self.queues: dict[SampleState, list[Sample]] = {NEEDS_LOOKUP: [], READY: []}
         self.parts: list[Block] = []  # the outputs of its decode tasks
         self.charge = 0  # what it adds to `Budget.decoded`
         self.crashes = 0  # workers that died or froze on it, outside any one sample
@@ -205,7 +205,7 @@ class WorkerLoad:
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
         self.requests: set[Any] = set()  # the keys of those with the read service
-        self.lent: dict[int, Block] = {}  # files that it has yet to copy, by token
+        self.files_to_copy: dict[int, Block] = {}  # by token
 
 
 class Ledger:
@@ -217,7 +217,7 @@ class Ledger:
 
     def __init__(self, budget: Budget, allocator: Allocator) -> None:
         self.count = [0] * len(SampleState)  # of samples in progress, by state
-        self.read_ahead = 0  # samples in batches that are wholly read, and not yet CLOSED
+        self.samples_read = 0  # samples in batches that are wholly read, and not yet CLOSED
         self.dispatchable: dict[int, Batch] = {}  # those with work for a worker, by priority
         self.finished_claims: list[bytes] = []  # for the scheduler to pass on, and clear
         self._budget = budget
@@ -280,7 +280,7 @@ class Ledger:
         """Record the moment at which the last of a batch's samples has been read."""
         if batch.read_at is None and not batch.unread:
             batch.read_at = now
-            self.read_ahead += batch.size
+            self.samples_read += batch.size
 
     def move_batch(self, batch: Batch, state: BatchState) -> list[Sample]:
         """Returns the samples whose reads should now be cancelled."""
@@ -288,9 +288,9 @@ class Ledger:
         if state not in BATCH_TRANSITIONS[old]:
             raise AssertionError(f"a batch cannot go from {old.name} to {state.name}")
         batch.state = state
-        if state is ASSEMBLED:
+        if state is NEEDS_COLLATE:
             self.dispatchable[batch.priority] = batch
-        elif old is ASSEMBLED:
+        elif old is NEEDS_COLLATE:
             del self.dispatchable[batch.priority]
         if batch.ended and old is not SENT:
             reading = self._drop_samples(batch)
@@ -300,7 +300,7 @@ class Ledger:
         if state is CLOSED:
             self.charge_batch(batch, 0)
             self._budget.samples -= sum(batch.count) - batch.count[NEW]
-            self.read_ahead -= 0 if batch.read_at is None else batch.size
+            self.samples_read -= 0 if batch.read_at is None else batch.size
         return reading
 
     def free_parts(self, batch: Batch) -> None:

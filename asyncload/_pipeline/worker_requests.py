@@ -45,7 +45,7 @@ class WorkerRequest:
         worker.requests.remove(self)
         value: Any
         if isinstance(event, ReadDone):
-            block = worker.lent[self.token] = event.blocks[0]
+            block = worker.files_to_copy[self.token] = event.blocks[0]
             value, size = protocol.SharedFile(block.offset, block.size, event.version), block.size
         else:
             value = event.value if isinstance(event, Answered) else event.error

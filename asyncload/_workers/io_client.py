@@ -42,15 +42,15 @@ class IOClient:
         self._copied: list[int] = []  # replies whose memory is to be given back at the next flush
         self._warned: set[str] = set()
 
-    def beat(self, task: int = NO_TASK, sample_index: int = 0) -> None:
+    def beat(self, task: int = NO_TASK, place_in_task: int = 0) -> None:
         """Show progress, and name the sample that is running in case it crashes the worker."""
         if self._slot is not None:
-            self.arena.beat(self._slot, task, sample_index)
+            self.arena.beat(self._slot, task, place_in_task)
 
-    def payloads(self, task: DecodeTask, sample_index: int) -> list[bytes]:
+    def payloads(self, task: DecodeTask, place_in_task: int) -> list[bytes]:
         """The files that were read for a sample."""
         view, (offsets, sizes, ends) = self.arena.view, task.inputs
-        files = range(ends[sample_index], ends[sample_index + 1])
+        files = range(ends[place_in_task], ends[place_in_task + 1])
         return [view[offsets[n] : offsets[n] + sizes[n]].tobytes() for n in files]
 
     def receive(self) -> None:
@@ -72,16 +72,16 @@ class IOClient:
         if self._copied:
             self.channel.put(protocol.Copied(self._copied))
             self._copied = []
-        self.channel.drain()
+        self.channel.send_all()
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             self.post(protocol.Warn(text))
 
-    def note_swallowed(self, task: int, sample_index: int, error: BaseException) -> None:
+    def note_swallowed(self, task: int, place_in_task: int, error: BaseException) -> None:
         """Record a read error that user code caught."""
-        self.channel.put(protocol.Swallowed(task, sample_index, protocol.Failure.of(error)))
+        self.channel.put(protocol.Swallowed(task, place_in_task, protocol.Failure.of(error)))
 
     def request(self, call: StorageCall, callback: Callable[[Any], None], task: int) -> None:
         """Return at once. The worker's loop later gives `callback` the answer or the exception."""
@@ -105,7 +105,7 @@ class IOClient:
                     self.inbox.append(message)
             if self._slot is not None:  # waiting for storage is not freezing; pings keep us beating
                 last = self.arena.heartbeat(self._slot)
-                self.beat(last.task, last.sample_index)
+                self.beat(last.task, last.place_in_task)
         self.waited += time.monotonic() - began
         value = self._open(reply)
         if isinstance(value, BaseException):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncload._ipc.protocol import DecodeTask, Failure, Item, LookupTask, Settings
+from asyncload._ipc.protocol import DecodeTask, Failure, LookedUpItem, LookupTask, Settings
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.process_settings import ProcessSettings
 
@@ -36,7 +36,7 @@ class SampleProducer:
     def stop(self) -> None:
         """Undoes `start` in the training process. Workers just exit."""
 
-    def look_up(self, task: LookupTask) -> list[Item | Failure]:
+    def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
         """Find each item's files. Not needed with `reads_on_demand`."""
         raise NotImplementedError
 

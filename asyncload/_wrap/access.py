@@ -111,7 +111,7 @@ class StorageAccess:
     def progress(self) -> None:
         """Say that a long wait is still going somewhere."""
         if self.client is not None and (sample := self.sample()):
-            self.client.beat(sample.task.id, sample.sample_index)
+            self.client.beat(sample.task.id, sample.place_in_task)
 
     def warn(self, text: str) -> None:
         if self.client is not None and self.is_hosted():
@@ -174,7 +174,7 @@ class StorageAccess:
         else:
             # A range is used and dropped, so a long run of them is not charged to the read-ahead.
             reply = self._call(call, sample.task.id if park else None)
-            client.beat(sample.task.id, sample.sample_index)
+            client.beat(sample.task.id, sample.place_in_task)
         if replies is not None and park:
             replies[type(call), call] = reply
         return reply

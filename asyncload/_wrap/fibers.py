@@ -52,10 +52,10 @@ class SampleCall:
         "max_calls",
         "overlapped",
         "parked",
+        "place_in_task",
         "raised",
         "replies",
         "result",
-        "sample_index",
         "scout",
         "settled",
         "stops",
@@ -63,9 +63,9 @@ class SampleCall:
         "url",
     )
 
-    def __init__(self, task: DecodeTask, sample_index: int) -> None:
+    def __init__(self, task: DecodeTask, place_in_task: int) -> None:
         self.task = task
-        self.sample_index = sample_index
+        self.place_in_task = place_in_task
         self.fiber: Fiber | None = None  # without one it blocks instead of parking
         self.parked = False
         self.overlapped = False  # another sample ran while it was parked
@@ -257,7 +257,7 @@ class FiberScheduler:
         return True
 
     def _start_scout(self, sample: SampleCall, calls: int) -> None:
-        scout = sample.scout = SampleCall(sample.task, sample.sample_index)
+        scout = sample.scout = SampleCall(sample.task, sample.place_in_task)
         scout.replies = sample.replies = {}
         scout.calls, scout.max_calls = set(), calls if self._scouts_stop else math.inf
         fiber = self._free_fiber()

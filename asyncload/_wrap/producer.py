@@ -158,7 +158,7 @@ class _DatasetRunner:
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         count = 1 if self._producer.whole_batches else len(task.indices)
-        samples = [SampleCall(task, sample_index) for sample_index in range(count)]
+        samples = [SampleCall(task, place_in_task) for place_in_task in range(count)]
         if self._access.scheduler is not None:
             self._jobs[task.id] = _Job(samples, done, count)
             self._access.scheduler.submit(samples)
@@ -203,22 +203,22 @@ class _DatasetRunner:
         scheduler.go_serial(fresh)
 
     def resuming(self, sample: SampleCall) -> None:
-        self._client.beat(sample.task.id, sample.sample_index)
+        self._client.beat(sample.task.id, sample.place_in_task)
 
     def compute(self, sample: SampleCall, dataset: Any) -> Any:
         if self._epoch_failure is not None:
             return self._epoch_failure
-        task, sample_index = sample.task, sample.sample_index
+        task, place_in_task = sample.task, sample.place_in_task
         if self._checks and sample.replies is None:
             sample.replies = {}
-        self._client.beat(task.id, sample_index)
-        seed_sample(task.seed, task.epoch, task.positions[sample_index], DECODE)
+        self._client.beat(task.id, place_in_task)
+        seed_sample(task.seed, task.epoch, task.positions[place_in_task], DECODE)
         had_torch = "torch" in sys.modules
         try:
             if self._producer.whole_batches:
                 result = dataset.__getitems__(list(map(as_key, task.indices)))
             else:
-                result = dataset[as_key(task.indices[sample_index])]
+                result = dataset[as_key(task.indices[place_in_task])]
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and self._client.inline:
                 raise
@@ -261,19 +261,19 @@ class _DatasetRunner:
         if self._producer.transform:
             task, result = sample.task, sample.result
             if not self._producer.whole_batches:
-                sample.result = self._transform(task, sample.sample_index, result)
+                sample.result = self._transform(task, sample.place_in_task, result)
             elif type(result) is list and len(result) == len(task.indices):
                 sample.result = [self._transform(task, *each) for each in enumerate(result)]
         for _, cause in sample.raised:
-            self._client.note_swallowed(sample.task.id, sample.sample_index, cause)
+            self._client.note_swallowed(sample.task.id, sample.place_in_task, cause)
         sample.raised.clear()
         sample.last = sample.replies = None
 
-    def _transform(self, task: DecodeTask, sample_index: int, result: Any) -> Any:
+    def _transform(self, task: DecodeTask, place_in_task: int, result: Any) -> Any:
         if type(result) is Failure or not self._producer.transform:
             return result
-        self._client.beat(task.id, sample_index)
-        seed_sample(task.seed, task.epoch, task.positions[sample_index], TRANSFORM)
+        self._client.beat(task.id, place_in_task)
+        seed_sample(task.seed, task.epoch, task.positions[place_in_task], TRANSFORM)
         try:
             return self._producer.transform(result)
         except BaseException as error:
@@ -292,7 +292,7 @@ class _DatasetRunner:
         """Overlap is to blame only if two runs alone agree with each other. No file is reread."""
 
         def alone() -> int:
-            again = SampleCall(sample.task, sample.sample_index)
+            again = SampleCall(sample.task, sample.place_in_task)
             again.replies = sample.replies
             self._run_alone(again, dataset)
             return _outcome(again.result)

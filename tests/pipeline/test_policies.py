@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from asyncload import _machine
 from asyncload._ipc import arena
-from asyncload._pipeline.admission import parked_task_size, samples_to_park, task_sizes
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
+from asyncload._pipeline.dispatch import parked_task_size, samples_to_park, task_sizes
 from asyncload._pipeline.hedging import Hedging
 from asyncload._pipeline.scheduler import replace_bad
 from asyncload._pipeline.sizing import Sizing
@@ -30,7 +30,7 @@ def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
             heapq.heappush(
                 flight, (max(now + latency * chance.lognormvariate(0, 0.25), free_at), now)
             )
-        policy.starved = True
+        policy.at_limit = True
         now, began = heapq.heappop(flight)
         policy.record(now, now - began, size, throttled)
         ends.append(now)
@@ -61,7 +61,7 @@ def test_concurrency_of_a_busy_loop_grows_only_until_replies_queue(latency):
 
 def test_concurrency_does_not_grow_for_a_slow_consumer():
     policy = Concurrency(None, 2048, float)
-    policy.read_ahead = 1000
+    policy.samples_read = 1000
     drive(policy, 0.03, 16_000, 1e10, 2000)
     assert policy.limit == 64
 
@@ -134,7 +134,7 @@ def test_a_costly_batch_is_split_among_all_workers(seconds, batch, workers):
 )
 def test_workers_are_added_only_while_the_trainer_waits(blocked, starved, expected):
     sizing, now = Sizing(None, 16), 0.0
-    sizing.starved = starved
+    sizing.trainer_waited = starved
     for _ in range(2000):
         now += 0.02 / sizing.wanted
         sizing.record(now, 0.02, 0.02 * blocked)

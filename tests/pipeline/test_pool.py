@@ -44,7 +44,7 @@ def test_loading_is_timed_in_checks_so_a_suspension_costs_one(monkeypatch):
         return said
 
     [broken] = uvloop.run(main())
-    assert broken.failure.summary == "no progress for 60 s"
+    assert broken.failure.summary.startswith("no progress for 60 s. If an import")
 
 
 @pytest.mark.parametrize(("queued_each", "silence"), [(0, 10), (0.9, 1.9)])

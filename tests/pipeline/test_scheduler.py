@@ -233,15 +233,15 @@ class Pipeline(RuleBasedStateMachine):
     def check(self, epoch, step, delivery, batch):
         own = indices_of(epoch, step).indices
         killers = {index for (e, index), n in self.crashes.items() if e == epoch and n >= 2}
-        if delivery.error and delivery.error.item is None:
+        if delivery.error and delivery.error.item_index is None:
             assert self.crashes[epoch, None] >= 3
             return
         if delivery.error:
-            assert delivery.error.item in set(own) & (self.bad | killers)
+            assert delivery.error.item_index in set(own) & (self.bad | killers)
             assert self.on_error == "raise" or len(self.bad | killers) >= ITEMS
             assert self.on_error != "omit"
             return
-        failed = {entry.item for entry in delivery.passed_over}
+        failed = {entry.item_index for entry in delivery.passed_over}
         assert self.bad & set(own) <= failed <= (self.bad | killers) & set(own)
         assert self.on_error != "raise" or not failed
         good = [None if index in failed else (epoch, index) for index in own]
@@ -303,7 +303,7 @@ class Pipeline(RuleBasedStateMachine):
         entry = claim = None
         if any(int(url.split("/")[0]) in self.missing for url, *_ in request.spans):
             return commands.ReadFailed(request.key, StorageError("missing", "url", "no such file"))
-        if request.item:
+        if request.packed_item:
             entry = DecodedEntry(b"key", None, hit and not request.refill)
             if not request.refill:
                 self.claims.add(claim := b"%d" % next(self.ids))
@@ -362,7 +362,7 @@ class Pipeline(RuleBasedStateMachine):
             items = [
                 Failure("the source", "bad")
                 if n in self.bad and n % 2
-                else protocol.Item(spans_of(n), b"i")
+                else protocol.LookedUpItem(spans_of(n), b"i")
                 for n in task.indices
             ]
             return self.says(slot, protocol.LookedUp(task.id, items))
@@ -464,7 +464,7 @@ class Pipeline(RuleBasedStateMachine):
     @invariant()
     def nothing_is_overdrawn(self):
         budget, ledger = self.budget, self.scheduler.ledger
-        counts = [budget.raw, budget.decoded, budget.samples, ledger.read_ahead, *ledger.count]
+        counts = [budget.raw, budget.decoded, budget.samples, ledger.samples_read, *ledger.count]
         assert min(counts) >= 0 and budget.undecoded == sum(ledger.count)
 
     def teardown(self):
@@ -481,7 +481,7 @@ class Pipeline(RuleBasedStateMachine):
             self.copy(0)
         budget, ledger = self.budget, self.scheduler.ledger
         assert (budget.raw, budget.undecoded, budget.decoded, budget.samples) == (0, 0, 0, 0)
-        assert not any(ledger.count) and not ledger.read_ahead and not ledger.dispatchable
+        assert not any(ledger.count) and not ledger.samples_read and not ledger.dispatchable
         assert self.allocator.used == 0 and not self.claims and not self.reads
 
 

@@ -1,4 +1,4 @@
-"""How samples enter the pipeline, and how many a worker is given.
+"""Which state a new sample enters, which worker gets the next task, and how large that is.
 
 `ReadAhead` is for sources, whose files are known beforehand. `ReadOnDemand` is for user code that
 asks for its files as it runs.
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.sizing import Sizing
-from asyncload._pipeline.state import READING, READY, UNRESOLVED, SampleState, Task, WorkerLoad
+from asyncload._pipeline.state import NEEDS_LOOKUP, READING, READY, SampleState, Task, WorkerLoad
 
 TASKS_EACH = 2  # one running and one waiting, so that a worker never waits for a message
 
@@ -71,7 +71,7 @@ def _power_of_two(count: float) -> int:
     return 1 << max(0, round(math.log2(count)))
 
 
-class Admission(ABC):
+class DispatchPolicy(ABC):
     """What the two policies share: the cost of a sample, learnt from finished tasks."""
 
     first_state: SampleState  # where a sample goes from NEW
@@ -94,26 +94,30 @@ class Admission(ABC):
         return worker if len(worker.tasks) < (1 if slow else TASKS_EACH) else None
 
     @abstractmethod
-    def spare_worker(self, workers: list[WorkerLoad], task: int, reads: int) -> WorkerLoad | None:
+    def worker_with_room(
+        self, workers: list[WorkerLoad], task: int, reads: int
+    ) -> WorkerLoad | None:
         """A busy worker that should still get `task` more samples, with `reads` allowed at once."""
 
 
-class ReadAhead(Admission):
+class ReadAhead(DispatchPolicy):
     """A sample goes to a worker once its files are in memory."""
 
     on_demand = False
 
     def __init__(self, *, needs_lookup: bool) -> None:
         super().__init__()
-        self.first_state = UNRESOLVED if needs_lookup else READING
+        self.first_state = NEEDS_LOOKUP if needs_lookup else READING
 
-    def spare_worker(self, workers: list[WorkerLoad], task: int, reads: int) -> WorkerLoad | None:
+    def worker_with_room(
+        self, workers: list[WorkerLoad], task: int, reads: int
+    ) -> WorkerLoad | None:
         worker = least_loaded(workers)
         queued = worker.samples * (self._seconds_each or _SLOW_SAMPLE)
         return worker if len(worker.tasks) < _MAX_TASKS_EACH and queued < _QUEUED else None
 
 
-class ReadOnDemand(Admission):
+class ReadOnDemand(DispatchPolicy):
     """A sample goes straight to a worker, which holds many so that their reads overlap."""
 
     first_state = READY
@@ -138,7 +142,9 @@ class ReadOnDemand(Admission):
         most = parked_task_size(self._seconds_each, bytes_each, batch, workers)
         return TaskSizes(fewest, max(fewest, most))
 
-    def spare_worker(self, workers: list[WorkerLoad], task: int, reads: int) -> WorkerLoad | None:
+    def worker_with_room(
+        self, workers: list[WorkerLoad], task: int, reads: int
+    ) -> WorkerLoad | None:
         wanted = 1.5 * reads  # enough to keep the reads in flight at their limit
         if self._waited_each is not None and self._sizing.use >= BUSY:  # more would only use memory
             each = samples_to_park(self._seconds_each, self._waited_each, task)

@@ -7,7 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, Item, LookupTask
+from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, LookedUpItem, LookupTask
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.file import span_of
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
@@ -61,7 +61,7 @@ class SourceProducer(SampleProducer):
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
-    def look_up(self, task: LookupTask) -> list[Item | Failure]:
+    def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
         return self._each(task, self._look_up)
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
@@ -88,7 +88,7 @@ class SourceProducer(SampleProducer):
             results.append(result)
         return results
 
-    def _look_up(self, task: LookupTask, at: int) -> Item | Failure:
+    def _look_up(self, task: LookupTask, at: int) -> LookedUpItem | Failure:
         self._stage = "the source"
         seed_sample(task.seed, task.epoch, task.positions[at], seeding.LOOKUP)
         item = self.table.item(task.indices[at], (task.seed, task.epoch))
@@ -98,7 +98,7 @@ class SourceProducer(SampleProducer):
         packer.write(memoryview(packed))
         if not spans and not self._has_files:
             return Failure("the source", NO_FILE_ADVICE, tolerable=False)
-        return Item(spans, bytes(packed))
+        return LookedUpItem(spans, bytes(packed))
 
     @functools.cached_property
     def _has_files(self) -> bool:
@@ -133,12 +133,12 @@ class SourceProducer(SampleProducer):
 
     def _filled(self, task: DecodeTask, at: int) -> Any:
         payloads = self._client.payloads(task, at)
-        if (item := task.items[at]) is None:
+        if (item := task.packed_items[at]) is None:
             return self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
         return fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
 
     def _cached_sample(self, decoded: DecodedSamples, task: DecodeTask, at: int) -> Any:
-        item, entry = task.items[at], task.entries[at]
+        item, entry = task.packed_items[at], task.entries[at]
         assert item is not None
         if entry and entry.exists:
             return decoded.load(entry)
