@@ -1,6 +1,5 @@
 """The process-wide state that a sample takes with it when it parks."""
 
-import random
 import sys
 from types import FrameType
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from asyncload._order.generators import restore_generators
 from asyncload._workers import seeding
+from asyncload._wrap import random_state
 
 # These two exist from NumPy 1.24 on, but not every version's stubs list them.
 _get_bits = np.random.get_bit_generator  # type: ignore[attr-defined,unused-ignore]
@@ -42,18 +42,18 @@ def save() -> Saved:
     _set_bits(_spares.pop() if _spares else type(bits)(0))
     torch, held = sys.modules.get("torch"), seeding.held.found and seeding.held.save()
     if torch is None:
-        return random.getstate(), bits, None, True, held
+        return random_state.get_state(), bits, None, True, held
     grad = torch.is_grad_enabled()
     if grad != _resting_grad:
         torch.set_grad_enabled(_resting_grad)
-    return random.getstate(), bits, torch.default_generator.get_state(), grad, held
+    return random_state.get_state(), bits, torch.default_generator.get_state(), grad, held
 
 
 def restore(saved: Saved) -> None:
     python_state, bits, torch_state, grad, held = saved
     if held:
         restore_generators(held)
-    random.setstate(python_state)
+    random_state.set_state(python_state)
     _spares.append(_get_bits())
     _set_bits(bits)
     if torch_state is not None:

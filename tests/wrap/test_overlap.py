@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import asyncload
+from asyncload._wrap import random_state
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 
@@ -271,3 +272,18 @@ def test_large_results_keep_their_bytes_when_tasks_end_out_of_turn(s3, tmp_path,
             found = [row.unique().tolist() for batch in wrapped for row in batch]
             assert found == [[index] for index in range(200)]
         assert wrapped.stats().worker_restarts == 1
+
+
+@pytest.mark.parametrize("as_bytes", [True, False])
+def test_the_state_of_random_is_restored_whole(monkeypatch, as_bytes):
+    assert random_state._memory is not None
+    if not as_bytes:
+        monkeypatch.setattr(random_state, "_memory", None)
+    for draws in (1, 3, 1001):
+        random.seed(draws)
+        for _ in range(draws):
+            random.gauss(0, 1)  # an odd number leaves a spare draw
+        saved, expected = random_state.get_state(), random.getstate()
+        random.seed(0)
+        random_state.set_state(saved)
+        assert random.getstate() == expected
