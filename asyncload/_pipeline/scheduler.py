@@ -539,7 +539,7 @@ class Scheduler:
             batch.crashes += 1
             if batch.crashes == _BATCH_CRASHES:
                 reason = f"three workers ended on this batch; the last {how}"
-                self._fail_batch(batch, Failure("collate_fn", reason))
+                self._fail_batch(batch, Failure(self._batch_stage(task), reason))
         if task.kind is TaskKind.COLLATE:
             if batch.ended:
                 self.ledger.free_parts(batch)
@@ -556,6 +556,11 @@ class Scheduler:
             again = [sample for index, sample in enumerate(task.samples) if index not in failures]
             self.ledger.move_samples(again, NEEDS_LOOKUP if task.kind is TaskKind.LOOKUP else READY)
         self._settle_rest(task, failures)
+
+    def _batch_stage(self, task: Task) -> str:
+        """What a worker whose heartbeat says `WHOLE_TASK` may be running."""
+        whole = task.kind is TaskKind.DECODE and self._producer and self._producer.whole_batches
+        return "__getitems__ or collate_fn" if whole else "collate_fn"
 
     def _measure(self, worker: WorkerLoad, task: Task, done: protocol.TaskDone) -> None:
         busy, blocked, decoding = done.times
@@ -705,7 +710,7 @@ class Scheduler:
         if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
             return None
         if heartbeat.place_in_task == WHOLE_TASK:
-            return "a worker that is collating a batch"
+            return f"{self._batch_stage(task)} for a batch"
         sample = task.samples[heartbeat.place_in_task]
         return f"decode of item {sample.index} {show(sample.url or '')}".rstrip()
 

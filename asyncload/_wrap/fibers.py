@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from greenlet import getcurrent, greenlet
 
+from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.protocol import DecodeTask, StorageCall
 from asyncload._storage.base import StorageError
 from asyncload._wrap import global_state, lasting
@@ -65,7 +66,7 @@ class SampleCall:
 
     def __init__(self, task: DecodeTask, place_in_task: int) -> None:
         self.task = task
-        self.place_in_task = place_in_task
+        self.place_in_task = place_in_task  # `WHOLE_TASK` for `__getitems__`
         self.fiber: Fiber | None = None  # without one it blocks instead of parking
         self.parked = False
         self.overlapped = False  # another sample ran while it was parked
@@ -82,6 +83,11 @@ class SampleCall:
         self.scout: SampleCall | None = None  # a run on a copy, made only to fetch its files
         self.calls: set[StorageCall] | None = None  # those answered, if they are being counted
         self.max_calls: float | None = None  # only a scout has one
+
+    @property
+    def first(self) -> int:
+        """The place in the task of the first sample that it makes, whose position seeds it."""
+        return 0 if self.place_in_task == WHOLE_TASK else self.place_in_task
 
     def count_call(self, call: StorageCall) -> None:
         """Note an answered call. After the last that is expected, a scout has done its job."""

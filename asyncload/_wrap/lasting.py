@@ -3,6 +3,7 @@
 import functools
 import gc
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,11 @@ class StateWatch:
         self._buffers = [part for part in parts if type(part) in _BUFFERS]
         self._holders = [part for part in parts if type(part) not in _BUFFERS]
         self._holders += [vars(part) for part in self._holders if type(part).__dictoffset__]
-        self._large = large
+        # Lengths also show an item that has moved from one small container to the next.
+        self._sized = large + [part for part in parts if type(part) in _CONTAINERS]
         # Such a cache is keyed by `self`, so it would start empty for each copy.
-        self._caches = [cache for kind in set(map(type, parts)) for cache in _method_caches(kind)]
+        kinds = set(map(type, parts))
+        self._caches = [cache for kind in kinds for cache in _method_caches(kind).values()]
         self._seen = self._look()
 
     def changed(self) -> bool:
@@ -37,7 +40,7 @@ class StateWatch:
 
     def _look(self) -> list[Any]:
         state = gc.get_referents(*self._holders)
-        state += map(len, self._large)
+        state += map(len, self._sized)
         if self._buffers:
             state += [bytes(b) if type(b) is bytearray else b.tobytes() for b in self._buffers]
         if self._caches:
@@ -46,8 +49,9 @@ class StateWatch:
 
 
 @by_type
-def _method_caches(kind: type) -> list[Any]:
-    return [m for base in kind.__mro__ for m in vars(base).values() if type(m) is _LRU_CACHE]
+def _method_caches(kind: type) -> dict[tuple[type, str], Any]:
+    members = {(base, name): m for base in kind.__mro__ for name, m in vars(base).items()}
+    return {where: member for where, member in members.items() if type(member) is _LRU_CACHE}
 
 
 def watched_copy(dataset: Any) -> tuple[Any, StateWatch]:
@@ -68,6 +72,15 @@ class ScoutCloner(Cloner):
 
     Where that makes the scout fail, its sample only has to wait for its own files.
     """
+
+    def _object(self, value: object, room: int) -> Any:
+        """A cached method stays bound to the original, or each scout would add its own entries."""
+        twin = super()._object(value, room)
+        if twin is not value and type(twin).__dictoffset__:
+            for (_, name), cache in _method_caches(type(value)).items():
+                if getattr(type(value), name) is cache:  # not overridden
+                    vars(twin).setdefault(name, MethodType(cache, value))
+        return twin
 
     def shared(self, value: Any) -> Any:
         kind = type(value)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.objects import attributes
 from asyncload._ipc.protocol import DecodeTask, Failure
 from asyncload._order.keys import as_key
@@ -157,10 +158,10 @@ class _DatasetRunner:
             patch.apply()
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        count = 1 if self._producer.whole_batches else len(task.indices)
-        samples = [SampleCall(task, place_in_task) for place_in_task in range(count)]
+        places = [WHOLE_TASK] if self._producer.whole_batches else range(len(task.indices))
+        samples = [SampleCall(task, place_in_task) for place_in_task in places]
         if self._access.scheduler is not None:
-            self._jobs[task.id] = _Job(samples, done, count)
+            self._jobs[task.id] = _Job(samples, done, len(samples))
             self._access.scheduler.submit(samples)
             return
         watch = self._producer.watch
@@ -195,7 +196,7 @@ class _DatasetRunner:
         for job in self._jobs.values():
             for at, sample in enumerate(job.samples):
                 if not sample.settled:
-                    job.samples[at] = SampleCall(sample.task, at)
+                    job.samples[at] = SampleCall(sample.task, sample.place_in_task)
                     void.append(sample)
                     fresh.append(job.samples[at])
         self._checks = 0
@@ -212,7 +213,7 @@ class _DatasetRunner:
         if self._checks and sample.replies is None:
             sample.replies = {}
         self._client.beat(task.id, place_in_task)
-        seed_sample(task.seed, task.epoch, task.positions[place_in_task], DECODE)
+        seed_sample(task.seed, task.epoch, task.positions[sample.first], DECODE)
         had_torch = "torch" in sys.modules
         try:
             if self._producer.whole_batches:
@@ -220,7 +221,7 @@ class _DatasetRunner:
             else:
                 result = dataset[as_key(task.indices[place_in_task])]
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and self._client.inline:
+            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
             # A traceback looks at source files, which may be remote, so it too can be stopped.
             with contextlib.suppress(StopSample):
@@ -265,7 +266,7 @@ class _DatasetRunner:
             elif type(result) is list and len(result) == len(task.indices):
                 sample.result = [self._transform(task, *each) for each in enumerate(result)]
         for _, cause in sample.raised:
-            self._client.note_swallowed(sample.task.id, sample.place_in_task, cause)
+            self._client.note_swallowed(sample.task.id, sample.first, cause)
         sample.raised.clear()
         sample.last = sample.replies = None
 
@@ -329,7 +330,10 @@ def _failure(sample: SampleCall, error: BaseException, dataset: Any) -> Failure:
         if entry[0] is error:
             sample.raised.remove(entry)
             return Failure.of(entry[1])
-    failure = Failure.of(error, sample.url, stage="__getitem__")
+    stage = (
+        "__getitems__, for a whole batch," if sample.place_in_task == WHOLE_TASK else "__getitem__"
+    )
+    failure = Failure.of(error, sample.url, stage=stage)
     if not sample.raised and advice.may_be_unopened_url(error, dataset, sample.url):
         return failure._replace(summary=f"{failure.summary.rstrip()}\n{advice.LOCAL_PATH}")
     return failure

@@ -82,17 +82,19 @@ def test_finding_out_which_files_are_wanted_changes_nothing(s3, urls):
 
 
 @pytest.mark.parametrize("files", [1, 3])
-def test_reads_still_overlap_and_none_is_repeated(s3, urls, files):
+def test_reads_still_overlap_and_none_is_repeated(s3, urls, files, tmp_path):
     def get(self, index):
         self.calls += 1
         return [int(read(url)) for url in urls[index * files :][:files]]
 
     s3.set(latency_ms=40)
     s3.reset()
-    found = samples(Calls(get, 64, calls=0), s3, sampler=range(64), batch_size=32)
-    assert flat(found) == list(range(64 * files))
-    assert s3.stats()["peak_in_flight"] >= 16
-    assert s3.stats()["get"] == 64 * files
+    options = {"sampler": range(64), "batch_size": 32, "cache_dir": tmp_path / "cache"}
+    with loader(Calls(get, 64, calls=0), s3, **options) as wrapped:
+        for _ in ("cold", "warm"):
+            assert flat(flat(wrapped)) == list(range(64 * files))
+            assert s3.stats()["peak_in_flight"] >= 16
+            assert s3.stats()["get"] == 64 * files
 
 
 def test_a_dataset_that_catches_everything_and_tries_another_sample(s3, urls):
@@ -115,3 +117,28 @@ def test_transform_runs_before_the_next_sample_reuses_a_buffer(s3, urls, options
 
     found = samples(Calls(get, 64, scratch=np.zeros(20_000)), s3, transform=np.copy, **options)
     assert [int(sample[0]) for sample in found] == list(range(64))
+
+
+def test_scouts_add_no_entries_of_their_own_to_a_cached_method(s3, urls):
+    class Slices(Calls):
+        @functools.lru_cache(None)  # noqa: B019
+        def volume(self, number):
+            return read(urls[number])
+
+    def get(self, index):
+        self.volume(index % 6)
+        return int(read(urls[6 + index])), self.volume.cache_info().currsize
+
+    numbers, sizes = zip(*samples(Slices(get, 96), s3), strict=True)
+    assert numbers == tuple(range(6, 102)) and max(sizes) == 6
+
+
+def test_an_item_that_moves_from_one_list_to_another_is_a_change(s3, urls):
+    def get(self, index):
+        read(urls[index])
+        if index:
+            self.done.append(self.todo.pop())
+        return len(self.done)
+
+    found = samples(Calls(get, 16, done=[], todo=list(range(16))), s3)
+    assert found == list(range(16))

@@ -34,6 +34,41 @@ def test_getitems_gets_whole_batches(s3):
         list(wrapped)
 
 
+@pytest.mark.parametrize(
+    ("accident", "message"),
+    [
+        (lambda: os.kill(os.getpid(), 9), r"__getitems__ or collate_fn .* batch of items 8, 9\)"),
+        (lambda: 1 / 0, "__getitems__, for a whole batch, failed"),
+    ],
+    ids=["crash", "exception"],
+)
+def test_a_fault_in_getitems_is_blamed_on_the_batch(s3, accident, message):
+    urls = numbered(s3, 10)
+
+    class Batched(Calls):
+        def __getitems__(self, indices):
+            return [int(read(urls[i])) < 9 or accident() for i in indices]
+
+    with pytest.raises(asyncload.DecodeError, match=message):
+        samples(Batched(None, 10), s3)
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+@pytest.mark.parametrize("where", ["dataset", "factory", "transform"])
+def test_with_no_workers_an_exit_passes_through(error, where):
+    def leave(*args):
+        raise error
+
+    dataset = {"dataset": Calls(leave), "factory": leave, "transform": Calls(lambda *_: 0)}[where]
+    with pytest.raises(error):
+        samples(
+            dataset,
+            num_workers=0,
+            on_error="skip",
+            transform=leave if where == "transform" else None,
+        )
+
+
 def test_worker_init_fn_and_worker_info(s3):
     import torch
     from torch.utils.data import get_worker_info
