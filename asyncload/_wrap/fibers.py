@@ -12,6 +12,7 @@ Which dataset it runs on depends on the `Mode`:
 import contextvars
 import enum
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -21,11 +22,18 @@ from greenlet import getcurrent, greenlet
 from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.protocol import DecodeTask, StorageCall
 from asyncload._storage.base import StorageError
-from asyncload._wrap import global_state, lasting
+from asyncload._wrap import alarm, global_state, lasting
 
 _MAX_STOPS = 8  # a retry loop with a bare `except:` would catch them for ever
 _TRIALS = 2  # the first sample may open or load things once, which is not lasting state
 _RECENT = 16  # samples, whose storage calls tell a scout how many to expect
+_SCOUT_GRACE = 1.0  # seconds
+
+_NO_SCOUTS = (
+    "The dataset's reads no longer overlap. It keeps state, so a copy of it ran ahead to find its "
+    "files, and did not finish. A copy cannot change the dataset's large arrays and containers, so "
+    "look for a retry loop around such a change, and make the change after the sample's last read."
+)
 
 
 class Mode(enum.Enum):
@@ -131,6 +139,9 @@ class Runner(Protocol):
     def finish(self, sample: SampleCall, dataset: Any) -> None:
         """Called on the worker's own greenlet, with `sample.result` set. Not for a scout."""
 
+    def warn(self, text: str) -> None:
+        """Tell the user, once."""
+
     def start_over(self) -> None:
         """Cancel the samples that have no final result, and give them to `go_serial` anew."""
 
@@ -173,6 +184,7 @@ class FiberScheduler:
         self._trials = _TRIALS
         self._recent_calls = deque([0], _RECENT)
         self._scouts_stop = True  # False if the dataset catches `StopSample`, and tries again
+        self._longest_run = 0.0  # seconds that a sample alone has run without parking
         self._idle: list[Fiber] = []  # one with a dataset has an unchanged copy
         self._given_up: list[Fiber] = []  # collecting one would resume its user code
 
@@ -295,16 +307,33 @@ class FiberScheduler:
         fiber = sample.fiber
         assert fiber is not None
         self._switches += 1
-        self.current = sample
+        self.current, began = sample, time.monotonic()
         try:
-            outcome = fiber.greenlet.switch(value)
+            if sample.max_calls is None:
+                outcome = fiber.greenlet.switch(value)
+            else:  # a scout does only part of a sample's work
+                with alarm.after(_SCOUT_GRACE + 2 * self._longest_run, self._give_up_scouts):
+                    outcome = fiber.greenlet.switch(value)
         finally:
             self.current = None
+        if sample.alone:
+            self._longest_run = max(self._longest_run, time.monotonic() - began)
         if outcome is not True:
             self._active -= 1
             sample.fiber = None
             (self._given_up if outcome is False else self._idle).append(fiber)
             self._end(sample, fiber)
+
+    def _give_up_scouts(self) -> None:
+        """Called inside a scout that may never end: a retry loop can fail for ever on a copy."""
+        if self.current is None or not self.current.can_park():
+            return
+        self._overlap = False
+        for sample in self._line:
+            if sample.scout is not None:
+                sample.scout.cancelled = True
+        self.current.cancelled = True
+        self.current.check()
 
     def _end(self, sample: SampleCall, fiber: Fiber) -> None:
         dataset, changed = fiber.dataset, fiber.watch is not None and fiber.watch.changed()
@@ -312,6 +341,8 @@ class FiberScheduler:
             fiber.dataset = fiber.watch = None
         if sample.max_calls is not None:
             self._scouts_stop &= sample.stops <= 1
+            if not self._overlap:
+                self._runner.warn(_NO_SCOUTS)
             return
         if sample.alone:
             self._alone = None

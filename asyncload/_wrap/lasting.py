@@ -128,6 +128,14 @@ class _Overlay:
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self._container else default
 
+    setdefault = get
+
+    def values(self) -> Iterator[Any]:
+        return map(self._cloner.part, self._container.values())
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        return zip(self._container.keys(), self.values(), strict=True)
+
     def __getattr__(self, name: str) -> Any:
         if name in _MUTATORS:
             return lambda *args, **keywords: None

@@ -203,6 +203,9 @@ class _DatasetRunner:
         scheduler.cancel(void)
         scheduler.go_serial(fresh)
 
+    def warn(self, text: str) -> None:
+        self._client.warn(text)
+
     def resuming(self, sample: SampleCall) -> None:
         self._client.beat(sample.task.id, sample.place_in_task)
 
@@ -243,7 +246,7 @@ class _DatasetRunner:
         if self._checks and sample.overlapped and sample.fatal is None:
             self._checks -= 1
             if not self._is_same_alone(sample, dataset):
-                self._client.warn(_MISMATCH)
+                self.warn(_MISMATCH)
                 self.start_over()
                 return
         self._settle(sample)

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -85,12 +86,15 @@ def test_finding_out_which_files_are_wanted_changes_nothing(s3, urls):
 def test_reads_still_overlap_and_none_is_repeated(s3, urls, files, tmp_path):
     def get(self, index):
         self.calls += 1
-        return [int(read(url)) for url in urls[index * files :][:files]]
+        first = next(key for key, value in self.table.items() if value == index * files)
+        return [int(read(url)) for url in urls[self.table.setdefault(first, 0) :][:files]]
 
     s3.set(latency_ms=40)
     s3.reset()
     options = {"sampler": range(64), "batch_size": 32, "cache_dir": tmp_path / "cache"}
-    with loader(Calls(get, 64, calls=0), s3, **options) as wrapped:
+    with loader(
+        Calls(get, 64, calls=0, table={n: n for n in range(1000)}), s3, **options
+    ) as wrapped:
         for _ in ("cold", "warm"):
             assert flat(flat(wrapped)) == list(range(64 * files))
             assert s3.stats()["peak_in_flight"] >= 16
@@ -142,3 +146,19 @@ def test_an_item_that_moves_from_one_list_to_another_is_a_change(s3, urls):
 
     found = samples(Calls(get, 16, done=[], todo=list(range(16))), s3)
     assert found == list(range(16))
+
+
+@pytest.mark.parametrize(("caught", "pause"), [(Exception, 0.01), (BaseException, 0)])
+def test_a_retry_loop_that_fails_only_in_a_scout_is_no_hang(s3, urls, caplog, caught, pause):
+    def get(self, index):
+        while True:
+            try:
+                self.visits[index] += 1  # a scout may not write to a large array
+                self.calls += 1
+                return int(read(urls[index])), self.calls - 1
+            except caught:
+                time.sleep(pause) if pause else None
+
+    found = samples(Calls(get, 24, calls=0, visits=np.zeros(1000)), s3, timeout=10)
+    assert found == [(i, i) for i in range(24)]
+    assert "reads no longer overlap" in caplog.text
