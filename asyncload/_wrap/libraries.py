@@ -141,7 +141,7 @@ def _stand_in(
             raise
         sample.fatal = None
         access.warn(
-            f"A request to {scheme}:// was refused, so {entry.name} is left to make its own, with "
+            f"A request to {scheme}:// was refused, so the library is left to make its own, with "
             "no overlap or cache. Give wrap() the credentials in storage_options."
         )
         return given

@@ -1,6 +1,7 @@
 """Runs a map-style dataset in a worker, many samples at a time."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -152,6 +153,7 @@ class _DatasetRunner:
             self._access.scheduler = FiberScheduler(
                 self, producer.dataset, overlap=producer.overlap, drains=bool(self._setters)
             )
+            sys.unraisablehook = functools.partial(self._on_unraisable, sys.unraisablehook)
             spool.sweep()
             HOOKS.detach_inherited()
             HOOKS.access, HOOKS.copies = self._access, self._copies
@@ -256,6 +258,12 @@ class _DatasetRunner:
             if not job.left:
                 del self._jobs[sample.task.id]
                 job.done(self._results(job.samples))
+
+    def _on_unraisable(self, report: Callable[[Any], object], unraisable: Any) -> None:
+        """A sample that we stop may leave an object half built, whose `__del__` then fails."""
+        sample = self._access.sample()
+        if sample is None or not sample.stops:
+            report(unraisable)
 
     def _settle(self, sample: SampleCall) -> None:
         """Make the result final, before another sample can reuse a buffer that it is in."""

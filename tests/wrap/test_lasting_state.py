@@ -162,3 +162,20 @@ def test_a_retry_loop_that_fails_only_in_a_scout_is_no_hang(s3, urls, caplog, ca
     found = samples(Calls(get, 24, calls=0, visits=np.zeros(1000)), s3, timeout=10)
     assert found == [(i, i) for i in range(24)]
     assert "reads no longer overlap" in caplog.text
+
+
+def test_what_a_stopped_scout_leaves_half_built_prints_nothing(s3, urls, capfd):
+    class Reader:
+        def __init__(self, url):
+            self.data = read(url)
+
+        def __del__(self):
+            assert self.data != b"7", "the user's own fault"
+
+    def get(self, index):
+        self.calls += 1
+        return int(Reader(urls[index]).data)
+
+    assert samples(Calls(get, 16, calls=0), s3, sampler=range(16)) == list(range(16))
+    printed = capfd.readouterr().err
+    assert "the user's own fault" in printed and "AttributeError" not in printed

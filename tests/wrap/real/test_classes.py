@@ -108,6 +108,14 @@ def pair(build, root):
     return StackDataset(build(f"{root}/plain", False), build(f"{root}/alike", True))
 
 
+def slow_down(s3, wrapped):
+    """Once the dataset is built, make reads last long enough to be seen side by side."""
+    s3.set(latency_ms=0)
+    len(wrapped)
+    s3.set(latency_ms=50)
+    s3.reset()
+
+
 def images_of(batch):
     images = batch["image"] if isinstance(batch, dict) else batch[0]
     return [image.numpy().tobytes() for image in images]
@@ -116,21 +124,26 @@ def images_of(batch):
 @pytest.mark.parametrize(
     "build", [image_folder, decode_image, albumentations, monai, timm, hugging_face]
 )
-def test_batches_equal_dataloaders_and_draws_are_distinct_and_reproducible(build, places):
+def test_batches_equal_dataloaders_and_draws_are_distinct_and_reproducible(
+    build, places, s3, capfd
+):
     local, mounted, bucket = places
     write = write_volumes if build is monai else write_images
     write(local / "plain", NAMES)
     write(local / "alike", NAMES, alike=True)
-    expected = list(DataLoader(build(f"{local}/plain", False), 8))
+    expected = list(DataLoader(build(f"{local}/plain", False), 2))
     draws = []
     for dataset in (pair(build, mounted), functools.partial(pair, build, bucket)):
-        with asyncload.wrap(dataset, 8) as wrapped:
+        with asyncload.wrap(dataset, 2) as wrapped:
+            slow_down(s3, wrapped)
             plain, augmented = zip(*wrapped, *wrapped, strict=True)
             assert wrapped.stats().bytes_read > 0 and not wrapped.errors
         torch.testing.assert_close(list(plain), expected * 2, rtol=0, atol=0)
         draws.append([image for batch in augmented for image in images_of(batch)])
     assert draws[0] == draws[1]
     assert len(set(draws[0])) == 2 * COUNT
+    assert s3.stats()["peak_in_flight"] >= 16
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_nibabel_on_a_plain_file_with_no_workers(places):
@@ -160,7 +173,7 @@ def yolo(root, augment):
     )
 
 
-def test_yolo(places):
+def test_yolo(places, s3):
     from ultralytics.data import YOLODataset
 
     local, mounted, bucket = places
@@ -184,13 +197,16 @@ def test_yolo(places):
         return plain, sum(count for _, count in slots.most_common(2)) / slots.total()
 
     options = {"batch_size": 16, "num_workers": 2, "collate_fn": collate}
+    torch.manual_seed(0)
     expected, share = run(DataLoader(build(local), multiprocessing_context="fork", **options))
     for dataset in (build(mounted), lambda: build(bucket)):
         with asyncload.wrap(dataset, **options) as wrapped:
+            slow_down(s3, wrapped)
             plain, ours = run(wrapped)
         torch.testing.assert_close(plain, expected, rtol=0, atol=0)
         print(f"the two commonest images fill {ours:.1%} of slots; under DataLoader {share:.1%}")
         assert ours < 2 * share
+    assert s3.stats()["peak_in_flight"] >= 16
 
 
 def test_lightning_on_two_ranks_with_a_weighted_sampler(places, tmp_path):
