@@ -21,6 +21,7 @@ MAX_COPIED_ITEMS = 256
 SMALL_ARRAY = 4096  # bytes
 MAPPINGS = frozenset({dict, defaultdict, OrderedDict, Counter})
 SEQUENCES = frozenset({list, tuple, deque})
+CONTAINERS = MAPPINGS | SEQUENCES | {set}
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("asyncload", "botocore", "fsspec", "h5py", "numpy", "pandas", "pyarrow", "scipy", "zarr")

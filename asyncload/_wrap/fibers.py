@@ -23,16 +23,18 @@ from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.protocol import DecodeTask, StorageCall
 from asyncload._storage.base import StorageError
 from asyncload._wrap import alarm, global_state, lasting
+from asyncload._wrap.scout_copies import ScoutCloner
 
 _MAX_STOPS = 8  # a retry loop with a bare `except:` would catch them for ever
 _TRIALS = 2  # the first sample may open or load things once, which is not lasting state
 _RECENT = 16  # samples, whose storage calls tell a scout how many to expect
 _SCOUT_GRACE = 1.0  # seconds
+_MAX_MISSES = 32  # samples in a row whose scouts fetched nothing for them
 
-_NO_SCOUTS = (
-    "The dataset's reads no longer overlap. It keeps state, so a copy of it ran ahead to find its "
-    "files, and did not finish. A copy cannot change the dataset's large arrays and containers, so "
-    "look for a retry loop around such a change, and make the change after the sample's last read."
+_NO_OVERLAP = (
+    "The dataset's reads do not overlap. It keeps state, so copies of it run ahead to find its "
+    "files, and they fail. A copy cannot change a large array, container or tensor, nor advance an "
+    "iterator: do that after the sample's last read, and outside any loop that retries."
 )
 
 
@@ -184,6 +186,7 @@ class FiberScheduler:
         self._trials = _TRIALS
         self._recent_calls = deque([0], _RECENT)
         self._scouts_stop = True  # False if the dataset catches `StopSample`, and tries again
+        self._misses = 0
         self._longest_run = 0.0  # seconds that a sample alone has run without parking
         self._idle: list[Fiber] = []  # one with a dataset has an unchanged copy
         self._given_up: list[Fiber] = []  # collecting one would resume its user code
@@ -279,7 +282,7 @@ class FiberScheduler:
         scout.replies = sample.replies = {}
         scout.calls, scout.max_calls = set(), calls if self._scouts_stop else math.inf
         fiber = self._free_fiber()
-        fiber.dataset = lasting.ScoutCloner().dataset(self._dataset)
+        fiber.dataset = ScoutCloner().dataset(self._dataset)
         self._start(scout, fiber)
 
     def _start_alone(self) -> bool:
@@ -288,7 +291,7 @@ class FiberScheduler:
             return False
         self._line.popleft()
         if not sample.cancelled:
-            self._alone, sample.alone, sample.scout, sample.calls = sample, True, None, set()
+            self._alone, sample.alone, sample.calls = sample, True, set()
             fiber = self._free_fiber()
             fiber.dataset = self._dataset
             fiber.watch = lasting.watch(self._dataset) if self.mode is Mode.TRIAL else None
@@ -342,19 +345,24 @@ class FiberScheduler:
         if sample.max_calls is not None:
             self._scouts_stop &= sample.stops <= 1
             if not self._overlap:
-                self._runner.warn(_NO_SCOUTS)
+                self._runner.warn(_NO_OVERLAP)
             return
         if sample.alone:
             self._alone = None
             if not sample.cancelled:
-                self._learn(len(sample.calls or ()), changed)
+                self._learn(sample, changed)
         elif changed and not sample.cancelled:
             self._runner.start_over()
         self._runner.finish(sample, dataset)
 
-    def _learn(self, calls: int, changed: bool) -> None:
+    def _learn(self, sample: SampleCall, changed: bool) -> None:
         """From a sample that ran alone."""
-        self._recent_calls.append(calls)
+        self._recent_calls.append(len(sample.calls or ()))
+        scout, sample.scout = sample.scout, None
+        if sample.calls and scout is not None:
+            self._misses = 0 if scout.calls else self._misses + 1
+            if self._misses == _MAX_MISSES:
+                self._runner.warn(_NO_OVERLAP)
         if self.mode is Mode.TRIAL:
             self._trials -= 1
             if not changed:

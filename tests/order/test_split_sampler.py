@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
 
+from asyncload._order import agreement
 from tests.order.drive import draws, flat, make, make_ranks, saved, take
 
 
@@ -96,3 +97,26 @@ def test_it_resumes_at_any_world_size(world):
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make(8, **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "warned"),
+    [
+        (lambda rank: range(96), {}, True),
+        (lambda rank: range(96), {"shard": "sampler"}, False),
+        (lambda rank: range(96), {"shard": False}, False),
+        (lambda rank: DistributedSampler(range(192), 2, rank), {}, False),
+    ],
+    ids=["same", "split", "meant", "distributed"],
+)
+def test_ranks_that_draw_alike_are_warned(build, options, warned, monkeypatch, caplog):
+    """The ranks run one after the other, so neither can be waiting for its peer."""
+    store = torch.distributed.HashStore()
+    monkeypatch.setattr(agreement, "_store", lambda: store)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0)
+    for rank in range(2):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        take(make(192, sampler=build(rank), batch_size=8, **options))
+    assert caplog.text.count('Pass shard="sampler" to give each') == warned

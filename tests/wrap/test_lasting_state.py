@@ -1,6 +1,7 @@
 """A dataset that carries state from sample to sample behaves as in one of DataLoader's workers."""
 
 import collections
+import copy
 import functools
 import itertools
 import random
@@ -9,6 +10,7 @@ import time
 import numpy as np
 import pytest
 
+from asyncload._wrap.scout_copies import ScoutCloner
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 COUNT = 192
@@ -161,7 +163,7 @@ def test_a_retry_loop_that_fails_only_in_a_scout_is_no_hang(s3, urls, caplog, ca
 
     found = samples(Calls(get, 24, calls=0, visits=np.zeros(1000)), s3, timeout=10)
     assert found == [(i, i) for i in range(24)]
-    assert "reads no longer overlap" in caplog.text
+    assert "reads do not overlap" in caplog.text
 
 
 def test_what_a_stopped_scout_leaves_half_built_prints_nothing(s3, urls, capfd):
@@ -179,3 +181,38 @@ def test_what_a_stopped_scout_leaves_half_built_prints_nothing(s3, urls, capfd):
     assert samples(Calls(get, 16, calls=0), s3, sampler=range(16)) == list(range(16))
     printed = capfd.readouterr().err
     assert "the user's own fault" in printed and "AttributeError" not in printed
+
+
+def test_scouts_that_always_fail_are_reported(s3, urls, caplog):
+    def get(self, index):
+        self.calls += 1
+        return int(read(urls[next(self.tickets) % COUNT]))
+
+    found = samples(
+        lambda: Calls(get, 64, calls=0, tickets=itertools.count()), s3, sampler=range(64)
+    )
+    assert found == list(range(64))
+    assert "reads do not overlap" in caplog.text
+
+
+@pytest.mark.parametrize("count", [8, 96, 1000])
+def test_a_scout_can_use_records_pools_and_memos_and_changes_none(count):
+    def build():
+        records = [{"boxes": [[n] * 4] * 40, "tags": [0] * 300, "name": n} for n in range(count)]
+        pool = [{"name": n} for n in range(count)]
+        return Calls(None, records=records, pool=pool, memo={n: [n] for n in range(len(pool))})
+
+    def get(self):
+        record, kept = copy.deepcopy(self.records[5]), self.records[6]
+        record["tags"].append(record.pop("name"))
+        kept["boxes"][0][0] += kept.pop("name")
+        self.pool.append({"name": -1})
+        self.pool.pop(0)["name"] = None
+        del self.pool[:-4]
+        self.memo["new"] = self.memo.pop(1)
+        self.memo["new"].append(2)
+        return record, kept["boxes"][0], list(self.pool), self.memo["new"], len(self.memo)
+
+    dataset = build()
+    assert get(ScoutCloner().dataset(dataset)) == get(build())
+    assert vars(dataset) == vars(build())
