@@ -38,7 +38,8 @@ def save(measured: dict) -> dict:
     merged = load() | measured
     results = {name: merged[name] for name in SUITES if name in merged}
     RESULTS.write_text(json.dumps({"format": 1, "suites": results}, indent=1) + "\n")
-    tables.rewrite(CHECKOUT / "docs" / "performance.md", results)
+    for page in (CHECKOUT / "docs").glob("*.md"):
+        tables.rewrite(page, results)
     return results
 
 

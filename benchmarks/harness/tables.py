@@ -1,4 +1,4 @@
-"""Results as Markdown, for the terminal and for the marked parts of docs/performance.md."""
+"""Results as Markdown, for the terminal and for the marked parts of the pages in docs/."""
 
 import re
 from pathlib import Path

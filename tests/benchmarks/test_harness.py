@@ -60,5 +60,5 @@ def test_only_the_marked_tables_of_measured_suites_are_rewritten(tmp_path):
 
 
 def test_every_suite_has_a_place_in_the_docs():
-    page = (data.CHECKOUT / "docs" / "performance.md").read_text()
-    assert set(re.findall(r"<!-- results: (\S+) -->", page)) >= set(SUITES)
+    pages = "".join(page.read_text() for page in (data.CHECKOUT / "docs").glob("*.md"))
+    assert set(re.findall(r"<!-- results: (\S+) -->", pages)) >= set(SUITES)
