@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from asyncload._errors import AsyncloadError, DecodeError, ReadError
     from asyncload._loader.dataset import AsyncDataset
     from asyncload._order.lengths import LengthBatches
+    from asyncload._report.stats import Stats
     from asyncload._sources.archives import archives
     from asyncload._sources.arrays import arrays
     from asyncload._sources.file import File
@@ -32,6 +33,7 @@ __all__ = [
     "LengthBatches",
     "ReadError",
     "Source",
+    "Stats",
     "archives",
     "arrays",
     "decoders",
@@ -54,6 +56,7 @@ _HOMES = {
     "LengthBatches": "_order.lengths",
     "ReadError": "_errors",
     "Source": "_sources.source",
+    "Stats": "_report.stats",
     "archives": "_sources.archives",
     "arrays": "_sources.arrays",
     "files": "_sources.folders",

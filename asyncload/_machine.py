@@ -25,7 +25,9 @@ def _cgroup_values(controller: str, name: str, root: Path) -> Iterator[list[str]
 
 
 def cpus(local_ranks: int = 1, root: Path = Path("/")) -> int:
-    """This rank's share of the cores."""
+    """This rank's share of the cores. `PYTHON_CPU_COUNT` replaces the number that we detect."""
+    if (given := os.environ.get("PYTHON_CPU_COUNT", "")).isdecimal():
+        return max(1, math.ceil(int(given) / local_ranks))
     total = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
     quotas = list(_cgroup_values("", "cpu.max", root))
@@ -62,6 +64,11 @@ def thread_seconds() -> tuple[float, float] | None:
     """Time that this thread has spent on a core, and queueing for one. The rest it was blocked."""
     queued = seconds_queued("thread-self")
     return None if queued is None else (time.thread_time(), queued)
+
+
+def seconds_worked() -> float:
+    """Time that this thread has been running, or ready to run."""
+    return sum(thread_seconds() or [time.thread_time()])
 
 
 def seconds_queued(pid: int | str | None) -> float | None:

@@ -18,11 +18,13 @@ import asyncload
 from asyncload._cli.arguments import add_source, open_source
 from asyncload._cli.table import format_table
 from asyncload._errors import printable, show
+from asyncload._machine import cpus
 from asyncload._units import format_size
 
 _LEVELS = "1,4,16,64,256,1024"
 _ENOUGH = 0.9  # of the best rate: more reads in flight than this needs only load the server
 _ITEMS = 100_000
+_TO_ADD_PIPELINES = 3.0  # seconds in which "auto" decides on more, and they start
 
 
 class Level(NamedTuple):
@@ -141,6 +143,11 @@ def _measure(
         batches = endless()
         next(batches)
         _take(batches, seconds / 4)  # what was read while the workers started
+        growing = reads > 1 and cpus() > 2
+        while growing:
+            before = dataset.stats().io_processes
+            _take(batches, _TO_ADD_PIPELINES)
+            growing = dataset.stats().io_processes > before
         sizes, elapsed = _take(batches, seconds)
         return Level(reads, len(sizes) / elapsed, sum(sizes) / elapsed, dataset.stats())
 
@@ -160,14 +167,14 @@ def choose(levels: Sequence[Level]) -> Level:
 
 
 def _table(levels: Sequence[Level], unit: str) -> str:
-    rows = [["in flight", f"{unit}/s", "bytes/s", "median read", "99th percentile", "retries"]]
+    rows = [["in flight", f"{unit}/s", "bytes/s", "median read", "99th percentile"]]
+    rows[0] += ["retries", "I/O processes"]
     for reads, files, size, stats in levels:
         latencies = (
             f"{seconds * 1e3:,.1f} ms" for seconds in (stats.latency_p50, stats.latency_p99)
         )
-        rows.append(
-            [str(reads), f"{files:,.1f}", format_size(size), *latencies, f"{stats.retries}"]
-        )
+        counts = map(str, (stats.retries, stats.io_processes))
+        rows.append([str(reads), f"{files:,.1f}", format_size(size), *latencies, *counts])
     return format_table(rows)
 
 
@@ -180,8 +187,10 @@ def advice(levels: Sequence[Level], decoded: Level | None, unit: str = "files") 
         lines.append("That was the highest level tried: a higher one in --levels may give more.")
     if throttled := [level.reads for level in levels if level.stats.throttled]:
         lines.append(f"The storage throttled requests from {throttled[0]} in flight.")
+    if (pipelines := (decoded or chosen).stats.io_processes) > 1:
+        settings = f", io_processes={pipelines}"
     if decoded:
-        settings = f", num_workers={decoded.stats.workers}"
+        settings += f", num_workers={decoded.stats.workers}"
         lines.append(f"With decoding it gives {decoded.files_per_second:,.0f} {unit}/s.")
         if decoded.stats.bottleneck == "decode":
             lines.append(

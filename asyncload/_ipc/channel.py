@@ -1,5 +1,6 @@
 """Small pickled messages, and descriptors, over a Unix socket."""
 
+import array
 import os
 import pickle
 import select
@@ -7,9 +8,11 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncload._ipc.protocol import Message
+
+_File = TypeVar("_File", bound="int | Channel | socket.socket")
 
 _LENGTH = struct.Struct("Q")
 _ROOM_FOR_FDS = socket.CMSG_LEN(8 * struct.calcsize("i"))
@@ -37,11 +40,12 @@ class Channel:
     def fileno(self) -> int:
         return self.socket.fileno()
 
-    def put(self, message: Message, fd: int | None = None) -> None:
-        """Queue a message. The channel takes over `fd`."""
+    def put(self, message: Message, *fds: int | None) -> None:
+        """Queue a message. The channel takes over `fds`."""
         self._queued.append(message)
-        if fd is not None:
-            self._outgoing_fds.append(fd)
+        for fd in fds:
+            if fd is not None:
+                self._outgoing_fds.append(fd)
 
     def flush(self) -> bool:
         """Send what fits now, and say whether that was all."""
@@ -51,7 +55,9 @@ class Channel:
         try:
             while self._outgoing:
                 if fds := self._outgoing_fds[:8]:
-                    sent = socket.send_fds(self.socket, [self._outgoing[:1]], fds, _QUIET)
+                    # `socket.send_fds` ignores its flags.
+                    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
+                    sent = self.socket.sendmsg([self._outgoing[:1]], [rights], _QUIET)
                     del self._outgoing_fds[:8]
                     for fd in fds:
                         os.close(fd)
@@ -120,15 +126,16 @@ def acquire(lock: Any, timeout: float) -> bool:
     return lock.acquire(False) or any(lock.acquire(timeout=tick) for tick in _ticks(timeout))
 
 
-def wait(files: list[Any], timeout: float | None, event: int = select.POLLIN) -> bool:
-    """Whether one of the files becomes ready within `timeout` seconds of this process running."""
+def wait(files: list[_File], timeout: float | None, event: int = select.POLLIN) -> list[_File]:
+    """The files that are ready, once one is or this process has run for `timeout` seconds."""
     for seconds in (None,) if timeout is None else _ticks(timeout):
-        poll = select.poll()  # `select.select` cannot take descriptors above 1023
+        poll, by_fd = select.poll(), {}  # `select.select` cannot take descriptors above 1023
         for file in files:
             fd = file if isinstance(file, int) else file.fileno()
             if fd < 0:  # closed by another thread, as the caller is about to find
-                return True
+                return [file]
             poll.register(fd, event)
-        if poll.poll(None if seconds is None else seconds * 1000):
-            return True
-    return False
+            by_fd[fd] = file
+        if ready := poll.poll(None if seconds is None else seconds * 1000):
+            return [by_fd[fd] for fd, _ in ready]
+    return []

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from asyncload._ipc.channel import wait
 
+FORK_SERVER_LOST = 3  # the exit status of an I/O process whose fork server is dead or frozen
 GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 

@@ -1,6 +1,6 @@
 """Every message that the processes send each other. None needs user code or torch to unpickle.
 
-    trainer <----> I/O process <----> fork server
+    trainer <----> I/O process <----> fork server <---- trainer
                         ^
                         +-----------> each worker
 
@@ -8,6 +8,7 @@ Payloads stay in the shared arena, and messages carry their offsets.
 """
 
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -48,7 +49,7 @@ class Settings:
 class ProducerInfo(NamedTuple):
     """What is known only once the user's code is loaded."""
 
-    summary: bytes  # what `SampleProducer.load` returned, pickled for the trainer
+    summary: bytes  # what `SampleProducer.load` returned, pickled; sent to one pipeline
     whole_batches: bool  # a task must be a whole batch
     overlap: bool  # a worker can run other samples while one waits for a file
     default_collate: bool
@@ -109,7 +110,7 @@ class DecodedEntry(NamedTuple):
 class LoadCode(NamedTuple):
     """Load the user's code from the attached file, and replace the workers.
 
-    The I/O process passes it on to the fork server.
+    The I/O process passes it on to the fork server, which loads each generation once.
     """
 
     generation: int  # counts loads, so that an answer about older code can be ignored
@@ -119,19 +120,42 @@ class LoadCode(NamedTuple):
 
 
 class RunSpec(NamedTuple):
-    """Make these steps of this plan. With no plan, `Feed` brings the steps' indices."""
+    """A pass that `Deal` will ask for steps of. With no plan, `Feed` brings their indices."""
 
     id: int
     seed: int
     epoch: int
     plan: Any  # a `Plan`
-    steps: range
 
 
 class Want(NamedTuple):
     """Work on these runs, in this order, and drop all others. An id stands for a known run."""
 
     runs: list[RunSpec | int]
+
+
+class Deal(NamedTuple):
+    """Make these steps too. They come later than any dealt before, and may run past the end."""
+
+    run: int
+    steps: Sequence[int]
+
+
+class Recall(NamedTuple):
+    """Give back the steps that are not begun, as other pipelines have joined. See `Recalled`."""
+
+    run: int
+
+
+class Share(NamedTuple):
+    """Be one of several pipelines, with its part of the workers, the reads and the memory."""
+
+    number: int
+    pipelines: int
+
+    def of(self, total: int) -> int:
+        """Its part of a total. The parts add up, unless the total is too small to go round."""
+        return max(1, (total + self.pipelines - 1 - self.number) // self.pipelines)
 
 
 class Feed(NamedTuple):
@@ -203,6 +227,22 @@ class NeedIndices(NamedTuple):
     wanted_step: int
 
 
+class Recalled(NamedTuple):
+    """The answer to `Recall`: the first step that this pipeline will not make."""
+
+    run: int
+    step: int
+
+
+class Usage(NamedTuple):
+    """How the pipeline has been doing. It follows a `Delivery`, about twice a second."""
+
+    io: float  # the share of the time that the I/O process was busy
+    workers: float  # the cores that its workers kept busy
+    samples_wanted: int  # how many should be dealt and unfinished, to keep it at work
+    samples_allowed: int  # how many its share of the memory could ever hold
+
+
 class Answer(NamedTuple):
     token: int
     value: Any
@@ -231,15 +271,18 @@ class Warn(NamedTuple):
     text: str
 
 
-# Between the I/O process and the fork server.
+# To and from the fork server.
+
+
+class Attach(NamedTuple):
+    """From the trainer: serve one more I/O process. Its socket and its arena are attached."""
 
 
 class Fork(NamedTuple):
     """Start a worker that talks over the attached socket."""
 
     slot: int  # its heartbeat's place in the arena, which no other live process has
-    worker_id: int  # what the user sees; a replacement gets the same
-    num_workers: int
+    num_workers: int  # of all pipelines; it gets the lowest free id below this, or waits for one
     seed: int
 
 
@@ -429,11 +472,11 @@ class Swallowed(NamedTuple):
     failure: Failure
 
 
-ToPipeline = LoadCode | Want | Feed | Taken | Release | Waiting | Shutdown
-ToTrainer = Delivery | NeedIndices | Loaded | Broken | Warn
+ToPipeline = LoadCode | Share | Want | Deal | Recall | Feed | Taken | Release | Waiting | Shutdown
+ToTrainer = Delivery | NeedIndices | Recalled | Usage | Loaded | Broken | Warn
 ToWorker = LookupTask | DecodeTask | CollateTask | Cancel | Ping | Reply
 FromWorker = Ready | LookedUp | TaskDone | Request | Copied | Swallowed | Broken | Warn
-ToForkServer = LoadCode | Fork
+ToForkServer = Attach | LoadCode | Fork
 FromForkServer = Loaded | Broken | Forked | Exited | Request | Copied | Warn
 Message = (
     ToPipeline

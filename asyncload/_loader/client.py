@@ -3,381 +3,211 @@
 import contextlib
 import enum
 import functools
-import logging
 import os
-import pickle
 import sys
-import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import default_convert
 
 from asyncload._errors import AsyncloadError
-from asyncload._ipc import code_transfer, protocol
-from asyncload._ipc.channel import Closed, wait
+from asyncload._ipc import protocol
+from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.code_transfer import PackedCode
-from asyncload._ipc.lifetime import describe_exit
-from asyncload._ipc.protocol import Delivery, Failure, Settings
+from asyncload._ipc.protocol import Delivery, Failure
 from asyncload._ipc.serialization import unpack
-from asyncload._loader.failures import loader_error
-from asyncload._loader.processes import Processes, search_path
+from asyncload._loader.processes import IOProcess, search_path
 from asyncload._loader.run import Run
-from asyncload._loader.staging import Stager
-from asyncload._pipeline.commands import Tables
 from asyncload._workers import worker
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import WorkerConfig
 from asyncload._workers.seeding import borrowed_generators
 
-_log = logging.getLogger("asyncload")
+StepKey = tuple[int, int]  # a run's id, and a step
 
-LONG_WAIT = 10.0  # seconds of silence before asking the I/O process what it is waiting for
-_SHORT_WAIT = 0.1  # and before telling it that training waits, so that it may add workers
-_BETWEEN_WARNINGS = 60.0
-_MAX_RESTARTS = 3  # with no batch in between
-_STAGED_AHEAD = 2  # batches on the device: one being copied while the next is used
+_FIRST_STEPS = 4  # dealt to a pipeline that has yet to say how many it can use
+_SPARE_STEPS = 2  # so that it has one to start on while the next is on its way
 
 
 class ClientState(enum.Enum):
     LOADING = enum.auto()  # the processes are starting, or the user's code is being loaded
     RUNNING = enum.auto()
-    BROKEN = enum.auto()  # a helper has reported a failure, which the next wait raises
-    CLOSING = enum.auto()  # any wait is to give up
+    BROKEN = enum.auto()  # a helper has reported a failure, for the dealer to raise
     CLOSED = enum.auto()
 
 
 class PipelineClient:
-    """Starts a pipeline, keeps it told of the runs that are wanted, and collects their batches.
+    """Keeps one pipeline told of its steps, and holds its batches until they are taken.
 
-    A pipeline that dies or freezes is started again from the runs' steps, which only `take` and
-    `summary` notice. Use it from one thread at a time, but for `ask` and `interrupt`.
+    It never waits for a batch. `receive` raises `Closed` if the pipeline has died, and the dealer
+    then makes a new client. Use it from one thread at a time, but for `ask`.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        code: PackedCode | WorkerConfig,
-        tables: Tables,
-        stager: Stager | None,
-        *,
-        convert: bool,
-    ) -> None:
-        """It owns `code`, which is a bare configuration when there are no workers.
-
-        With `convert`, arrays become tensors, as DataLoader makes them with `batch_size=None`.
-        """
+    def __init__(self, process: IOProcess, warn: Callable[[str], None]) -> None:
+        self.process = process
         self.state = ClientState.LOADING
-        self.runs: list[Run] = []
-        self._pid = os.getpid()
-        self._settings = settings
-        self._code = code
-        self._tables = tables
-        self._stager = stager
-        self._convert = convert
-        self._files: list[int] = []  # the packed settings and tables
-        self._processes: Processes | None = None
-        self._inline: worker.Worker | None = None
+        self.generation = 0  # of the code that it was last sent
+        self.summary = b""  # from the producer, if the code was loaded through this pipeline
+        self.failure: Failure | None = None
+        self.usage: protocol.Usage | None = None  # the latest
+        self.dealt: dict[int, deque[int]] = {}  # by run: steps dealt one by one, and not yet taken
+        self.arrived: dict[StepKey, Delivery] = {}
+        self.staged: dict[StepKey, Any] = {}  # those arrivals that the stager has been given
+        self.needs_indices: dict[StepKey, int] = {}  # the step that each wants drawn
+        self._warn = warn
+        self._code_failed = False  # the failure is of this generation's code, not of the pipeline
+        self._runs: dict[int, Run] = {}
+        self._steps_wanted = _FIRST_STEPS
+        self._batch_size = 1  # the largest seen
         self._classes: list[Any] = []  # what the numbers in a batch's pickle stand for
-        self._generation = 0
-        self._summary = b""
-        self._failure: Failure | None = None
-        # By run and step.
-        self._arrived: dict[tuple[int, int], Delivery] = {}
-        self._staged: dict[tuple[int, int], Any] = {}
-        self._needs_indices: dict[tuple[int, int], int] = {}  # the step that each wants drawn
-        self._restarts = 0
-        self._warned_at = float("-inf")
-        self._warnings: set[str] = set()
+        self._inline: worker.Worker | None = None  # with no workers, the trainer acts as one
+        self._stop_inline: Callable[[], None] | None = None
 
     @property
-    def usable(self) -> bool:
-        """Not once it is being closed, nor in a forked child."""
-        over = self.state is ClientState.CLOSING or self.state is ClientState.CLOSED
-        return not over and self._pid == os.getpid()
+    def channels(self) -> list[Channel]:
+        """When one is readable, `receive` has something to do."""
+        return [self.process.channel] + ([self.process.worker_channel] if self._inline else [])
 
-    def start(self) -> None:
-        try:
-            try:
-                # Storage options may hold secrets, so they go in a file with no name.
-                self._files.append(code_transfer.pack(self._settings).fd)
-            except TypeError as error:
-                reason = f"storage_options cannot be sent to the I/O process: {error}"
-                raise TypeError(reason) from None
-            self._files.append(code_transfer.pack(self._tables).fd)
-            self._launch()
-        except BaseException:
-            self.close(0)
-            raise
+    @property
+    def room(self) -> int:
+        """How many more steps it could work on."""
+        return self._steps_wanted - sum(map(len, self.dealt.values())) + len(self.arrived)
 
-    def reload(self, code: PackedCode) -> None:
-        """Replace the workers' code, and drop what was made with the old."""
-        assert isinstance(self._code, PackedCode)
-        old, self._code = self._code, code
-        os.close(old.fd)
-        self._load_code()
-
-    def want(self, runs: list[Run]) -> None:
-        """Work on these, in this order, and drop what was read for any other."""
-        known, self.runs = {run.id for run in self.runs}, runs
-        self._send(protocol.Want([run.id if run.id in known else run.spec() for run in runs]))
-        for run in runs:
-            if run.id not in known:
-                self._send(*run.feeds())
-        wanted = {run.id for run in runs}
-        for delivery in [d for d in self._arrived.values() if d.run not in wanted]:
-            self._drop(self._arrived.pop((delivery.run, delivery.step)))
-        self._needs_indices = {k: v for k, v in self._needs_indices.items() if k[0] in wanted}
-        self._receive_all()
-        self._give_back()
-
-    def feed(self, feed: protocol.Feed) -> None:
-        self._send(feed)
-
-    def summary(self) -> Any:
-        """Wait for the user's code to load, and give what the producer's `load` returned."""
-        began = time.monotonic()
-        while self.state is not ClientState.RUNNING:
-            self._wait(began)
-        return pickle.loads(self._summary)
-
-    def take(
-        self, run: Run, draw_more: Callable[[], None], *, past_error: bool = False
-    ) -> tuple[Delivery, Any]:
-        """Wait for the run's next step. `draw_more` must `feed` one more batch of its sampler.
-
-        A step that failed stays the next, until it is taken with `past_error`.
-        """
-        began = time.monotonic()
-        delivery = self._await_delivery(run, draw_more, began)
-        if delivery.error and delivery.admitted_at < (run.begun_at or 0):
-            # It was read ahead, perhaps long ago, and the cause may have been mended since.
-            self._start_over(self.runs)
-            delivery = self._await_delivery(run, draw_more, began)
-        if delivery.error and not past_error:
-            self._arrived[delivery.run, delivery.step] = delivery
-            return delivery, None
-        waited, batch = time.monotonic() - began > 0.001, None
-        if delivery.batch:
-            batch = (
-                self._unstage(self._stager, delivery) if self._stager else self._opener(delivery)()
-            )
-        self._give_back(protocol.Taken(delivery.run, delivery.step, waited))
-        return delivery, batch
-
-    def ask(self, topic: protocol.Topic, seconds: float = 10) -> Any:
-        """The I/O process's answer, or `None` if it gives none in time."""
-        with contextlib.suppress(Closed):
-            return self._processes.ask(topic, seconds) if self._processes else None
-        return None
-
-    def interrupt(self) -> None:
-        """Make a wait on another thread end in an error. `close` must follow."""
-        if self.usable:
-            self.state = ClientState.CLOSING
-
-    def close(self, seconds: float) -> None:
-        """Stop the helpers, after up to this long for cache writes. Safe to repeat."""
-        if self.state is ClientState.CLOSED or self._pid != os.getpid():
+    def load(self, generation: int, code: PackedCode | WorkerConfig) -> None:
+        """Have the workers replaced by ones with this code. A bare configuration runs here."""
+        self.generation = generation
+        if isinstance(code, PackedCode):
+            self._classes = code.classes
+            load = protocol.LoadCode(generation, torch.initial_seed(), search_path(), sys.argv)
+            self.send(load, fd=os.dup(code.fd))
             return
-        self.state = ClientState.CLOSED
-        try:
-            if self._stager:
-                self._stager.close()
-            if seconds:
-                self._receive_all()  # for the last warnings
-        finally:
-            try:
-                self._stop(seconds)
-            finally:
-                for fd in self._files + ([self._code.fd] if type(self._code) is PackedCode else []):
-                    os.close(fd)
-
-    # Starting and stopping.
-
-    def _launch(self) -> None:
-        self._processes = Processes(self._settings, *self._files)
-        if self.usable:
-            self._load_code()
-        else:  # closed meanwhile, by another thread or a signal handler
-            self._stop(0)
-
-    def _load_code(self) -> None:
-        """Load the code afresh, and start the wanted runs over from their steps."""
-        runs = self.runs
-        self.want([])
-        self._generation += 1
-        self._enter(ClientState.LOADING)
-        if isinstance(self._code, PackedCode):
-            self._classes = self._code.classes
-            load = protocol.LoadCode(
-                self._generation, torch.initial_seed(), search_path(), sys.argv
-            )
-            self._send(load, fd=os.dup(self._code.fd))
-        else:
-            self._start_inline(self._code)
-        self._start_over(runs)
-
-    def _start_inline(self, config: WorkerConfig) -> None:
-        """With no workers, the trainer takes the fork server's socket and acts as one itself."""
-        assert self._processes
-        client = IOClient(self._processes.worker_channel, self._processes.arena, None, inline=True)
-        self._classes = client.classes
+        client = IOClient(self.process.worker_channel, self.process.arena, None, inline=True)
+        client.on_silence = self.process.kill_if_frozen
+        self._classes, self._stop_inline = client.classes, code.producer.stop
         with borrowed_generators(), contextlib.suppress(Closed):
-            client.channel.send(protocol.Loaded(self._generation, worker.load(config, client)))
-            self._inline = worker.Worker(config, client)
+            client.channel.send(protocol.Loaded(generation, worker.load(code, client)))
+            self._inline = worker.Worker(code, client)
             self._inline.start(0, 1, torch.initial_seed())
 
-    def _start_over(self, runs: list[Run]) -> None:
-        for run in runs:
-            run.renew()
-        self.runs = []
-        self.want(runs)
+    def outdate(self) -> None:
+        """The code is about to be replaced, so a failure of the old no longer matters."""
+        if self.state is ClientState.RUNNING or (self.failure and self._code_failed):
+            self.state, self.failure = ClientState.LOADING, None
+        self.generation, self.summary = 0, b""
 
-    def _restart(self) -> None:
-        self._restarts += 1
-        status = self._stop(0.1)
-        how = "stopped answering" if status is None else describe_exit(status)
-        if self._restarts > _MAX_RESTARTS:
-            self.close(0)
-            raise AsyncloadError(
-                f"the I/O process ended {self._restarts} times without giving a batch; at last it "
-                f"{how}. It also ends if importing your code crashes the workers' parent."
-            )
-        _log.warning("The I/O process %s. Starting it again from the current batch.", how)
-        self._launch()
+    def want(self, runs: list[Run]) -> None:
+        """Be ready for steps of these, in this order, and drop what was read for any other."""
+        known, self._runs = self._runs, {run.id: run for run in runs}
+        want = protocol.Want([run.id if run.id in known else run.spec() for run in runs])
+        self.send(want, *(feed for run in runs if run.id not in known for feed in run.feeds()))
+        self.dealt = {run.id: self.dealt.get(run.id, deque()) for run in runs}
+        for key in [key for key in self.arrived if key[0] not in self._runs]:
+            self._drop(self.arrived.pop(key))
+        self.needs_indices = {k: v for k, v in self.needs_indices.items() if k[0] in self._runs}
 
-    def _stop(self, seconds: float) -> int | None:
-        self._arrived.clear()
-        self._staged.clear()
-        if self._inline and isinstance(self._code, WorkerConfig):
-            self._inline = None
-            self._code.producer.stop()
-        return self._processes.stop(seconds) if self._processes else None
+    def deal(self, run: Run, steps: Sequence[int]) -> None:
+        self.dealt[run.id] += steps
+        self.send(protocol.Deal(run.id, steps))
 
-    def _enter(self, state: ClientState) -> None:
-        if self.usable:
-            self.state = state
+    def deal_rest(self, run: Run) -> None:
+        """Give it all that is left of a run, so that it reads ahead with no word from us."""
+        run.dealt_to = None
+        self.send(protocol.Deal(run.id, range(run.step, sys.maxsize)))
 
-    # Messages.
+    def is_making(self, run: Run) -> bool:
+        """Whether the run's next step was dealt to it singly."""
+        steps = self.dealt[run.id]
+        return bool(steps) and steps[0] == run.step
 
-    def _send(self, *messages: protocol.ToPipeline, fd: int | None = None) -> None:
-        """A dead or frozen I/O process shows in `_wait`, which replaces it."""
-        assert self._processes
-        with contextlib.suppress(Closed):
-            self._processes.send(messages, fd)
+    def opener(self, delivery: Delivery, *, convert: bool) -> Callable[[], Any]:
+        """Lease the batch. With `convert`, arrays become tensors, as without a batch size."""
+        assert delivery.batch
+        view = self.process.leases.lend(*delivery.batch)
+        return functools.partial(_open, view, self._classes, convert)
 
-    def _give_back(self, *messages: protocol.ToPipeline) -> None:
+    def taken(self, delivery: Delivery, waited: bool) -> None:
+        if steps := self.dealt[delivery.run]:
+            steps.popleft()
+        self.give_back(protocol.Taken(delivery.run, delivery.step, waited))
+
+    def give_back(self, *messages: protocol.ToPipeline) -> None:
         """Send these, and return the memory of the batches that the user has let go of."""
-        assert self._processes
-        if offsets := self._processes.leases.returned():
+        if offsets := self.process.leases.returned():
             messages += (protocol.Release(offsets),)
-        self._send(*messages)
+        if messages:
+            self.send(*messages)
 
-    def _await_delivery(self, run: Run, draw_more: Callable[[], None], began: float) -> Delivery:
-        ready = (run.id, run.step) in self._arrived
-        if self._stager or not ready or self.state is not ClientState.RUNNING:
-            self._wait(began, block=False)
-        if (run.id, run.step) not in self._arrived:
-            self._give_back()  # so that the awaited batch can take the place of an old one
-        while (key := (run.id, run.step)) not in self._arrived:  # a restart changes the id
-            if self._needs_indices.pop(key, -1) >= run.next_to_draw:
-                draw_more()
-            self._wait(began)
-        self._restarts = 0
-        return self._arrived.pop(key)
-
-    def _wait(self, began: float, *, block: bool = True) -> None:
-        """Handle what the helpers say next. Restart them if they are gone; raise if they broke."""
-        processes = self._processes
-        if not processes or not self.usable:
-            raise AsyncloadError("the dataset was closed while a batch was awaited")
-        try:
-            if block and self.state is not ClientState.BROKEN:
-                self._wait_for_message(processes, began)
-            messages = processes.channel.receive()
-            for message in messages:
-                self._handle(message)
-            if self._inline and block and not messages:
-                with borrowed_generators():
-                    self._inline.catch_up()
-        except Closed:
-            if self.usable and self.state is not ClientState.BROKEN:
-                self._restart()
-        if self.state is ClientState.BROKEN:
-            assert self._failure
-            self.close(0.5)
-            raise loader_error(self._failure)
-
-    def _wait_for_message(self, processes: Processes, began: float) -> None:
-        """The I/O process keeps every other deadline, so it is enough that it still answers."""
-        channels = [processes.channel] + ([processes.worker_channel] if self._inline else [])
-        if wait(channels, _SHORT_WAIT):
-            return
-        processes.send([protocol.Waiting()])
-        for _ in range(round(min(LONG_WAIT, processes.timeout) / _SHORT_WAIT)):
-            if wait(channels, _SHORT_WAIT) or not self.usable:
-                return
-        status, now = processes.ask("status", processes.timeout), time.monotonic()
-        if now - self._warned_at > _BETWEEN_WARNINGS:
-            self._warned_at = now
-            _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
-
-    def _receive_all(self) -> None:
-        processes = self._processes
+    def send(self, *messages: protocol.ToPipeline, fd: int | None = None) -> None:
+        """A dead or frozen I/O process shows when a batch is awaited."""
         with contextlib.suppress(Closed):
-            while processes and processes.alive and wait([processes.channel], 0):
-                for message in processes.channel.receive():
-                    self._handle(message)
+            self.process.send(messages, fd)
+
+    def ask(self, topic: protocol.Topic, seconds: float) -> Any:
+        """The I/O process's answer, or `None` if it gives none in time."""
+        with contextlib.suppress(Closed):
+            return self.process.ask(topic, seconds)
+        return None
+
+    def receive(self, *, may_work: bool = False) -> None:
+        """Handle what has arrived. With `may_work` and no news, an inline worker has its turn."""
+        messages = self.process.channel.receive()
+        for message in messages:
+            self._handle(message)
+        if self._inline and may_work and not messages:
+            with borrowed_generators():
+                self._inline.catch_up()
+
+    def receive_all(self) -> None:
+        with contextlib.suppress(Closed):
+            while self.process.alive and wait([self.process.channel], 0):
+                self.receive()
+
+    def close(self, seconds: float) -> int | None:
+        """Wait this long for the I/O process to exit by itself. Returns its status if it did."""
+        self.state = ClientState.CLOSED
+        self.arrived.clear()
+        self.staged.clear()
+        stop, self._stop_inline, self._inline = self._stop_inline, None, None
+        if stop:
+            stop()
+        return self.process.stop(seconds)
 
     def _handle(self, message: protocol.Message) -> None:
         match message:
             case Delivery():
-                if any(run.id == message.run for run in self.runs):
-                    self._arrived[message.run, message.step] = message
+                if message.run in self._runs:
+                    self.arrived[message.run, message.step] = message
+                    self._batch_size = max(self._batch_size, message.samples)
                 else:
                     self._drop(message)
+            case protocol.Usage():
+                self.usage = message
+                self._steps_wanted = message.samples_wanted // self._batch_size + _SPARE_STEPS
+            case protocol.Recalled():
+                if run := self._runs.get(message.run):
+                    run.dealt_to = message.step
+                    self.dealt[run.id] += range(run.step, message.step)
             case protocol.NeedIndices():
-                self._needs_indices[message.run, message.step] = message.wanted_step
+                self.needs_indices[message.run, message.step] = message.wanted_step
             case protocol.Warn():
-                if message.text not in self._warnings:
-                    self._warnings.add(message.text)
-                    _log.warning("%s", message.text)
+                self._warn(message.text)
             case protocol.Loaded():
-                if message.generation == self._generation and self.state is ClientState.LOADING:
-                    self._summary, self.state = message.info.summary, ClientState.RUNNING
+                if message.generation == self.generation and self.state is ClientState.LOADING:
+                    self.summary, self.state = message.info.summary, ClientState.RUNNING
             case protocol.Broken():
-                current = message.generation in (None, self._generation)
-                if current and self.state is not ClientState.BROKEN:
-                    self._failure = message.failure
-                    self._enter(ClientState.BROKEN)
+                current = message.generation in (None, self.generation)
+                if current and self.state in (ClientState.LOADING, ClientState.RUNNING):
+                    self.state, self.failure = ClientState.BROKEN, message.failure
+                    self._code_failed = message.generation is not None
             case _:
                 protocol.unexpected(message)
 
-    # Batches.
-
     def _drop(self, delivery: Delivery) -> None:
-        staged = self._staged.pop((delivery.run, delivery.step), None)
+        staged = self.staged.pop((delivery.run, delivery.step), None)
         if delivery.batch and not staged:  # a staged batch is returned by its lease
-            self._send(protocol.Release([delivery.batch.offset]))
-
-    def _opener(self, delivery: Delivery) -> Callable[[], Any]:
-        assert self._processes and delivery.batch
-        view = self._processes.leases.lend(*delivery.batch)
-        return functools.partial(_open, view, self._classes, self._convert)
-
-    def _unstage(self, stager: Stager, delivery: Delivery) -> Any:
-        """Collect this batch from the stager, and give it the next few."""
-        staged = self._staged.pop((delivery.run, delivery.step), None)
-        staged = staged or stager.submit(self._opener(delivery))
-        for key in [(r.id, r.step + n) for r in self.runs for n in range(_STAGED_AHEAD + 1)]:
-            ahead = self._arrived.get(key)
-            if ahead and ahead.batch and key not in self._staged:
-                if len(self._staged) >= _STAGED_AHEAD:
-                    break
-                self._staged[key] = stager.submit(self._opener(ahead))
-        return stager.collect(staged)
+            self.send(protocol.Release([delivery.batch.offset]))
 
 
 def _open(view: memoryview, classes: list[Any], convert: bool) -> Any:

@@ -50,6 +50,8 @@ class AsyncDataset(IterableDataset[Any]):
         even_batches: Give every rank the same number of steps. False gives each sample exactly
             once, as evaluation needs.
         io_concurrency: Reads in flight. `"auto"` follows the storage's latency.
+        io_processes: Processes that read, each with its part of `io_concurrency`, `num_workers`
+            and `prefetch_bytes`. `"auto"` adds them while they are busy and training waits.
         num_workers: Decoding processes. `"auto"` adds them while training waits; 0 decodes in
             this process, for debugging.
         worker_init_fn: Runs in each new worker, with its id.
@@ -88,6 +90,7 @@ class AsyncDataset(IterableDataset[Any]):
         world_size: int | None = None,
         even_batches: bool = True,
         io_concurrency: int | Literal["auto"] = "auto",
+        io_processes: int | Literal["auto"] = "auto",
         num_workers: int | Literal["auto"] = "auto",
         worker_init_fn: Callable[[int], Any] | None = None,
         prefetch_bytes: int | str = "auto",

@@ -15,7 +15,7 @@ from asyncload._ipc import code_transfer
 from asyncload._ipc.channel import acquire
 from asyncload._ipc.code_transfer import PackedCode
 from asyncload._ipc.protocol import Delivery, Settings
-from asyncload._loader.client import PipelineClient
+from asyncload._loader.dealer import Dealer
 from asyncload._loader.failures import sample_error, too_many
 from asyncload._loader.options import LoaderOptions
 from asyncload._loader.run import Run
@@ -25,8 +25,9 @@ from asyncload._order.passes import Pass
 from asyncload._order.plan import Plan
 from asyncload._order.schedule import Schedule
 from asyncload._pipeline.commands import Tables
-from asyncload._report.stats import TOTALS, Stats
-from asyncload._report.trace import Event
+from asyncload._report.meter import add_figures
+from asyncload._report.stats import Stats, make_stats
+from asyncload._report.trace import Event, join_traces
 from asyncload._report.waits import Waits
 from asyncload._workers.producer import WorkerConfig
 
@@ -35,6 +36,10 @@ _log = logging.getLogger("asyncload")
 _ERRORS_KEPT = 10_000
 _CLOSE_WAIT = 1.0  # seconds for another thread's `next()` to notice a close
 _LASTING = ("workload", "options", "schedule")  # the attributes that a pickle or a copy keeps
+
+
+class ReentryError(AsyncloadError):
+    """A call came from inside another. Raised by a signal handler, it can surface anywhere."""
 
 
 class Progress:
@@ -76,7 +81,7 @@ class Epochs:
         self._lock = threading.Lock()
         self._lock_holder: int | None = None  # a thread's id
         self._pid = os.getpid()
-        self._client: PipelineClient | None = None
+        self._dealer: Dealer | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
         self._current: Run | None = None  # that of the newest iterator, until that ends
         self._summary: Any = None  # from the producer, if it had to count the samples
@@ -118,14 +123,17 @@ class Epochs:
         """Send the user's code again."""
         with self._locked(guard=False):
             self._summary = None
-            if client := self._live():
+            if dealer := self._live():
                 code = self._pack_code()
-                with self._guard():
+                try:
                     if isinstance(code, PackedCode):
-                        client.reload(code)
+                        dealer.reload(code)
                     else:
-                        self._close_client()
+                        self._close_dealer()
                         self._running().want([self._current] if self._current else [])
+                except BaseException as error:
+                    self._close_if_interrupted(error)
+                    raise
         if self._live() or self.workload.counts_itself:
             self.schedule.order.recount()
         self._look_ahead_if_free()
@@ -140,12 +148,12 @@ class Epochs:
     def close(self) -> None:
         """Stop the helpers, and with them any `next()` that is waiting."""
         self._current = None
-        if client := self._live():
-            self._keep_figures(client)
-            client.interrupt()
+        if dealer := self._live():
+            self._keep_figures(dealer)
+            dealer.interrupt()
         locked = not self._inside() and acquire(self._lock, _CLOSE_WAIT)
         try:
-            self._close_client()
+            self._close_dealer()
         finally:
             if locked:
                 self._lock.release()
@@ -166,11 +174,11 @@ class Epochs:
         cursor = self.schedule.begin()
         guess = self.schedule.guess()
         with self._locked():
-            client = self._running()
-            run = _guessed(client, cursor.plan) or Run(cursor.seed, cursor.epoch, cursor.plan)
+            dealer = self._running()
+            run = _guessed(dealer, cursor.plan) or Run(cursor.seed, cursor.epoch, cursor.plan)
             run.begun_at = time.monotonic()
             self._current = run
-            self._look_ahead(client, guess)
+            self._look_ahead(dealer, guess)
         return Progress(cursor, run)
 
     def next(self, progress: Progress, began: float) -> BoxedBatch | None:
@@ -206,14 +214,14 @@ class Epochs:
         """Do one step. `None` if it is left out, or if the sampler turns out to have ended."""
         run, past_error, progress.failed = progress.run, progress.failed, False
         with self._locked():
-            if not (client := self._live()) or run not in client.runs:
+            if not (dealer := self._live()) or run not in dealer.runs:
                 raise AsyncloadError("this iterator's helpers are gone: iterate the dataset again")
             if run.plan is None:
-                _draw(client, progress, force=False)
+                _draw(dealer, progress, force=False)
             if run.finished:
                 return None
-            delivery, batch = client.take(
-                run, lambda: _draw(client, progress, force=True), past_error=past_error
+            delivery, batch = dealer.take(
+                run, lambda: _draw(dealer, progress, force=True), past_error=past_error
             )
             if not delivery.error:
                 self._note_errors(progress, delivery)
@@ -249,50 +257,51 @@ class Epochs:
         if not self._live() or self._lock.locked():
             return
         guess = self.schedule.guess()  # outside the lock: it may have to wait for the summary
-        with self._locked():
-            if client := self._live():
-                self._look_ahead(client, guess)
+        with self._locked(wait=False) as locked:
+            if locked and (dealer := self._live()):
+                self._look_ahead(dealer, guess)
 
-    def _look_ahead(self, client: PipelineClient, guess: Plan | None) -> None:
+    def _look_ahead(self, dealer: Dealer, guess: Plan | None) -> None:
         """Have the pipeline work on the current run, then on the likeliest next one."""
         current = self._current
         wanted = [current] if current else []
         if guess:
             # Earlier work can be kept only if it is still in the order in which it is needed.
-            kept = _guessed(client, guess) if not current or current in client.runs else None
+            kept = _guessed(dealer, guess) if not current or current in dealer.runs else None
             wanted.append(kept or Run(guess.seed, guess.epoch, guess))
-        if wanted != client.runs:
-            client.want(wanted)
+        if wanted != dealer.runs:
+            dealer.want(wanted)
 
     # The lock.
 
     @contextlib.contextmanager
-    def _locked(self, *, guard: bool = True) -> Iterator[None]:
+    def _locked(self, *, guard: bool = True, wait: bool = True) -> Iterator[bool]:
+        """Gives whether it has the lock, which is in doubt only without `wait`."""
         self._refuse_reentry()
-        if not acquire(self._lock, self.options.timeout):
+        if not acquire(self._lock, self.options.timeout if wait else 0):
+            if not wait:
+                yield False
+                return
             raise AsyncloadError(
                 f"another thread has been inside this dataset for {self.options.timeout:g} s. "
                 "Use it from one thread at a time, or raise timeout="
             )
         try:
             self._lock_holder = threading.get_ident()
-            with self._guard() if guard else contextlib.nullcontext():
-                yield
+            yield True
+        except BaseException as error:
+            if guard:
+                self._close_if_interrupted(error)
+            raise
         finally:
             self._lock_holder = None
             self._lock.release()
 
-    @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
-        """An interruption may leave half a message behind, so it ends the pipeline."""
-        try:
-            yield
-        except AsyncloadError:
-            raise
-        except BaseException:
-            if client := self._live():
-                client.close(0)
-            raise
+    def _close_if_interrupted(self, error: BaseException) -> None:
+        """An error that we did not raise ourselves may have left half a message behind."""
+        ours = isinstance(error, AsyncloadError) and not isinstance(error, ReentryError)
+        if not ours and (dealer := self._live()):
+            dealer.close(0)
 
     def _inside(self) -> bool:
         """Whether this thread holds the lock. A forked child starts with a free one."""
@@ -302,7 +311,7 @@ class Epochs:
 
     def _refuse_reentry(self) -> None:
         if self._inside():
-            raise AsyncloadError(
+            raise ReentryError(
                 "the dataset was used from inside its own next(), by a signal handler, a sampler "
                 "or code run with num_workers=0. Only len, set_epoch, state_dict, stats and close "
                 "can be called there."
@@ -310,26 +319,30 @@ class Epochs:
 
     # The pipeline.
 
-    def _live(self) -> PipelineClient | None:
-        client = self._client
-        return client if client and client.usable else None
+    def _live(self) -> Dealer | None:
+        dealer = self._dealer
+        return dealer if dealer and dealer.usable else None
 
-    def _running(self) -> PipelineClient:
-        """The live client, or else a new one. The lock must be held."""
-        if client := self._live():
-            return client
-        self._close_client()
+    def _running(self) -> Dealer:
+        """The live dealer, or else a new one. The lock must be held."""
+        if dealer := self._live():
+            return dealer
+        self._close_dealer()
         options = self.options
         stager = Stager.create(options.pin_memory, options.device)
         tables = Tables(self.workload.span_table(), self.schedule.shared)
-        convert = not self.schedule.batched and not options.collate_fn
-        client = PipelineClient(
-            self._settings(), self._pack_code(), tables, stager, convert=convert
+        dealer = Dealer(
+            self._settings(),
+            self._pack_code(),
+            stager,
+            pipelines=options.io_processes or (None if self.workload.splits_cheaply else 1),
+            convert=not self.schedule.batched and not options.collate_fn,
+            builds_dataset=not self.workload.counts_itself,
         )
-        self._client = client
-        self._finalizer = weakref.finalize(self, _close_unattended, client)
-        client.start()
-        return client
+        self._dealer = dealer
+        self._finalizer = weakref.finalize(self, _close_unattended, dealer)
+        dealer.start(tables)
+        return dealer
 
     def _settings(self) -> Settings:
         on_demand = self.workload.producer.reads_on_demand
@@ -355,41 +368,43 @@ class Epochs:
     def _loaded_count(self) -> int:
         return int(self.summary())
 
-    def _close_client(self) -> None:
-        if client := self._client:
+    def _close_dealer(self) -> None:
+        if dealer := self._dealer:
             try:
-                if client.usable:
-                    self._keep_figures(client)
+                if dealer.usable:
+                    self._keep_figures(dealer)
             finally:
-                client.close(_flush_seconds())
+                dealer.close(_flush_seconds())
         if self._finalizer:
             self._finalizer.detach()
-        self._client = self._finalizer = None
+        self._dealer = self._finalizer = None
 
     # Reports. They need no lock.
 
     def stats(self) -> Stats:
-        return Stats(
-            **self._figures(self._live(), 10),
+        options = self.options
+        return make_stats(
+            self._figures(self._live(), 10),
             **self._waits.figures(),
             errors=self._bad_samples,
-            _fixed=self.options.fixed(),
+            _fixed=options.fixed(),
+            _stages=self.workload.stages() + (("collate_fn",) if options.collate_fn else ()),
             _blocked_advice=self.workload.producer.blocked_advice,
         )
 
     def trace(self) -> list[Event]:
-        client = self._live()
-        events = (client.ask("trace") if client else None) or self._past_events
-        return [*events, *self._waits.events.copy()]
+        return [*self._events(self._live(), 10), *self._waits.events.copy()]
 
-    def _figures(self, client: PipelineClient | None, seconds: float) -> dict[str, Any]:
-        past, now = self._past_figures, (client.ask("stats", seconds) if client else None) or {}
-        return past | now | {name: past.get(name, 0) + now.get(name, 0) for name in TOTALS}
+    def _figures(self, dealer: Dealer | None, seconds: float) -> dict[str, Any]:
+        return add_figures(self._past_figures, dealer.ask("stats", seconds) if dealer else [])
 
-    def _keep_figures(self, client: PipelineClient) -> None:
-        """Take over the figures of a pipeline that is about to close."""
-        self._past_figures = self._figures(client, 0.5)
-        self._past_events = client.ask("trace", 0.3) or self._past_events
+    def _events(self, dealer: Dealer | None, seconds: float) -> list[Event]:
+        return join_traces(dealer.ask("trace", seconds) if dealer else []) or self._past_events
+
+    def _keep_figures(self, dealer: Dealer) -> None:
+        """Take over the figures of pipelines that are about to close."""
+        self._past_figures = self._figures(dealer, 0.5)
+        self._past_events = self._events(dealer, 0.3)
 
 
 class Batches(Iterator[Any]):
@@ -421,18 +436,18 @@ def _end(epochs: "weakref.ref[Epochs]", run: Run) -> None:
         alive.end(run)
 
 
-def _guessed(client: PipelineClient, plan: Plan | None) -> Run | None:
+def _guessed(dealer: Dealer, plan: Plan | None) -> Run | None:
     """The run that has been reading ahead for this plan, if any."""
-    guesses = (run for run in client.runs if run.begun_at is None and run.plan)
+    guesses = (run for run in dealer.runs if run.begun_at is None and run.plan)
     return next((run for run in guesses if plan and run.plan and run.plan.key == plan.key), None)
 
 
-def _draw(client: PipelineClient, progress: Progress, *, force: bool) -> None:
+def _draw(dealer: Dealer, progress: Progress, *, force: bool) -> None:
     began = time.monotonic()
     feed = progress.run.draw(progress.cursor, force=force)
     progress.sampler_seconds += time.monotonic() - began
     if feed:
-        client.feed(feed)
+        dealer.feed(feed)
 
 
 def _flush_seconds() -> float:
@@ -441,5 +456,5 @@ def _flush_seconds() -> float:
     return 0.3 if isinstance(error, KeyboardInterrupt) else 10.0
 
 
-def _close_unattended(client: PipelineClient) -> None:
-    client.close(_flush_seconds())
+def _close_unattended(dealer: Dealer) -> None:
+    dealer.close(_flush_seconds())

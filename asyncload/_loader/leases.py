@@ -37,7 +37,7 @@ class Leases:
         return [self._returned.popleft() for _ in range(len(self._returned))]
 
     def close(self) -> None:
-        """Free all but the batches still in use. Call it once no helper can write."""
+        """Free all but the batches still in use. Call it once the I/O process has ended."""
         _forget_finished_forks()
         self._closed, at = True, 0
         for offset, size in sorted(self._sizes.copy().items()):

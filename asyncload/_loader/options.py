@@ -16,6 +16,8 @@ from asyncload._order.ranks import local_ranks
 from asyncload._storage.registered import with_registrations
 from asyncload._units import parse_size
 
+_MAX_IO_PROCESSES = 32  # each needs a worker, and "auto" may stop at as many of those
+
 ORDER_OPTIONS = (
     *("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"),
     *("seed", "shard", "rank", "world_size", "even_batches", "any_key"),
@@ -71,6 +73,7 @@ class LoaderOptions:
         collate_fn: Any = None,
         worker_init_fn: Any = None,
         io_concurrency: Any = "auto",
+        io_processes: Any = "auto",
         num_workers: Any = "auto",
         prefetch_bytes: Any = "auto",
         cache_dir: Any = None,
@@ -89,6 +92,8 @@ class LoaderOptions:
         self.worker_init_fn = check_function("worker_init_fn", worker_init_fn)
         self.io_concurrency = _auto_count("io_concurrency", io_concurrency, 1)
         self.num_workers = _auto_count("num_workers", num_workers, 0, MAX_WORKERS // 4)
+        self.io_processes = _auto_count("io_processes", io_processes, 1, _MAX_IO_PROCESSES)
+        self.check_shares()
         self.prefetch_bytes = (
             None if _is_auto(prefetch_bytes) else parse_size("prefetch_bytes", prefetch_bytes)
         )
@@ -117,6 +122,16 @@ class LoaderOptions:
         self.pin_memory = flag("pin_memory", pin_memory)
         self.device = _device(device)
 
+    def check_shares(self) -> None:
+        """Each pipeline needs a worker and a read of its own."""
+        for name in ("num_workers", "io_concurrency"):
+            total = getattr(self, name)
+            if self.io_processes and total is not None and self.io_processes > max(1, total):
+                raise ValueError(
+                    f"io_processes={self.io_processes} needs {name} to be at least that or "
+                    f'"auto", as it is shared among them; got {total}'
+                )
+
     def settings(self, reads_on_demand: bool, even_batches: bool) -> Settings:
         return Settings(
             io_concurrency=self.io_concurrency,
@@ -137,6 +152,6 @@ class LoaderOptions:
 
     def fixed(self) -> frozenset[str]:
         """The options that the user set, of those that a report may advise on."""
-        names = ("io_concurrency", "num_workers", "prefetch_bytes")
+        names = ("io_concurrency", "io_processes", "num_workers", "prefetch_bytes", "cache_decoded")
         given = {name for name in names if getattr(self, name) is not None}
         return frozenset(given | ({"cache_dir"} if self.cache_folders else set()))

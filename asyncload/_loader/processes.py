@@ -26,7 +26,7 @@ _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _MIN_TIMEOUT = 10.0  # the least that a busy I/O process is given to answer
 _ANSWER_POLL = 0.1
 
-_running: "weakref.WeakSet[Processes]" = weakref.WeakSet()
+_running: "weakref.WeakSet[ForkServerProcess | IOProcess]" = weakref.WeakSet()
 
 
 def search_path() -> list[str]:
@@ -51,18 +51,56 @@ def _spawn(module: str, numbers: list[int], fds: list[int]) -> "subprocess.Popen
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class Processes:
-    """One I/O process and one fork server, and the sockets and memory that we share with them.
+class ForkServerProcess:
+    """The workers' parent, which all of a dataset's pipelines share."""
 
-    Any method but `stop` raises `Closed` if the I/O process has died or frozen.
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as undo:
+            self._channel = Channel(undo.enter_context(ours))
+            self._process = _spawn("asyncload._workers.fork_server", [], [theirs.fileno()])
+            undo.pop_all()
+        self.pid = self._process.pid
+        self._alive = True
+        _running.add(self)
+
+    def attach(self, sock: int, memory: int) -> None:
+        """Give it a way to one more I/O process. If it has died, that process will notice."""
+        self._channel.put(protocol.Attach(), os.dup(sock), os.dup(memory))
+        try:
+            self._channel.send_all(_MIN_TIMEOUT)
+        except Closed:
+            self._channel.close()
+
+    def stop(self) -> None:
+        """End it, the workers, and whatever they started. The I/O processes go first."""
+        if self._alive:
+            self._alive = False
+            self._channel.close()
+            _wait_for_exit(self._process, 0.3)  # time to reap its workers
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+            _reap(self._process)
+
+    def disown(self) -> None:
+        """In a forked child: the helpers are the parent's."""
+        self._alive, self._process.returncode = False, 0
+        self._channel.close()
+
+
+class IOProcess:
+    """One I/O process, and the sockets and memory that we share with it.
+
+    `send` and `ask` raise `Closed` if it has died or frozen.
     """
 
-    def __init__(self, settings: protocol.Settings, *files: int) -> None:
+    def __init__(
+        self, timeout: float, files: Sequence[int], fork_server: ForkServerProcess | None
+    ) -> None:
         """`files` hold the packed settings and tables, and stay the caller's."""
         self.alive = True
-        self.timeout = max(_MIN_TIMEOUT, settings.timeout)
-        self.io: subprocess.Popen[bytes] | None = None
-        self.fork_server: subprocess.Popen[bytes] | None = None
+        self.timeout = max(_MIN_TIMEOUT, timeout)
+        self._process: subprocess.Popen[bytes] | None = None
         self._channels: list[Channel] = []
         self._asking = threading.RLock()  # one reader of the answers at a time
         self._tokens = itertools.count()
@@ -70,12 +108,17 @@ class Processes:
         _running.add(self)
         with contextlib.ExitStack() as theirs:
             try:
-                self._start(settings.num_workers == 0, files, theirs)
+                self._start(files, fork_server, theirs)
             except BaseException:
                 self.stop(0)
                 raise
 
-    def _start(self, inline: bool, files: Sequence[int], theirs: contextlib.ExitStack) -> None:
+    def _start(
+        self,
+        files: Sequence[int],
+        fork_server: ForkServerProcess | None,
+        theirs: contextlib.ExitStack,
+    ) -> None:
         def connect() -> tuple[Channel, int]:
             ours, other = socket.socketpair()
             self._channels.append(Channel(ours))
@@ -87,14 +130,14 @@ class Processes:
         self.leases = Leases(self.arena)
         self.channel, batches = connect()
         self._questions, questions = connect()
-        self.worker_channel, workers = connect()
-        if not inline:
-            fds = [self.worker_channel.fileno(), memory]
-            self.fork_server = _spawn("asyncload._workers.fork_server", [], fds)
+        self.worker_channel, workers = connect()  # it stays ours if there is no fork server
+        if fork_server:
+            fork_server.attach(self.worker_channel.fileno(), memory)
             self.worker_channel.close()
-        pids = [os.getpid(), self.fork_server.pid if self.fork_server else 0]
+        pids = [os.getpid(), fork_server.pid if fork_server else 0]
         fds = [memory, *files, batches, questions, workers]
-        self.io = _spawn("asyncload._pipeline.main", pids, fds)
+        self._process = _spawn("asyncload._pipeline.main", pids, fds)
+        self.pid = self._process.pid
 
     def send(self, messages: Sequence[protocol.ToPipeline], fd: int | None = None) -> None:
         """Send them in one write. `fd` goes with the first, and is taken over."""
@@ -134,29 +177,34 @@ class Processes:
             if answer.token in self._answers:
                 self._answers[answer.token] = answer
 
+    def kill_if_frozen(self) -> None:
+        """For a wait that cannot be abandoned, and so must be ended from the other side."""
+        try:
+            self.ask("status", self.timeout)
+        except Closed:
+            if self._process:
+                self._process.kill()
+
+    def shut_down(self, seconds: float) -> None:
+        """Ask it to exit, after at most this long for cache writes."""
+        with contextlib.suppress(Closed):
+            self.channel.send(protocol.Shutdown(seconds), None, 0.1)
+
     def stop(self, seconds: float) -> int | None:
-        """Allow this long for cache writes to finish. Returns the I/O process's own exit status."""
+        """Kill it, unless it exits within this long. Returns its own exit status."""
         if not self.alive:
             return None
         self.alive, status = False, None
         try:
-            if self.io and seconds:
-                with contextlib.suppress(Closed):
-                    self.channel.send(protocol.Shutdown(seconds), None, 0.1)
-                    _wait_for_exit(self.io, seconds + 0.3)
+            if self._process and seconds:
+                _wait_for_exit(self._process, seconds)
         finally:
             for channel in self._channels:
                 channel.close()
-            if self.io:
-                status = self.io.poll()
-                self.io.kill()
-            if self.fork_server:
-                _wait_for_exit(self.fork_server, 0.3)  # time to reap its workers
-                with contextlib.suppress(OSError):
-                    os.killpg(self.fork_server.pid, signal.SIGKILL)
-            for process in filter(None, (self.io, self.fork_server)):
-                if not _wait_for_exit(process, 0.5):  # stuck in the kernel, on a dead mount
-                    threading.Thread(target=process.wait, daemon=True).start()
+            if self._process:
+                status = self._process.poll()
+                self._process.kill()
+                _reap(self._process)
             if hasattr(self, "leases"):
                 self.leases.close()
         return status
@@ -167,8 +215,13 @@ class Processes:
         self._asking = threading.RLock()
         for channel in self._channels:
             channel.close()
-        for process in filter(None, (self.io, self.fork_server)):
-            process.returncode = 0
+        if self._process:
+            self._process.returncode = 0
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    if not _wait_for_exit(process, 0.5):  # stuck in the kernel, on a dead mount
+        threading.Thread(target=process.wait, daemon=True).start()
 
 
 def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
@@ -180,8 +233,8 @@ def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
 
 
 def _disown_all() -> None:
-    for processes in _running:
-        processes.disown()
+    for process in _running:
+        process.disown()
 
 
 os.register_at_fork(after_in_child=_disown_all)

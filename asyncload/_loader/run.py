@@ -1,7 +1,6 @@
 """One pass as the training process tracks it, whether begun or only guessed."""
 
 import itertools
-import sys
 from collections import deque
 
 from asyncload._ipc.protocol import KEPT_BATCHES, Feed, RunSpec
@@ -26,6 +25,7 @@ class Run:
         self.epoch = epoch
         self.plan = plan
         self.step = plan.first if plan else 0  # the next to hand over
+        self.dealt_to: int | None = self.step  # the next to deal; `None` if one pipeline has all
         self.begun_at: float | None = None  # when an iterator took it up; `None` for a guess
         self._drawn: deque[BatchIndices] = deque()  # from a sampler, and not yet handed over
         self._early: list[BatchIndices] = []  # the first that were handed over
@@ -40,13 +40,21 @@ class Run:
     def next_to_draw(self) -> int:
         return self.step + len(self._drawn)
 
+    @property
+    def known_to(self) -> int:
+        """The first step that cannot be dealt yet, or ever."""
+        return self.plan.stop if self.plan else self.next_to_draw
+
+    @property
+    def end_is_known(self) -> bool:
+        return bool(self.plan) or self._ended
+
     def renew(self) -> None:
-        """Take a new id, under which the I/O process starts over from our step."""
-        self.id = next(_ids)
+        """Take a new id, under which the pipelines start over from our step."""
+        self.id, self.dealt_to = next(_ids), self.step
 
     def spec(self) -> RunSpec:
-        steps = range(self.step, self.plan.stop if self.plan else sys.maxsize)
-        return RunSpec(self.id, self.seed, self.epoch, self.plan, steps)
+        return RunSpec(self.id, self.seed, self.epoch, self.plan)
 
     def feeds(self) -> list[Feed]:
         """What the sampler has given, for an I/O process that has not heard of this run."""

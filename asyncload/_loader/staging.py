@@ -3,15 +3,20 @@
 import array
 import copy
 import dataclasses
+import queue
+import threading
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
+from asyncload._errors import AsyncloadError
 from asyncload._order.ranks import local_rank
 
+_CLOSE_WAIT = 5.0  # seconds, for the copy in progress
 _FLAT = (bytearray, array.array)  # sequences that cannot hold a tensor
 
 
@@ -95,15 +100,27 @@ class Stager:
         self._pin = pin or on_gpu  # only a copy from pinned memory overlaps with computing
         self._device = device
         torch.get_num_threads()  # settles the caller's count, which would else follow our thread's
-        self._thread = ThreadPoolExecutor(1, "asyncload-staging", self._set_up_thread)
-
-    def _set_up_thread(self) -> None:
-        torch.set_num_threads(1)  # or each copy would take every core from training
-        if self._gpu is not None:
-            torch.cuda.set_device(self._gpu)  # or pinning opens a context on GPU 0 in every rank
+        # Not an executor: its locks are not reentrant, and a signal handler may call `close`.
+        self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._queue, self._closed = queue.SimpleQueue(), False
+        self._thread = threading.Thread(target=self._serve, name="asyncload-staging", daemon=True)
 
     def submit(self, open_batch: Callable[[], Any]) -> "Future[Any]":
-        return self._thread.submit(self._stage, open_batch)
+        if self._thread.ident is None:
+            self._thread.start()
+        self._queue.put((staged := Future[Any](), open_batch))
+        return staged
+
+    def _serve(self) -> None:
+        torch.set_num_threads(1)  # or each copy would take every core from training
+        while (job := self._queue.get()) and not self._closed:
+            try:
+                if self._gpu is not None:  # or pinning opens a context on GPU 0 in every rank
+                    torch.cuda.set_device(self._gpu)
+                job[0].set_result(self._stage(job[1]))
+            except BaseException as error:
+                job[0].set_exception(error)
+            del job  # it holds the batch's lease
 
     def _stage(self, open_batch: Callable[[], Any]) -> tuple[Any, Any]:
         batch = open_batch()
@@ -123,6 +140,9 @@ class Stager:
 
     def collect(self, staged: "Future[Any]") -> Any:
         """Make a staged batch safe to use on the caller's stream."""
+        while not futures.wait([staged], 0.25).done:
+            if self._closed:
+                raise AsyncloadError("the dataset was closed while a batch was awaited")
         batch, copied = staged.result()
         if self._device is None:
             return batch
@@ -140,4 +160,8 @@ class Stager:
         return map_leaves(adopt, batch, "to")
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._closed = True
+        self._queue.put(None)
+        # A finalizer may run on any thread.
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(_CLOSE_WAIT)

@@ -15,6 +15,8 @@ class Workload:
     # `False` if only the workers can count the samples: then the producer's `load` returns an int.
     counts_itself = True
     goes_on_after_error = False  # `next()` may be called again after a bad batch
+    # `False` if each pipeline would fetch the same bytes, so that "auto" is to stay at one.
+    splits_cheaply = True
 
     def count(self) -> int:
         """The number of samples."""
@@ -27,6 +29,10 @@ class Workload:
     def span_table(self) -> SpanTable | None:
         """Lets the I/O process find each item's files without user code."""
         return None
+
+    def stages(self) -> tuple[str, ...]:
+        """The user's code that makes a sample, by name, for advice on what to make cheaper."""
+        return ("the dataset's __getitem__",)
 
     def has_changed(self) -> bool:
         """Whether the workers' copy is out of date. It stays so until `sent`."""
@@ -71,3 +77,6 @@ class SourceWorkload(Workload):
 
     def span_table(self) -> SpanTable | None:
         return self.producer.table.span_table()
+
+    def stages(self) -> tuple[str, ...]:
+        return tuple(name for name in ("decode", "transform") if getattr(self.producer, name))

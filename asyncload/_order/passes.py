@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import logging
 import operator
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -106,6 +107,7 @@ class SampledPass(Pass):
         self._digest = xxhash.xxh3_64()
         self._pending: collections.deque[_Drawn] = collections.deque()
         self._peeked: _Drawn | Exception | None = None
+        self._drawing = threading.Lock()
         self._opening: list[int] = []
         self._report: Callable[[list[int]], None] | None = None
 
@@ -135,29 +137,37 @@ class SampledPass(Pass):
             self._hand_over()
 
     def draw(self) -> BatchIndices | None:
-        found, self._peeked = self._peeked or self._draw(), None
-        if isinstance(found, Exception):
-            raise found
-        if found is None:
-            return None
-        self._pending.append(found)
-        return found.batch
+        with self._drawing:
+            found, self._peeked = self._peeked or self._draw(), None
+            if isinstance(found, Exception):
+                raise found
+            if found is None:
+                return None
+            self._pending.append(found)
+            return found.batch
 
     def advance(self) -> None:
         super().advance()
         self._hand_over()
 
     def checkpoint(self) -> Checkpoint:
-        if not self._pending and self._peeked is None:
-            # Whether the epoch is over must not depend on how far the caller has drawn.
-            try:
-                self._peeked = self._draw()
-            except Exception as error:
-                self._peeked = error
-        if not self._pending and self._peeked is None:
+        if self._is_used_up():
             return dataclasses.replace(self.start, cursor=0, finished=True, drawn="", rank=0)
         drawn, rank = self._digest.hexdigest(), self._saving_rank
         return dataclasses.replace(self.start, cursor=self._handed, drawn=drawn, rank=rank)
+
+    def _is_used_up(self) -> bool:
+        """Look one batch ahead, as the answer must not depend on how far the caller has drawn."""
+        if not self._drawing.acquire(blocking=False):  # we have interrupted a draw
+            return False
+        try:
+            if not self._pending and self._peeked is None:
+                self._peeked = self._draw()
+        except Exception as error:
+            self._peeked = error
+        finally:
+            self._drawing.release()
+        return not self._pending and self._peeked is None
 
     def _open(self) -> Iterator[Any]:
         given: Iterable[Any] = self._options.given

@@ -1,5 +1,7 @@
 """How far to read ahead."""
 
+from asyncload._ipc.protocol import Share
+
 _MIN_AUTO_LIMIT = 64_000_000  # thousands of small files, and little beside a training job
 _OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
 _MAX_SAMPLES = 16_384  # far more than the reads in flight at their ceiling
@@ -20,12 +22,14 @@ class Budget:
 
     def __init__(self, fixed: int | None, memory: int) -> None:
         self._fixed = fixed
-        self._ceiling = memory // 8  # batches in use, and other loaders, need room as well
+        self._total = fixed or memory // 8  # batches in use, and other loaders, need room as well
+        self._ceiling = self._total  # this pipeline's part
         self.limit = fixed or min(_MIN_AUTO_LIMIT, self._ceiling)
         self.raw = 0  # files of undecoded samples: true sizes where known, else estimates
         self.undecoded = 0  # samples
         self.decoded = 0  # bytes
         self.samples = 0  # admitted and not handed over
+        self.ever_decoded = 0  # bytes, in all
         self.raw_each: float | None = None
         self.decoded_each: float | None = None
         self._largest_each = 0.0  # decoded bytes a sample, in a recent task
@@ -37,6 +41,18 @@ class Budget:
     def held(self) -> int:
         return self.raw + self.decoded
 
+    def set_share(self, share: Share) -> None:
+        self._ceiling = share.of(self._total)
+        self.limit = self._ceiling if self._fixed else min(self.limit, self._ceiling)
+
+    def samples_in(self, *, ceiling: bool = False) -> int:
+        """How many samples the limit holds, or the most that it could grow to."""
+        return min(_MAX_SAMPLES, int((self._ceiling if ceiling else self.limit) / self._each))
+
+    @property
+    def _each(self) -> float:
+        return max(self.raw_each or 0, self.decoded_each or 0) + _OVERHEAD
+
     def saw_raw(self, size: int, samples: int = 1) -> None:
         """Note the mean size of some samples' files.
 
@@ -47,6 +63,7 @@ class Budget:
 
     def saw_decoded(self, size: int, samples: int) -> None:
         """Note the total size of some decoded samples."""
+        self.ever_decoded += size
         self.decoded_each = blend(self.decoded_each, size / samples, 0.05 * samples)
         self._largest_each = max(size / samples, blend(self._largest_each, size / samples, 0.1))
 
@@ -63,7 +80,7 @@ class Budget:
         decoded_each = self.decoded_each or 0
         pending = max(self.raw, self.undecoded * decoded_each)
         free = limit - pending - self.decoded - self.samples * _OVERHEAD
-        fit = int(free / (max(self.raw_each, decoded_each) + _OVERHEAD))
+        fit = int(free / self._each)
         return max(0, min(fit, _MAX_SAMPLES - self.samples))
 
     def may_decode(self, running: int) -> bool:
@@ -87,5 +104,4 @@ class Budget:
 
     def _fit(self, samples: float) -> None:
         if not self._fixed:
-            each = max(self.raw_each or 0, self.decoded_each or 0) + _OVERHEAD
-            self.limit = int(min(self._ceiling, max(_MIN_AUTO_LIMIT, (samples + 1) * each)))
+            self.limit = int(min(self._ceiling, max(_MIN_AUTO_LIMIT, (samples + 1) * self._each)))

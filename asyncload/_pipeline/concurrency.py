@@ -3,6 +3,8 @@
 import statistics
 from collections.abc import Callable
 
+from asyncload._ipc.protocol import Share
+
 _MIN_READS = 4
 _INITIAL_READS = 64
 _DISTANT_SECONDS = 0.08
@@ -19,7 +21,7 @@ class Concurrency:
         """`worked` gives the seconds that the loop has been running, or queueing for a core."""
         self._worked = worked
         self._had_worked = worked()
-        self._fixed = fixed is not None
+        self._fixed = fixed
         self._ceiling = min(fixed or ceiling, ceiling)
         self.limit = self._ceiling if self._fixed else min(_INITIAL_READS, ceiling)
         self.latency = 0.0  # the median of the last round
@@ -32,6 +34,11 @@ class Concurrency:
         self._round_bytes = 0
         self._round_began: float | None = None
         self._throttled = 0
+
+    def set_share(self, share: Share) -> None:
+        """A fixed limit is for all pipelines together."""
+        if self._fixed:
+            self.limit = min(self._ceiling, share.of(self._fixed))
 
     def expect(self, size: int) -> None:
         """Start lower for large files, of which a few fill a link."""

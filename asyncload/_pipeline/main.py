@@ -54,9 +54,9 @@ class Shell:
         self._trainer = Link(sockets.trainer, turns, self._from_trainer, lambda: self._finish(1.0))
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
 
-        self._meter = meter = Meter()
         self._budget = Budget(settings.prefetch_bytes, _machine.memory(settings.local_ranks))
         self._sizing = sizing = Sizing(settings.num_workers, _machine.cpus(settings.local_ranks))
+        self._meter = meter = Meter(lambda: sizing.wanted)
         allocator = Allocator(arena)
         self._scheduler = Scheduler(settings, tables, allocator, self._budget, sizing, meter)
         self._pool = WorkerPool(
@@ -74,7 +74,9 @@ class Shell:
         storage.limit_connections(connections)
         self._caches = caches = self._open_caches(settings)
         read = caches.files.read if caches and not caches.decoded else storage.read
-        concurrency = Concurrency(settings.io_concurrency, connections - for_races, _seconds_worked)
+        concurrency = Concurrency(
+            settings.io_concurrency, connections - for_races, _machine.seconds_worked
+        )
         self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_races)
         self._reads = ReadService(storage, caches, self._fetcher, allocator, meter, turns.wake)
 
@@ -107,6 +109,7 @@ class Shell:
                     reads.pace(command)
                 case commands.TellTrainer():
                     self._tell_trainer(command.message)
+                    self._report_usage(now)
                 case commands.StartQuery():
                     reads.query(command.key, command.call)
                 case commands.CancelReads():
@@ -116,7 +119,7 @@ class Shell:
                 case _:
                     protocol.unexpected(command)
         reads.start_queued()
-        pool.grow()
+        pool.resize()
 
     def _from_trainer(self, message: protocol.Message) -> None:
         scheduler = self._scheduler
@@ -125,12 +128,19 @@ class Shell:
                 scheduler.taken(message, time.monotonic())
             case protocol.Release():
                 scheduler.release(message)
+            case protocol.Deal():
+                scheduler.deal(message)
             case protocol.Waiting():
                 scheduler.trainer_waiting()
             case protocol.Feed():
                 scheduler.feed(message)
             case protocol.Want():
                 scheduler.want(message)
+            case protocol.Recall():
+                scheduler.recall(message)
+            case protocol.Share():
+                for part in (self._budget, self._sizing, self._fetcher.concurrency, self._meter):
+                    part.set_share(message)
             case protocol.LoadCode():
                 self._pool.load(message, self._trainer.channel.fds.popleft())
             case protocol.Shutdown():
@@ -145,6 +155,13 @@ class Shell:
                 return
             self._warned.add(message.text)
         self._trainer.send(message)
+
+    def _report_usage(self, now: float) -> None:
+        """Ask for half of what the budget holds. Batches leave in order, and wait in the rest."""
+        if busy := self._meter.recent_use(now):
+            budget, reads = self._budget, self._fetcher.concurrency.limit
+            wanted = min(budget.samples_in(), max(2 * reads, budget.samples_in() // 2))
+            self._trainer.send(protocol.Usage(*busy, wanted, budget.samples_in(ceiling=True)))
 
     def _finish(self, seconds: float) -> None:
         if not self._finished.done():
@@ -186,13 +203,14 @@ class Shell:
         self._questions.send(protocol.Answer(question.token, answers[question.topic]()))
 
     def _stats(self) -> dict[str, Any]:
-        figures, workers = self._meter.figures(), self._sizing.wanted
+        figures = self._meter.figures()
         if not self._caches:
             figures["cache_misses"] = 0
         return figures | {
             **vars(self._storage.counters),
-            "workers": workers,
-            "worker_use": self._meter.worker_use(self._scheduler.workers_ready_at, max(1, workers)),
+            "bytes_decoded": self._budget.ever_decoded,
+            "io_processes": 1,
+            "workers": self._sizing.wanted,
             "worker_restarts": self._pool.restarts,
             "io_concurrency": self._fetcher.concurrency.limit,
             "prefetch_bytes": self._budget.limit,
@@ -218,10 +236,6 @@ def _share_descriptors(settings: Settings, workers: int) -> tuple[int, int]:
     reserved += len(settings.cache_folders) * (10 + descriptors // 16)
     connections = max(4, min(wanted, descriptors - reserved))
     return connections, max(1, connections // 10, connections - reads)
-
-
-def _seconds_worked() -> float:
-    return sum(_machine.thread_seconds() or [time.thread_time()])
 
 
 def _raised_by_us(error: BaseException) -> bool:

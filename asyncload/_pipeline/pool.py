@@ -14,7 +14,7 @@ from time import monotonic
 from asyncload import _machine
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import NO_TASK, Arena, Heartbeat
-from asyncload._ipc.lifetime import describe_exit
+from asyncload._ipc.lifetime import FORK_SERVER_LOST, describe_exit
 from asyncload._ipc.protocol import Failure
 from asyncload._pipeline.link import Link, Turns
 from asyncload._pipeline.scheduler import HOST_SLOT, Activity, Scheduler
@@ -36,13 +36,12 @@ class WorkerHandle:
 
     link: Link
 
-    def __init__(self, slot: int, worker_id: int) -> None:
+    def __init__(self, slot: int) -> None:
         self.slot = slot
-        self.worker_id = worker_id
         self.state = WorkerState.STARTING
         self.pid: int | None = None
         self.started = False  # it reached READY
-        self.outdated = False  # we ended it because the code was replaced
+        self.unwanted = False  # its code was replaced, or its place went to another pipeline
         self.frozen = False  # we ended it because it was silent
         self.silence = 0.0  # seconds since it last showed progress or changed state
         self.heartbeat: Heartbeat | None = None  # at the last check
@@ -73,6 +72,7 @@ class WorkerPool:
         self._scheduler = scheduler
         self._sizing = sizing
         self._timeout = timeout
+        self._time_to_start = max(timeout, _MIN_START_SECONDS)
         self._tell_trainer = tell_trainer
         self._turns = turns
         self._fork_server = Link(sock, turns, self._from_fork_server, _give_up)
@@ -89,7 +89,7 @@ class WorkerPool:
         self._code, self._load_silence = code, 0.0
         self._set_producer(None)
         for worker in self._workers.values():
-            worker.outdated = True
+            worker.unwanted = True
             self._dismiss(worker)
         self._fork_server.send(code, fd)
         self._watch()
@@ -101,14 +101,20 @@ class WorkerPool:
             worker.link.send(message)
             self._watch()
 
-    def grow(self) -> None:
-        """Fork whichever workers are lacking."""
+    def resize(self) -> None:
+        """Fork the workers that are lacking. One too many finishes its tasks, and is then ended."""
         if not self._producer or not self._code:
             return
-        ids = {worker.worker_id for worker in self._workers.values() if not worker.outdated}
-        if len(ids) < self._sizing.wanted:
-            for worker_id in sorted(set(range(self._sizing.wanted)) - ids):
-                self._fork(worker_id, self._code.seed)
+        kept = [worker for worker in self._workers.values() if not worker.unwanted]
+        for _ in range(self._sizing.wanted - len(kept)):
+            self._fork(self._code.seed)
+        for worker in kept[self._sizing.wanted :]:
+            worker.unwanted = True
+            self._scheduler.worker_leaving(worker.slot)
+        if len(self._workers) > self._sizing.wanted:
+            for worker in self._workers.values():
+                if worker.unwanted and self._scheduler.activity(worker.slot) is Activity.IDLE:
+                    self._dismiss(worker)
 
     def describe_work(self) -> str | None:
         """What the workers are holding up, for the warning about a long wait."""
@@ -125,15 +131,15 @@ class WorkerPool:
     def close(self) -> None:
         self._fork_server.close()
 
-    def _fork(self, worker_id: int, seed: int) -> None:
+    def _fork(self, seed: int) -> None:
         slot = next(slot for slot in itertools.count() if slot not in self._workers)
-        worker = self._workers[slot] = WorkerHandle(slot, worker_id)
+        worker = self._workers[slot] = WorkerHandle(slot)
         self._arena.beat(slot, NO_TASK, 0)
-        self._scheduler.worker_forked(slot, worker_id)
+        self._scheduler.worker_forked(slot)
         ours, theirs = socket.socketpair()
         heard = functools.partial(self._from_worker, worker)
         worker.link = Link(ours, self._turns, heard, functools.partial(self._dismiss, worker))
-        fork = protocol.Fork(slot, worker_id, self._sizing.most, seed)
+        fork = protocol.Fork(slot, self._sizing.most, seed)
         self._fork_server.send(fork, theirs.detach())
         self._watch()
 
@@ -170,13 +176,13 @@ class WorkerPool:
         kind = type(message)
         if kind is protocol.Ready:
             worker.started, self._failed_starts = True, 0
-            if worker.state is WorkerState.STARTING:
+            if worker.state is WorkerState.STARTING and not worker.unwanted:
                 worker.state, worker.silence = WorkerState.READY, 0.0
                 self._scheduler.worker_ready(worker.slot, monotonic())
         elif kind is protocol.Warn:
             self._tell_trainer(message)  # type: ignore[arg-type]
         elif kind is protocol.Broken:
-            if not worker.outdated:
+            if not worker.unwanted:
                 self._break(message.failure)  # type: ignore[union-attr]
         else:
             self._scheduler.from_worker(worker.slot, message, monotonic())
@@ -209,12 +215,13 @@ class WorkerPool:
         worker.pid = None
         worker.link.read_rest()  # its last results count
         del self._workers[worker.slot]
-        how = f"made no progress for {self._timeout:g} s" if worker.frozen else describe_exit(code)
+        limit = self._timeout if worker.started else self._time_to_start
+        how = f"made no progress for {limit:g} s" if worker.frozen else describe_exit(code)
         if worker.frozen and self._producer and self._producer.stall_advice:
             how += f". {self._producer.stall_advice}"
-        last = None if worker.outdated else self._arena.heartbeat(worker.slot)
+        last = None if worker.unwanted else self._arena.heartbeat(worker.slot)
         self._scheduler.worker_exited(worker.slot, last, how)
-        if worker.outdated:
+        if worker.unwanted:
             return
         self.restarts += 1
         if not worker.started:
@@ -232,7 +239,7 @@ class WorkerPool:
 
     def _check(self) -> None:
         self._watching = False
-        to_start = max(self._timeout, _MIN_START_SECONDS)
+        to_start = self._time_to_start
         if self._load_silence is not None:
             self._watch()
             if self._scheduler.activity(HOST_SLOT) is Activity.IDLE:
@@ -280,4 +287,4 @@ def _kill(worker: WorkerHandle) -> None:
 
 def _give_up() -> None:
     """The fork server is dead or frozen. The trainer starts everything again, from its cursor."""
-    os._exit(1)
+    os._exit(FORK_SERVER_LOST)

@@ -125,7 +125,7 @@ class Scheduler:
         self._batches: dict[tuple[int, int], Batch] = {}  # by run and step, oldest first
         self._newest: Batch | None = None  # the only one that may have NEW samples
         self._delivered: dict[int, Block] = {}  # batches that the trainer holds, by offset
-        self._workers = {HOST_SLOT: WorkerLoad(HOST_SLOT, 0)}  # by slot, until reaped
+        self._workers = {HOST_SLOT: WorkerLoad(HOST_SLOT)}  # by slot, until reaped
         self._available: list[WorkerLoad] = []  # those that can take a task
         self._priorities = itertools.count()
         self._task_ids = itertools.count()
@@ -146,6 +146,14 @@ class Scheduler:
         self._runs = {run.id: run for run in runs}
         for batch in [b for b in self._batches.values() if b.run.id not in self._runs]:
             self._close(batch)
+
+    def deal(self, message: protocol.Deal) -> None:
+        self._may_start_work = True
+        self._runs[message.run].deal(message.steps)
+
+    def recall(self, message: protocol.Recall) -> None:
+        step = self._runs[message.run].recall()
+        self._outbox.add(TellTrainer(protocol.Recalled(message.run, step)))
 
     def feed(self, message: protocol.Feed) -> None:
         self._may_start_work = True
@@ -182,8 +190,8 @@ class Scheduler:
         if producer is None:
             self.workers_ready_at = 0.0
 
-    def worker_forked(self, slot: int, worker_id: int) -> None:
-        self._workers[slot] = WorkerLoad(slot, worker_id)
+    def worker_forked(self, slot: int) -> None:
+        self._workers[slot] = WorkerLoad(slot)
 
     def worker_ready(self, slot: int, now: float) -> None:
         self._may_start_work = True
@@ -205,6 +213,10 @@ class Scheduler:
         self._allocator.release(worker.files_to_copy.values())
         self._outbox.cancel_reads(list(worker.requests))
         worker.requests.clear()
+        if (
+            last and last.task not in worker.tasks
+        ):  # or a crash between samples could recur for ever
+            last = Heartbeat(next(iter(worker.tasks), last.task), WHOLE_TASK, last.at)
         for task_id, task in worker.tasks.items():
             if task.output:
                 task.output.release()
@@ -326,10 +338,10 @@ class Scheduler:
                 return newest
         if self._batches and not self._wants_another_batch(admitted):
             return None
-        run = next((run for run in self._runs.values() if not run.exhausted), None)
-        if run is None or (indices := run.indices(step := run.steps[0])) is None:
+        run = next((run for run in self._runs.values() if run.next_step is not None), None)
+        if not run or (step := run.next_step) is None or (indices := run.indices(step)) is None:
             return None
-        run.steps = run.steps[1:]
+        run.admit()
         batch = self._newest = Batch(next(self._priorities), run, step, indices, self._now)
         self._batches[run.id, step] = batch
         return batch
@@ -539,7 +551,7 @@ class Scheduler:
             batch.crashes += 1
             if batch.crashes == _BATCH_CRASHES:
                 reason = f"three workers ended on this batch; the last {how}"
-                self._fail_batch(batch, Failure("collate_fn", reason))
+                self._fail_batch(batch, Failure("making a batch", reason))
         if task.kind is TaskKind.COLLATE:
             if batch.ended:
                 self.ledger.free_parts(batch)
@@ -551,7 +563,8 @@ class Scheduler:
             task.samples[culprit].crashes += 1
             if task.samples[culprit].crashes == _SAMPLE_CRASHES:
                 reason = f"two workers ended on this sample; the second {how}"
-                failures[culprit] = Failure("decode", reason)
+                stage = "the source" if task.kind is TaskKind.LOOKUP else "decode"
+                failures[culprit] = Failure(stage, reason)
         if not batch.ended:
             again = [sample for index, sample in enumerate(task.samples) if index not in failures]
             self.ledger.move_samples(again, NEEDS_LOOKUP if task.kind is TaskKind.LOOKUP else READY)
@@ -561,7 +574,7 @@ class Scheduler:
         busy, blocked, decoding = done.times
         count = len(task.samples)
         self._sizing.record(self._now, busy, blocked)
-        self._meter.worked(task.kind.value, worker.worker_id, count, busy, blocked, self._now)
+        self._meter.worked(task.kind.value, worker.slot, count, busy, blocked, self._now)
         good = count - len(done.failures)
         if task.kind is TaskKind.DECODE and isinstance(done.outcome, Written) and good:
             self._budget.saw_decoded(done.outcome.size, good)

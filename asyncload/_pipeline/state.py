@@ -1,6 +1,7 @@
 """The scheduler's records, their states, and the `Ledger` that makes every change to them."""
 
 import enum
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,13 +70,28 @@ class RunQueue:
         self.seed = spec.seed
         self.epoch = spec.epoch
         self.plan: Plan | None = spec.plan
-        self.steps = spec.steps
+        self._dealt: deque[Sequence[int]] = deque()
         self.stop = self.plan.stop if self.plan else None  # unknown until a sampler ends
         self._fed: dict[int, BatchIndices] = {}
 
     @property
-    def exhausted(self) -> bool:
-        return not self.steps or (self.stop is not None and self.steps[0] >= self.stop)
+    def next_step(self) -> int | None:
+        """The first that is dealt and not admitted."""
+        step = self._dealt[0][0] if self._dealt else None
+        return None if step is None or (self.stop is not None and step >= self.stop) else step
+
+    def deal(self, steps: Sequence[int]) -> None:
+        if steps:
+            self._dealt.append(steps)
+
+    def admit(self) -> None:
+        """Move on from `next_step`."""
+        if rest := self._dealt.popleft()[1:]:
+            self._dealt.appendleft(rest)
+
+    def recall(self) -> int:
+        """Give up the rest of a run that was dealt whole, and say where that starts."""
+        return self._dealt.pop()[0]
 
     def feed(self, message: Feed) -> None:
         self._fed.update(enumerate(message.batches, message.first_step))
@@ -87,8 +103,10 @@ class RunQueue:
         return self.plan.batch(step) if self.plan else self._fed.get(step)
 
     def forget(self, step: int) -> None:
-        if step >= KEPT_BATCHES:
-            self._fed.pop(step, None)
+        """This step is over, and so are those before it that other pipelines made."""
+        while step >= KEPT_BATCHES and step in self._fed:
+            del self._fed[step]
+            step -= 1
 
     def following(self, step: int) -> int:
         """The step after this one, going round at the end."""
@@ -199,9 +217,8 @@ class Task:
 class WorkerLoad:
     """What a worker, or the fork server, has been given and has asked for."""
 
-    def __init__(self, slot: int, worker_id: int) -> None:
+    def __init__(self, slot: int) -> None:
         self.slot = slot
-        self.worker_id = worker_id
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
         self.requests: set[Any] = set()  # the keys of those with the read service

@@ -1,20 +1,50 @@
 """What the I/O process counts and times. All of it is bounded in size."""
 
 import heapq
+import itertools
+import os
 from collections import deque
+from collections.abc import Callable
+from functools import reduce
+from operator import add
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncload._errors import show
+from asyncload._ipc.protocol import Share
+from asyncload._machine import seconds_worked
 from asyncload._report.trace import EVENTS_KEPT, Event
 
 _SLOWEST_KEPT = 5
+_LATENCIES_SENT = 2000  # the latest, from each pipeline
+_USE_PERIOD = 0.5  # seconds
+
+# The figures that go on adding up when the helpers are closed and started again.
+_TOTALS = (
+    *("bytes_read", "bytes_decoded", "requests", "retries", "throttled", "hedges"),
+    *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
+    *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds"),
+)
+
+
+class _Clocks(NamedTuple):
+    """Seconds, all read at one moment."""
+
+    now: float
+    loop: float  # that the loop has been running, or queueing for a core
+    python: float  # of user time in all threads, which mostly take turns at the GIL
+    workers: float
+
+    def io_since(self, old: "_Clocks") -> float:
+        """How long the I/O process has been unable to do more."""
+        return min(self.now - old.now, max(self.loop - old.loop, self.python - old.python))
 
 
 class Meter:
     """Counters, and the latest reads and tasks for latencies and the trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, workers: Callable[[], int] = lambda: 1) -> None:
+        """`workers` gives their number in this pipeline."""
         self.hedges = 0
         self.cache_hits = 0
         self.decoded_hits = 0
@@ -23,6 +53,11 @@ class Meter:
         self._bytes = 0
         self._busy = 0.0
         self._blocked = 0.0
+        self._workers = workers
+        self._pipelines = 1
+        # Our part of the time that the average worker, and the average I/O process, has been busy.
+        self._worker_seconds = self._io_seconds = 0.0
+        self._period: _Clocks | None = None  # at its start
         self._reads: deque[tuple[str, float, float]] = deque(maxlen=EVENTS_KEPT)
         self._tasks: deque[tuple[str, int, int, float, float]] = deque(maxlen=EVENTS_KEPT)
         self._slowest: list[tuple[float, str]] = [(0.0, "")] * _SLOWEST_KEPT
@@ -39,14 +74,34 @@ class Meter:
     ) -> None:
         self._busy += busy
         self._blocked += blocked
+        self._worker_seconds += busy / max(1, self._workers()) / self._pipelines
         self._tasks.append((kind, worker, samples, ended - busy, ended))
 
-    def worker_use(self, since: float, workers: int) -> float:
-        return min(1.0, self._busy / (monotonic() - since) / workers) if since else 0.0
+    def set_share(self, share: Share) -> None:
+        self._pipelines = share.pipelines
+
+    def recent_use(self, now: float) -> tuple[float, float] | None:
+        """The cores that this process and its workers kept busy, if a period has just ended.
+
+        The first call starts the first period, so that start-up does not count.
+        """
+        old = self._period
+        if old and now - old.now < _USE_PERIOD:
+            return None
+        new = self._period = self._clocks(now)
+        if not old:
+            return 0.0, 0.0
+        seconds, io = now - old.now, new.io_since(old)
+        self._io_seconds += io / self._pipelines
+        return io / seconds, (new.workers - old.workers) / seconds
+
+    def _clocks(self, now: float) -> _Clocks:
+        return _Clocks(now, seconds_worked(), os.times().user, self._busy - self._blocked)
 
     def figures(self) -> dict[str, Any]:
-        ranked = sorted(ended - began for _, began, ended in self._reads) or [0.0]
-        slowest = sorted(self._slowest, reverse=True)
+        """For `add_figures`."""
+        latest = itertools.islice(reversed(self._reads), _LATENCIES_SENT)
+        io = self._clocks(monotonic()).io_since(self._period) if self._period else 0.0
         return {
             "bytes_read": self._bytes,
             "hedges": self.hedges,
@@ -54,9 +109,12 @@ class Meter:
             "cache_misses": self._fetches,
             "decoded_hits": self.decoded_hits,
             "peak_held_bytes": self.peak_held_bytes,
-            "worker_blocked": self._blocked / self._busy if self._busy else 0.0,
-            "slowest_files": tuple((show(url), seconds) for seconds, url in slowest if url),
-            **{f"latency_p{p}": ranked[len(ranked) * p // 100] for p in (50, 90, 99)},
+            "busy_seconds": self._busy,
+            "blocked_seconds": self._blocked,
+            "worker_seconds": self._worker_seconds,
+            "io_seconds": self._io_seconds + io / self._pipelines,
+            "slowest_files": [(show(url), seconds) for seconds, url in self._slowest if url],
+            "latencies": [ended - began for _, began, ended in latest],
         }
 
     def trace(self) -> list[Event]:
@@ -65,3 +123,15 @@ class Meter:
             name = f"{kind} {samples} samples"
             events.append(Event("workers", worker, name, began, ended))
         return events
+
+
+def add_figures(past: dict[str, Any], pipelines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Join the figures of the running pipelines to those of earlier ones, if any."""
+    if not pipelines:
+        return past
+    now = {name: reduce(add, (each[name] for each in pipelines)) for name in pipelines[0]}
+    ranked = sorted(now.pop("latencies")) or [0.0]
+    now |= {f"latency_p{p}": ranked[len(ranked) * p // 100] for p in (50, 90, 99)}
+    slowest = heapq.nlargest(_SLOWEST_KEPT, now["slowest_files"], key=lambda file: file[1])
+    totals = {name: past.get(name, 0) + now[name] for name in _TOTALS}
+    return now | totals | {"slowest_files": tuple(slowest)}

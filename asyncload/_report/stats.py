@@ -1,25 +1,26 @@
 """The snapshot that `stats()` returns, and its verdict."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from asyncload._units import format_size
 
 Bottleneck = Literal["storage", "decode", "sampler", "training"]
 
-# The I/O process's figures that add up over its restarts.
-TOTALS = (
-    *("bytes_read", "requests", "retries", "throttled", "hedges"),
-    *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
-)
-
+IO_BUSY = 0.8  # an I/O process that is busy for this share of its time is holding reads up
 _NEGLIGIBLE = 0.05  # a smaller share of time spent waiting is not worth a change
+_IDLE_WORKERS = 0.5  # busy for less of their time, they are not what training waits for
+_OVERFETCH = 8  # bytes fetched for each byte of samples; no common codec is so wasteful
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals since the dataset was first used. Times are in seconds."""
+    """What `stats()` returns: totals since the dataset was first used, with times in seconds.
+
+    Print it for a report that ends in the change that would help.
+    """
 
     samples: int = 0
     batches: int = 0
@@ -54,6 +55,10 @@ class Stats:
     slowest_files: tuple[tuple[str, float], ...] = ()
     _fixed: frozenset[str] = field(default=frozenset(), repr=False)  # options that the user set
     _blocked_advice: str = field(default="", repr=False)
+    io_processes: int = 0
+    _stages: tuple[str, ...] = field(default=(), repr=False)  # the user's code that workers run
+    _io_use: float = field(default=0.0, repr=False)  # as `worker_use`, of the I/O processes
+    _bytes_decoded: int = field(default=0, repr=False)
 
     @property
     def bottleneck(self) -> Bottleneck:
@@ -65,11 +70,28 @@ class Stats:
         }
         if sum(waits.values()) <= _NEGLIGIBLE * (self.seconds - self.startup_wait_seconds):
             return "training"
-        return max(waits, key=waits.__getitem__)
+        longest = max(waits, key=waits.__getitem__)
+        # A full I/O process is late with the workers' tasks too, which looks like slow decoding.
+        return "storage" if longest == "decode" and self._io_is_full else longest
+
+    @property
+    def _io_is_full(self) -> bool:
+        return self._io_use >= IO_BUSY and self._io_use > self.worker_use + 0.1
+
+    @property
+    def _hit_share(self) -> float:
+        hits = self.cache_hits + self.decoded_hits
+        return hits / max(1, hits + self.cache_misses)
+
+    @property
+    def _overfetch(self) -> float:
+        """Bytes fetched for each byte of samples, leaving out files that await decoding."""
+        fetched = self.bytes_read - self.held_bytes
+        return fetched / self._bytes_decoded if self._bytes_decoded else 0.0
 
     def as_dict(self) -> dict[str, float]:
         """Flat numbers, for a metrics logger."""
-        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
         return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
     def __str__(self) -> str:
@@ -87,8 +109,12 @@ class Stats:
             f"{self.latency_p50 * 1e3:.0f} ms typical, {self.latency_p99 * 1e3:.0f} ms at p99; "
             f"{self.retries:,} retried, {self.hedges:,} raced",
         ]
-        if hits := self.cache_hits + self.decoded_hits:
-            lines.append(f"  cache      {hits / (hits + self.cache_misses):.0%} hits")
+        if self._overfetch >= _OVERFETCH:
+            lines.append(f"  fetched    {self._overfetch:,.0f} times the bytes of the samples made")
+        if self.cache_hits or self.decoded_hits or self.cache_misses:
+            lines.append(f"  cache      {self._hit_share:.0%} hits")
+        processes = f"{self.io_processes} process{'es' * (self.io_processes != 1)}"
+        lines.append(f"  I/O        {processes}, busy {self._io_use:.0%} of the time")
         lines.append(f"  workers    {self.workers}, busy {self.worker_use:.0%} of the time")
         if self.errors:
             lines.append(f"  errors     {self.errors:,} bad samples; see .errors")
@@ -102,17 +128,75 @@ class Stats:
             return "The loader keeps up; no change to it would help."
         if self.bottleneck == "sampler":
             return "It runs in the training process: make it cheaper, or use LengthBatches."
-        if self.bottleneck == "decode":
-            if self.worker_blocked > 0.4:
-                return self._blocked_advice
-            more = 'Raise num_workers or leave it "auto"'
-            first = more if "num_workers" in self._fixed else "Give the job more cores"
-            return f"{first}, make decode cheaper, or keep its results with cache_decoded."
+        return self._decode_advice() if self.bottleneck == "decode" else self._storage_advice()
+
+    def _decode_advice(self) -> str:
+        if self.worker_use < _IDLE_WORKERS:
+            if "prefetch_bytes" in self._fixed and self._budget_is_full:
+                return 'The workers are mostly idle: raise prefetch_bytes or leave it "auto".'
+            return (
+                "The workers are mostly idle, so the time goes in passing batches on: larger "
+                "batches, of arrays and not of many small objects, cost less a sample."
+            )
+        if self.worker_blocked > 0.4:
+            return self._blocked_advice
+        more = 'Raise num_workers or leave it "auto"'
+        options = [more if "num_workers" in self._fixed else "Give the job more cores"]
+        skipped = "decode" if self.decoded_hits > self.cache_misses else None
+        if stages := [stage for stage in self._stages if stage != skipped]:
+            options.append(f"make {' or '.join(stages)} cheaper")
+        if "decode" in self._stages and "cache_decoded" not in self._fixed:
+            options.append("keep what decode returns with cache_decoded")
+        return ", or ".join(options) + "."
+
+    def _storage_advice(self) -> str:
         if self.throttled > 0.01 * self.requests:
             return "The storage is throttling: set cache_dir, or spread keys over more prefixes."
-        for name in ("io_concurrency", "prefetch_bytes"):
-            if name in self._fixed:
-                return f'Raise {name} or leave it "auto".'
+        if self._overfetch >= _OVERFETCH:
+            return (
+                "Most of what is fetched goes unused. If a sample needs part of a file, give its "
+                "File a start and a length, or make it lazy; if not, keep the smaller samples "
+                "with cache_decoded."
+                if "decode" in self._stages
+                else "Most of what is fetched goes unused: read only the part that a sample needs."
+            )
+        if self._io_is_full:
+            return f"The I/O process is the limit, not the storage itself: {self._more_io()}."
+        if self._hit_share > 0.9:
+            return "Nearly all comes from the cache, so its disk is the limit: use a faster one."
+        if "io_concurrency" in self._fixed:
+            return 'Raise io_concurrency or leave it "auto".'
+        if "prefetch_bytes" in self._fixed and self._budget_is_full:
+            return 'Raise prefetch_bytes or leave it "auto".'
         if "cache_dir" not in self._fixed:
             return "Set cache_dir to a local SSD, so that later epochs need no storage."
         return 'If later epochs still miss the cache, raise cache_size or use shuffle="node".'
+
+    def _more_io(self) -> str:
+        if "io_processes" in self._fixed:
+            return 'raise io_processes or leave it "auto"'
+        for name, total in (("num_workers", self.workers), ("io_concurrency", self.io_concurrency)):
+            if name in self._fixed and total <= self.io_processes:
+                return f"raise {name}, so that there can be more of them"
+        return "give the job more cores, so that there can be more of them"
+
+    @property
+    def _budget_is_full(self) -> bool:
+        return self.peak_held_bytes >= self.prefetch_bytes / 2
+
+
+def make_stats(pipelines: Mapping[str, Any], **trainer: Any) -> Stats:
+    """Join what the pipelines have counted to what the training process has.
+
+    Use is a share of the time inside passes, so that a loader's rest between them does not count.
+    """
+    figures = dict(pipelines)
+    seconds = max(1e-9, trainer["seconds"] - trainer["startup_wait_seconds"])
+    busy, blocked = figures.pop("busy_seconds", 0), figures.pop("blocked_seconds", 0)
+    derived = {
+        "worker_use": min(1.0, figures.pop("worker_seconds", 0) / seconds),
+        "worker_blocked": blocked / busy if busy else 0.0,
+        "_io_use": min(1.0, figures.pop("io_seconds", 0) / seconds),
+        "_bytes_decoded": figures.pop("bytes_decoded", 0),
+    }
+    return Stats(**figures, **derived, **trainer)

@@ -19,6 +19,15 @@ class Event(NamedTuple):
     ended: float
 
 
+def join_traces(traces: list[list[Event]]) -> list[Event]:
+    """Those of several pipelines, each of which numbers its workers from 0."""
+    return [
+        event if event.row is None else event._replace(row=event.row * len(traces) + number)
+        for number, trace in enumerate(traces)
+        for event in trace
+    ]
+
+
 def write_trace(path: str | os.PathLike[str], events: Iterable[Event]) -> None:
     records: list[dict[str, Any]] = [
         {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}

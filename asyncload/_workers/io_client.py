@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import select
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from asyncload._ipc import protocol
 from asyncload._ipc.arena import NO_TASK, Arena
 from asyncload._ipc.channel import Channel, wait
 from asyncload._ipc.protocol import DecodeTask, GrowOutput, Message, Reply, StorageCall
+
+_SILENCE = 2.0  # seconds
 
 
 class FileData(NamedTuple):
@@ -36,6 +39,8 @@ class IOClient:
         self.inbox: deque[Message] = deque()
         self.urgent = False  # a message that holds up other work is yet to be sent
         self.waited = 0.0  # seconds spent in `call`, in all
+        # A worker is ended with a frozen I/O process. The trainer must see to that itself.
+        self.on_silence: Callable[[], None] | None = None
         self._slot = slot
         self._tokens = itertools.count()
         self._callbacks: dict[int, Callable[[Any], None]] = {}
@@ -72,7 +77,8 @@ class IOClient:
         if self._copied:
             self.channel.put(protocol.Copied(self._copied))
             self._copied = []
-        self.channel.send_all()
+        while not self.channel.flush():
+            self._wait(select.POLLOUT)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
@@ -97,7 +103,7 @@ class IOClient:
         self.flush()
         reply = None
         while reply is None:
-            wait([self.channel], None)
+            self._wait(select.POLLIN)
             for message in self.channel.receive():
                 if type(message) is Reply and message.token == token:
                     reply = message
@@ -111,6 +117,11 @@ class IOClient:
         if isinstance(value, BaseException):
             raise value
         return value
+
+    def _wait(self, event: int) -> None:
+        while not wait([self.channel], _SILENCE if self.on_silence else None, event):
+            assert self.on_silence
+            self.on_silence()
 
     def _ask(self, call: StorageCall | GrowOutput, task: int | None) -> int:
         token = next(self._tokens)

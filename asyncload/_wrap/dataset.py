@@ -137,10 +137,12 @@ class WrappedDataset(AsyncDataset):
             vars(self)[name] = value
         if checked == getattr(self._epochs.options, name):
             return
+        options = copy.copy(self._epochs.options)  # a copy of the loader shares them
+        setattr(options, name, checked)
+        options.check_shares()
         if name in _SETTINGS:
             self.close()
-        self._epochs.options = copy.copy(self._epochs.options)  # a copy of the loader shares them
-        setattr(self._epochs.options, name, checked)
+        self._epochs.options = options
         self._workload.mark_changed()
 
     @property

@@ -83,8 +83,10 @@ def test_bad_levels_are_refused(capsys):
     assert "'4,0'" in capsys.readouterr().err
 
 
-def level(reads, rate, throttled=0, **stats):
-    return Level(reads, rate, 0, SimpleNamespace(throttled=throttled, **stats))
+def level(reads, rate, throttled=0, io_processes=1, **stats):
+    return Level(
+        reads, rate, 0, SimpleNamespace(throttled=throttled, io_processes=io_processes, **stats)
+    )
 
 
 def test_advice_takes_the_fewest_reads_that_come_near_the_best():
@@ -100,3 +102,7 @@ def test_advice_names_the_limit(limit, fix):
     assert "io_concurrency=16, num_workers=3" in text
     assert "highest level" in text
     assert fix in text
+
+
+def test_the_settings_name_several_io_processes():
+    assert "io_concurrency=64, io_processes=5" in advice([level(64, 100, io_processes=5)], None)

@@ -18,9 +18,9 @@ from tests.loader.work import (
     bits,
     client,
     contents,
+    dealer,
     ids,
     number,
-    processes,
     upload,
     write_files,
 )
@@ -184,7 +184,7 @@ def test_kept_labels_do_not_keep_images(make, paths):
     dataset = make(paths, lambda data: (np.zeros(100_000), number(data)))
     labels = [label for _, label in dataset]
     assert ids(labels)[-1] == [36, 37, 38, 39]
-    assert len(processes(dataset).leases.owners) == 0
+    assert len(client(dataset).process.leases.owners) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -233,7 +233,7 @@ def test_a_memmap_travels_by_name(make, paths, tmp_path):
     table = np.load(tmp_path / "table.npy", mmap_mode="r")[::-2]
     dataset = make(paths, lambda data: table[number(data)])
     assert ids(dataset)[0] == [999_999, 999_997, 999_995, 999_993]
-    assert os.fstat(client(dataset)._code.fd).st_size < 100_000
+    assert os.fstat(dealer(dataset)._code.fd).st_size < 100_000
 
 
 @pytest.mark.parametrize(

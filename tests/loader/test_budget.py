@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from asyncload import files
-from tests.loader.work import eventually, first_time, processes, settled, upload
+from tests.loader.work import client, eventually, first_time, settled, upload
 
 BUDGET = 100_000_000
 
 
 def resident(dataset):
-    helpers = processes(dataset)
+    helpers = client(dataset).process
     start = f"{helpers.arena.address:x}-"
     name = next(name for name in os.listdir("/proc/self/map_files") if name.startswith(start))
     try:

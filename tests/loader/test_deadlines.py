@@ -194,3 +194,20 @@ def test_a_starved_io_process_does_not_blame_the_server(make, s3):
         thread.join()
     stats = dataset.stats()
     assert (stats.retries, stats.worker_restarts) == (before, 0)
+
+
+def test_a_checkpoint_from_inside_the_sampler_loses_no_batch(make, paths):
+    states = []
+
+    class Interrupted:
+        def __iter__(self):
+            for index in range(40):
+                if index == 2:
+                    states.append(dataset.state_dict())
+                yield index
+
+    dataset = make(paths, sampler=Interrupted())
+    assert ids(dataset) == [list(range(at, at + 4)) for at in range(0, 40, 4)]
+    resumed = make(paths, sampler=range(40))
+    resumed.load_state_dict(states[0])
+    assert len(ids(resumed)) == 10

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import asyncload
 from asyncload import AsyncloadError, DecodeError, ReadError
 from tests.loader.work import (
     augmented,
@@ -15,6 +16,7 @@ from tests.loader.work import (
     ids,
     io_process,
     number,
+    upload,
     write_files,
 )
 
@@ -124,3 +126,47 @@ def test_a_dead_mount_gives_an_error_and_does_not_block_close(make, mount):
         dataset.close()
     finally:
         os.kill(mount.pid, signal.SIGCONT)
+
+
+def test_a_frozen_io_process_does_not_hang_a_read_in_the_trainer(s3, no_leaks, monkeypatch):
+    monkeypatch.setattr("asyncload._loader.processes._MIN_TIMEOUT", 1)
+    urls, frozen = upload(s3, 8), []
+
+    class Files:
+        def __len__(self):
+            return len(urls)
+
+        def __getitem__(self, index):
+            if index == 4 and not frozen:
+                frozen.append(io_process(loader).suspend())
+            with open(urls[index], "rb") as file:
+                return number(file.read())
+
+    with asyncload.wrap(Files(), 4, num_workers=0, timeout=1, overlap=False) as loader:
+        assert ids(loader) == ALL[:2] and frozen
+
+
+def test_a_crash_between_samples_ends_in_an_error(no_leaks):
+    happen = accident("segfault")
+
+    class Fragile(list):
+        def set_epoch(self, epoch):
+            happen()
+
+    with asyncload.wrap(Fragile(range(8)), 4) as loader, pytest.raises(DecodeError, match="three"):
+        list(loader)
+
+
+def test_a_factory_that_builds_another_length_after_a_restart_is_an_error(no_leaks, tmp_path):
+    marker = str(tmp_path / "once")
+
+    def build():
+        return list(range(40 if first_time(marker) else 36))
+
+    with asyncload.wrap(build, 4, prefetch_bytes=1) as loader:
+        batches = iter(loader)
+        next(batches)
+        io_process(loader).kill()
+        with pytest.raises(AsyncloadError, match="36 samples, not 40"):
+            list(batches)
+        assert ids(loader) == ALL[:9]

@@ -5,7 +5,7 @@ import pytest
 from tests.loader.work import (
     augmented,
     bits,
-    client,
+    dealer,
     eventually,
     fork_server,
     ids,
@@ -35,7 +35,7 @@ def test_the_guess_follows_a_repeated_epoch_number(make, paths):
     for _ in range(3):
         dataset.sampler.set_epoch(7)
         passes.append(bits(dataset))
-    guessed = client(dataset).runs[0]
+    guessed = dealer(dataset).runs[0]
     dataset.sampler.set_epoch(7)
     batches = iter(dataset)
     assert bits([next(batches)]) == passes[0][:1] == passes[2][:1]
@@ -55,7 +55,7 @@ def test_a_wrong_guess_is_never_delivered(make, paths):
 def test_iter_changes_nothing_and_a_newer_iterator_supersedes(make, paths):
     dataset = make(paths, shuffle=True, seed=1)
     iter(dataset)
-    assert client(dataset) is None
+    assert dealer(dataset) is None
     peek = iter(dataset)
     first = next(peek).tolist()
     assert ids(dataset)[0] == first

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from asyncload._report.stats import Stats
+import asyncload
+from asyncload import Stats
 from tests.loader.work import ids, upload
 
 
@@ -77,10 +78,73 @@ def test_the_advice_on_storage(figures, advice):
     assert advice in str(stats)
 
 
+def advice(**figures):
+    return str(Stats(batches=1, seconds=2, io_processes=1, **figures)).rpartition("bottleneck ")[2]
+
+
+@pytest.mark.parametrize(
+    ("figures", "said", "unsaid"),
+    [
+        ({"_stages": ("decode",)}, "make decode cheaper, or keep what decode returns", "idle"),
+        ({}, "more cores.", "cheaper"),
+        ({"_stages": ("decode",), "worker_use": 0.02}, "mostly idle", "cheaper"),
+        (
+            {"_stages": ("decode", "transform"), "decoded_hits": 9, "_fixed": {"cache_decoded"}},
+            "make transform cheaper",
+            "cache_decoded",
+        ),
+        ({"worker_use": 0.3, "_io_use": 0.95}, "storage. The I/O process is the limit", "decode"),
+    ],
+)
+def test_the_advice_on_decoding_agrees_with_the_figures(figures, said, unsaid):
+    text = advice(decode_wait_seconds=1, **{"worker_use": 0.95} | figures)
+    assert said in text and unsaid not in text
+
+
+@pytest.mark.parametrize(
+    ("figures", "said"),
+    [
+        ({"_io_use": 0.9}, "give the job more cores"),
+        ({"_io_use": 0.9, "_fixed": {"io_processes"}}, "raise io_processes"),
+        ({"_io_use": 0.9, "_fixed": {"num_workers"}, "workers": 1}, "raise num_workers"),
+        ({"cache_hits": 99, "cache_misses": 1, "_fixed": {"cache_dir"}}, "its disk is the limit"),
+        ({"_fixed": {"prefetch_bytes"}, "prefetch_bytes": 100, "peak_held_bytes": 9}, "cache_dir"),
+    ],
+)
+def test_the_advice_on_reading_agrees_with_the_figures(figures, said):
+    assert said in advice(storage_wait_seconds=1, **figures)
+
+
+def test_a_wrapped_dataset_is_not_advised_to_cache_decoded(no_leaks):
+    class Spinning:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            stop = time.process_time() + 0.02
+            while time.process_time() < stop:
+                pass
+            return index
+
+    with asyncload.wrap(Spinning(), 4, num_workers=1) as loader:
+        list(loader)
+        report = str(loader.stats())
+    assert "__getitem__ cheaper" in report and "cache_decoded" not in report
+
+
+def test_fetching_far_more_than_is_used_is_reported(make, s3):
+    urls = upload(s3, 20, 100_000)
+    s3.set(latency_ms=200)
+    part, whole = (make(urls, decode, io_concurrency=4) for decode in (lambda d: d[:99], bytes))
+    list(part), list(whole)
+    assert "times the bytes of the samples" in str(part.stats())
+    assert "goes unused" in str(part.stats()) and "fetched" not in str(whole.stats())
+
+
 def test_one_warning_names_what_a_long_wait_is_for(make, s3, caplog, monkeypatch):
     dataset = make(upload(s3, 8), sampler=range(8), io_concurrency=4)
     ids(dataset)
-    monkeypatch.setattr("asyncload._loader.client.LONG_WAIT", 0.3)
+    monkeypatch.setattr("asyncload._loader.dealer.LONG_WAIT", 0.3)
     s3.set(latency_ms=1200, jitter=0)
     ids(dataset)
     [record] = caplog.records

@@ -76,26 +76,27 @@ def settled(read, seconds=0.4):
             return value
 
 
-def client(dataset):
-    return dataset._epochs._client
+def dealer(dataset):
+    return dataset._epochs._dealer
 
 
-def processes(dataset):
-    return client(dataset)._processes
+def client(dataset, number=0):
+    return dealer(dataset).clients[number]
 
 
 def ready(dataset):
     """How many batches are finished and waiting."""
-    client(dataset)._receive_all()
-    return len(client(dataset)._arrived)
+    for each in dealer(dataset).clients:
+        each.receive_all()
+    return sum(len(each.arrived) for each in dealer(dataset).clients)
 
 
-def io_process(dataset):
-    return psutil.Process(processes(dataset).io.pid)
+def io_process(dataset, number=0):
+    return psutil.Process(client(dataset, number).process.pid)
 
 
 def fork_server(dataset):
-    return psutil.Process(processes(dataset).fork_server.pid)
+    return psutil.Process(dealer(dataset).fork_server.pid)
 
 
 def is_gone(process):

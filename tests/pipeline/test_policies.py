@@ -130,7 +130,7 @@ def test_a_costly_batch_is_split_among_all_workers(seconds, batch, workers):
 
 
 @pytest.mark.parametrize(
-    ("blocked", "starved", "expected"), [(0, True, 14), (0, False, 4), (0.9, True, 32)]
+    ("blocked", "starved", "expected"), [(0, True, 15), (0, False, 4), (0.9, True, 32)]
 )
 def test_workers_are_added_only_while_the_trainer_waits(blocked, starved, expected):
     sizing, now = Sizing(None, 16), 0.0

@@ -54,7 +54,7 @@ def test_queueing_for_a_core_is_not_silence(monkeypatch, queued_each, silence):
         with theirs, open(arena.create()) as memory:
             shared = arena.Arena(memory.fileno())
             workers = pool.WorkerPool(ours, shared, Scheduler(), Sizing(1, 1), 4, print, Turns(int))
-            worker = pool.WorkerHandle(0, 0)
+            worker = pool.WorkerHandle(0)
             for check in range(11):
                 queued = 1 + check * queued_each
                 monkeypatch.setattr(pool._machine, "seconds_queued", lambda _, q=queued: q)

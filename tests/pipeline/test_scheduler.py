@@ -69,6 +69,7 @@ class Run:
     def __init__(self, number, epoch, first, planned):
         self.id, self.epoch, self.step = number, epoch, first
         self.fed = STEPS if planned else 0
+        self.dealt_to = first
         self.delivered = {}
 
 
@@ -125,7 +126,7 @@ class Pipeline(RuleBasedStateMachine):
         self.runs, self.workers, self.held = {}, {}, {}
         self.reads, self.cancelled_reads, self.claims = {}, {}, set()
         self.crashes = {}  # by epoch and index, or by epoch and `None`
-        self.horizon, self.hot = math.inf, False
+        self.horizon, self.hot, self.alone = math.inf, False, True
         self.want(1, 0, 0, planned)
         if not planned:
             self.feed()
@@ -161,6 +162,8 @@ class Pipeline(RuleBasedStateMachine):
                         self.trainer_hears(delivery)
                     case commands.TellTrainer(protocol.NeedIndices(run, _, wanted)):
                         assert wanted >= self.runs[run].fed
+                    case commands.TellTrainer(protocol.Recalled(run, step)):
+                        self.runs[run].dealt_to = step
                     case _:
                         raise AssertionError(command)
 
@@ -179,9 +182,32 @@ class Pipeline(RuleBasedStateMachine):
         kept = [run for bit, run in enumerate(self.runs.values()) if keep >> bit & 1]
         first = first % STEPS if planned else 0
         new = Run(next(self.ids), epoch, first, planned)
-        steps = range(first, STEPS if planned else 10**9)
-        spec = protocol.RunSpec(new.id, 0, epoch, Plan(epoch) if planned else None, steps)
+        spec = protocol.RunSpec(new.id, 0, epoch, Plan(epoch) if planned else None)
         self.replace_runs([*kept, new], [*(run.id for run in kept), spec])
+        if self.alone:
+            new.dealt_to = STEPS
+            self.scheduler.deal(protocol.Deal(new.id, range(first, 10**9)))
+            self.turn()
+
+    @precondition(lambda self: self.alone)
+    @rule()
+    def recall(self):
+        self.alone = False
+        for run in self.runs:
+            self.scheduler.recall(protocol.Recall(run))
+        self.turn()
+
+    def undealt(self):
+        run = next((run for run in self.runs.values() if run.dealt_to < STEPS), None)
+        return run if run and run.dealt_to < run.fed else None
+
+    @precondition(undealt)
+    @rule()
+    def deal(self):
+        run = self.undealt()
+        run.dealt_to += 1
+        self.scheduler.deal(protocol.Deal(run.id, [run.dealt_to - 1]))
+        self.turn()
 
     def replace_runs(self, runs, specs):
         for run in self.runs.values():
@@ -320,7 +346,7 @@ class Pipeline(RuleBasedStateMachine):
     def fork(self):
         slot = min({0, 1, 2} - set(self.workers))
         self.workers[slot] = Worker()
-        self.scheduler.worker_forked(slot, slot)
+        self.scheduler.worker_forked(slot)
 
     def starting(self):
         return [slot for slot, worker in self.workers.items() if not worker.ready]
@@ -426,11 +452,12 @@ class Pipeline(RuleBasedStateMachine):
         worker, last = self.workers.pop(slot), Heartbeat(NO_TASK, 0, 0)
         if where == "replaced":
             last = None
-        elif worker.tasks and where != "idle":
-            task = take(worker.tasks.values(), pick)
-            whole = where == "collate" or isinstance(task, protocol.CollateTask)
+        elif worker.tasks:
+            task = take(worker.tasks.values(), 0 if where == "idle" else pick)
+            whole = where != "sample" or isinstance(task, protocol.CollateTask)
             at = WHOLE_TASK if whole else pick % len(task.indices)
-            last, key = Heartbeat(task.id, at, 0), (task.epoch, None if whole else task.indices[at])
+            last = last if where == "idle" else Heartbeat(task.id, at, 0)
+            key = task.epoch, None if whole else task.indices[at]
             self.crashes[key] = self.crashes.get(key, 0) + 1
         self.scheduler.worker_exited(slot, last, "was killed")
         self.turn()
@@ -449,6 +476,8 @@ class Pipeline(RuleBasedStateMachine):
                 self.finish_reads(pick, 2, coin)
             elif self.tasks():
                 self.finish_task(pick, coin)
+            elif self.undealt():
+                self.deal()
             elif self.unfed():
                 if not feeds:
                     return
@@ -515,7 +544,7 @@ def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monke
 
 
 def test_a_move_that_is_not_in_the_table_is_refused():
-    run = state.RunQueue(protocol.RunSpec(0, 0, 0, Plan(0), range(STEPS)))
+    run = state.RunQueue(protocol.RunSpec(0, 0, 0, Plan(0)))
     batch, ledger = state.Batch(0, run, 0, indices_of(0, 0), 0), state.Ledger(Budget(1, 1), None)
     with pytest.raises(AssertionError, match="from NEW to DECODED"):
         ledger.move_samples(batch.samples, state.DECODED)

@@ -166,7 +166,7 @@ def test_a_factory_shows_labels_at_imagenets_size():
 
 
 def test_a_slow_constructor_is_reported_as_such(monkeypatch, caplog, tmp_path):
-    from asyncload._loader import client
+    from asyncload._loader import dealer
 
     def build():
         import time
@@ -175,7 +175,7 @@ def test_a_slow_constructor_is_reported_as_such(monkeypatch, caplog, tmp_path):
             time.sleep(0.01)
         return Calls(lambda self, index: index)
 
-    monkeypatch.setattr(client, "LONG_WAIT", 0.2)
+    monkeypatch.setattr(dealer, "LONG_WAIT", 0.2)
     monkeypatch.setattr(caplog.handler, "flush", (tmp_path / "reported").touch)
     with loader(build) as wrapped:
         assert flat(wrapped) == [0]

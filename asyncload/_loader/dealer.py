@@ -1,0 +1,442 @@
+"""Deals steps to one pipeline or several, and hands their batches over in order."""
+
+import enum
+import logging
+import os
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+from asyncload._errors import AsyncloadError
+from asyncload._ipc import code_transfer, protocol
+from asyncload._ipc.channel import Closed, wait
+from asyncload._ipc.code_transfer import PackedCode
+from asyncload._ipc.lifetime import FORK_SERVER_LOST, describe_exit
+from asyncload._ipc.protocol import Delivery, Settings
+from asyncload._loader.client import ClientState, PipelineClient
+from asyncload._loader.failures import loader_error
+from asyncload._loader.growth import Growth
+from asyncload._loader.processes import ForkServerProcess, IOProcess
+from asyncload._loader.run import Run
+from asyncload._loader.staging import Stager
+from asyncload._pipeline.commands import Tables
+from asyncload._workers.producer import WorkerConfig
+
+_log = logging.getLogger("asyncload")
+
+LONG_WAIT = 10.0  # seconds of silence before asking the I/O process what it is waiting for
+_SHORT_WAIT = 0.1  # and before telling it that training waits, so that it may add workers
+_BETWEEN_WARNINGS = 60.0
+_MAX_RESTARTS = 3  # of one pipeline, with no batch in between
+_STAGED_AHEAD = 2  # batches on the device: one being copied while the next is used
+
+
+class DealerState(enum.Enum):
+    OPEN = enum.auto()
+    CLOSING = enum.auto()  # any wait is to give up
+    CLOSED = enum.auto()
+
+
+class Dealer:
+    """Owns the pipelines and their one fork server, and decides which makes which step.
+
+    A lone pipeline is given whole runs. Several are dealt one step at a time, in order, each to
+    the one with most room, so a faster one gets more. One that dies or freezes is replaced, which
+    only `take` and `summary` notice. Use it from one thread at a time, but for `ask` and
+    `interrupt`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        code: PackedCode | WorkerConfig,
+        stager: Stager | None,
+        *,
+        pipelines: int | None,
+        convert: bool,
+        builds_dataset: bool,
+    ) -> None:
+        """It owns `code`, which is a bare configuration when there are no workers.
+
+        `pipelines` is `None` for "auto". With `convert`, arrays become tensors. With
+        `builds_dataset`, loading the code runs a factory, which may read for a long time.
+        """
+        self.state = DealerState.OPEN
+        self.runs: list[Run] = []
+        self.clients: list[PipelineClient] = []
+        self.fork_server: ForkServerProcess | None = None
+        self._pid = os.getpid()
+        self._settings = settings
+        self._code = code
+        self._stager = stager
+        self._convert = convert
+        self._builds_dataset = builds_dataset
+        self._growth = Growth.for_this_rank(settings) if pipelines is None else None
+        self._members = pipelines or 1  # the clients that are dealt to; any after are starting
+        self._files: list[int] = []  # the packed settings and tables
+        self._generation = 1  # counts versions of the code
+        self._summary = b""
+        self._restarts = 0
+        self._warned_at = float("-inf")
+        self._warnings: set[str] = set()
+
+    @property
+    def usable(self) -> bool:
+        """Not once it is being closed, nor in a forked child."""
+        return self.state is DealerState.OPEN and self._pid == os.getpid()
+
+    def start(self, tables: Tables) -> None:
+        try:
+            try:
+                # Storage options may hold secrets, so they go in a file with no name.
+                self._files.append(code_transfer.pack(self._settings).fd)
+            except TypeError as error:
+                reason = f"storage_options cannot be sent to the I/O process: {error}"
+                raise TypeError(reason) from None
+            self._files.append(code_transfer.pack(tables).fd)
+        except BaseException:
+            self.close(0)
+            raise
+        self._launch_all()
+
+    def reload(self, code: PackedCode) -> None:
+        """Replace the workers' code, and drop what was made with the old."""
+        assert isinstance(self._code, PackedCode)
+        old, self._code, self._summary, runs = self._code, code, b"", self.runs
+        os.close(old.fd)
+        self.want([])
+        self._generation += 1
+        for client in self.clients:
+            client.outdate()
+        self._load_code()
+        self._start_over(runs)
+
+    def want(self, runs: list[Run]) -> None:
+        """Work on these, in this order, and drop what was read for any other."""
+        known, self.runs = {run.id for run in self.runs}, runs
+        for client in self.clients:
+            client.want(runs)
+        for run in runs:
+            if run.id not in known and self._members == 1:
+                self.clients[0].deal_rest(run)
+        for client in self.clients:
+            client.receive_all()
+            client.give_back()
+        self._deal()
+
+    def feed(self, feed: protocol.Feed) -> None:
+        """All hear it, since a substitute for a bad sample may come from any step."""
+        for client in self.clients:
+            client.send(feed)
+        self._deal()
+
+    def summary(self) -> Any:
+        """Wait for the user's code to load, and give what the producer's `load` returned."""
+        began = time.monotonic()
+        while not self._summary:
+            self._wait(began, None)
+        return pickle.loads(self._summary)
+
+    def take(
+        self, run: Run, draw_more: Callable[[], None], *, past_error: bool = False
+    ) -> tuple[Delivery, Any]:
+        """Wait for the run's next step. `draw_more` must `feed` one more batch of its sampler.
+
+        A step that failed stays the next, until it is taken with `past_error`.
+        """
+        began = time.monotonic()
+        client, delivery = self._await_delivery(run, draw_more, began)
+        if delivery.error and delivery.admitted_at < (run.begun_at or 0):
+            # It was read ahead, perhaps long ago, and the cause may have been mended since.
+            self._start_over(self.runs)
+            client, delivery = self._await_delivery(run, draw_more, began)
+        if delivery.error and not past_error:
+            return delivery, None
+        del client.arrived[delivery.run, delivery.step]
+        now, batch = time.monotonic(), None
+        if delivery.batch and self._stager:
+            batch = self._unstage(self._stager, client, delivery)
+        elif delivery.batch:
+            batch = client.opener(delivery, convert=self._convert)()
+        client.taken(delivery, waited=now - began > 0.001)
+        if len(self.clients) > 1:
+            self._give_back()
+        if self._growth and self._growth.record(now, now - began):
+            self._grow(self._growth, delivery.samples)
+        return delivery, batch
+
+    def ask(self, topic: protocol.Topic, seconds: float = 10) -> list[Any]:
+        """The answers of the I/O processes at work, but for any that gives none in time."""
+        answers = [client.ask(topic, seconds) for client in self.clients[: self._members]]
+        return [answer for answer in answers if answer is not None]
+
+    def interrupt(self) -> None:
+        """Make a wait on another thread end in an error. `close` must follow."""
+        if self.usable:
+            self.state = DealerState.CLOSING
+
+    def close(self, seconds: float) -> None:
+        """Stop the helpers, after up to this long for cache writes. Safe to repeat."""
+        if self.state is DealerState.CLOSED or self._pid != os.getpid():
+            return
+        self.state = DealerState.CLOSED
+        try:
+            if self._stager:
+                self._stager.close()
+            for client in self.clients if seconds else ():
+                client.receive_all()  # for the last warnings
+        finally:
+            try:
+                self._stop_all(seconds)
+            finally:
+                for fd in self._files + ([self._code.fd] if type(self._code) is PackedCode else []):
+                    os.close(fd)
+
+    # Dealing.
+
+    def _deal(self) -> None:
+        """Give each pipeline the steps that it has room for. A run is finished before the next."""
+        members = self.clients[: self._members]
+        if len(members) == 1 or any(client.generation != self._generation for client in members):
+            return  # one that has not been sent the new code would use the old
+        rooms = {client: client.room for client in members}
+        for run in self.runs:
+            if run.dealt_to is None:  # the first pipeline has yet to answer `Recall`
+                return
+            hands: dict[PipelineClient, list[int]] = {}
+            while (
+                run.dealt_to < run.known_to
+                and rooms[client := max(rooms, key=rooms.__getitem__)] > 0
+            ):
+                hands.setdefault(client, []).append(run.dealt_to)
+                rooms[client] -= 1
+                run.dealt_to += 1
+            for client, steps in hands.items():
+                client.deal(run, steps)
+            if run.dealt_to < run.known_to or not run.end_is_known:
+                return
+
+    def _start_over(self, runs: list[Run]) -> None:
+        for run in runs:
+            run.renew()
+        self.runs = []
+        self.want(runs)
+
+    def _grow(self, growth: Growth, batch_size: int) -> None:
+        """Start more pipelines, if they would help. They are dealt to once all are running."""
+        usages = [client.usage for client in self.clients if client.usage]
+        if len(usages) < len(self.clients) or not (more := growth.to_add(usages, batch_size)):
+            return
+        count = len(self.clients) + more
+        try:
+            while len(self.clients) < count:
+                self.clients.append(self._launch(len(self.clients), count))
+                self.clients[-1].want(self.runs)
+        except OSError:  # out of processes, memory or descriptors; training can do without
+            growth.most = len(self.clients)
+        self._load_code()
+
+    def _admit_newcomers(self) -> None:
+        if self._members == 1:
+            for run in self.runs:
+                self.clients[0].send(protocol.Recall(run.id))
+        self._members = len(self.clients)
+        for index, client in enumerate(self.clients):
+            client.send(protocol.Share(index, self._members))
+
+    # Starting and stopping.
+
+    def _launch_all(self) -> None:
+        """Start from nothing, and the wanted runs from their steps."""
+        self._members, self.clients = max(self._members, len(self.clients)), []
+        try:
+            if self._settings.num_workers != 0:
+                self.fork_server = ForkServerProcess()
+            for index in range(self._members):
+                self.clients.append(self._launch(index, self._members))
+            if self.usable:
+                self._load_code()
+                self._start_over(self.runs)
+        except BaseException:
+            self.close(0)
+            raise
+        finally:
+            if not self.usable:  # closed meanwhile, by another thread or a signal handler
+                self._stop_all(0)
+        if self._growth:
+            self._growth.start_over()
+
+    def _launch(self, index: int, count: int) -> PipelineClient:
+        self._check_open()  # or the files would be closed
+        process = IOProcess(self._settings.timeout, self._files, self.fork_server)
+        client = PipelineClient(process, self._warn)
+        client.send(protocol.Share(index, count))
+        if not self.usable:
+            client.close(0)
+            self._check_open()
+        return client
+
+    def _load_code(self) -> None:
+        """A factory reads through the first pipeline, and the others would take it for frozen."""
+        held_back = self._builds_dataset and self.clients[0].state is not ClientState.RUNNING
+        for client in self.clients[:1] if held_back else self.clients:
+            if client.generation != self._generation:
+                client.load(self._generation, self._code)
+
+    def _replace(self, dead: PipelineClient) -> None:
+        """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
+        was_running, self._restarts = dead.state is ClientState.RUNNING, self._restarts + 1
+        dead.process.shut_down(0.1)
+        status = dead.close(0.4)
+        how = "stopped answering" if status is None else describe_exit(status)
+        if self._restarts > _MAX_RESTARTS + len(self.clients) - 1:
+            self.close(0)
+            raise AsyncloadError(
+                f"the I/O process ended {self._restarts} times without giving a batch; at last it "
+                f"{how}. It also ends if importing your code crashes the workers' parent."
+            )
+        _log.warning("The I/O process %s. Starting it again from the current batch.", how)
+        dealt_singly = self._members > 1 and all(run.dealt_to is not None for run in self.runs)
+        if not dealt_singly or not was_running or status == FORK_SERVER_LOST:
+            self._stop_all(0.1)
+            self._launch_all()
+            return
+        index = self.clients.index(dead)
+        try:
+            client = self.clients[index] = self._launch(index, max(self._members, index + 1))
+        except BaseException:
+            self.close(0)
+            raise
+        client.load(self._generation, self._code)
+        client.want(self.runs)
+        for run in self.runs:
+            client.deal(run, list(dead.dealt[run.id]))
+
+    def _stop_all(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds + 0.3
+        try:
+            for client in self.clients if seconds else ():
+                client.process.shut_down(seconds)
+            for client in self.clients if seconds else ():
+                client.close(max(0.0, deadline - time.monotonic()))
+        finally:
+            for client in self.clients:
+                client.close(0)
+            if self.fork_server:
+                self.fork_server.stop()
+
+    def _check_open(self) -> None:
+        if not self.usable:
+            raise AsyncloadError("the dataset was closed while a batch was awaited")
+
+    # Waiting.
+
+    def _await_delivery(
+        self, run: Run, draw_more: Callable[[], None], began: float
+    ) -> tuple[PipelineClient, Delivery]:
+        client = self._maker(run)
+        ready = (run.id, run.step) in client.arrived and client.state is ClientState.RUNNING
+        if not ready or self._stager or len(self.clients) > 1:
+            self._wait(began, run, block=False)
+        if (run.id, run.step) not in self._maker(run).arrived:
+            self._give_back()  # so that the awaited batch can take the place of an old one
+        while (key := (run.id, run.step)) not in (client := self._maker(run)).arrived:
+            if client.needs_indices.pop(key, -1) >= run.next_to_draw:
+                draw_more()
+            self._wait(began, run)  # a restart changes the client, and perhaps the run's id
+        self._restarts = 0
+        return client, client.arrived[key]
+
+    def _maker(self, run: Run | None) -> PipelineClient:
+        """The pipeline that has the run's next step. Whole runs are the first one's."""
+        if run and self._members > 1:
+            for client in self.clients:
+                if client.is_making(run):
+                    return client
+        return self.clients[0]
+
+    def _wait(self, began: float, run: Run | None, *, block: bool = True) -> None:
+        """Handle what the helpers say next. Replace any that is gone; raise if one broke."""
+        self._check_open()
+        self._raise_if_broken()
+        client = self._maker(run)
+        try:
+            readable = self._wait_for_message(client, began) if block else self._poll(0)
+            for client in readable:
+                client.receive(may_work=block)
+        except Closed:
+            if self.usable and client.state is not ClientState.BROKEN:
+                self._replace(client)
+        self._check_open()
+        self._raise_if_broken()
+        self._note_loaded()
+        self._deal()
+
+    def _poll(self, seconds: float) -> list[PipelineClient]:
+        owners = {channel: client for client in self.clients for channel in client.channels}
+        return list(dict.fromkeys(owners[channel] for channel in wait(list(owners), seconds)))
+
+    def _wait_for_message(self, awaited: PipelineClient, began: float) -> list[PipelineClient]:
+        """An I/O process keeps every other deadline, so it is enough that it still answers."""
+        if readable := self._poll(_SHORT_WAIT):
+            return readable
+        process = awaited.process
+        process.send([protocol.Waiting()])
+        for _ in range(round(min(LONG_WAIT, process.timeout) / _SHORT_WAIT)):
+            if (readable := self._poll(_SHORT_WAIT)) or not self.usable:
+                return readable
+        status, now = process.ask("status", process.timeout), time.monotonic()
+        if now - self._warned_at > _BETWEEN_WARNINGS:
+            self._warned_at = now
+            _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
+        return []
+
+    def _raise_if_broken(self) -> None:
+        for client in self.clients:
+            if client.failure:
+                self.close(0.5)
+                raise loader_error(client.failure)
+
+    def _note_loaded(self) -> None:
+        for client in self.clients:
+            if summary := client.summary:
+                before, self._summary, client.summary = self._summary, summary, b""
+                if before and self._builds_dataset:
+                    self._check_length(*(int(pickle.loads(s)) for s in (before, summary)))
+                self._load_code()
+        newcomers = self.clients[self._members :]
+        if newcomers and all(client.state is ClientState.RUNNING for client in newcomers):
+            self._admit_newcomers()
+
+    def _check_length(self, before: int, now: int) -> None:
+        if before != now:
+            self.close(0)
+            raise AsyncloadError(
+                f"the workers had to be started again, and this time your function built a dataset "
+                f"of {now} samples, not {before}. Iterate the dataset again to go on with that one."
+            )
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            _log.warning("%s", text)
+
+    # Batches.
+
+    def _give_back(self) -> None:
+        for client in self.clients:
+            client.give_back()
+
+    def _unstage(self, stager: Stager, client: PipelineClient, delivery: Delivery) -> Any:
+        """Collect this batch from the stager, and give it the next few."""
+        staged = client.staged.pop((delivery.run, delivery.step), None)
+        staged = staged or stager.submit(client.opener(delivery, convert=self._convert))
+        room = _STAGED_AHEAD - sum(len(client.staged) for client in self.clients)
+        for key in [(r.id, r.step + n) for r in self.runs for n in range(_STAGED_AHEAD + 1)]:
+            for maker in self.clients:
+                ahead = maker.arrived.get(key)
+                if room > 0 and ahead and ahead.batch and key not in maker.staged:
+                    maker.staged[key] = stager.submit(maker.opener(ahead, convert=self._convert))
+                    room -= 1
+        return stager.collect(staged)
