@@ -37,7 +37,7 @@ def test_getitems_gets_whole_batches(s3):
 @pytest.mark.parametrize(
     ("accident", "message"),
     [
-        (lambda: os.kill(os.getpid(), 9), r"__getitems__ or collate_fn .* batch of items 8, 9\)"),
+        (lambda: os.kill(os.getpid(), 9), r"making a batch failed: .* batch of items 8, 9\)"),
         (lambda: 1 / 0, "__getitems__, for a whole batch, failed"),
     ],
     ids=["crash", "exception"],
