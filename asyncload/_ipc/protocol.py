@@ -148,7 +148,10 @@ class Recall(NamedTuple):
 
 
 class Share(NamedTuple):
-    """Be one of several pipelines, with its part of the workers, the reads and the memory."""
+    """Be one of several pipelines, with its part of the workers, the reads and the memory.
+
+    A pipeline forks no worker until it has a share.
+    """
 
     number: int
     pipelines: int
@@ -235,12 +238,12 @@ class Recalled(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """How the pipeline has been doing. It follows a `Delivery`, about twice a second."""
+    """How the pipeline has been doing. It comes about twice a second while batches do."""
 
     io: float  # the share of the time that the I/O process was busy
     workers: float  # the cores that its workers kept busy
-    samples_wanted: int  # how many should be dealt and unfinished, to keep it at work
-    samples_allowed: int  # how many its share of the memory could ever hold
+    steps_wanted: int  # how many should be dealt and unfinished, to keep it at work
+    batches_allowed: float  # how many its share of the memory could ever hold
 
 
 class Answer(NamedTuple):

@@ -27,7 +27,7 @@ from asyncload._workers.seeding import borrowed_generators
 
 StepKey = tuple[int, int]  # a run's id, and a step
 
-_FIRST_STEPS = 4  # dealt to a pipeline that has yet to say how many it can use
+_FIRST_STEPS = 4  # dealt to a pipeline that has yet to make one
 _SPARE_STEPS = 2  # so that it has one to start on while the next is on its way
 
 
@@ -52,15 +52,15 @@ class PipelineClient:
         self.summary = b""  # from the producer, if the code was loaded through this pipeline
         self.failure: Failure | None = None
         self.usage: protocol.Usage | None = None  # the latest
+        self.silence = 0.0  # seconds for which the dealer has awaited it and heard nothing
         self.dealt: dict[int, deque[int]] = {}  # by run: steps dealt one by one, and not yet taken
         self.arrived: dict[StepKey, Delivery] = {}
         self.staged: dict[StepKey, Any] = {}  # those arrivals that the stager has been given
         self.needs_indices: dict[StepKey, int] = {}  # the step that each wants drawn
         self._warn = warn
+        self._deliveries = 0
         self._code_failed = False  # the failure is of this generation's code, not of the pipeline
         self._runs: dict[int, Run] = {}
-        self._steps_wanted = _FIRST_STEPS
-        self._batch_size = 1  # the largest seen
         self._classes: list[Any] = []  # what the numbers in a batch's pickle stand for
         self._inline: worker.Worker | None = None  # with no workers, the trainer acts as one
         self._stop_inline: Callable[[], None] | None = None
@@ -72,8 +72,15 @@ class PipelineClient:
 
     @property
     def room(self) -> int:
-        """How many more steps it could work on."""
-        return self._steps_wanted - sum(map(len, self.dealt.values())) + len(self.arrived)
+        """How many more steps it could work on.
+
+        That grows by one with each batch. A long stretch dealt at once would have to be awaited
+        from this pipeline alone.
+        """
+        wanted = _FIRST_STEPS + self._deliveries
+        if self.usage:
+            wanted = min(wanted, self.usage.steps_wanted + _SPARE_STEPS)
+        return wanted - sum(map(len, self.dealt.values())) + len(self.arrived)
 
     def load(self, generation: int, code: PackedCode | WorkerConfig) -> None:
         """Have the workers replaced by ones with this code. A bare configuration runs here."""
@@ -152,7 +159,7 @@ class PipelineClient:
 
     def receive(self, *, may_work: bool = False) -> None:
         """Handle what has arrived. With `may_work` and no news, an inline worker has its turn."""
-        messages = self.process.channel.receive()
+        messages, self.silence = self.process.channel.receive(), 0.0
         for message in messages:
             self._handle(message)
         if self._inline and may_work and not messages:
@@ -177,14 +184,13 @@ class PipelineClient:
     def _handle(self, message: protocol.Message) -> None:
         match message:
             case Delivery():
+                self._deliveries += 1
                 if message.run in self._runs:
                     self.arrived[message.run, message.step] = message
-                    self._batch_size = max(self._batch_size, message.samples)
                 else:
                     self._drop(message)
             case protocol.Usage():
                 self.usage = message
-                self._steps_wanted = message.samples_wanted // self._batch_size + _SPARE_STEPS
             case protocol.Recalled():
                 if run := self._runs.get(message.run):
                     run.dealt_to = message.step

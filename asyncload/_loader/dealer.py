@@ -28,7 +28,7 @@ _log = logging.getLogger("asyncload")
 LONG_WAIT = 10.0  # seconds of silence before asking the I/O process what it is waiting for
 _SHORT_WAIT = 0.1  # and before telling it that training waits, so that it may add workers
 _BETWEEN_WARNINGS = 60.0
-_MAX_RESTARTS = 3  # of one pipeline, with no batch in between
+_MAX_RESTARTS = 3  # with no batch in between, and one more for each further pipeline
 _STAGED_AHEAD = 2  # batches on the device: one being copied while the next is used
 
 
@@ -73,7 +73,7 @@ class Dealer:
         self._convert = convert
         self._builds_dataset = builds_dataset
         self._growth = Growth.for_this_rank(settings) if pipelines is None else None
-        self._members = pipelines or 1  # the clients that are dealt to; any after are starting
+        self._members = pipelines or 1  # how many clients are dealt to; any more are starting
         self._files: list[int] = []  # the packed settings and tables
         self._generation = 1  # counts versions of the code
         self._summary = b""
@@ -123,6 +123,7 @@ class Dealer:
         for client in self.clients:
             client.receive_all()
             client.give_back()
+        self._note_loaded()
         self._deal()
 
     def feed(self, feed: protocol.Feed) -> None:
@@ -163,7 +164,7 @@ class Dealer:
         if len(self.clients) > 1:
             self._give_back()
         if self._growth and self._growth.record(now, now - began):
-            self._grow(self._growth, delivery.samples)
+            self._grow(self._growth)
         return delivery, batch
 
     def ask(self, topic: protocol.Topic, seconds: float = 10) -> list[Any]:
@@ -223,18 +224,18 @@ class Dealer:
         self.runs = []
         self.want(runs)
 
-    def _grow(self, growth: Growth, batch_size: int) -> None:
+    def _grow(self, growth: Growth) -> None:
         """Start more pipelines, if they would help. They are dealt to once all are running."""
         usages = [client.usage for client in self.clients if client.usage]
-        if len(usages) < len(self.clients) or not (more := growth.to_add(usages, batch_size)):
+        if len(usages) < len(self.clients) or not (more := growth.to_add(usages)):
             return
         count = len(self.clients) + more
         try:
             while len(self.clients) < count:
-                self.clients.append(self._launch(len(self.clients), count))
+                self.clients.append(self._launch())
                 self.clients[-1].want(self.runs)
-        except OSError:  # out of processes, memory or descriptors; training can do without
-            growth.most = len(self.clients)
+        except OSError:
+            self._stop_growing()
         self._load_code()
 
     def _admit_newcomers(self) -> None:
@@ -242,20 +243,31 @@ class Dealer:
             for run in self.runs:
                 self.clients[0].send(protocol.Recall(run.id))
         self._members = len(self.clients)
-        for index, client in enumerate(self.clients):
-            client.send(protocol.Share(index, self._members))
+        self._send_shares()
+
+    def _send_shares(self) -> None:
+        """All at once, as a pipeline's new workers may need ids that another must give up."""
+        for number, client in enumerate(self.clients[: self._members]):
+            client.send(protocol.Share(number, self._members))
+
+    def _stop_growing(self) -> None:
+        """A newcomer could not start, perhaps for lack of memory. Training can do without."""
+        self._growth = None
+        while len(self.clients) > self._members:
+            self.clients.pop().close(0)
 
     # Starting and stopping.
 
     def _launch_all(self) -> None:
         """Start from nothing, and the wanted runs from their steps."""
-        self._members, self.clients = max(self._members, len(self.clients)), []
+        self.clients = []
         try:
             if self._settings.num_workers != 0:
                 self.fork_server = ForkServerProcess()
-            for index in range(self._members):
-                self.clients.append(self._launch(index, self._members))
+            for _ in range(self._members):
+                self.clients.append(self._launch())
             if self.usable:
+                self._send_shares()
                 self._load_code()
                 self._start_over(self.runs)
         except BaseException:
@@ -267,11 +279,10 @@ class Dealer:
         if self._growth:
             self._growth.start_over()
 
-    def _launch(self, index: int, count: int) -> PipelineClient:
+    def _launch(self) -> PipelineClient:
         self._check_open()  # or the files would be closed
         process = IOProcess(self._settings.timeout, self._files, self.fork_server)
         client = PipelineClient(process, self._warn)
-        client.send(protocol.Share(index, count))
         if not self.usable:
             client.close(0)
             self._check_open()
@@ -286,6 +297,9 @@ class Dealer:
 
     def _replace(self, dead: PipelineClient) -> None:
         """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
+        if dead in self.clients[self._members :]:
+            self._stop_growing()
+            return
         was_running, self._restarts = dead.state is ClientState.RUNNING, self._restarts + 1
         dead.process.shut_down(0.1)
         status = dead.close(0.4)
@@ -302,12 +316,12 @@ class Dealer:
             self._stop_all(0.1)
             self._launch_all()
             return
-        index = self.clients.index(dead)
         try:
-            client = self.clients[index] = self._launch(index, max(self._members, index + 1))
+            client = self.clients[self.clients.index(dead)] = self._launch()
         except BaseException:
             self.close(0)
             raise
+        self._send_shares()
         client.load(self._generation, self._code)
         client.want(self.runs)
         for run in self.runs:
@@ -378,21 +392,28 @@ class Dealer:
         return list(dict.fromkeys(owners[channel] for channel in wait(list(owners), seconds)))
 
     def _wait_for_message(self, awaited: PipelineClient, began: float) -> list[PipelineClient]:
-        """An I/O process keeps every other deadline, so it is enough that it still answers."""
-        if readable := self._poll(_SHORT_WAIT):
+        """Wait a little for any pipeline, and check on the awaited one if it has long been silent.
+
+        An I/O process keeps every other deadline, so it is enough that it still answers.
+        """
+        start, before, process = time.monotonic(), awaited.silence, awaited.process
+        readable = self._poll(_SHORT_WAIT)
+        if awaited in readable or not self.usable:
             return readable
-        process = awaited.process
-        process.send([protocol.Waiting()])
-        for _ in range(round(min(LONG_WAIT, process.timeout) / _SHORT_WAIT)):
-            if (readable := self._poll(_SHORT_WAIT)) or not self.usable:
-                return readable
-        status, now = process.ask("status", process.timeout), time.monotonic()
-        if now - self._warned_at > _BETWEEN_WARNINGS:
-            self._warned_at = now
-            _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
-        return []
+        awaited.silence += min(_SHORT_WAIT, time.monotonic() - start)
+        if before < _SHORT_WAIT <= awaited.silence:
+            process.send([protocol.Waiting()])
+        elif awaited.silence > min(LONG_WAIT, process.timeout):
+            awaited.silence = 0.0
+            status, now = process.ask("status", process.timeout), time.monotonic()
+            if now - self._warned_at > _BETWEEN_WARNINGS:
+                self._warned_at = now
+                _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
+        return readable
 
     def _raise_if_broken(self) -> None:
+        if any(client.failure for client in self.clients[self._members :]):
+            self._stop_growing()
         for client in self.clients:
             if client.failure:
                 self.close(0.5)

@@ -28,7 +28,7 @@ class Growth:
     """Adds pipelines while the I/O processes are busy, training waits, and cores are spare."""
 
     def __init__(self, most: int, cores: int) -> None:
-        self.most = most
+        self._most = most
         self._cores = cores
         self._began: float | None = None
         self._waited = 0.0
@@ -53,12 +53,12 @@ class Growth:
         share, self._began, self._waited = self._waited / (now - self._began), now, 0.0
         return share > _WAITING
 
-    def to_add(self, usages: Sequence[Usage], batch_size: int) -> int:
+    def to_add(self, usages: Sequence[Usage]) -> int:
         """How many more would help: at most as many again, each with memory for a batch."""
         count = len(usages)
         used = sum(usage.io + usage.workers for usage in usages)
         spare = self._cores - 1 - used  # one is training's
         if sum(usage.io for usage in usages) < IO_BUSY * count or spare < _MIN_SPARE_CORES:
             return 0
-        fit = sum(usage.samples_allowed for usage in usages) // max(1, batch_size)
-        return max(0, min(count, math.ceil(spare * count / used), min(self.most, fit) - count))
+        fit = int(sum(usage.batches_allowed for usage in usages))
+        return max(0, min(count, math.ceil(spare * count / used), min(self._most, fit) - count))

@@ -43,12 +43,20 @@ def _spawn(module: str, numbers: list[int], fds: list[int]) -> "subprocess.Popen
     }
     command = [sys.executable, "-P", "-c", _BOOT.format(module), *map(str, numbers + fds)]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
+    process = None
     try:
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env=environment, pass_fds=fds, process_group=0
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        try:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, env=environment, pass_fds=fds, process_group=0
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # a Ctrl-C held back is raised here
+    except BaseException:
+        if process:
+            process.kill()
+            _reap(process)
+        raise
+    return process
 
 
 class ForkServerProcess:

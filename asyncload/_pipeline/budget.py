@@ -30,6 +30,7 @@ class Budget:
         self.decoded = 0  # bytes
         self.samples = 0  # admitted and not handed over
         self.ever_decoded = 0  # bytes, in all
+        self.batch_size = 1  # the largest yet
         self.raw_each: float | None = None
         self.decoded_each: float | None = None
         self._largest_each = 0.0  # decoded bytes a sample, in a recent task
@@ -89,6 +90,7 @@ class Budget:
 
     def expect(self, samples: int) -> None:
         """Make room for batches of this size from the start, or reads would pause at the first."""
+        self.batch_size = max(self.batch_size, samples)
         if self._since is None:
             self._fit(3 * samples)
 

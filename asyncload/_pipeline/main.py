@@ -50,6 +50,7 @@ class Shell:
         self._loop = asyncio.get_running_loop()
         self._finished: asyncio.Future[float] = self._loop.create_future()
         self._turns = turns = Turns(self._turn)
+        self._has_share = False
         self._warned: set[str] = set()
         self._trainer = Link(sockets.trainer, turns, self._from_trainer, lambda: self._finish(1.0))
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
@@ -119,7 +120,8 @@ class Shell:
                 case _:
                     protocol.unexpected(command)
         reads.start_queued()
-        pool.resize()
+        if self._has_share:
+            pool.resize()
 
     def _from_trainer(self, message: protocol.Message) -> None:
         scheduler = self._scheduler
@@ -139,6 +141,7 @@ class Shell:
             case protocol.Recall():
                 scheduler.recall(message)
             case protocol.Share():
+                self._has_share = True
                 for part in (self._budget, self._sizing, self._fetcher.concurrency, self._meter):
                     part.set_share(message)
             case protocol.LoadCode():
@@ -161,7 +164,8 @@ class Shell:
         if busy := self._meter.recent_use(now):
             budget, reads = self._budget, self._fetcher.concurrency.limit
             wanted = min(budget.samples_in(), max(2 * reads, budget.samples_in() // 2))
-            self._trainer.send(protocol.Usage(*busy, wanted, budget.samples_in(ceiling=True)))
+            allowed = budget.samples_in(ceiling=True) / budget.batch_size
+            self._trainer.send(protocol.Usage(*busy, wanted // budget.batch_size, allowed))
 
     def _finish(self, seconds: float) -> None:
         if not self._finished.done():

@@ -205,7 +205,7 @@ class Scheduler:
     def worker_exited(self, slot: int, last: Heartbeat | None, how: str) -> None:
         """Run its tasks again, but for a sample or batch that has ended too many workers.
 
-        `last` names what it was doing, and is `None` if we ended it to replace the code.
+        `last` names what it was doing, and is `None` if we ended it because it was not wanted.
         """
         self._may_start_work = True
         self.worker_leaving(slot)

@@ -15,15 +15,18 @@ import asyncload
 from asyncload import _machine
 from asyncload._ipc.protocol import Share, Usage
 from asyncload._loader import growth
+from asyncload._loader.client import ClientState
 from asyncload._loader.growth import Growth, most_pipelines
 from tests.loader.work import (
     augmented,
     bits,
+    client,
     dealer,
     eventually,
     fork_server,
     ids,
     io_process,
+    is_gone,
     number,
     ready,
     upload,
@@ -34,6 +37,13 @@ from tests.loader.work import (
 @pytest.fixture
 def many(tmp_path):
     return write_files(tmp_path / "many", 240)
+
+
+@pytest.fixture
+def eager_growth(monkeypatch):
+    monkeypatch.setattr(growth, "_PERIOD", 0)
+    monkeypatch.setattr(growth, "_WAITING", -1)
+    monkeypatch.setattr(Growth, "to_add", lambda self, usages: 1 if len(usages) < 3 else 0)
 
 
 def flat(batches):
@@ -130,12 +140,9 @@ def test_a_factory_runs_once_and_new_code_reaches_all(s3, no_leaks, tmp_path):
 
 
 @pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": list(range(240))}])
-def test_pipelines_join_in_mid_epoch_and_nothing_is_read_twice(make, s3, monkeypatch, order):
+def test_pipelines_join_in_mid_epoch_and_nothing_is_read_twice(make, s3, eager_growth, order):
     urls = upload(s3, 240)
     expected = make(urls, augmented, seed=1, io_processes=1, **order)
-    monkeypatch.setattr(growth, "_PERIOD", 0)
-    monkeypatch.setattr(growth, "_WAITING", -1)
-    monkeypatch.setattr(Growth, "to_add", lambda self, usages, size: 1 if len(usages) < 3 else 0)
     dataset = make(urls, augmented, seed=1, num_workers=3, prefetch_bytes=20_000, **order)
     epochs = 0
     while dataset.stats().io_processes < 3 or not dealer(dataset).clients[2].usage:
@@ -145,6 +152,33 @@ def test_pipelines_join_in_mid_epoch_and_nothing_is_read_twice(make, s3, monkeyp
     assert (stats.workers, stats.worker_restarts, stats.prefetch_bytes) == (3, 0, 20_000)
     assert stats.bytes_read <= (epochs * 240 + 32) * 64  # and what is read ahead
     eventually(lambda: len(fork_server(dataset).children()) == 3)
+
+
+def test_a_newcomer_forks_nothing_until_it_joins_and_may_die(make, many, eager_growth, caplog):
+    dataset = make(many, num_workers=3, prefetch_bytes=1)
+    batches, head = iter(dataset), []
+    while not head or len(dealer(dataset).clients) < 2:
+        head.append(next(batches))
+    first, newcomer = io_process(dataset), client(dataset, 1)
+    eventually(lambda: newcomer.receive_all() or newcomer.state is ClientState.RUNNING)
+    assert "workers to start" in newcomer.ask("status", 10)
+    eventually(lambda: len(fork_server(dataset).children()) == 3)
+    (dead := io_process(dataset, 1)).kill()
+    eventually(lambda: is_gone(dead))
+    assert flat([*head, *batches]) == list(range(240))
+    assert io_process(dataset) == first and len(dealer(dataset).clients) == 1
+    assert not caplog.text
+
+
+def test_a_frozen_one_is_replaced_while_the_others_still_talk(make, many, monkeypatch):
+    monkeypatch.setattr("asyncload._loader.processes._MIN_TIMEOUT", 2)
+    dataset = make(many * 50, lambda d: time.sleep(0.02) or number(d), io_processes=2, timeout=2)
+    batches = iter(dataset)
+    head = [next(batches) for _ in range(8)]
+    (frozen := io_process(dataset, 1)).suspend()
+    while io_process(dataset, 1) == frozen:
+        head.append(next(batches))
+    assert ready(dataset) < 2000 and flat(head) == [n % 240 for n in range(4 * len(head))]
 
 
 def test_a_slow_step_or_two_cores_keep_one_pipeline(make, many, monkeypatch):
@@ -170,11 +204,11 @@ def test_a_slow_step_or_two_cores_keep_one_pipeline(make, many, monkeypatch):
     ],
 )
 def test_how_many_are_added(count, io, workers, cores, added):
-    assert Growth(12, cores).to_add([Usage(io, workers, 64, 1000)] * count, 64) == added
+    assert Growth(12, cores).to_add([Usage(io, workers, 4, 16)] * count) == added
 
 
 def test_growth_stops_at_what_can_be_shared(monkeypatch):
-    assert Growth(12, 16).to_add([Usage(1, 0.3, 7, 10)] * 2, 7) == 0
+    assert Growth(12, 16).to_add([Usage(1, 0.3, 1, 1.4)] * 2) == 0
     auto = types.SimpleNamespace(num_workers=None, io_concurrency=None)
     assert [most_pipelines(auto, cores) for cores in (1, 2, 4, 16, 256)] == [1, 1, 3, 12, 16]
     for workers, most in ((0, 1), (2, 2)):
