@@ -718,7 +718,7 @@ class Scheduler:
         if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
             return None
         if heartbeat.place_in_task == WHOLE_TASK:
-            return "a worker that is collating a batch"
+            return "a worker that is making a batch"
         sample = task.samples[heartbeat.place_in_task]
         return f"decode of item {sample.index} {show(sample.url or '')}".rstrip()
 
