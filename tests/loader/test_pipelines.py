@@ -13,6 +13,7 @@ from torch.utils.data import get_worker_info
 
 import asyncload
 from asyncload import _machine
+from asyncload._ipc.channel import wait
 from asyncload._ipc.protocol import Share, Usage
 from asyncload._loader import growth
 from asyncload._loader.client import ClientState
@@ -26,7 +27,6 @@ from tests.loader.work import (
     fork_server,
     ids,
     io_process,
-    is_gone,
     number,
     ready,
     upload,
@@ -163,8 +163,8 @@ def test_a_newcomer_forks_nothing_until_it_joins_and_may_die(make, many, eager_g
     eventually(lambda: newcomer.receive_all() or newcomer.state is ClientState.RUNNING)
     assert "workers to start" in newcomer.ask("status", 10)
     eventually(lambda: len(fork_server(dataset).children()) == 3)
-    (dead := io_process(dataset, 1)).kill()
-    eventually(lambda: is_gone(dead))
+    io_process(dataset, 1).kill()
+    assert wait(newcomer.channels, 60)
     assert flat([*head, *batches]) == list(range(240))
     assert io_process(dataset) == first and len(dealer(dataset).clients) == 1
     assert not caplog.text
