@@ -295,7 +295,7 @@ class Dealer:
             if client.generation != self._generation:
                 client.load(self._generation, self._code)
 
-    def _replace(self, dead: PipelineClient) -> None:
+    def _restart(self, dead: PipelineClient) -> None:
         """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
         if dead in self.clients[self._members :]:
             self._stop_growing()
@@ -381,7 +381,7 @@ class Dealer:
                 client.receive(may_work=block)
         except Closed:
             if self.usable and client.state is not ClientState.BROKEN:
-                self._replace(client)
+                self._restart(client)
         self._check_open()
         self._raise_if_broken()
         self._note_loaded()
