@@ -51,6 +51,9 @@ class Conditions:
     trickle_rate: float = 0  # the body comes at ten bytes a second
     garbage_rate: float = 0  # answered with something that is not HTTP
     ignore_range: float = 0  # 1 answers every GET with the whole object
+    # One reply in this many closes its connection; 0 is never. AWS closes each after 100 requests.
+    # Counting over all connections costs clients the same, and a short run sees its share.
+    close_every: float = 0
 
 
 class Service:
@@ -59,7 +62,7 @@ class Service:
     def __init__(self, root: str, conditions: Conditions) -> None:
         self.buckets, self.conditions = Buckets(root), conditions
         self.stats: Counter[str] = Counter()
-        self.in_flight = 0
+        self.in_flight = self.replies = 0
         self.link_free_at = 0.0
         self.random = random.Random(0)
 
@@ -159,7 +162,9 @@ class ServerConnection(asyncio.Protocol):
         if service.happens("garbage", conditions.garbage_rate):
             return self.transport.write(b"\x00\xffnot HTTP\r\n\r\n")
         status, extra, body = service.answer(kind, path, query, headers)
-        head = _head(status, extra, len(body))
+        service.replies += 1
+        last = bool(conditions.close_every) and not service.replies % conditions.close_every
+        head = _head(status, extra + "Connection: close\r\n" * last, len(body))
         if status == 304:
             stats["not_modified"] += 1
         if kind == "head":
@@ -173,17 +178,18 @@ class ServerConnection(asyncio.Protocol):
         service.in_flight += 1
         if service.in_flight > stats["peak_in_flight"]:
             stats["peak_in_flight"] = service.in_flight
-        self.loop.call_later(service.delay(len(body)), self.finish, head, body, kind == "get", cut)
+        delay = service.delay(len(body))
+        self.loop.call_later(delay, self.finish, head, body, kind == "get", cut or last)
         return None
 
-    def finish(self, head: bytes, body: bytes | memoryview, counts: bool, cut: bool) -> None:
+    def finish(self, head: bytes, body: bytes | memoryview, counts: bool, close: bool) -> None:
         self.service.in_flight -= 1
         if self.transport.is_closing():
             return
         if counts:
             self.service.stats["bytes"] += len(body)
         self.transport.writelines([head, body])
-        if cut:
+        if close:
             self.transport.close()
 
     def trickle(self, rest: memoryview) -> None:

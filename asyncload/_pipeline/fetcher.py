@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import itertools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any
 
@@ -18,10 +18,10 @@ from asyncload._storage.base import Counters, Read, StorageError
 class Transfer:
     """One read from storage. Unless cancelled, it ends in `done(wants, read or error)`."""
 
-    __slots__ = ("done", "lanes", "priority", "read", "settled", "size", "wants")
+    __slots__ = ("done", "error", "lanes", "priority", "read", "settled", "size", "wants")
 
     def __init__(
-        self, read: Read, done: Callable[[Any, Read | StorageError], None], wants: list[Any]
+        self, read: Read, done: Callable[[Any, Read | StorageError], None], wants: Any
     ) -> None:
         self.read = read
         self.done = done
@@ -29,6 +29,7 @@ class Transfer:
         self.priority = 0
         self.size: int | None = None  # set by the caller, if it turns out to be large
         self.settled = False
+        self.error: StorageError | None = None  # the first that any of its lanes met
         self.lanes: list[_Lane] = []  # more than one while it is raced
 
 
@@ -116,7 +117,7 @@ class Fetcher:
             self.concurrency.expect(size)
         lane = _Lane()
         self._assign(lane, transfer, read)
-        lane.task = self._loop.create_task(self._run(lane))
+        lane.task = spawn(self._loop, self._run(lane))
         if self._sweep_due is None:
             self._sweep_in(0.02)
 
@@ -133,15 +134,18 @@ class Fetcher:
             outcome: Read | StorageError = read
             try:
                 await self._read(read)
-            except Exception as error:
-                outcome = as_storage_error(error, read.url)
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and lane.task.cancelling():
+                    raise  # any other leaked from a library, and is a failure like the rest
+                outcome = transfer.error = transfer.error or as_storage_error(error, read.url)
             if transfer.settled:  # cancelled, and the backend finished regardless
                 if read.block:
                     read.block.release()
                 return
             del self._running[lane]
             transfer.lanes.remove(lane)
-            self._settle(transfer, lane, outcome)
+            if outcome is read or not transfer.lanes:  # or else its twin may yet succeed
+                self._settle(transfer, lane, outcome)
             following = self._next()
             if following is None:
                 return
@@ -186,6 +190,8 @@ class Fetcher:
             moving, lane.seen = read.received != lane.seen, read.received
             if lane is not transfer.lanes[-1] or read.waiting or transfer.priority > self.horizon:
                 continue
+            if transfer.error:  # each new try would put off the deadline
+                continue
             size = transfer.size or _size_of(read) or read.received or None
             age = clock - lane.began_on_clock
             if hedging.is_late(size, age, moving, len(transfer.lanes)):
@@ -196,7 +202,22 @@ class Fetcher:
                 self._launch(transfer, _twin(read))
 
 
-def as_storage_error(error: Exception, url: str) -> StorageError:
+def spawn(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    """Start a task that nobody awaits. A bug in it goes to the loop's exception handler at once.
+
+    Left to asyncio, that would wait for the garbage collector, and training would hang meanwhile.
+    """
+    task = loop.create_task(work)
+    task.add_done_callback(_report_bug)
+    return task
+
+
+def _report_bug(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled() and (error := task.exception()):
+        task.get_loop().call_exception_handler({"message": "a read failed", "exception": error})
+
+
+def as_storage_error(error: BaseException, url: str) -> StorageError:
     """Backends translate the faults that they know. This names the file for any other."""
     if isinstance(error, StorageError):
         return error

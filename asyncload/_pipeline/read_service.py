@@ -27,7 +27,7 @@ from asyncload._pipeline.commands import (
     ReadRequest,
     ReadStatus,
 )
-from asyncload._pipeline.fetcher import Fetcher, Transfer, as_storage_error
+from asyncload._pipeline.fetcher import Fetcher, Transfer, as_storage_error, spawn
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Backend, Read, StorageError
 
@@ -123,6 +123,7 @@ class ReadService:
         self._wake = wake
         self._loop = asyncio.get_running_loop()
         self._pending: dict[Any, _Pending] = {}  # by key
+        self._simple: dict[Any, Transfer] = {}  # by key: requests that need no `_Pending`
         self._events: list[ReadEvent] = []
         self._hits_in_a_row = 0
         self._version_checks = asyncio.Semaphore(_MAX_VERSION_CHECKS)
@@ -134,18 +135,18 @@ class ReadService:
             if request.packed_item is None:
                 misses.append(request)
             else:
-                pending = self._pending[request.key] = _Pending(request)
+                pending = self._register(request)
                 self._spawn(pending, self._find_decoded(pending))
         if cache := self._file_cache:
             spans = [span for request in misses for span in request.spans]
             looks = cache.look_now(spans, self._allocator.allocate)
             if not self._all_hit(misses, looks):
-                self._fetch(self._register(misses), iter(looks))
+                self._fetch_all(misses, iter(looks))
         else:
-            self._fetch(self._register(misses))
+            self._fetch_all(misses, itertools.repeat(None))
 
     def query(self, key: Any, call: StatFile | ListFolder) -> None:
-        [pending] = self._register([ReadRequest(key, -1, ())])
+        pending = self._register(ReadRequest(key, -1, ()))
         self._spawn(pending, self._query(pending, call))
 
     def cancel(self, keys: list[Any]) -> None:
@@ -153,6 +154,8 @@ class ReadService:
         for key in keys:
             if pending := self._pending.get(key):
                 self._abandon(pending)
+            elif transfer := self._simple.pop(key, None):
+                self._fetcher.cancel(transfer)
 
     def pace(self, pace: PaceReads) -> None:
         self._fetcher.horizon = pace.horizon
@@ -179,17 +182,17 @@ class ReadService:
 
     def missing_url(self, key: Any) -> str | None:
         """A file that this request is still waiting for."""
+        if transfer := self._simple.get(key):
+            return transfer.read.url
         pending = self._pending.get(key)
         files = zip(pending.request.spans, pending.blocks, strict=True) if pending else ()
         return next((url for (url, *_), block in files if block is None), None)
 
     # Starting.
 
-    def _register(self, requests: list[ReadRequest]) -> list[_Pending]:
-        made = [_Pending(request) for request in requests]
-        for pending in made:
-            self._pending[pending.request.key] = pending
-        return made
+    def _register(self, request: ReadRequest) -> _Pending:
+        pending = self._pending[request.key] = _Pending(request)
+        return pending
 
     def _all_hit(self, requests: list[ReadRequest], looks: list[Any]) -> bool:
         """The short way for requests of one cached file each, which is all of a warm epoch."""
@@ -202,10 +205,34 @@ class ReadService:
         self._wake()
         return True
 
-    def _fetch(self, pendings: list[_Pending], looks: Iterator[Any] | None = None) -> None:
-        """`looks` has what `CachedStorage.look_now` said of each file."""
+    def _fetch_all(self, requests: list[ReadRequest], looks: Iterator[Any]) -> None:
+        """`looks` has what `CachedStorage.look_now` said of each file.
+
+        Most requests are for one small file, whole. Those have nothing to join, gather or tell the
+        budget, so each is just a transfer.
+        """
+        others: list[_Pending] = []
+        their_looks: list[Any] = []
+        for request in requests:
+            key, priority, spans, _, _, max_size = request
+            if len(spans) != 1:
+                others.append(self._register(request))
+                their_looks += itertools.islice(looks, len(spans))
+                continue
+            (url, start, length, size, listed, if_match), look = spans[0], next(looks)
+            small = length is None and size is not None and size <= _LARGE
+            if small and max_size is None and type(look) is not tuple:
+                read = Read(url, start, None, size, listed, if_match, self._allocate_plainly)
+                read.absent = look
+                transfer = self._simple[key] = Transfer(read, self._simple_ended, key)
+                self._fetcher.submit(transfer, priority)
+            else:
+                others.append(self._register(request))
+                their_looks.append(look)
+        self._fetch(others, iter(their_looks))
+
+    def _fetch(self, pendings: list[_Pending], looks: Iterator[Any]) -> None:
         self._hits_in_a_row = 0
-        looks = looks or itertools.repeat(None)
         ranges: defaultdict[Any, list[FilePart]] = defaultdict(list)
         for pending in pendings:
             if not pending.missing:
@@ -249,7 +276,7 @@ class ReadService:
         self._fetcher.submit(transfer, priority)
 
     def _spawn(self, pending: _Pending, work: Coroutine[Any, Any, None]) -> None:
-        pending.work.append(self._loop.create_task(work))
+        pending.work.append(spawn(self._loop, work))
 
     # While a transfer runs.
 
@@ -273,6 +300,14 @@ class ReadService:
             self._emit(ReadGrew(pending.request.key, pending.held))
 
     # Ending.
+
+    def _simple_ended(self, key: Any, outcome: Read | StorageError) -> None:
+        del self._simple[key]
+        if isinstance(outcome, Read):
+            block: Any = outcome.block
+            self._emit(ReadDone(key, [block], block.size, outcome.version))
+        else:
+            self._emit(ReadFailed(key, outcome))
 
     def _transferred(self, wants: list[FilePart], outcome: Read | StorageError) -> None:
         if isinstance(outcome, StorageError):
@@ -373,7 +408,7 @@ class ReadService:
             pending.blocks = []
             self._complete(pending)
         else:
-            self._fetch([pending])
+            self._fetch([pending], itertools.repeat(None))
             self._wake()
 
     async def _locate_entry(self, pending: _Pending) -> DecodedEntry:

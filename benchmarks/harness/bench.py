@@ -13,7 +13,7 @@ from benchmarks import data
 from benchmarks.harness.environment import peers_python
 from benchmarks.harness.launcher import Launcher
 
-LINK = {"latency_ms": 30, "stream_mbps": 80, "total_mbps": 0, "tail_rate": 0}
+LINK = {"latency_ms": 30, "stream_mbps": 80, "total_mbps": 0, "tail_rate": 0, "close_every": 100}
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt, ">": operator.gt}
 
 

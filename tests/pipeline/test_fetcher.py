@@ -1,13 +1,14 @@
 import asyncio
 import threading
 
+import pytest
 import uvloop
 
 from asyncload._ipc import arena
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.fetcher import Fetcher, Transfer
 from asyncload._report.meter import Meter
-from asyncload._storage.base import Read
+from asyncload._storage.base import Counters, HeapBlock, Read, StorageError
 from asyncload._storage.router import Storage
 
 
@@ -39,3 +40,59 @@ def test_a_file_read_that_blocks_twice_is_raced_twice_and_its_memory_comes_back(
     assert uvloop.run(main()) == b"data"
     assert len(tries) >= 3 and meter.hedges >= 2
     assert allocator.used == 0
+
+
+def fetch(read, done=None):
+    """One transfer's outcome, or what reaches the loop's exception handler, and the races."""
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        result, meter = loop.create_future(), Meter()
+        loop.set_exception_handler(lambda _, context: result.set_result(context["exception"]))
+        fetcher = Fetcher(read, Counters(), Concurrency(1, 1, float), meter, 4)
+        for _ in range(8):  # so that a read is late after 20 ms
+            fetcher._hedging.record(1, 0.001)
+        ended = done or (lambda _, outcome: result.set_result(outcome))
+        fetcher.submit(Transfer(Read("file"), ended, None), 0)
+        fetcher.fill()
+        return await asyncio.wait_for(result, 30), meter.hedges
+
+    return uvloop.run(main())
+
+
+@pytest.mark.parametrize("racer_fails", [False, True])
+@pytest.mark.parametrize("both_fail", [False, True])
+def test_a_lane_that_fails_leaves_its_twin_to_finish(racer_fails, both_fail):
+    raced, failed = asyncio.Event(), asyncio.Event()
+
+    async def read(read):
+        if read.racing:
+            raced.set()
+        await raced.wait()
+        if read.racing == racer_fails:
+            failed.set()
+            raise StorageError("unavailable", read.url, "first")
+        await failed.wait()
+        await asyncio.sleep(0.1)  # late enough to be raced again
+        if both_fail:
+            raise StorageError("other", read.url, "second")
+        read.block, read.version = HeapBlock(1), "whole"
+        read.block.size = 1
+
+    outcome, races = fetch(read)
+    assert outcome.reason == "first" if both_fail else outcome.version == "whole"
+    assert races == 1
+
+
+def test_a_bug_in_a_lane_is_reported_at_once():
+    async def read(read):
+        pass
+
+    assert type(fetch(read, lambda *_: 1 / 0)[0]) is ZeroDivisionError
+
+
+def test_a_cancellation_that_leaks_from_a_backend_fails_the_read():
+    async def read(read):
+        raise asyncio.CancelledError
+
+    assert "CancelledError" in fetch(read)[0].reason

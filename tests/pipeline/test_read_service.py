@@ -6,7 +6,8 @@ import pytest
 import uvloop
 
 from asyncload._ipc import arena
-from asyncload._pipeline.commands import Answered, ReadDone, ReadGrew, ReadRequest
+from asyncload._ipc.protocol import StatFile
+from asyncload._pipeline.commands import Answered, ReadDone, ReadFailed, ReadGrew, ReadRequest
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.fetcher import Fetcher
 from asyncload._pipeline.read_service import ReadService
@@ -116,5 +117,37 @@ def test_a_file_over_the_limit_gives_only_its_size(run, s3):
         reads.service.submit([request("a", url, max_size=1999)])
         [event] = await reads.finish(1)
         assert type(event) is Answered and event.value.size == 2000
+
+    run(test)
+
+
+def test_small_whole_files_end_fail_and_are_cancelled_beside_other_requests(run, s3):
+    url = s3.put("small", b"data")
+
+    def listed(key, url):
+        return ReadRequest(key, 0, [(url, 0, None, 4, None, None)])
+
+    async def test(reads):
+        mixed = [listed("a", url), request("b", url, (1, 2)), listed("c", url + "x")]
+        reads.service.submit([*mixed, listed("dropped", url)])
+        reads.service.start_queued()
+        assert reads.service.missing_url("c") == url + "x"
+        reads.service.cancel(["dropped"])
+        events = {event.key: event for event in await reads.finish(3)}
+        assert [reads.contents(events[key]) for key in "ab"] == [[b"data"], [b"at"]]
+        assert type(events["c"]) is ReadFailed and events["c"].error.kind == "missing"
+        assert reads.service.missing_url("dropped") is None
+
+    run(test)
+
+
+def test_a_bug_in_a_task_is_reported_at_once(run, s3):
+    async def test(reads):
+        loop = asyncio.get_running_loop()
+        reported = loop.create_future()
+        loop.set_exception_handler(lambda _, context: reported.set_result(context["exception"]))
+        reads.service._is_wanted = lambda _: 1 / 0
+        reads.service.query("a", StatFile(s3.put("file", b"")))
+        assert type(await asyncio.wait_for(reported, 30)) is ZeroDivisionError
 
     run(test)

@@ -139,11 +139,16 @@ class Connection(asyncio.BufferedProtocol):
         self._request = self._head = b""
         self._interim = 0
         self._left: int | None = None  # bytes of the body still to come, if its length is known
-        self._direct = self._keep_alive = False
+        self._keep_alive = False
+        self.direct = False  # whether the last buffer that it gave out was the reply's own memory
         self.framing = 0  # bytes of a chunked reply since the last of its body
         self.satisfied = False
         self.usable = True
         self.idle_since = 0.0  # zero until it has served a request
+
+    @property
+    def busy(self) -> bool:
+        return self._exchange is not None
 
     def start(self, exchange: Exchange, request: bytes) -> None:
         """Take on an exchange. Its request leaves at `flush`."""
@@ -193,12 +198,12 @@ class Connection(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         exchange = self._exchange
-        self._direct = False
+        self.direct = False
         if exchange is None or not exchange.view or exchange.skip or self._left is None:
             return self._scratch
         if exchange.future.done():
             return self._scratch
-        self._direct = True
+        self.direct = True
         return exchange.view
 
     def buffer_updated(self, nbytes: int) -> None:
@@ -211,7 +216,7 @@ class Connection(asyncio.BufferedProtocol):
             return self.fail(Transient("the server spoke before it was asked", wait=0))
         exchange.received += nbytes
         try:
-            if self._direct:
+            if self.direct:
                 self.satisfied = exchange.filled(nbytes)
                 self._count(exchange, nbytes)
             elif exchange.status:

@@ -8,11 +8,12 @@ import itertools
 import os
 import socket
 import ssl
-from typing import NamedTuple, cast
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import MAX_HEAD_BYTES, Connection
+from asyncload._storage.http.tls import start_tls
 
 Verify = bool | str  # or the path of the certificates to trust
 
@@ -110,26 +111,6 @@ def tls_context(verify: Verify) -> ssl.SSLContext:
     return context
 
 
-class _Tunnel(asyncio.Protocol):
-    """Reads a proxy's answer to CONNECT."""
-
-    def __init__(self) -> None:
-        self.status: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._head = b""
-
-    def data_received(self, data: bytes) -> None:
-        self._head += data
-        if not self.status.done() and (
-            b"\r\n\r\n" in self._head or len(self._head) > MAX_HEAD_BYTES
-        ):
-            code = self._head[9:12]
-            self.status.set_result(int(code) if code.isdigit() else 502)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if not self.status.done():
-            self.status.set_result(502)
-
-
 class Origin:
     """A server's idle connections, and the means of making more, directly or through a proxy."""
 
@@ -187,26 +168,31 @@ class Origin:
         await self._lookup.close()
 
     async def _connect_to(self, address: str, connection: Connection) -> None:
-        loop, (_, host, port) = self._context.loop, self.endpoint
-        if not self._tunnelled:
-            name = host if self.tls else None
-            await loop.create_connection(
-                lambda: connection, address, self.peer.port, ssl=self.tls, server_hostname=name
-            )
+        loop = self._context.loop
+        if self.tls is None:
+            await loop.create_connection(lambda: connection, address, self.peer.port)
             return
-        transport, tunnel = await loop.create_connection(_Tunnel, address, self.peer.port)
-        try:
-            target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{self._proxy_line}\r\n"
-            transport.write(request.encode())
-            if (status := await tunnel.status) // 100 != 2:
-                raise ProxyRefused(status)
-            tls = cast(ssl.SSLContext, self.tls)
-            secure = await loop.start_tls(transport, connection, tls, server_hostname=host)
-        except BaseException:
-            transport.abort()
-            raise
-        connection.connection_made(cast(asyncio.Transport, secure))
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as sock:
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await loop.sock_connect(sock, (address, self.peer.port))
+            if self._tunnelled:
+                await self._open_tunnel(sock)
+            await start_tls(sock, self.tls, self.endpoint.host, connection)
+
+    async def _open_tunnel(self, sock: socket.socket) -> None:
+        loop, (_, host, port) = self._context.loop, self.endpoint
+        target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{self._proxy_line}\r\n"
+        await loop.sock_sendall(sock, request.encode())
+        head = b""
+        while b"\r\n\r\n" not in head and len(head) <= MAX_HEAD_BYTES:
+            if not (data := await loop.sock_recv(sock, MAX_HEAD_BYTES)):
+                raise ProxyRefused(502)
+            head += data
+        status = int(head[9:12]) if head[9:12].isdigit() else 502
+        if status // 100 != 2:
+            raise ProxyRefused(status)
 
     async def _resolve(self) -> None:
         _, host, port = self.peer
