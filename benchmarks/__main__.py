@@ -11,6 +11,7 @@ from benchmarks.data import CHECKOUT, ROOT
 from benchmarks.harness import environment, tables
 from benchmarks.harness.bench import Bench, Rows
 from benchmarks.suites import SUITES
+from benchmarks.suites.cores import COUNTS
 
 RESULTS = CHECKOUT / "benchmarks" / "results.json"
 
@@ -22,6 +23,15 @@ def parse() -> argparse.Namespace:
     add("--quick", action="store_true", help="a rough look at a small scale; saves nothing")
     add("--only", default="", help="contestants, by the start of their names; saves nothing")
     add("--repeats", type=int, metavar="N", help="run every contestant N times")
+    add(
+        "--cores",
+        type=int,
+        nargs="+",
+        choices=COUNTS,
+        default=COUNTS,
+        help="for the cores suites, which keep their rows for other counts",
+    )
+    add("--sweep", action="store_true", help="for the cores suites: only tune the peers again")
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
@@ -51,9 +61,13 @@ def main() -> int:
     only = [name for name in args.only.split(",") if name]
     saving, measured, failed = not (args.quick or only), {}, []
     with environment.isolated(), Bench(load(), args.quick, only, args.repeats) as bench:
+        bench.cores, bench.sweep_only = args.cores, args.sweep
         for name in args.suites or SUITES:
             print(f"\n## {name}")
             bench.rows, bench.targets, bench.notes, start = Rows(), [], [], time.time()
+            last = bench.results.get(name, {})
+            bench.earlier = last.get("rows", {}) if saving else {}
+            bench.sweeps = dict(last.get("sweeps", {}))
             try:
                 SUITES[name](bench)
             except Exception:
@@ -67,8 +81,9 @@ def main() -> int:
                 "notes": bench.notes,
                 "machine": environment.describe(),
                 "finished": round(time.time()),
-            }
-            print(f"\n{tables.suite(result)}\n\n{name} took {time.time() - start:.0f} s")
+            } | ({"sweeps": bench.sweeps} if bench.sweeps else {})
+            print(f"\n{tables.suite(result)}\n\n{tables.summary({name: result})}")
+            print(f"\n{name} took {time.time() - start:.0f} s")
             if saving:
                 save({name: result})
     if saving and measured:

@@ -60,6 +60,11 @@ def npy(array: np.ndarray) -> bytes:
     return out.getvalue()
 
 
+def volume(slices: int, seed: int) -> bytes:
+    """With 140 slices it has the 147 MB of a scan in MLPerf Storage's 3D U-Net."""
+    return npy(np.frombuffer(noise(slices << 20, seed), np.uint8).reshape(slices, 1024, 1024))
+
+
 def clip_length(seed: int) -> int:
     return 50 + seed * 7919 % 950
 
@@ -95,7 +100,8 @@ def shards(of: Files) -> Files:
 _LOOSE = [
     Files("small", 60_000, ".bin", 64, lambda i: noise(16_000, i)),
     Files("images", 20_000, ".jpg", 64, photograph),
-    Files("large", 1_000, ".bin", 4, lambda i: noise(11_000_000, i)),
+    Files("volumes", 4_000, ".npy", 2, lambda i: volume(140, i)),
+    Files("quarter-volumes", 4_000, ".npy", 2, lambda i: volume(35, i)),
     Files("npy", 20_000, ".npy", 64, lambda i: npy(np.frombuffer(noise(16_000, i), np.uint8))),
     Files("frames", 11 * 16 * 32, ".jpg", 61, lambda i: photograph(i, (160, 120), 85)),
     Files("audio", 4_000, ".wav", 16, wav),
@@ -132,34 +138,17 @@ def ensure(bucket: str) -> Files:
     return files
 
 
-def clip_manifest(rows: int, suffix: str, distinct: bool = False) -> Path:
-    """A table of `rows` clips and their lengths, whose paths go round the `index` bucket.
-
-    With `distinct`, no path is repeated, and most name no file.
-    """
-    files, path = ensure("index"), ROOT.parent / f"clips-{rows}{'-distinct' * distinct}{suffix}"
+def clip_manifest(rows: int, suffix: str) -> Path:
+    """A table of `rows` clips and their lengths, whose paths go round the `index` bucket."""
+    files, path = ensure("index"), ROOT.parent / f"clips-{rows}{suffix}"
     if not path.exists():
         import pyarrow as pa
-        from pyarrow import csv, parquet
+        from pyarrow import parquet
 
-        clips = range(rows if distinct else files.count)
+        clips = range(files.count)
         table = pa.table(
             {"path": [files.key(i) for i in clips], "length": [clip_length(i) for i in clips]}
         ).take(np.arange(rows) % len(clips))
         with whole(path) as scratch:
-            (csv.write_csv if suffix == ".csv" else parquet.write_table)(table, str(scratch))
+            parquet.write_table(table, str(scratch))
     return path
-
-
-def feature_rows(rows: int, sparse: bool = False) -> str:
-    """A bucket with `x.pt` of shape [rows, 200, 384] and `y.npy`. A sparse one holds zeros."""
-    bucket = f"rows-{rows}"
-    if not (ROOT / bucket).exists():
-        import torch
-
-        with whole(ROOT / bucket) as folder:
-            folder.mkdir()
-            np.save(folder / "y.npy", np.arange(rows))
-            with torch.serialization.skip_data() if sparse else contextlib.nullcontext():
-                torch.save((torch.empty if sparse else torch.rand)(rows, 200, 384), folder / "x.pt")
-    return bucket

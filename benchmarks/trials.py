@@ -1,5 +1,6 @@
 """Measurements that several suites share. Each runs in a process of its own."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from benchmarks import loaders
-from benchmarks.harness import meter
+from benchmarks.harness import many_cores, meter
 from benchmarks.job import Job, Receipt
 
 
@@ -25,14 +26,26 @@ def timed(batches: Iterable) -> Iterator[tuple[object, float]]:
 
 
 def throughput(
-    job: dict, loader: str, seconds: float, skip_epochs: int = 0, settle: float = 1 / 6, **settings
+    job: dict,
+    loader: str,
+    seconds: float,
+    skip_epochs: int = 0,
+    settle: float = 1 / 6,
+    cores: int = 0,
+    **settings,
 ) -> dict:
     """The steady rate of a consumer that does nothing but take batches.
 
     DataLoader's workers answer in bursts, a batch each. So the clock starts after the first such
     round and runs for whole rounds: a shorter window would see only a burst or only a gap.
     It also starts no sooner than `settle` times `seconds` after the first batch.
+
+    With `cores` it runs on that many: real ones if there are enough, or else emulated from the end
+    of the first round or the skipped epochs. Rates are then scaled back to full-speed cores.
     """
+    slowdown = many_cores.slowdown_for(cores)
+    if cores and slowdown == 1:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     job = Job(**job)
     build, receipt = getattr(loaders, loader)(job, **settings), Receipt(job)
     burst = max(1, settings.get("workers", 1))
@@ -48,12 +61,21 @@ def throughput(
     take(1)
     first = time.perf_counter()
     take(burst - 1)
-    while time.perf_counter() < first + seconds * settle or len(receipt) < skip_epochs * job.count:
+    while len(receipt) < skip_epochs * job.count:
         take(burst)
-    start, skipped, cpu_before = time.perf_counter(), len(receipt), meter.cpu_seconds()
-    while time.perf_counter() < start + seconds or len(receipt) == skipped:
-        take(burst)
-    end, samples, cpu = time.perf_counter(), len(receipt) - skipped, meter.cpu_seconds()
+    with contextlib.ExitStack() as stack:
+        settled = first + seconds * settle
+        if slowdown > 1:
+            stack.enter_context(many_cores.throttled(cores, slowdown, seconds * settle - 2))
+            settled = time.perf_counter() + seconds * settle
+        while time.perf_counter() < settled:
+            take(burst)
+        start, skipped, cpu_before = time.perf_counter(), len(receipt), meter.cpu_seconds()
+        served = -meter.server_seconds()
+        while time.perf_counter() < start + seconds or len(receipt) == skipped:
+            take(burst)
+        end, samples, cpu = time.perf_counter(), len(receipt) - skipped, meter.cpu_seconds()
+        served += meter.server_seconds()
     cpu -= cpu_before
     result = {
         "rate": samples / (end - start),
@@ -64,13 +86,22 @@ def throughput(
         **{f"cpu_{role}_us": cpu[role] / samples * 1e6 for role in ("training", "io", "workers")},
         "pss_mb": meter.pss_mb(),
     }
+    if cores:  # the other figures are not scaled
+        result = {
+            "rate": result["rate"] * slowdown,
+            "cores": cores,
+            "slowdown_factor": slowdown,
+            "cores_used": cpu.total() / (end - start) * slowdown,
+            "server_use": served / (end - start),
+            **{key: value for key, value in result.items() if key.startswith("cpu_")},
+        }
     if loader in ("ours", "wrapped"):
         stats = dataset.stats()
         dataset.close()
         extra = stats.hedges + stats.retries
         result["extra_requests"] = extra / max(1, stats.requests - extra)
-        for name in ("workers", "worker_use", "io_concurrency"):
-            result[f"stats_{name}"] = getattr(stats, name)
+        for name in ("workers", "worker_use", "io_concurrency", "io_processes"):
+            result[f"stats_{name}"] = getattr(stats, name, 1)
     receipt.check()
     return result
 

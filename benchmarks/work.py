@@ -10,7 +10,6 @@ import time
 
 import numpy as np
 
-SLEEP = 0.02
 AUDIO_CPU = 0.02
 
 
@@ -18,14 +17,13 @@ def raw(item):
     return np.frombuffer(item[0], np.uint8).copy(), item[1]
 
 
-def strided(item):
-    return np.frombuffer(item[0], np.uint8)[::4096].copy(), item[1]
-
-
-def sleeping(item):
-    start = time.monotonic()
-    time.sleep(SLEEP)
-    return *raw(item), start, time.monotonic()
+def patch(item):
+    """A corner of a volume, as 3D U-Net trains on. The rest is not copied."""
+    head = io.BytesIO(bytes(memoryview(item[0])[:128]))
+    np.lib.format.read_magic(head)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(head)
+    volume = np.frombuffer(item[0], dtype, offset=head.tell()).reshape(shape)
+    return volume[:, :128, :128].copy(), item[1]
 
 
 def load_image(file):

@@ -84,8 +84,12 @@ class Buckets:
         stop = min(size, int(last) + 1) if first and last else size
         if start >= size:
             return error(416, "InvalidRange")
-        with open(self.root + path, "rb", buffering=0) as file:
-            body = os.pread(file.fileno(), stop - start, start)
+        body: bytes | memoryview
+        if found.st_nlink > 1 and size <= _KEPT_BYTES // 8:  # it stands for many files
+            body = self._whole(path, found)[start:stop]
+        else:
+            with open(self.root + path, "rb", buffering=0) as file:
+                body = os.pread(file.fileno(), stop - start, start)
         return 206, f"{extra}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", body
 
     def _whole(self, path: str, found: os.stat_result) -> memoryview:

@@ -15,6 +15,7 @@ import json
 import os
 import random
 import signal
+import socket
 import ssl
 import subprocess
 import sys
@@ -30,6 +31,7 @@ from asyncload._lab.buckets import Answer, Buckets, error
 
 FAULTS = ("tail", "throttle", "reset", "cut", "hang", "trickle", "garbage")
 COUNTERS = ("get", "head", "list", "bytes", "not_modified", "connections", "peak_in_flight")
+_PIECE_BYTES = 128 * 1024
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -126,7 +128,8 @@ class ServerConnection(asyncio.Protocol):
     def __init__(self, service: Service) -> None:
         self.service, self.buffer = service, b""
         self.loop = asyncio.get_running_loop()
-        self.counted = False
+        self.counted = self.paused = self.closes = False
+        self.unsent = memoryview(b"")  # the rest of a long body
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -188,9 +191,24 @@ class ServerConnection(asyncio.Protocol):
             return
         if counts:
             self.service.stats["bytes"] += len(body)
-        self.transport.writelines([head, body])
-        if close:
+        self.transport.writelines([head, body[:_PIECE_BYTES]])
+        self.unsent, self.closes = memoryview(body)[_PIECE_BYTES:], close
+        self.send_rest()
+
+    def send_rest(self) -> None:
+        """A long body leaves as the client takes it. Encrypted whole, it would stop the loop."""
+        while self.unsent and not self.paused and not self.transport.is_closing():
+            piece, self.unsent = self.unsent[:_PIECE_BYTES], self.unsent[_PIECE_BYTES:]
+            self.transport.write(piece)
+        if self.closes and not self.unsent:
             self.transport.close()
+
+    def pause_writing(self) -> None:
+        self.paused = True
+
+    def resume_writing(self) -> None:
+        self.paused = False
+        self.loop.call_soon(self.send_rest)
 
     def trickle(self, rest: memoryview) -> None:
         if rest and not self.transport.is_closing():
@@ -206,6 +224,7 @@ class SlowS3:
     """The server in a subprocess, which ends with the `with` block or with this process.
 
     `pem` is a file holding a key and its certificate chain; other keywords are `Conditions`.
+    With several `processes`, each has its own counters and conditions, and any may answer.
     """
 
     def __init__(
@@ -213,11 +232,12 @@ class SlowS3:
         root: str | os.PathLike[str],
         *,
         pem: str | os.PathLike[str] | None = None,
+        processes: int = 1,
         **conditions: float,
     ) -> None:
         Conditions(**conditions)  # refuses unknown names
         self._pem = None if pem is None else os.fspath(pem)
-        self._arguments = [os.fspath(root), "--until-eof"]
+        self._arguments = [os.fspath(root), "--until-eof", f"--processes={processes}"]
         self._arguments += [f"--{k.replace('_', '-')}={float(v)}" for k, v in conditions.items()]
         if self._pem:
             self._arguments.append(f"--pem={self._pem}")
@@ -276,28 +296,39 @@ class SlowS3:
             connection.close()
 
 
-async def main() -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root")
     parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
     parser.add_argument("--pem", help="serve HTTPS with this certificate and key")
     parser.add_argument("--until-eof", action="store_true", help="exit when standard input ends")
+    parser.add_argument("--processes", type=int, default=1, help="that share the connections")
     for field in dataclasses.fields(Conditions):
         parser.add_argument("--" + field.name.replace("_", "-"), type=float, default=field.default)
     args = vars(parser.parse_args())
     root, port, pem = args.pop("root"), args.pop("port"), args.pop("pem")
-    loop = asyncio.get_running_loop()
-    if args.pop("until_eof"):
-        loop.add_reader(0, os.kill, os.getpid(), signal.SIGKILL)
+    until_eof, processes = args.pop("until_eof"), args.pop("processes")
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if pem else None
     if tls:
         tls.load_cert_chain(pem)
     _allow_many_connections()
-    service = Service(root, Conditions(**args))
+    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
+    print(f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    for _ in range(processes - 1):
+        if not os.fork():
+            break
+    uvloop.run(_serve(Service(root, Conditions(**args)), listener, tls, until_eof))
+
+
+async def _serve(
+    service: Service, listener: socket.socket, tls: ssl.SSLContext | None, until_eof: bool
+) -> None:
+    loop = asyncio.get_running_loop()
+    if until_eof:
+        loop.add_reader(0, os.kill, os.getpid(), signal.SIGKILL)
     server = await loop.create_server(
-        lambda: ServerConnection(service), "127.0.0.1", port, backlog=4096, ssl=tls
+        lambda: ServerConnection(service), sock=listener, backlog=4096, ssl=tls
     )
-    print(f"http{'s' if tls else ''}://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
     await server.serve_forever()
 
 
@@ -310,4 +341,4 @@ def _allow_many_connections() -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    main()

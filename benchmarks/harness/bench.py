@@ -1,10 +1,12 @@
 """Runs a suite's contestants in turn, sweeps their settings, and holds its figures and targets."""
 
 import contextlib
+import functools
 import math
 import operator
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +14,7 @@ from asyncload._lab.slow_s3 import SlowS3
 from benchmarks import data
 from benchmarks.harness.environment import peers_python
 from benchmarks.harness.launcher import Launcher
+from benchmarks.harness.meter import SERVER_PID
 
 LINK = {"latency_ms": 30, "stream_mbps": 80, "total_mbps": 0, "tail_rate": 0, "close_every": 100}
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt, ">": operator.gt}
@@ -27,6 +30,7 @@ class Entry:
     sweep: Sequence[dict] = ({},)  # settings, of which the one with the highest "rate" is kept
     peer: bool = False  # runs in the peers' environment
     link: dict = field(default_factory=dict)
+    https: bool = False
     env: dict = field(default_factory=dict)
     once: bool = False  # long, and its figure already spans many steps
     timeout: float = 120
@@ -48,6 +52,11 @@ class Bench(contextlib.ExitStack):
         self.results, self.quick, self.only, self.repeats = results, quick, only, repeats
         self.seconds = 0.6 if quick else 3.0
         self.rows, self.targets, self.notes = Rows(), [], []
+        # For suites that are run piece by piece.
+        self.cores: Sequence[int] = ()  # the counts to run now
+        self.sweep_only = False
+        self.earlier: dict = {}  # the rows of the suite's last run
+        self.sweeps: dict = {}  # kept with its results
         self._launchers: dict[bool, Launcher] = {}
         self._s3: SlowS3 | None = None
         self._mount = ""
@@ -70,7 +79,7 @@ class Bench(contextlib.ExitStack):
         runs, settings = {}, {}
         for entry in entries:
             sweep = entry.sweep[:1] if self.quick else entry.sweep
-            tried = [(self._run(entry, setting), setting) for setting in sweep]
+            tried = [(self.run(entry, setting), setting) for setting in sweep]
             best, settings[entry.name] = max(tried, key=lambda pair: pair[0].get("rate", 0))
             runs[entry.name] = [best]
         rates = {e.name: runs[e.name][0].get("rate", 0) for e in entries if e.peer}
@@ -80,7 +89,7 @@ class Bench(contextlib.ExitStack):
             for entry in entries:
                 spared = not self.repeats and (entry.once or entry.name in trailing)
                 if not spared and "error" not in runs[entry.name][-1]:
-                    runs[entry.name].append(self._run(entry, settings[entry.name]))
+                    runs[entry.name].append(self.run(entry, settings[entry.name]))
         for name, results in runs.items():
             self.rows[name] = {**_medians(results), "settings": settings[name]}
         return self.rows
@@ -103,21 +112,36 @@ class Bench(contextlib.ExitStack):
             self.callback(self._launchers[peer].close)
         return self._launchers[peer]
 
-    def _run(self, entry: Entry, setting: dict) -> dict:
+    @functools.cached_property
+    def _certificates(self) -> tuple[str, str]:
+        """The files of an authority, and of the server's key and certificate."""
+        import trustme
+
+        folder, authority = self.enter_context(tempfile.TemporaryDirectory()), trustme.CA()
+        trusted, pem = f"{folder}/ca.pem", f"{folder}/server.pem"
+        authority.cert_pem.write_to_path(trusted)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+        return trusted, pem
+
+    def run(self, entry: Entry, setting: dict) -> dict:
+        """The figures of one run, which go in no row."""
         function = entry.function
         if not isinstance(function, str):
             function = f"{function.__module__}:{function.__name__}"
         self._s3 = self._s3 or self.enter_context(SlowS3(data.ROOT, **LINK))
         with contextlib.ExitStack() as stack:
-            server = self._s3
-            if entry.link:  # its own server, so that no backlog on the link outlives the run
-                server = stack.enter_context(SlowS3(data.ROOT, **LINK | entry.link))
-            env = {"AWS_ENDPOINT_URL": server.url, **entry.env}
+            server, env, pem = self._s3, dict(entry.env), None
+            if entry.https:
+                trusted, pem = self._certificates
+                env |= {"AWS_CA_BUNDLE": trusted, "SSL_CERT_FILE": trusted}
+            if entry.link or pem:  # its own server, so that no backlog on the link outlives the run
+                server = stack.enter_context(SlowS3(data.ROOT, pem=pem, **LINK | entry.link))
+            env = {"AWS_ENDPOINT_URL": server.url, SERVER_PID: str(server.pid), **env}
             arguments = entry.arguments | setting
             result = self._launcher(entry.peer).call(function, arguments, env, entry.timeout)
             if entry.link:
                 result["served_bytes"] = server.stats().get("bytes", 0)
-        shown = [f"{key} {n:.5g}" for key, n in result.items() if isinstance(n, int | float)][:3]
+        shown = [f"{key} {n:.5g}" for key, n in result.items() if isinstance(n, int | float)]
         print(f"  {entry.name} {setting or ''}: {result.get('error') or ', '.join(shown)}")
         return result
 
@@ -131,4 +155,6 @@ def _medians(runs: list[dict]) -> dict:
     }
     if "rate" in row:
         row["rates"] = [run["rate"] for run in runs]
-    return row | {"runs": len(runs)}
+    each = {key: [run[key] for run in runs] for key in row if type(runs[-1].get(key)) is float}
+    ranges = {key: [min(values), max(values)] for key, values in each.items()}
+    return row | {"ranges": ranges, "runs": len(runs)}

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-_OURS, _OTHERS = "#0b6fb8", "#a9afb6"
-_HEADLINES = {"small": "16 KB objects", "images": "90 KB JPEGs, Pillow to 224x224"}
+_OURS, _OTHERS = "#0b6fb8", "#d9822b"
+_CORES = {"cores-small": "16 KB objects", "cores-images": "90 KB JPEGs, the same decoder"}
 _WAITS = {"clips": "Video frames on a network mount", "audio": "Audio from S3, with validation"}
 
 
 def _panels(results: dict, titles: dict, size: tuple[float, float], rows: bool):
-    names = [name for name in titles if name in results]
+    names = [name for name in titles if results.get(name, {}).get("rows")]
     if not names:
         return None, []
     figure = Figure(size, dpi=110, layout="constrained")
@@ -22,16 +22,27 @@ def _panels(results: dict, titles: dict, size: tuple[float, float], rows: bool):
     return figure, [(p, results[n]["rows"]) for p, n in zip(panels, names, strict=True)]
 
 
-def headline(results: dict, path: Path) -> None:
-    figure, panels = _panels(results, _HEADLINES, (11, 4), rows=False)
+def cores(results: dict, path: Path) -> None:
+    figure, panels = _panels(results, _CORES, (11, 4), rows=False)
     for panel, rows in panels:
-        rates = {name: row["rate"] for name, row in rows.items() if "rate" in row}
-        names = sorted(rates.keys() - {"limit"}, key=rates.get)
-        colours = [_OURS if name.startswith("asyncload") else _OTHERS for name in names]
-        bars = panel.barh(names, [rates[name] for name in names], color=colours)
-        panel.bar_label(bars, fmt="{:,.0f}", padding=3)
-        panel.margins(x=0.15)
-        panel.set_xlabel("samples/s from S3 at 30 ms")
+        rows = {name: row for name, row in rows.items() if "rate" in row}
+        ours = [row for name, row in rows.items() if name.startswith("asyncload")]
+        theirs = {name: row for name, row in rows.items() if not name.startswith("asyncload")}
+        names = " or ".join(sorted({name.partition(",")[0] for name in theirs}))
+        for line, colour, label in (
+            (ours, _OURS, "asyncload, default settings"),
+            (list(theirs.values()), _OTHERS, f"best peer, tuned ({names})"),
+        ):
+            counts = [row["cores"] for row in line]
+            panel.plot(counts, [row["rate"] for row in line], "o-", color=colour, label=label)
+            low, high = ([edge(row["rates"]) for row in line] for edge in (min, max))
+            panel.fill_between(counts, low, high, color=colour, alpha=0.2, linewidth=0)
+        emulated = any(row["slowdown_factor"] > 1 for row in ours)
+        panel.set_xlabel("cores (emulated)" if emulated else "cores")
+        panel.set(ylabel="samples/s over HTTPS at 30 ms", xticks=[r["cores"] for r in ours])
+        panel.set_ylim(bottom=0)
+        panel.yaxis.set_major_formatter("{x:,.0f}")
+        panel.legend(frameon=False, loc="upper left")
     if figure:
         figure.savefig(path)
 
@@ -41,7 +52,7 @@ def waits(results: dict, path: Path) -> None:
     for panel, rows in panels:
         for name in ("dataloader", "asyncload"):
             if steps := rows.get(name, {}).get("waits"):
-                colour = _OURS if name == "asyncload" else "#d9822b"
+                colour = _OURS if name == "asyncload" else _OTHERS
                 panel.plot(steps, ".-", color=colour, label=name.replace("datal", "DataL"))
         panel.set(xlabel="step", ylabel="wait for the batch, s")
         if panel.lines:
@@ -52,5 +63,5 @@ def waits(results: dict, path: Path) -> None:
 
 def draw(results: dict, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    headline(results, folder / "headline.png")
+    cores(results, folder / "cores.png")
     waits(results, folder / "waits.png")

@@ -8,8 +8,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 import warnings
+
+import psutil
 
 from benchmarks.data import CHECKOUT
 
@@ -53,6 +56,17 @@ def _child(function: str, arguments: dict, env: dict, result) -> None:
     result.flush()
 
 
+def _wait(watch: int, timeout: float) -> str | None:
+    """Wait for the process to end, or return why it must be stopped."""
+    deadline = time.monotonic() + timeout
+    while not select.select([watch], [], [], 0.2)[0]:
+        if psutil.virtual_memory().percent > 80:  # before the kernel picks something to kill
+            return "out of memory"
+        if time.monotonic() > deadline:
+            return f"no result in {timeout:.0f} s"
+    return None
+
+
 def _run(function: str, arguments: dict, env: dict, timeout: float) -> str:
     with tempfile.TemporaryFile("w+") as result:
         if not (pid := os.fork()):
@@ -62,18 +76,16 @@ def _run(function: str, arguments: dict, env: dict, timeout: float) -> str:
                 os._exit(0)
         watch = os.pidfd_open(pid)
         try:
-            ended = select.select([watch], [], [], timeout)[0]
+            stopped = _wait(watch, timeout)
         finally:
             os.killpg(pid, signal.SIGKILL)  # with whatever workers it left behind
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             os.close(watch)
         result.seek(0)
-        failure = f"exit status {status}" if ended else f"no result in {timeout:.0f} s"
-        return result.read() or json.dumps({"error": failure})
+        return result.read() or json.dumps({"error": stopped or f"exit status {status}"})
 
 
 if __name__ == "__main__":
-    import psutil  # noqa: F401
     import torch.utils.data  # noqa: F401
 
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores

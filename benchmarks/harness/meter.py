@@ -1,6 +1,7 @@
 """CPU, memory and descriptors of the calling process and everything that it started."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import Counter
@@ -8,14 +9,17 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
+SERVER_PID = "BENCHMARK_SERVER_PID"  # a variable that each run is given
+
 
 def processes() -> list[tuple[str, psutil.Process]]:
     """Each process with its role: "training", "io" or "workers"."""
     found = [("training", psutil.Process())]
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            is_io = "asyncload._pipeline.main" in " ".join(child.cmdline())
-            found.append(("io" if is_io else "workers", child))
+            command = " ".join(child.cmdline())
+            if "many_cores.py" not in command:
+                found.append(("io" if "asyncload._pipeline.main" in command else "workers", child))
     return found
 
 
@@ -42,6 +46,13 @@ def cpu_seconds() -> Counter:
     totals = _by_role(lambda process: sum(process.cpu_times()[:4]))
     totals["training"] = time.process_time()  # finer than the kernel's ticks
     return totals
+
+
+def server_seconds() -> float:
+    """The CPU time of the storage server, as the mean of its processes."""
+    server = psutil.Process(int(os.environ[SERVER_PID]))
+    times = [sum(process.cpu_times()[:2]) for process in (server, *server.children())]
+    return sum(times) / len(times)
 
 
 def pss_mb() -> float:

@@ -13,24 +13,17 @@ _COLUMNS = {
     "gap_ratio": "Longest gap / mean",
     "step_ms": "Step, ms",
     "slowdown": "Step / step alone",
-    "decode_ms": "CPU, ms",
-    "difference": "Mean difference",
     "later_rate": "Later epochs, samples/s",
-    "hit_share": "Hit share",
-    "disk_share": "Disk / limit",
     "padding": "Padding",
     "cpu_us": "CPU a sample, µs",
-    "cpu_training_us": "in training",
-    "cpu_io_us": "in I/O",
+    "read_cpu_us": "CPU a read, µs",
+    "cores_used": "Cores in use",
     "pss_mb": "PSS, MB",
     "worker_private_mb": "Worker's own, MB",
     "samples": "Samples",
     "retries": "Retries",
     "kills": "Workers killed",
     "descriptors": "Descriptors",
-    "open_us": "Open, µs",
-    "lookup_us": "Look-up, µs",
-    "runs": "Runs",
 }
 
 
@@ -55,20 +48,30 @@ def _target(target: dict) -> list[str]:
     return [target["what"], number(target["measured"]), target["goal"], target["verdict"]]
 
 
+def _with_range(row: dict, key: str) -> str:
+    values = row.get("rates") if key == "rate" else row.get("ranges", {}).get(key)
+    if not values or row.get("runs", 1) == 1:
+        return number(row.get(key))
+    return f"{number(row[key])} ({number(min(values))} to {number(max(values))})"
+
+
 def suite(result: dict) -> str:
+    """Medians. The first column also has the lowest and the highest run."""
     rows = result["rows"]
     keys = [key for key in _COLUMNS if any(key in row for row in rows.values())]
-    figures = [
-        [name, *(number(row.get(key)) for key in keys), _settings(row)]
+    head = ["", *map(_COLUMNS.get, keys)]
+    body = [
+        [name, *(_with_range(row, k) if k == keys[0] else number(row.get(k)) for k in keys)]
         for name, row in rows.items()
     ]
-    parts = [_table(["", *map(_COLUMNS.get, keys), "Settings"], figures), *result["notes"]]
-    if result["targets"]:
-        parts.append(_table(["Target", "Measured", "Goal", ""], [*map(_target, result["targets"])]))
-    return "\n\n".join(parts)
+    if any(settings := [_settings(row) for row in rows.values()]):
+        head.append("Settings")
+        body = [[*line, text] for line, text in zip(body, settings, strict=True)]
+    return "\n\n".join([_table(head, body), *result["notes"]])
 
 
 def summary(results: dict) -> str:
+    """The targets. They are for whoever changes the code, so they go in no page."""
     body = [
         [f"`{name}`", *_target(target)]
         for name, result in results.items()
@@ -90,8 +93,8 @@ def _machine(results: dict) -> str:
 
 def rewrite(page: Path, results: dict) -> None:
     """Replace what lies between `<!-- results: NAME -->` and `<!-- end -->`."""
-    parts = {name: suite(result) for name, result in results.items()}
-    parts |= {"machine": _machine(results), "summary": summary(results)}
+    parts = {name: suite(result) for name, result in results.items() if result["rows"]}
+    parts["machine"] = _machine(results)
 
     def block(match: re.Match) -> str:
         if match[1] not in parts:

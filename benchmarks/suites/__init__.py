@@ -1,12 +1,15 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, index, race, scaling, soak, sources, stalls, wrap
+from benchmarks.suites import cache, cores, index, race, soak, stalls, wrap
 
 SUITES = {
+    "cores-small": cores.small,
+    "cores-images": cores.images,
+    "cores-large": cores.large,
+    "cores-warm": cores.warm,
+    "read-cpu": race.read_cpu,
     "small": race.small,
     "images": race.images,
-    "large": race.large,
-    "images-decoder": race.images_decoder,
     "tail": stalls.tail,
     "clips": stalls.clips,
     "audio": stalls.audio,
@@ -15,21 +18,8 @@ SUITES = {
     "wrap-cv2": wrap.opencv,
     "wrap-local": wrap.local,
     "cache-fill": cache.fill,
-    "cache-partial": cache.partial,
-    "cache-index": cache.index,
     "points": cache.points,
     "index": index.index,
-    "rows": sources.rows,
-    "tar": sources.tar,
-    "listing": sources.listing,
-    "manifest": sources.manifest,
-    "decoder": sources.decoder,
     "interference": stalls.interference,
-    "auto": scaling.auto,
-    "scaling": scaling.scaling,
-    "small-https": race.small_https,
-    "images-https": race.images_https,
-    "small-minio": race.small_minio,
-    "images-minio": race.images_minio,
     "soak": soak.soak,
 }

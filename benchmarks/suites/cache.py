@@ -1,6 +1,5 @@
 """What the cache costs to fill, and what it gives back."""
 
-import contextlib
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,19 +8,11 @@ from urllib.request import Request, urlopen
 import numpy as np
 
 from benchmarks import data, work
-from benchmarks.harness import meter
 from benchmarks.harness.bench import Bench, Entry
-from benchmarks.job import Job, Receipt
-from benchmarks.suites.common import SMALL, rate, scratch, workers
+from benchmarks.job import Job
+from benchmarks.suites.common import SMALL, rate, run_cached, scratch, workers
 
 POINTS_LINK = 110  # MB/s
-
-
-def run_cached(**arguments) -> dict:
-    from benchmarks.trials import throughput
-
-    with scratch() as folder:
-        return throughput(cache_dir=folder, **arguments)
 
 
 def fill(bench: Bench) -> None:
@@ -39,54 +30,6 @@ def fill(bench: Bench) -> None:
     )
     bench.target("Filling / no cache", rows.ratio(filling.name, "asyncload, no cache"), ">=", 0.7)
     bench.target("Warm / local disk", rows.ratio(warm.name, "dataloader, local disk"), ">=", 0.75)
-
-
-def _disk_use(folder: str) -> int:
-    total = 0
-    for parent, folders, names in os.walk(folder):
-        for name in folders + names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
-    return total
-
-
-def run_partial(count: int) -> dict:
-    from benchmarks import loaders
-
-    job = Job(**SMALL, count=count)
-    size, receipt, stats = int(0.4 * count * job.files.mean_size()), Receipt(job), []
-    with (
-        scratch() as folder,
-        meter.sampled(lambda: _disk_use(folder), 0.25) as uses,
-        loaders.ours(job, cache_dir=folder, cache_size=size)() as dataset,
-    ):
-        for _ in range(4):
-            for batch in dataset:
-                receipt.add(batch)
-            stats.append(dataset.stats())
-    receipt.check()
-    hits = stats[-1].cache_hits - stats[0].cache_hits
-    misses = stats[-1].cache_misses - stats[0].cache_misses
-    return {"hit_share": hits / (hits + misses), "disk_share": max(uses) / size}
-
-
-def partial(bench: Bench) -> None:
-    data.ensure("small")
-    count = 4_000 if bench.quick else 20_000
-    rows = bench.compare(Entry("asyncload", run_partial, {"count": count}, once=True))
-    bench.target("Hits with room for 40%", rows.figure("asyncload", "hit_share"), ">=", 0.36)
-    bench.target("Peak disk use / limit", rows.figure("asyncload", "disk_share"), "<=", 1.05)
-
-
-def index(bench: Bench) -> None:
-    counts = (1_000, 10_000) if bench.quick else (100_000, 1_000_000)
-    measure = Entry("asyncload", "benchmarks.cache_index:measure", {"counts": counts}, once=True)
-    rows = bench.compare(measure)  # it takes its own medians
-    for what, key in (("Opening", "open_ratio"), ("A look-up", "lookup_ratio")):
-        bench.target(f"{what}, ten times the entries", rows.figure("asyncload", key), "<=", 2)
-    for count, figures in rows.get("asyncload", {}).get("entries", {}).items():
-        rows[f"asyncload, {int(count):,} entries"] = figures
-        rows.pop("asyncload", None)
 
 
 class _Scans:

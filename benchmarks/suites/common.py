@@ -29,3 +29,10 @@ def workers(*counts: int) -> list[dict]:
 def scratch() -> tempfile.TemporaryDirectory:
     """A temporary folder on the checkout's disk, since /tmp may be memory."""
     return tempfile.TemporaryDirectory(prefix="scratch-", dir=data.ROOT.parent)
+
+
+def run_cached(**arguments) -> dict:
+    from benchmarks.trials import throughput
+
+    with scratch() as folder:
+        return throughput(cache_dir=folder, **arguments)

@@ -1,13 +1,8 @@
 """asyncload at its defaults against every other loader at the best of a sweep."""
 
-import contextlib
-import math
-from pathlib import Path
-
-from asyncload._lab.slow_s3 import SlowS3
 from benchmarks import data
-from benchmarks.harness.bench import LINK, Bench, Entry
-from benchmarks.suites.common import IMAGES, SMALL, limit, rate, scratch, workers
+from benchmarks.harness.bench import Bench, Entry
+from benchmarks.suites.common import IMAGES, SMALL, limit, rate, workers
 
 BOTO_2, BOTO_32, GATHER = "dataloader-boto3-2", "dataloader-boto3-32", "dataloader-gather"
 TAR = "webdataset (tar)"
@@ -45,21 +40,12 @@ _SWEEPS = {
         "s3-connector": workers(24, 16),
         TAR: workers(2, 3),
     },
-    "large": {
-        BOTO_2: workers(2),
-        GATHER: workers(2, 4),
-        "spdl-threads": [{"reads": 12}],
-        "litdata": workers(2),
-        "grain": [{"threads": 12}],
-        "s3-connector": workers(4, 8),
-    },
 }
 
 
 def _everyone(bench: Bench, job: dict, **entry) -> list[Entry]:
     sweeps = _SWEEPS[job["bucket"]]
-    if TAR in sweeps:
-        data.ensure(f"{job['bucket']}-tar")
+    data.ensure(f"{job['bucket']}-tar")
     peers = [rate(bench, n, job, _LOADERS[n], sweep=s, **entry) for n, s in sweeps.items()]
     return [rate(bench, "asyncload", job, **entry), *peers]
 
@@ -72,14 +58,6 @@ def _ranked(rows: dict) -> list[str]:
 
 def _best(rows: dict) -> str:
     return next(iter(_ranked(rows)), "the best peer")
-
-
-def leaders(bench: Bench, job: dict, count: int, suffix: str = "", **entry) -> list[Entry]:
-    """The fastest peers of the plain race on this bucket, at the settings that won there."""
-    rows = bench.results.get(job["bucket"], {}).get("rows", {})
-    sweeps = {name: [rows[name]["settings"]] for name in _ranked(rows)[:count]}
-    sweeps = sweeps or {GATHER: _SWEEPS[job["bucket"]][GATHER]}
-    return [rate(bench, n + suffix, job, _LOADERS[n], sweep=s, **entry) for n, s in sweeps.items()]
 
 
 def small(bench: Bench) -> None:
@@ -102,70 +80,15 @@ def images(bench: Bench) -> None:
     bench.target(f"PSS / best peer ({best})", rows.ratio("asyncload", best, "pss_mb"), "<=", 1)
 
 
-def images_decoder(bench: Bench) -> None:
-    job = IMAGES | {"decode": "turbo"}
-    (pillow,) = leaders(bench, IMAGES, 1, ", Pillow")
-    rows = bench.compare(
-        rate(bench, "asyncload", job), pillow, *leaders(bench, job, 2), limit(bench, job)
-    )
-    bench.target(f"Rate / {pillow.name}", rows.ratio("asyncload", pillow.name), ">=", 1.8)
-
-
-def large(bench: Bench) -> None:
-    job = {"bucket": "large", "decode": "strided", "batch_size": 8}
-    ours, *peers = _everyone(bench, job, link={"total_mbps": 400})
-    for peer in peers:
-        peer.once = True
-    rows = bench.compare(ours, *peers, limit(bench, job, 400))
-    for row in rows.values():
-        if "rate" in row:
-            row["megabytes_per_second"] = row["rate"] * data.FILES["large"].mean_size() / 1e6
-    share = rows.figure("asyncload", "megabytes_per_second") / 400
-    bench.target("Share of the link", share, ">=", 0.9)
-
-
-def _elsewhere(bench: Bench, job: dict, env: dict) -> float:
-    """Race the leading peers on another server, and return our rate over the best of theirs."""
-    rows = bench.compare(rate(bench, "asyncload", job, env=env), *leaders(bench, job, 2, env=env))
-    ratio = rows.ratio("asyncload", _best(rows))
-    if math.isfinite(ratio):
-        bench.notes.append(f"asyncload runs at {ratio:.2f} times the rate of {_best(rows)}.")
-    return ratio
-
-
-@contextlib.contextmanager
-def _https():
-    import trustme
-
-    with scratch() as folder:
-        authority, trusted, pem = trustme.CA(), f"{folder}/ca.pem", f"{folder}/server.pem"
-        authority.cert_pem.write_to_path(trusted)
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-        env = {"AWS_CA_BUNDLE": trusted, "SSL_CERT_FILE": trusted}
-        with SlowS3(data.ROOT, pem=Path(pem), **LINK) as server:
-            yield env | {"AWS_ENDPOINT_URL": server.url}
-
-
-def small_https(bench: Bench) -> None:
-    with _https() as env:
-        bench.target("Rate / best peer", _elsewhere(bench, SMALL, env), ">=", 1.5)
-
-
-def images_https(bench: Bench) -> None:
-    with _https() as env:
-        _elsewhere(bench, IMAGES, env)
-
-
-def _on_minio(bench: Bench, job: dict) -> None:
-    from benchmarks.harness.minio import OBJECTS, minio_with
-
-    with minio_with(data.ensure(job["bucket"])) as env:
-        _elsewhere(bench, job | {"count": OBJECTS}, env)
-
-
-def small_minio(bench: Bench) -> None:
-    _on_minio(bench, SMALL)
-
-
-def images_minio(bench: Bench) -> None:
-    _on_minio(bench, IMAGES)
+def read_cpu(bench: Bench) -> None:
+    """What one signed read of 16 KB over HTTPS costs the I/O process, beside a bare client."""
+    ours = rate(bench, "asyncload", SMALL, options={"settle": 1}, https=True)
+    # About as many in flight as asyncload settles on.
+    arguments = {"job": SMALL, "seconds": bench.seconds, "in_flight": 384}
+    bare = Entry("bare uvloop client", "benchmarks.bare_client:measure", arguments, https=True)
+    rows = bench.compare(ours, bare, turns=5)
+    bench.target("I/O CPU / bare client", rows.ratio(ours.name, bare.name, "cpu_io_us"), "<=", 1.7)
+    for name, row in rows.items():
+        if "error" not in row:
+            ranges = {"read_cpu_us": row["ranges"]["cpu_io_us"]}
+            rows[name] = {"read_cpu_us": row["cpu_io_us"], "ranges": ranges, "runs": row["runs"]}
