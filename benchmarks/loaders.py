@@ -1,6 +1,7 @@
 """The contestants. Each takes a `Job` and its settings, and returns a function that builds it.
 
 Imports and the list of keys come before the clock starts; building the loader comes after.
+Grain's workers import this module, so it leaves torch to the functions that need it.
 """
 
 import asyncio
@@ -8,7 +9,6 @@ import functools
 import os
 
 import numpy as np
-from torch.utils.data import DataLoader, default_collate
 
 from benchmarks import data, work
 from benchmarks.job import Job
@@ -41,6 +41,8 @@ def wrapped(job: Job, **options):
 
 
 def _torch_loader(job: Job, dataset, workers: int, epochs: bool = False):
+    from torch.utils.data import DataLoader
+
     order = {"shuffle": True} if epochs else {"sampler": job.order()}
     return lambda: DataLoader(
         dataset, job.batch_size, num_workers=workers, persistent_workers=workers > 0, **order
@@ -130,6 +132,7 @@ def _stack(samples: list) -> tuple:
 def spdl(job: Job, reads: int = 0, gathers: int = 0, threads: int = 2, subprocess: bool = False):
     """In completion order, which is SPDL's default and its fastest."""
     from spdl.pipeline import PipelineBuilder, run_pipeline_in_subprocess
+    from torch.utils.data import default_collate
 
     def decode(items: list):  # a batch at a time, as each hop to a thread costs much
         collate = default_collate if subprocess else _stack  # tensors cross in shared memory
@@ -207,6 +210,7 @@ def _number(path: str) -> int:
 def webdataset(job: Job, workers: int):
     """Shuffles shards, then samples through a buffer: not a global shuffle."""
     import webdataset
+    from torch.utils.data import DataLoader, default_collate
 
     shards = data.FILES[f"{job.bucket}-tar"]
     folder = f"{os.environ['AWS_ENDPOINT_URL']}/{shards.bucket}"

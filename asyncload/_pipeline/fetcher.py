@@ -160,8 +160,9 @@ class Fetcher:
         if isinstance(outcome, Read) and outcome.block:
             size = outcome.block.size  # type: ignore[attr-defined]
             if outcome.cached:
-                self._meter.cache_hits += 1
+                self._meter.cache_use(transfer.priority).hits += 1
             else:
+                self._meter.cache_use(transfer.priority).misses += 1
                 self._meter.fetched(outcome.url, size, began, now)
                 self._hedging.record(size, now - lane.began)
             if not self.concurrency.sized:

@@ -200,7 +200,7 @@ class ReadService:
             return False
         for request, (block, version) in zip(requests, looks, strict=True):
             self._events.append(ReadDone(request.key, [block], block.size, version))
-        self._meter.cache_hits += len(looks)
+            self._meter.cache_use(request.priority).hits += 1
         self._hits_in_a_row += len(looks)
         self._wake()
         return True
@@ -240,7 +240,7 @@ class ReadService:
             for file_index, span in enumerate(pending.request.spans):
                 if type(look := next(looks)) is tuple:
                     block, version = look
-                    self._meter.cache_hits += 1
+                    self._meter.cache_use(pending.request.priority).hits += 1
                     self._accept(pending, file_index, block, version)
                     continue
                 read = Read(*span)

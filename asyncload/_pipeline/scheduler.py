@@ -166,7 +166,7 @@ class Scheduler:
     def taken(self, message: protocol.Taken, now: float) -> None:
         self._may_start_work = True
         batch = self._batches[message.run, message.step]
-        self._close(batch)
+        self._close(batch, handed_over=True)
         batch.run.forget(batch.step)
         self._sizing.trainer_waited = message.waited
         self._budget.handed_over(now, batch.size, self._reads.latency, 3 * self._sizing.wanted)
@@ -344,6 +344,7 @@ class Scheduler:
         run.admit()
         batch = self._newest = Batch(next(self._priorities), run, step, indices, self._now)
         self._batches[run.id, step] = batch
+        self._meter.batch_admitted(batch.priority)
         return batch
 
     def _wants_another_batch(self, admitted: int) -> bool:
@@ -581,7 +582,7 @@ class Scheduler:
             self._policy.record(task, decoding)
             if self._keeps_decoded:
                 hits = sum(bool(s.entry and s.entry.exists) for s in task.samples)
-                self._meter.decoded_hits += hits
+                self._meter.cache_use(task.batch.priority).decoded_hits += hits
 
     # Bad samples.
 
@@ -662,7 +663,8 @@ class Scheduler:
             self._delivered[block.offset] = block
             self.ledger.charge_batch(batch, block.size)
 
-    def _close(self, batch: Batch) -> None:
+    def _close(self, batch: Batch, handed_over: bool = False) -> None:
+        self._meter.batch_closed(batch.priority, handed_over)
         del self._batches[batch.run.id, batch.step]
         self._move(batch, CLOSED)
 

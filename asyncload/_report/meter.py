@@ -5,6 +5,7 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from time import monotonic
@@ -40,16 +41,24 @@ class _Clocks(NamedTuple):
         return min(self.now - old.now, max(self.loop - old.loop, self.python - old.python))
 
 
+@dataclass(slots=True)
+class CacheUse:
+    """Reads that the cache served, reads that it did not, and samples that needed no decoding."""
+
+    hits: int = 0
+    misses: int = 0
+    decoded_hits: int = 0
+
+
 class Meter:
     """Counters, and the latest reads and tasks for latencies and the trace."""
 
     def __init__(self, workers: Callable[[], int] = lambda: 1) -> None:
         """`workers` gives their number in this pipeline."""
         self.hedges = 0
-        self.cache_hits = 0
-        self.decoded_hits = 0
         self.peak_held_bytes = 0
-        self._fetches = 0
+        self._cache_use = CacheUse()
+        self._in_progress: dict[int, CacheUse] = {}  # of batches, by priority
         self._bytes = 0
         self._busy = 0.0
         self._blocked = 0.0
@@ -62,8 +71,22 @@ class Meter:
         self._tasks: deque[tuple[str, int, int, float, float]] = deque(maxlen=EVENTS_KEPT)
         self._slowest: list[tuple[float, str]] = [(0.0, "")] * _SLOWEST_KEPT
 
+    def batch_admitted(self, priority: int) -> None:
+        self._in_progress[priority] = CacheUse()
+
+    def cache_use(self, priority: int) -> CacheUse:
+        """Where to count for this batch. A read that belongs to none counts at once."""
+        return self._in_progress.get(priority) or self._cache_use
+
+    def batch_closed(self, priority: int, handed_over: bool) -> None:
+        """Only now does it count, or reading ahead into the next epoch would show as hits."""
+        use, total = self._in_progress.pop(priority), self._cache_use
+        if handed_over:
+            total.hits += use.hits
+            total.misses += use.misses
+            total.decoded_hits += use.decoded_hits
+
     def fetched(self, url: str, size: int, began: float, ended: float) -> None:
-        self._fetches += 1
         self._bytes += size
         self._reads.append((url, began, ended))
         if ended - began > self._slowest[0][0]:
@@ -105,9 +128,9 @@ class Meter:
         return {
             "bytes_read": self._bytes,
             "hedges": self.hedges,
-            "cache_hits": self.cache_hits,
-            "cache_misses": self._fetches,
-            "decoded_hits": self.decoded_hits,
+            "cache_hits": self._cache_use.hits,
+            "cache_misses": self._cache_use.misses,
+            "decoded_hits": self._cache_use.decoded_hits,
             "peak_held_bytes": self.peak_held_bytes,
             "busy_seconds": self._busy,
             "blocked_seconds": self._blocked,

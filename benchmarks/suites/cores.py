@@ -16,7 +16,7 @@ from benchmarks.suites.common import IMAGES, SMALL, rate, run_cached
 COUNTS = (2, 4, 8, 16)
 _SWEPT = (4, 16)
 _WORKERS_A_CORE = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)
-_HOPELESS = 0.7  # of the best rate; such a peer is not tuned again on more cores
+_CONTENDER = 0.85  # of the best rate; on many cores runs are long, so only these are tuned
 _FULL_SERVER = 0.9
 
 
@@ -74,21 +74,29 @@ def _sweep(bench: Bench, job: dict, peers: dict[str, _Peer], cores: int) -> None
     """Step each peer's workers up or down, until its best count has a slower one on each side."""
     fewer = [int(count) for count in bench.sweeps if int(count) < cores]
     earlier, tries = bench.sweeps[str(max(fewer))] if fewer else [], []
+
+    def run(name: str, a_core: float) -> None:
+        entry = _peer(bench, name, peers[name], job, cores, a_core)
+        entry.arguments["seconds"] *= 2 / 3
+        result = {"rate": 0} | bench.run(entry, entry.sweep[0])
+        kept = {key: result[key] for key in ("rate", "error", "server_use") if key in result}
+        tries.append({"peer": name, "workers_a_core": a_core, **kept})
+
+    def untried(name: str) -> list[float]:
+        own = [attempt for attempt in tries if attempt["peer"] == name]
+        best = _best_try(own)
+        if cores > _SWEPT[0] and best["rate"] < _CONTENDER * _best_try(tries)["rate"]:
+            return []
+        at = _WORKERS_A_CORE.index(best["workers_a_core"])
+        near = {*_WORKERS_A_CORE[max(0, at - 1) : at + 2]}
+        return sorted(near - {attempt["workers_a_core"] for attempt in own})
+
     for name, peer in peers.items():
         known = [attempt for attempt in earlier if attempt["peer"] == name]
-        waiting = [_best_try(known)["workers_a_core"] if known else peer.first_try]
-        rates: dict[float, float] = {}
-        while waiting:
-            entry = _peer(bench, name, peer, job, cores, a_core := waiting[0])
-            entry.arguments["seconds"] *= 2 / 3
-            result = bench.run(entry, entry.sweep[0])
-            rates[a_core] = result.get("rate", 0)
-            tries.append({"peer": name, "workers_a_core": a_core, "rate": rates[a_core]})
-            tries[-1] |= {key: result[key] for key in ("error", "server_use") if key in result}
-            at = _WORKERS_A_CORE.index(max(rates, key=rates.get))
-            waiting = [n for n in _WORKERS_A_CORE[max(0, at - 1) : at + 2][::-1] if n not in rates]
-            if bench.quick or (known and rates[a_core] < _HOPELESS * _best_try(tries)["rate"]):
-                break
+        run(name, _best_try(known)["workers_a_core"] if known else peer.first_try)
+    for name in () if bench.quick else peers:
+        while waiting := untried(name):
+            run(name, waiting[-1])
     bench.sweeps[str(cores)] = tries
 
 

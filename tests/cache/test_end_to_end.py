@@ -271,7 +271,17 @@ def test_hits_from_memory_are_not_read_far_ahead_of_the_workers(dataset, s3, tmp
 
     with dataset(source, decode, **options) as loader:
         loader.prefetch()
-        wait_for(lambda: loader.stats().cache_hits > 1000)
-        assert settled(lambda: loader.stats().cache_hits, 0.5) < 2000
+        wait_for(lambda: loader.stats().held_bytes > 1000 * len(b"data"))
+        assert settled(lambda: loader.stats().held_bytes, 0.5) < 2000 * len(b"data")
         gate.touch()
         assert epoch(loader) == [b"data"] * 6000
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_decoded": "v1"}])
+def test_hits_are_counted_only_for_batches_that_were_handed_over(dataset, urls, options):
+    with dataset(PATTERN, bytes, **options) as loader:
+        for hits in (0, COUNT):
+            assert epoch(loader) == FILES
+            settled(lambda: loader.stats().held_bytes, 0.2)  # the next epoch has been read ahead
+            assert (stats := loader.stats()).cache_misses == COUNT
+            assert stats.cache_hits + stats.decoded_hits == hits
