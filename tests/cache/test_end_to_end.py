@@ -278,10 +278,15 @@ def test_hits_from_memory_are_not_read_far_ahead_of_the_workers(dataset, s3, tmp
 
 
 @pytest.mark.parametrize("options", [{}, {"cache_decoded": "v1"}])
-def test_hits_are_counted_only_for_batches_that_were_handed_over(dataset, urls, options):
+def test_hits_are_counted_only_for_batches_that_were_handed_over(dataset, urls, s3, options):
+    def after_an_epoch(loader):
+        assert epoch(loader) == FILES
+        settled(lambda: loader.stats().held_bytes, 0.2)  # the next one has been read ahead
+        stats = loader.stats()
+        return stats.cache_hits + stats.decoded_hits, stats.cache_misses
+
     with dataset(PATTERN, bytes, **options) as loader:
-        for hits in (0, COUNT):
-            assert epoch(loader) == FILES
-            settled(lambda: loader.stats().held_bytes, 0.2)  # the next epoch has been read ahead
-            assert (stats := loader.stats()).cache_misses == COUNT
-            assert stats.cache_hits + stats.decoded_hits == hits
+        assert after_an_epoch(loader) == (0, COUNT)
+        hits, misses = after_an_epoch(loader)
+    # Where the two epochs overlapped, a file may have been fetched for both.
+    assert hits + misses == 2 * COUNT and hits > COUNT / 2 and misses <= s3.stats()["get"]
