@@ -66,7 +66,7 @@ def throughput(
     with contextlib.ExitStack() as stack:
         settled = first + seconds * settle
         if slowdown > 1:
-            stack.enter_context(many_cores.throttled(cores, slowdown, seconds * settle - 2))
+            stack.enter_context(many_cores.throttled(cores, slowdown, seconds * settle * 0.8))
             settled = time.perf_counter() + seconds * settle
         while time.perf_counter() < settled:
             take(burst)

@@ -14,6 +14,10 @@ from asyncload._pipeline.hedging import Hedging
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, Read, StorageError
 
+# Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
+# the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.
+_NEW_LANES_A_TURN = 2
+
 
 class Transfer:
     """One read from storage. Unless cancelled, it ends in `done(wants, read or error)`."""
@@ -68,6 +72,7 @@ class Fetcher:
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
         self._order = itertools.count()
         self._running: dict[_Lane, None] = {}  # oldest first
+        self._most_running = 0
         self._sweep_due: float | None = None
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
@@ -81,10 +86,13 @@ class Fetcher:
         """How many more transfers to queue. A longer queue would only spoil the CPU's caches."""
         return 65 + self.concurrency.limit // 2 - len(self._queue)
 
-    def fill(self) -> None:
-        """Start queued transfers, up to the limit."""
-        while transfer := self._next():
+    def fill(self) -> bool:
+        """Start queued transfers, up to the limit. True if more could start on the next turn."""
+        allowed = self._most_running + _NEW_LANES_A_TURN
+        while len(self._running) < allowed and (transfer := self._next()):
             self._launch(transfer, transfer.read)
+        self._most_running = max(self._most_running, len(self._running))
+        return len(self._running) >= allowed
 
     def cancel(self, transfer: Transfer) -> None:
         transfer.settled = True

@@ -168,8 +168,7 @@ class ReadService:
 
     def start_queued(self) -> None:
         was_full = self._fetcher.capacity <= 0
-        self._fetcher.fill()
-        if was_full and self._fetcher.capacity > 0:
+        if self._fetcher.fill() or (was_full and self._fetcher.capacity > 0):
             self._wake()
 
     def take_events(self) -> list[ReadEvent]:

@@ -21,7 +21,9 @@ from pathlib import Path
 MOUNT = Path("/sys/fs/cgroup/cpu")
 _PERIOD_US = 20_000
 _LOOK_SECONDS = 0.25  # until it is seen, a new thread shares the quota of the one that made it
-_START_SECONDS = 0.5  # enough for a new interpreter's imports
+# A new thread's start ends at the first of these: the CPU of a process's imports and its first
+# connections, and a time on the clock.
+_START_CPU, _START_SECONDS = 0.8, 3.0
 _CLIENTS_SHARE = 4 / 7  # of the real cores; the server needs the rest
 
 
@@ -32,7 +34,7 @@ def slowdown_for(cores: int) -> float:
 
 @contextlib.contextmanager
 def throttled(cores: int, slowdown: float, settling: float) -> Iterator[None]:
-    """For the first `settling` seconds, a thread that is started does its imports unthrottled."""
+    """For the first `settling` seconds, a new thread has no limit of its own as it starts."""
     arguments = map(str, (os.getpid(), cores, slowdown, settling))
     keeper = subprocess.Popen(
         [sys.executable, "-I", "-S", __file__, *arguments],
@@ -59,6 +61,13 @@ def _threads_below(pid: int) -> Iterator[str]:
                     yield from _threads_below(int(child))
 
 
+def _has_started(thread: str) -> bool:
+    try:
+        return int(Path(f"/proc/{thread}/schedstat").read_text().split()[0]) > _START_CPU * 1e9
+    except OSError:
+        return True
+
+
 def _limit(group: Path, share: float) -> None:
     (group / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
     (group / "cpu.cfs_quota_us").write_text(str(int(_PERIOD_US * share)))
@@ -77,7 +86,7 @@ def _place_threads(top: Path, pid: int, slowdown: float, settling: float) -> Non
             (top / thread).mkdir()
             with contextlib.suppress(ProcessLookupError):
                 (top / thread / "tasks").write_text(thread)
-        for thread in [thread for thread, at in due.items() if at <= now]:
+        for thread in [thread for thread, at in due.items() if at <= now or _has_started(thread)]:
             del due[thread]
             _limit(top / thread, 1 / slowdown)
         if first:

@@ -96,3 +96,20 @@ def test_a_cancellation_that_leaks_from_a_backend_fails_the_read():
         raise asyncio.CancelledError
 
     assert "CancelledError" in fetch(read)[0].reason
+
+
+def test_reads_in_flight_rise_gradually_only_the_first_time():
+    async def main():
+        fetcher = Fetcher(lambda _: asyncio.Future(), Counters(), Concurrency(9, 9, float), None, 0)
+        turns = []
+        for _ in range(2):
+            transfers = [Transfer(Read("file"), None, None) for _ in range(20)]
+            for transfer in transfers:
+                fetcher.submit(transfer, 0)
+            turns.append(len(list(iter(fetcher.fill, False))) + 1)
+            assert sum(len(transfer.lanes) for transfer in transfers) == 9
+            for transfer in transfers:
+                fetcher.cancel(transfer)
+        return turns
+
+    assert uvloop.run(main()) == [5, 1]
