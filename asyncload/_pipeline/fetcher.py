@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import itertools
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any
 
@@ -14,14 +14,18 @@ from asyncload._pipeline.hedging import Hedging
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, Read, StorageError
 
+# Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
+# the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.
+_NEW_LANES_A_TURN = 2
+
 
 class Transfer:
     """One read from storage. Unless cancelled, it ends in `done(wants, read or error)`."""
 
-    __slots__ = ("done", "lanes", "priority", "read", "settled", "size", "wants")
+    __slots__ = ("done", "error", "lanes", "priority", "read", "settled", "size", "wants")
 
     def __init__(
-        self, read: Read, done: Callable[[Any, Read | StorageError], None], wants: list[Any]
+        self, read: Read, done: Callable[[Any, Read | StorageError], None], wants: Any
     ) -> None:
         self.read = read
         self.done = done
@@ -29,6 +33,7 @@ class Transfer:
         self.priority = 0
         self.size: int | None = None  # set by the caller, if it turns out to be large
         self.settled = False
+        self.error: StorageError | None = None  # the first that any of its lanes met
         self.lanes: list[_Lane] = []  # more than one while it is raced
 
 
@@ -67,6 +72,7 @@ class Fetcher:
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
         self._order = itertools.count()
         self._running: dict[_Lane, None] = {}  # oldest first
+        self._most_running = 0
         self._sweep_due: float | None = None
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
@@ -80,10 +86,13 @@ class Fetcher:
         """How many more transfers to queue. A longer queue would only spoil the CPU's caches."""
         return 65 + self.concurrency.limit // 2 - len(self._queue)
 
-    def fill(self) -> None:
-        """Start queued transfers, up to the limit."""
-        while transfer := self._next():
+    def fill(self) -> bool:
+        """Start queued transfers, up to the limit. True if more could start on the next turn."""
+        allowed = self._most_running + _NEW_LANES_A_TURN
+        while len(self._running) < allowed and (transfer := self._next()):
             self._launch(transfer, transfer.read)
+        self._most_running = max(self._most_running, len(self._running))
+        return len(self._running) >= allowed
 
     def cancel(self, transfer: Transfer) -> None:
         transfer.settled = True
@@ -116,7 +125,7 @@ class Fetcher:
             self.concurrency.expect(size)
         lane = _Lane()
         self._assign(lane, transfer, read)
-        lane.task = self._loop.create_task(self._run(lane))
+        lane.task = spawn(self._loop, self._run(lane))
         if self._sweep_due is None:
             self._sweep_in(0.02)
 
@@ -133,15 +142,18 @@ class Fetcher:
             outcome: Read | StorageError = read
             try:
                 await self._read(read)
-            except Exception as error:
-                outcome = as_storage_error(error, read.url)
+            except (Exception, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and lane.task.cancelling():
+                    raise  # any other leaked from a library, and is a failure like the rest
+                outcome = transfer.error = transfer.error or as_storage_error(error, read.url)
             if transfer.settled:  # cancelled, and the backend finished regardless
                 if read.block:
                     read.block.release()
                 return
             del self._running[lane]
             transfer.lanes.remove(lane)
-            self._settle(transfer, lane, outcome)
+            if outcome is read or not transfer.lanes:  # or else its twin may yet succeed
+                self._settle(transfer, lane, outcome)
             following = self._next()
             if following is None:
                 return
@@ -156,8 +168,9 @@ class Fetcher:
         if isinstance(outcome, Read) and outcome.block:
             size = outcome.block.size  # type: ignore[attr-defined]
             if outcome.cached:
-                self._meter.cache_hits += 1
+                self._meter.cache_use(transfer.priority).hits += 1
             else:
+                self._meter.cache_use(transfer.priority).misses += 1
                 self._meter.fetched(outcome.url, size, began, now)
                 self._hedging.record(size, now - lane.began)
             if not self.concurrency.sized:
@@ -186,6 +199,8 @@ class Fetcher:
             moving, lane.seen = read.received != lane.seen, read.received
             if lane is not transfer.lanes[-1] or read.waiting or transfer.priority > self.horizon:
                 continue
+            if transfer.error:  # each new try would put off the deadline
+                continue
             size = transfer.size or _size_of(read) or read.received or None
             age = clock - lane.began_on_clock
             if hedging.is_late(size, age, moving, len(transfer.lanes)):
@@ -196,7 +211,22 @@ class Fetcher:
                 self._launch(transfer, _twin(read))
 
 
-def as_storage_error(error: Exception, url: str) -> StorageError:
+def spawn(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    """Start a task that nobody awaits. A bug in it goes to the loop's exception handler at once.
+
+    Left to asyncio, that would wait for the garbage collector, and training would hang meanwhile.
+    """
+    task = loop.create_task(work)
+    task.add_done_callback(_report_bug)
+    return task
+
+
+def _report_bug(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled() and (error := task.exception()):
+        task.get_loop().call_exception_handler({"message": "a read failed", "exception": error})
+
+
+def as_storage_error(error: BaseException, url: str) -> StorageError:
     """Backends translate the faults that they know. This names the file for any other."""
     if isinstance(error, StorageError):
         return error
