@@ -8,11 +8,16 @@ import socket
 import struct
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from asyncload._ipc.protocol import Message
 
-_File = TypeVar("_File", bound="int | Channel | socket.socket")
+
+class _Pollable(Protocol):
+    def fileno(self) -> int: ...
+
+
+_File = TypeVar("_File", bound=int | _Pollable)
 
 _LENGTH = struct.Struct("Q")
 _ROOM_FOR_FDS = socket.CMSG_LEN(8 * struct.calcsize("i"))

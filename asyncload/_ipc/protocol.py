@@ -217,6 +217,8 @@ class Delivery(NamedTuple):
     admitted_at: float  # when work on it began
     workers_ready_at: float
     read_at: float  # until when it was waiting for storage
+    busy: float = 0.0  # seconds that workers spent on it, added up
+    workers: int = 1  # how many the pipeline has
 
 
 class NeedIndices(NamedTuple):

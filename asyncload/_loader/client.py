@@ -18,7 +18,9 @@ from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.code_transfer import PackedCode
 from asyncload._ipc.protocol import Delivery, Failure
 from asyncload._ipc.serialization import unpack
+from asyncload._loader.pace import Pace
 from asyncload._loader.processes import IOProcess, search_path
+from asyncload._loader.remote import Inbox, RemoteProcess
 from asyncload._loader.run import Run
 from asyncload._workers import worker
 from asyncload._workers.io_client import IOClient
@@ -45,8 +47,12 @@ class PipelineClient:
     then makes a new client. Use it from one thread at a time, but for `ask`.
     """
 
-    def __init__(self, process: IOProcess, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, process: IOProcess | RemoteProcess, warn: Callable[[str], None], pace: Pace | None
+    ) -> None:
+        """`pace` is for pipelines that may differ in speed, as those on several machines do."""
         self.process = process
+        self.pace = pace
         self.state = ClientState.LOADING
         self.generation = 0  # of the code that it was last sent
         self.summary = b""  # from the producer, if the code was loaded through this pipeline
@@ -63,17 +69,26 @@ class PipelineClient:
         self._batch_size = 1  # the largest seen
         self._classes: list[Any] = []  # what the numbers in a batch's pickle stand for
         self._inline: worker.Worker | None = None  # with no workers, the trainer acts as one
+        self._inline_channels: list[Channel] = []
         self._stop_inline: Callable[[], None] | None = None
 
     @property
-    def channels(self) -> list[Channel]:
+    def channels(self) -> list[Channel | Inbox]:
         """When one is readable, `receive` has something to do."""
-        return [self.process.channel] + ([self.process.worker_channel] if self._inline else [])
+        return [self.process.channel, *self._inline_channels]
+
+    @property
+    def unfinished(self) -> int:
+        """How many of the steps that were dealt singly it has yet to deliver."""
+        return sum(map(len, self.dealt.values())) - len(self.arrived)
 
     @property
     def room(self) -> int:
         """How many more steps it could work on."""
-        return self._steps_wanted - sum(map(len, self.dealt.values())) + len(self.arrived)
+        wanted = self._steps_wanted
+        if self.pace and self.pace.steps_ahead:  # any more, and newcomers would find none left
+            wanted = min(wanted, self.pace.steps_ahead + _SPARE_STEPS)
+        return wanted - self.unfinished
 
     def load(self, generation: int, code: PackedCode | WorkerConfig) -> None:
         """Have the workers replaced by ones with this code. A bare configuration runs here."""
@@ -83,12 +98,13 @@ class PipelineClient:
             load = protocol.LoadCode(generation, torch.initial_seed(), search_path(), sys.argv)
             self.send(load, fd=os.dup(code.fd))
             return
+        assert isinstance(self.process, IOProcess)
         client = IOClient(self.process.worker_channel, self.process.arena, None, inline=True)
         client.on_silence = self.process.kill_if_frozen
         self._classes, self._stop_inline = client.classes, code.producer.stop
         with borrowed_generators(), contextlib.suppress(Closed):
             client.channel.send(protocol.Loaded(generation, worker.load(code, client)))
-            self._inline = worker.Worker(code, client)
+            self._inline, self._inline_channels = worker.Worker(code, client), [client.channel]
             self._inline.start(0, 1, torch.initial_seed())
 
     def outdate(self) -> None:
@@ -180,6 +196,8 @@ class PipelineClient:
                 if message.run in self._runs:
                     self.arrived[message.run, message.step] = message
                     self._batch_size = max(self._batch_size, message.samples)
+                    if self.pace and message.batch:
+                        self.pace.record(message)
                 else:
                     self._drop(message)
             case protocol.Usage():

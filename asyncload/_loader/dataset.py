@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from asyncload._errors import SampleError
+from asyncload._loader.cluster import Cluster
 from asyncload._loader.epochs import Batches, Epochs
 from asyncload._loader.options import check_function, split_options
 from asyncload._loader.workload import SourceWorkload
@@ -55,6 +56,7 @@ class AsyncDataset(IterableDataset[Any]):
         num_workers: Decoding processes. `"auto"` adds them while training waits; 0 decodes in
             this process, for debugging.
         worker_init_fn: Runs in each new worker, with its id.
+        decode_on: An `integrations.RayWorkers`, to read and decode on other machines too.
         prefetch_bytes: Memory for reading ahead, in bytes or as in `"2GB"`.
         cache_dir: A folder on a local SSD, or several. The default is `ASYNCLOAD_CACHE_DIR`, and
             without that there is no cache.
@@ -93,6 +95,7 @@ class AsyncDataset(IterableDataset[Any]):
         io_processes: int | Literal["auto"] = "auto",
         num_workers: int | Literal["auto"] = "auto",
         worker_init_fn: Callable[[int], Any] | None = None,
+        decode_on: Cluster | None = None,
         prefetch_bytes: int | str = "auto",
         cache_dir: _Path | Sequence[_Path] | None = None,
         cache_size: int | str | None = None,

@@ -1,11 +1,13 @@
 """Deals steps to one pipeline or several, and hands their batches over in order."""
 
+import contextlib
 import enum
+import functools
 import logging
 import os
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncload._errors import AsyncloadError
@@ -14,13 +16,18 @@ from asyncload._ipc.channel import Closed, wait
 from asyncload._ipc.code_transfer import PackedCode
 from asyncload._ipc.lifetime import FORK_SERVER_LOST, describe_exit
 from asyncload._ipc.protocol import Delivery, Settings
+from asyncload._loader.actors import Actors, join_figures, share_settings
 from asyncload._loader.client import ClientState, PipelineClient
+from asyncload._loader.cluster import Cluster
 from asyncload._loader.failures import loader_error
 from asyncload._loader.growth import Growth
+from asyncload._loader.pace import Pace
 from asyncload._loader.processes import ForkServerProcess, IOProcess
 from asyncload._loader.run import Run
 from asyncload._loader.staging import Stager
+from asyncload._loader.turns import by_finish, by_room
 from asyncload._pipeline.commands import Tables
+from asyncload._report.trace import Event
 from asyncload._workers.producer import WorkerConfig
 
 _log = logging.getLogger("asyncload")
@@ -39,12 +46,11 @@ class DealerState(enum.Enum):
 
 
 class Dealer:
-    """Owns the pipelines and their one fork server, and decides which makes which step.
+    """Owns the pipelines, here and in a cluster's actors, and decides which makes which step.
 
-    A lone pipeline is given whole runs. Several are dealt one step at a time, in order, each to
-    the one with most room, so a faster one gets more. One that dies or freezes is replaced, which
-    only `take` and `summary` notice. Use it from one thread at a time, but for `ask` and
-    `interrupt`.
+    A lone pipeline is given whole runs. Several are dealt one step at a time, in order, so that a
+    faster one gets more. One that dies or freezes is replaced, which only `take` and `summary`
+    notice. Use it from one thread at a time, but for `figures`, `traces` and `interrupt`.
     """
 
     def __init__(
@@ -54,18 +60,25 @@ class Dealer:
         stager: Stager | None,
         *,
         pipelines: int | None,
+        cluster: Cluster | None,
         convert: bool,
         builds_dataset: bool,
     ) -> None:
         """It owns `code`, which is a bare configuration when there are no workers.
 
-        `pipelines` is `None` for "auto". With `convert`, arrays become tensors. With
-        `builds_dataset`, loading the code runs a factory, which may read for a long time.
+        `pipelines` counts the local ones, and is `None` for "auto". With `convert`, arrays become
+        tensors. With `builds_dataset`, loading the code runs a factory, which may read for long.
         """
         self.state = DealerState.OPEN
         self.runs: list[Run] = []
-        self.clients: list[PipelineClient] = []
-        self.fork_server: ForkServerProcess | None = None
+        self.local: list[PipelineClient] = []
+        self.fork_server: ForkServerProcess | None = None  # which the local pipelines share
+        self.actors: Actors | None = None
+        self._warn = warn = functools.partial(_warn_once, set[str]())
+        if cluster:
+            settings, remote = share_settings(settings, cluster)
+            self.actors = Actors(cluster, remote, warn)
+            pipelines = pipelines if cluster.local else 0
         self._pid = os.getpid()
         self._settings = settings
         self._code = code
@@ -73,21 +86,35 @@ class Dealer:
         self._convert = convert
         self._builds_dataset = builds_dataset
         self._growth = Growth.for_this_rank(settings) if pipelines is None else None
-        self._members = pipelines or 1  # the clients that are dealt to; any after are starting
+        # How many of the local pipelines are dealt to. Any after those are starting.
+        self._members = 1 if pipelines is None else pipelines
         self._files: list[int] = []  # the packed settings and tables
         self._generation = 1  # counts versions of the code
         self._summary = b""
         self._restarts = 0
         self._warned_at = float("-inf")
-        self._warnings: set[str] = set()
 
     @property
     def usable(self) -> bool:
         """Not once it is being closed, nor in a forked child."""
         return self.state is DealerState.OPEN and self._pid == os.getpid()
 
+    @property
+    def clients(self) -> list[PipelineClient]:
+        """The pipelines that are told of the runs."""
+        return self.local + self.actors.joined if self.actors else self.local
+
+    @property
+    def _everyone(self) -> list[PipelineClient]:
+        return self.clients + self.actors.starting if self.actors else self.local
+
+    @property
+    def _alone(self) -> bool:
+        """Whether there is one pipeline, to be given whole runs."""
+        return self._members == 1 and not self.actors
+
     def start(self, tables: Tables) -> None:
-        try:
+        with self._closing_on_error():
             try:
                 # Storage options may hold secrets, so they go in a file with no name.
                 self._files.append(code_transfer.pack(self._settings).fd)
@@ -95,9 +122,8 @@ class Dealer:
                 reason = f"storage_options cannot be sent to the I/O process: {error}"
                 raise TypeError(reason) from None
             self._files.append(code_transfer.pack(tables).fd)
-        except BaseException:
-            self.close(0)
-            raise
+            if self.actors:
+                self.actors.start(self._files[-1])
         self._launch_all()
 
     def reload(self, code: PackedCode) -> None:
@@ -107,7 +133,7 @@ class Dealer:
         os.close(old.fd)
         self.want([])
         self._generation += 1
-        for client in self.clients:
+        for client in self._everyone:
             client.outdate()
         self._load_code()
         self._start_over(runs)
@@ -118,8 +144,8 @@ class Dealer:
         for client in self.clients:
             client.want(runs)
         for run in runs:
-            if run.id not in known and self._members == 1:
-                self.clients[0].deal_rest(run)
+            if run.id not in known and self._alone:
+                self.local[0].deal_rest(run)
         for client in self.clients:
             client.receive_all()
             client.give_back()
@@ -166,10 +192,16 @@ class Dealer:
             self._grow(self._growth, delivery.samples)
         return delivery, batch
 
-    def ask(self, topic: protocol.Topic, seconds: float = 10) -> list[Any]:
-        """The answers of the I/O processes at work, but for any that gives none in time."""
-        answers = [client.ask(topic, seconds) for client in self.clients[: self._members]]
-        return [answer for answer in answers if answer is not None]
+    def figures(self, seconds: float) -> list[dict[str, Any]]:
+        """The counters of the pipelines at work, but for any that does not answer in time."""
+        local = _ask(self.local[: self._members], "stats", seconds)
+        if not self.actors:
+            return local
+        return join_figures(local, _ask(self.actors.joined, "stats", seconds))
+
+    def traces(self, seconds: float) -> list[list[Event]]:
+        """Their latest reads and tasks, likewise."""
+        return _ask(self._at_work(), "trace", seconds)
 
     def interrupt(self) -> None:
         """Make a wait on another thread end in an error. `close` must follow."""
@@ -188,29 +220,31 @@ class Dealer:
                 client.receive_all()  # for the last warnings
         finally:
             try:
-                self._stop_all(seconds)
+                self._stop(self._everyone, seconds)
             finally:
                 for fd in self._files + ([self._code.fd] if type(self._code) is PackedCode else []):
                     os.close(fd)
 
     # Dealing.
 
+    def _at_work(self) -> list[PipelineClient]:
+        """The pipelines to deal to. An actor that is loading new code may take a while."""
+        joined = self.actors.joined if self.actors else []
+        return self.local[: self._members] + [c for c in joined if c.state is ClientState.RUNNING]
+
     def _deal(self) -> None:
-        """Give each pipeline the steps that it has room for. A run is finished before the next."""
-        members = self.clients[: self._members]
-        if len(members) == 1 or any(client.generation != self._generation for client in members):
+        """Give out steps while any pipeline has room. A run is finished before the next."""
+        if self._alone or not (members := self._at_work()):
+            return
+        if any(client.generation != self._generation for client in members):
             return  # one that has not been sent the new code would use the old
-        rooms = {client: client.room for client in members}
+        turns = by_finish(members) if self.actors else by_room(members)
         for run in self.runs:
             if run.dealt_to is None:  # the first pipeline has yet to answer `Recall`
                 return
             hands: dict[PipelineClient, list[int]] = {}
-            while (
-                run.dealt_to < run.known_to
-                and rooms[client := max(rooms, key=rooms.__getitem__)] > 0
-            ):
+            while run.dealt_to < run.known_to and (client := next(turns, None)):
                 hands.setdefault(client, []).append(run.dealt_to)
-                rooms[client] -= 1
                 run.dealt_to += 1
             for client, steps in hands.items():
                 client.deal(run, steps)
@@ -225,36 +259,36 @@ class Dealer:
 
     def _grow(self, growth: Growth, batch_size: int) -> None:
         """Start more pipelines, if they would help. They are dealt to once all are running."""
-        usages = [client.usage for client in self.clients if client.usage]
-        if len(usages) < len(self.clients) or not (more := growth.to_add(usages, batch_size)):
+        usages = [client.usage for client in self.local if client.usage]
+        if len(usages) < len(self.local) or not (more := growth.to_add(usages, batch_size)):
             return
-        count = len(self.clients) + more
+        count = len(self.local) + more
         try:
-            while len(self.clients) < count:
-                self.clients.append(self._launch(len(self.clients), count))
-                self.clients[-1].want(self.runs)
+            while len(self.local) < count:
+                self.local.append(self._launch(len(self.local), count))
+                self.local[-1].want(self.runs)
         except OSError:  # out of processes, memory or descriptors; training can do without
-            growth.most = len(self.clients)
+            growth.most = len(self.local)
         self._load_code()
 
     def _admit_newcomers(self) -> None:
-        if self._members == 1:
+        if self._alone:
             for run in self.runs:
-                self.clients[0].send(protocol.Recall(run.id))
-        self._members = len(self.clients)
-        for index, client in enumerate(self.clients):
+                self.local[0].send(protocol.Recall(run.id))
+        self._members = len(self.local)
+        for index, client in enumerate(self.local):
             client.send(protocol.Share(index, self._members))
 
     # Starting and stopping.
 
     def _launch_all(self) -> None:
-        """Start from nothing, and the wanted runs from their steps."""
-        self._members, self.clients = max(self._members, len(self.clients)), []
+        """Start the local pipelines from nothing, and the wanted runs from their steps."""
+        self._members, self.local = max(self._members, len(self.local)), []
         try:
-            if self._settings.num_workers != 0:
+            if self._members and self._settings.num_workers != 0:
                 self.fork_server = ForkServerProcess()
             for index in range(self._members):
-                self.clients.append(self._launch(index, self._members))
+                self.local.append(self._launch(index, self._members))
             if self.usable:
                 self._load_code()
                 self._start_over(self.runs)
@@ -263,14 +297,14 @@ class Dealer:
             raise
         finally:
             if not self.usable:  # closed meanwhile, by another thread or a signal handler
-                self._stop_all(0)
+                self._stop(self._everyone, 0)
         if self._growth:
             self._growth.start_over()
 
     def _launch(self, index: int, count: int) -> PipelineClient:
         self._check_open()  # or the files would be closed
         process = IOProcess(self._settings.timeout, self._files, self.fork_server)
-        client = PipelineClient(process, self._warn)
+        client = PipelineClient(process, self._warn, Pace() if self.actors else None)
         client.send(protocol.Share(index, count))
         if not self.usable:
             client.close(0)
@@ -279,10 +313,14 @@ class Dealer:
 
     def _load_code(self) -> None:
         """A factory reads through the first pipeline, and the others would take it for frozen."""
-        held_back = self._builds_dataset and self.clients[0].state is not ClientState.RUNNING
-        for client in self.clients[:1] if held_back else self.clients:
+        for client in self.local:
             if client.generation != self._generation:
                 client.load(self._generation, self._code)
+            if self._builds_dataset and self.local[0].state is not ClientState.RUNNING:
+                break
+        if self.actors:
+            assert isinstance(self._code, PackedCode)
+            self.actors.load(self._generation, self._code)
 
     def _replace(self, dead: PipelineClient) -> None:
         """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
@@ -290,38 +328,60 @@ class Dealer:
         dead.process.shut_down(0.1)
         status = dead.close(0.4)
         how = "stopped answering" if status is None else describe_exit(status)
-        if self._restarts > _MAX_RESTARTS + len(self.clients) - 1:
+        if self._restarts > _MAX_RESTARTS + len(self._everyone) - 1:
             self.close(0)
             raise AsyncloadError(
                 f"the I/O process ended {self._restarts} times without giving a batch; at last it "
                 f"{how}. It also ends if importing your code crashes the workers' parent."
             )
         _log.warning("The I/O process %s. Starting it again from the current batch.", how)
-        dealt_singly = self._members > 1 and all(run.dealt_to is not None for run in self.runs)
+        dealt_singly = not self._alone and all(run.dealt_to is not None for run in self.runs)
         if not dealt_singly or not was_running or status == FORK_SERVER_LOST:
-            self._stop_all(0.1)
+            self._stop(self.local, 0.1)
             self._launch_all()
             return
-        index = self.clients.index(dead)
-        try:
-            client = self.clients[index] = self._launch(index, max(self._members, index + 1))
-        except BaseException:
-            self.close(0)
-            raise
+        index = self.local.index(dead)
+        with self._closing_on_error():
+            client = self.local[index] = self._launch(index, max(self._members, index + 1))
         client.load(self._generation, self._code)
         client.want(self.runs)
         for run in self.runs:
             client.deal(run, list(dead.dealt[run.id]))
 
-    def _stop_all(self, seconds: float) -> None:
+    def _replace_actor(self, actors: Actors, lost: PipelineClient) -> None:
+        """Its successor may be long in coming, so the others start over with all the steps."""
+        self._restarts += 1
+        with self._closing_on_error():
+            what = actors.remove(lost)
+            if self._restarts > _MAX_RESTARTS + len(self._everyone):
+                raise AsyncloadError(
+                    f"{self._restarts} actors were lost with no batch in between. {what}. Ray ends "
+                    "an actor whose node runs out of memory: see its logs, and try RayWorkers(..., "
+                    "memory=BYTES) or a lower prefetch_bytes."
+                )
+            _log.warning("%s. Its steps go to the others, and it is being replaced.", what)
+            self._load_code()
+        if any(lost.dealt.values()):
+            self._start_over(self.runs)
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close(0)
+            raise
+
+    def _stop(self, clients: list[PipelineClient], seconds: float) -> None:
+        """Stop these, which include the local ones, and the fork server."""
         deadline = time.monotonic() + seconds + 0.3
         try:
-            for client in self.clients if seconds else ():
+            for client in clients if seconds else ():
                 client.process.shut_down(seconds)
-            for client in self.clients if seconds else ():
+            for client in clients if seconds else ():
                 client.close(max(0.0, deadline - time.monotonic()))
         finally:
-            for client in self.clients:
+            for client in clients:
                 client.close(0)
             if self.fork_server:
                 self.fork_server.stop()
@@ -335,26 +395,32 @@ class Dealer:
     def _await_delivery(
         self, run: Run, draw_more: Callable[[], None], began: float
     ) -> tuple[PipelineClient, Delivery]:
-        client = self._maker(run)
-        ready = (run.id, run.step) in client.arrived and client.state is ClientState.RUNNING
-        if not ready or self._stager or len(self.clients) > 1:
+        client = self._deliverer(run)
+        ready = client and client.state is ClientState.RUNNING
+        if not ready or self._stager or self.actors or len(self.local) > 1:
             self._wait(began, run, block=False)
-        if (run.id, run.step) not in self._maker(run).arrived:
+        if not self._deliverer(run):
             self._give_back()  # so that the awaited batch can take the place of an old one
-        while (key := (run.id, run.step)) not in (client := self._maker(run)).arrived:
-            if client.needs_indices.pop(key, -1) >= run.next_to_draw:
+        while not (client := self._deliverer(run)):
+            maker = self._maker(run)
+            if maker and maker.needs_indices.pop((run.id, run.step), -1) >= run.next_to_draw:
                 draw_more()
             self._wait(began, run)  # a restart changes the client, and perhaps the run's id
         self._restarts = 0
-        return client, client.arrived[key]
+        return client, client.arrived[run.id, run.step]
 
-    def _maker(self, run: Run | None) -> PipelineClient:
-        """The pipeline that has the run's next step. Whole runs are the first one's."""
-        if run and self._members > 1:
+    def _maker(self, run: Run | None) -> PipelineClient | None:
+        """The pipeline that has the run's next step, or else any that could say why none has."""
+        if run and not self._alone:
             for client in self.clients:
                 if client.is_making(run):
                     return client
-        return self.clients[0]
+        return self.actors.placed() if self.actors and not self.local else self.local[0]
+
+    def _deliverer(self, run: Run) -> PipelineClient | None:
+        """The pipeline that has delivered the run's next step, if one has."""
+        client = self._maker(run)
+        return client if client and (run.id, run.step) in client.arrived else None
 
     def _wait(self, began: float, run: Run | None, *, block: bool = True) -> None:
         """Handle what the helpers say next. Replace any that is gone; raise if one broke."""
@@ -366,21 +432,31 @@ class Dealer:
             for client in readable:
                 client.receive(may_work=block)
         except Closed:
-            if self.usable and client.state is not ClientState.BROKEN:
-                self._replace(client)
+            if self.usable and client and client.state is not ClientState.BROKEN:
+                if self.actors and client not in self.local:
+                    self._replace_actor(self.actors, client)
+                else:
+                    self._replace(client)
         self._check_open()
         self._raise_if_broken()
         self._note_loaded()
         self._deal()
 
     def _poll(self, seconds: float) -> list[PipelineClient]:
-        owners = {channel: client for client in self.clients for channel in client.channels}
+        owners = {channel: client for client in self._everyone for channel in client.channels}
         return list(dict.fromkeys(owners[channel] for channel in wait(list(owners), seconds)))
 
-    def _wait_for_message(self, awaited: PipelineClient, began: float) -> list[PipelineClient]:
+    def _wait_for_message(
+        self, awaited: PipelineClient | None, began: float
+    ) -> list[PipelineClient]:
         """An I/O process keeps every other deadline, so it is enough that it still answers."""
         if readable := self._poll(_SHORT_WAIT):
             return readable
+        if self.actors and not self.local:
+            with self._closing_on_error():
+                self.actors.count_wait(_SHORT_WAIT)
+        if not awaited:
+            return []
         process = awaited.process
         process.send([protocol.Waiting()])
         for _ in range(round(min(LONG_WAIT, process.timeout) / _SHORT_WAIT)):
@@ -393,34 +469,38 @@ class Dealer:
         return []
 
     def _raise_if_broken(self) -> None:
-        for client in self.clients:
+        for client in self._everyone:
             if client.failure:
                 self.close(0.5)
                 raise loader_error(client.failure)
 
     def _note_loaded(self) -> None:
-        for client in self.clients:
-            if summary := client.summary:
-                before, self._summary, client.summary = self._summary, summary, b""
-                if before and self._builds_dataset:
-                    self._check_length(*(int(pickle.loads(s)) for s in (before, summary)))
+        """What this machine built is the standard, so an actor's summary waits for that one."""
+        for client in self._everyone:
+            if client.summary and (self._summary or client in self.local or not self.local):
+                summary, client.summary = client.summary, b""
+                if self._summary and self._builds_dataset:
+                    self._check_length(client, summary)
+                self._summary = self._summary or summary
                 self._load_code()
-        newcomers = self.clients[self._members :]
+        if self.actors and self._summary:
+            self.actors.admit(self.runs)
+        newcomers = self.local[self._members :]
         if newcomers and all(client.state is ClientState.RUNNING for client in newcomers):
             self._admit_newcomers()
 
-    def _check_length(self, before: int, now: int) -> None:
+    def _check_length(self, client: PipelineClient, summary: bytes) -> None:
+        before, now = int(pickle.loads(self._summary)), int(pickle.loads(summary))
         if before != now:
             self.close(0)
+            built = f"your function built a dataset of {now} samples, not {before}"
             raise AsyncloadError(
-                f"the workers had to be started again, and this time your function built a dataset "
-                f"of {now} samples, not {before}. Iterate the dataset again to go on with that one."
+                f"the workers had to be started again, and this time {built}. Iterate the dataset "
+                "again to go on with that one."
+                if client in self.local
+                else f"on an actor, {built}. Every node must see the same files: mount them at "
+                "the same path, or read them from a URL such as s3://."
             )
-
-    def _warn(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            _log.warning("%s", text)
 
     # Batches.
 
@@ -440,3 +520,14 @@ class Dealer:
                     maker.staged[key] = stager.submit(maker.opener(ahead, convert=self._convert))
                     room -= 1
         return stager.collect(staged)
+
+
+def _ask(clients: list[PipelineClient], topic: protocol.Topic, seconds: float) -> list[Any]:
+    answers = [client.ask(topic, seconds) for client in clients.copy()]
+    return [answer for answer in answers if answer is not None]
+
+
+def _warn_once(said: set[str], text: str) -> None:
+    if text not in said:
+        said.add(text)
+        _log.warning("%s", text)

@@ -336,6 +336,7 @@ class Epochs:
             self._pack_code(),
             stager,
             pipelines=options.io_processes or (None if self.workload.splits_cheaply else 1),
+            cluster=options.decode_on,
             convert=not self.schedule.batched and not options.collate_fn,
             builds_dataset=not self.workload.counts_itself,
         )
@@ -396,10 +397,10 @@ class Epochs:
         return [*self._events(self._live(), 10), *self._waits.events.copy()]
 
     def _figures(self, dealer: Dealer | None, seconds: float) -> dict[str, Any]:
-        return add_figures(self._past_figures, dealer.ask("stats", seconds) if dealer else [])
+        return add_figures(self._past_figures, dealer.figures(seconds) if dealer else [])
 
     def _events(self, dealer: Dealer | None, seconds: float) -> list[Event]:
-        return join_traces(dealer.ask("trace", seconds) if dealer else []) or self._past_events
+        return join_traces(dealer.traces(seconds) if dealer else []) or self._past_events
 
     def _keep_figures(self, dealer: Dealer) -> None:
         """Take over the figures of pipelines that are about to close."""

@@ -12,6 +12,7 @@ from asyncload._arguments import check_options, flag
 from asyncload._cache.options import cache_folders
 from asyncload._ipc.arena import MAX_WORKERS
 from asyncload._ipc.protocol import Settings
+from asyncload._loader.cluster import Cluster
 from asyncload._order.ranks import local_ranks
 from asyncload._storage.registered import with_registrations
 from asyncload._units import parse_size
@@ -66,6 +67,8 @@ def _device(value: Any) -> torch.device | None:
 class LoaderOptions:
     """The options in their checked forms, where `None` stands for "auto"."""
 
+    decode_on: Cluster | None = None  # an older pickle has none
+
     def __init__(
         self,
         *,
@@ -75,6 +78,7 @@ class LoaderOptions:
         io_concurrency: Any = "auto",
         io_processes: Any = "auto",
         num_workers: Any = "auto",
+        decode_on: Any = None,
         prefetch_bytes: Any = "auto",
         cache_dir: Any = None,
         cache_size: Any = None,
@@ -93,6 +97,11 @@ class LoaderOptions:
         self.io_concurrency = _auto_count("io_concurrency", io_concurrency, 1)
         self.num_workers = _auto_count("num_workers", num_workers, 0, MAX_WORKERS // 4)
         self.io_processes = _auto_count("io_processes", io_processes, 1, _MAX_IO_PROCESSES)
+        if decode_on is not None and not isinstance(decode_on, Cluster):
+            raise TypeError(
+                f"decode_on must be an asyncload.integrations.RayWorkers, got {decode_on!r:.80}"
+            )
+        self.decode_on = decode_on
         self.check_shares()
         self.prefetch_bytes = (
             None if _is_auto(prefetch_bytes) else parse_size("prefetch_bytes", prefetch_bytes)
@@ -124,6 +133,11 @@ class LoaderOptions:
 
     def check_shares(self) -> None:
         """Each pipeline needs a worker and a read of its own."""
+        if self.decode_on and self.num_workers == 0:
+            raise ValueError(
+                "num_workers=0 decodes in this process, so it cannot go with decode_on. To decode "
+                "on the cluster alone, leave num_workers out and give RayWorkers local=False."
+            )
         for name in ("num_workers", "io_concurrency"):
             total = getattr(self, name)
             if self.io_processes and total is not None and self.io_processes > max(1, total):
@@ -154,4 +168,6 @@ class LoaderOptions:
         """The options that the user set, of those that a report may advise on."""
         names = ("io_concurrency", "io_processes", "num_workers", "prefetch_bytes", "cache_decoded")
         given = {name for name in names if getattr(self, name) is not None}
+        if self.decode_on:
+            given.add("decode_on")
         return frozenset(given | ({"cache_dir"} if self.cache_folders else set()))

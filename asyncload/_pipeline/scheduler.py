@@ -573,6 +573,7 @@ class Scheduler:
     def _measure(self, worker: WorkerLoad, task: Task, done: protocol.TaskDone) -> None:
         busy, blocked, decoding = done.times
         count = len(task.samples)
+        task.batch.busy += busy
         self._sizing.record(self._now, busy, blocked)
         self._meter.worked(task.kind.value, worker.slot, count, busy, blocked, self._now)
         good = count - len(done.failures)
@@ -655,6 +656,8 @@ class Scheduler:
             admitted_at=batch.admitted_at,
             workers_ready_at=self.workers_ready_at,
             read_at=read_at,
+            busy=batch.busy,
+            workers=self._sizing.wanted,
         )
         self._outbox.add(TellTrainer(delivery))
         self._move(batch, SENT)

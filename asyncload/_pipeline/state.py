@@ -177,6 +177,7 @@ class Batch:
         self.crashes = 0  # workers that died or froze on it, outside any one sample
         self.swallowed: list[ItemFailure] = []
         self.last_substitute = step, self.size - 1  # a step, and an index within that
+        self.busy = 0.0  # seconds that workers have spent on it
         self.admitted_at = now
         self.read_at: float | None = None  # when all of its own samples had been read
 

@@ -59,6 +59,7 @@ class Stats:
     _stages: tuple[str, ...] = field(default=(), repr=False)  # the user's code that workers run
     _io_use: float = field(default=0.0, repr=False)  # as `worker_use`, of the I/O processes
     _bytes_decoded: int = field(default=0, repr=False)
+    _actors: int = field(default=0, repr=False)  # of `io_processes`, those on other machines
 
     @property
     def bottleneck(self) -> Bottleneck:
@@ -116,6 +117,8 @@ class Stats:
         processes = f"{self.io_processes} process{'es' * (self.io_processes != 1)}"
         lines.append(f"  I/O        {processes}, busy {self._io_use:.0%} of the time")
         lines.append(f"  workers    {self.workers}, busy {self.worker_use:.0%} of the time")
+        if "decode_on" in self._fixed:
+            lines.append(f"  actors     {self._actors:d} at work, counted in the two lines above")
         if self.errors:
             lines.append(f"  errors     {self.errors:,} bad samples; see .errors")
         if self.bottleneck == "storage" and self.slowest_files:
@@ -134,20 +137,35 @@ class Stats:
         if self.worker_use < _IDLE_WORKERS:
             if "prefetch_bytes" in self._fixed and self._budget_is_full:
                 return 'The workers are mostly idle: raise prefetch_bytes or leave it "auto".'
+            if self._actors:
+                return (
+                    "The workers are mostly idle, so the link from the actors may be full: return "
+                    "smaller samples, such as uint8 images, and convert them on the GPU."
+                )
             return (
                 "The workers are mostly idle, so the time goes in passing batches on: larger "
                 "batches, of arrays and not of many small objects, cost less a sample."
             )
+        if "decode_on" in self._fixed and not self._actors:
+            return "No actor is at work: the cluster may have no room for one."
         if self.worker_blocked > 0.4:
             return self._blocked_advice
-        more = 'Raise num_workers or leave it "auto"'
-        options = [more if "num_workers" in self._fixed else "Give the job more cores"]
+        options = [self._more_workers()]
         skipped = "decode" if self.decoded_hits > self.cache_misses else None
         if stages := [stage for stage in self._stages if stage != skipped]:
             options.append(f"make {' or '.join(stages)} cheaper")
         if "decode" in self._stages and "cache_decoded" not in self._fixed:
             options.append("keep what decode returns with cache_decoded")
+        if not self._fixed & {"decode_on", "num_workers"}:
+            options.append("use a Ray cluster's cores with decode_on=RayWorkers(...)")
         return ", or ".join(options) + "."
+
+    def _more_workers(self) -> str:
+        if "decode_on" in self._fixed:
+            return "Give RayWorkers more actors"
+        if "num_workers" in self._fixed:
+            return 'Raise num_workers or leave it "auto"'
+        return "Give the job more cores"
 
     def _storage_advice(self) -> str:
         if self.throttled > 0.01 * self.requests:

@@ -1,17 +1,19 @@
-"""What Lightning and Hugging Face's Trainer need for exact resume. Each loads on first use."""
+"""Exact resume for Lightning and Hugging Face, and decoding on Ray. Each loads on first use."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from asyncload.integrations._lightning import LightningResume
+    from asyncload.integrations._ray import RayWorkers
     from asyncload.integrations._transformers import HFTrainer
 
-__all__ = ["HFTrainer", "LightningResume"]
+__all__ = ["HFTrainer", "LightningResume", "RayWorkers"]
 
 _HOMES = {
     "HFTrainer": ("_transformers", "transformers accelerate"),
     "LightningResume": ("_lightning", "lightning"),
+    "RayWorkers": ("_ray", "ray"),
 }
 
 
