@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from benchmarks.harness import ray_cluster
+
 pytest_plugins = [
     f"tests.support.{name}" for name in ("leaks", "s3", "minio", "mount", "servers", "stand_ins")
 ]
@@ -19,11 +21,12 @@ _NO_OUTSIDE = {
     "STORAGE_EMULATOR_HOST": "http://127.0.0.1:9",
     "NO_GCE_CHECK": "true",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it would ask a gRPC service about each bucket
+    **ray_cluster.OFFLINE,
 }
 
 
 def pytest_configure():
-    """huggingface_hub and google-auth read their variables on import, which precedes fixtures."""
+    """huggingface_hub, google-auth and Ray read their variables on import, before any fixture."""
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
         del os.environ[name]
     os.environ.update(_NO_OUTSIDE)

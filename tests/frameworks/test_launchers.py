@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+from benchmarks.harness.ray_cluster import OFFLINE
 from tests.frameworks.launch import EVERY_ID, ids, launch, reports, write_samples
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -45,17 +46,11 @@ def test_ray_train_recovers_from_a_failure(s3, bucket, tmp_path):
         address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         env = {
             "HOME": str(tmp_path),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_TRAIN_V2_ENABLED": "1",
-            "RAY_memory_monitor_refresh_ms": "0",
-            # With these set, Ray does not ask a metadata service for them.
-            "TPU_NAME": "none",
-            "TPU_WORKER_ID": "0",
             "http_proxy": address,
             "https_proxy": address,
             "no_proxy": "127.0.0.1,localhost",
         }
-        launch("ray_train", tmp_path, short, env=bucket | env)
+        launch("ray_train", tmp_path, short, env=bucket | OFFLINE | env)
         assert not select.select([proxy], [], [], 0)[0]
     check_epochs(reports(tmp_path, "before"), reports(tmp_path, "after"), s3)

@@ -86,7 +86,10 @@ def advice(**figures):
     ("figures", "said", "unsaid"),
     [
         ({"_stages": ("decode",)}, "make decode cheaper, or keep what decode returns", "idle"),
-        ({}, "more cores.", "cheaper"),
+        ({}, "more cores, or use a Ray cluster's cores with decode_on=", "cheaper"),
+        ({"_fixed": {"decode_on"}, "_actors": 2}, "Give RayWorkers more actors.", "cores"),
+        ({"_fixed": {"decode_on"}}, "No actor is at work", "more actors"),
+        ({"_fixed": {"decode_on"}, "_actors": 2, "worker_use": 0.1}, "link", "more actors"),
         ({"_stages": ("decode",), "worker_use": 0.02}, "mostly idle", "cheaper"),
         (
             {"_stages": ("decode", "transform"), "decoded_hits": 9, "_fixed": {"cache_decoded"}},
