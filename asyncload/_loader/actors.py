@@ -93,6 +93,7 @@ class Actors:
         process = RemoteProcess(self.cluster, self._uploads, self._settings.timeout)
         self.starting.append(client := PipelineClient(process, self._warn, Pace()))
         self._processes[client] = process
+        client.send(Share(0, 1))
 
 
 def join_figures(local: list[dict[str, Any]], remote: list[dict[str, Any]]) -> list[dict[str, Any]]:

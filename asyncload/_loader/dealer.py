@@ -35,7 +35,7 @@ _log = logging.getLogger("asyncload")
 LONG_WAIT = 10.0  # seconds of silence before asking the I/O process what it is waiting for
 _SHORT_WAIT = 0.1  # and before telling it that training waits, so that it may add workers
 _BETWEEN_WARNINGS = 60.0
-_MAX_RESTARTS = 3  # of one pipeline, with no batch in between
+_MAX_RESTARTS = 3  # with no batch in between, and one more for each further pipeline
 _STAGED_AHEAD = 2  # batches on the device: one being copied while the next is used
 
 
@@ -149,6 +149,7 @@ class Dealer:
         for client in self.clients:
             client.receive_all()
             client.give_back()
+        self._note_loaded()
         self._deal()
 
     def feed(self, feed: protocol.Feed) -> None:
@@ -189,7 +190,7 @@ class Dealer:
         if len(self.clients) > 1:
             self._give_back()
         if self._growth and self._growth.record(now, now - began):
-            self._grow(self._growth, delivery.samples)
+            self._grow(self._growth)
         return delivery, batch
 
     def figures(self, seconds: float) -> list[dict[str, Any]]:
@@ -257,18 +258,18 @@ class Dealer:
         self.runs = []
         self.want(runs)
 
-    def _grow(self, growth: Growth, batch_size: int) -> None:
+    def _grow(self, growth: Growth) -> None:
         """Start more pipelines, if they would help. They are dealt to once all are running."""
         usages = [client.usage for client in self.local if client.usage]
-        if len(usages) < len(self.local) or not (more := growth.to_add(usages, batch_size)):
+        if len(usages) < len(self.local) or not (more := growth.to_add(usages)):
             return
         count = len(self.local) + more
         try:
             while len(self.local) < count:
-                self.local.append(self._launch(len(self.local), count))
+                self.local.append(self._launch())
                 self.local[-1].want(self.runs)
-        except OSError:  # out of processes, memory or descriptors; training can do without
-            growth.most = len(self.local)
+        except OSError:
+            self._stop_growing()
         self._load_code()
 
     def _admit_newcomers(self) -> None:
@@ -276,20 +277,31 @@ class Dealer:
             for run in self.runs:
                 self.local[0].send(protocol.Recall(run.id))
         self._members = len(self.local)
-        for index, client in enumerate(self.local):
-            client.send(protocol.Share(index, self._members))
+        self._send_shares()
+
+    def _send_shares(self) -> None:
+        """All at once, as a pipeline's new workers may need ids that another must give up."""
+        for number, client in enumerate(self.local[: self._members]):
+            client.send(protocol.Share(number, self._members))
+
+    def _stop_growing(self) -> None:
+        """A newcomer could not start, perhaps for lack of memory. Training can do without."""
+        self._growth = None
+        while len(self.local) > self._members:
+            self.local.pop().close(0)
 
     # Starting and stopping.
 
     def _launch_all(self) -> None:
         """Start the local pipelines from nothing, and the wanted runs from their steps."""
-        self._members, self.local = max(self._members, len(self.local)), []
+        self.local = []
         try:
             if self._members and self._settings.num_workers != 0:
                 self.fork_server = ForkServerProcess()
-            for index in range(self._members):
-                self.local.append(self._launch(index, self._members))
+            for _ in range(self._members):
+                self.local.append(self._launch())
             if self.usable:
+                self._send_shares()
                 self._load_code()
                 self._start_over(self.runs)
         except BaseException:
@@ -301,11 +313,10 @@ class Dealer:
         if self._growth:
             self._growth.start_over()
 
-    def _launch(self, index: int, count: int) -> PipelineClient:
+    def _launch(self) -> PipelineClient:
         self._check_open()  # or the files would be closed
         process = IOProcess(self._settings.timeout, self._files, self.fork_server)
         client = PipelineClient(process, self._warn, Pace() if self.actors else None)
-        client.send(protocol.Share(index, count))
         if not self.usable:
             client.close(0)
             self._check_open()
@@ -322,8 +333,11 @@ class Dealer:
             assert isinstance(self._code, PackedCode)
             self.actors.load(self._generation, self._code)
 
-    def _replace(self, dead: PipelineClient) -> None:
+    def _restart(self, dead: PipelineClient) -> None:
         """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
+        if dead in self.local[self._members :]:
+            self._stop_growing()
+            return
         was_running, self._restarts = dead.state is ClientState.RUNNING, self._restarts + 1
         dead.process.shut_down(0.1)
         status = dead.close(0.4)
@@ -340,9 +354,9 @@ class Dealer:
             self._stop(self.local, 0.1)
             self._launch_all()
             return
-        index = self.local.index(dead)
         with self._closing_on_error():
-            client = self.local[index] = self._launch(index, max(self._members, index + 1))
+            client = self.local[self.local.index(dead)] = self._launch()
+        self._send_shares()
         client.load(self._generation, self._code)
         client.want(self.runs)
         for run in self.runs:
@@ -436,7 +450,7 @@ class Dealer:
                 if self.actors and client not in self.local:
                     self._replace_actor(self.actors, client)
                 else:
-                    self._replace(client)
+                    self._restart(client)
         self._check_open()
         self._raise_if_broken()
         self._note_loaded()
@@ -449,26 +463,32 @@ class Dealer:
     def _wait_for_message(
         self, awaited: PipelineClient | None, began: float
     ) -> list[PipelineClient]:
-        """An I/O process keeps every other deadline, so it is enough that it still answers."""
-        if readable := self._poll(_SHORT_WAIT):
-            return readable
+        """Wait a little for any pipeline, and check on the awaited one if it has long been silent.
+
+        An I/O process keeps every other deadline, so it is enough that it still answers.
+        """
+        start, readable = time.monotonic(), self._poll(_SHORT_WAIT)
+        seconds = min(_SHORT_WAIT, time.monotonic() - start)
         if self.actors and not self.local:
             with self._closing_on_error():
-                self.actors.count_wait(_SHORT_WAIT)
-        if not awaited:
-            return []
-        process = awaited.process
-        process.send([protocol.Waiting()])
-        for _ in range(round(min(LONG_WAIT, process.timeout) / _SHORT_WAIT)):
-            if (readable := self._poll(_SHORT_WAIT)) or not self.usable:
-                return readable
-        status, now = process.ask("status", process.timeout), time.monotonic()
-        if now - self._warned_at > _BETWEEN_WARNINGS:
-            self._warned_at = now
-            _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
-        return []
+                self.actors.count_wait(seconds)
+        if not awaited or awaited in readable or not self.usable:
+            return readable
+        before, process = awaited.silence, awaited.process
+        awaited.silence += seconds
+        if before < _SHORT_WAIT <= awaited.silence:
+            process.send([protocol.Waiting()])
+        elif awaited.silence > min(LONG_WAIT, process.timeout):
+            awaited.silence = 0.0
+            status, now = process.ask("status", process.timeout), time.monotonic()
+            if now - self._warned_at > _BETWEEN_WARNINGS:
+                self._warned_at = now
+                _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
+        return readable
 
     def _raise_if_broken(self) -> None:
+        if any(client.failure for client in self.local[self._members :]):
+            self._stop_growing()
         for client in self._everyone:
             if client.failure:
                 self.close(0.5)

@@ -1,12 +1,14 @@
 """Runs a map-style dataset in a worker, many samples at a time."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.objects import attributes
 from asyncload._ipc.protocol import DecodeTask, Failure
 from asyncload._order.keys import as_key
@@ -151,16 +153,17 @@ class _DatasetRunner:
             self._access.scheduler = FiberScheduler(
                 self, producer.dataset, overlap=producer.overlap, drains=bool(self._setters)
             )
+            sys.unraisablehook = functools.partial(self._on_unraisable, sys.unraisablehook)
             spool.sweep()
             HOOKS.detach_inherited()
             HOOKS.access, HOOKS.copies = self._access, self._copies
             patch.apply()
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        count = 1 if self._producer.whole_batches else len(task.indices)
-        samples = [SampleCall(task, place_in_task) for place_in_task in range(count)]
+        places = [WHOLE_TASK] if self._producer.whole_batches else range(len(task.indices))
+        samples = [SampleCall(task, place_in_task) for place_in_task in places]
         if self._access.scheduler is not None:
-            self._jobs[task.id] = _Job(samples, done, count)
+            self._jobs[task.id] = _Job(samples, done, len(samples))
             self._access.scheduler.submit(samples)
             return
         watch = self._producer.watch
@@ -195,12 +198,15 @@ class _DatasetRunner:
         for job in self._jobs.values():
             for at, sample in enumerate(job.samples):
                 if not sample.settled:
-                    job.samples[at] = SampleCall(sample.task, at)
+                    job.samples[at] = SampleCall(sample.task, sample.place_in_task)
                     void.append(sample)
                     fresh.append(job.samples[at])
         self._checks = 0
         scheduler.cancel(void)
         scheduler.go_serial(fresh)
+
+    def warn(self, text: str) -> None:
+        self._client.warn(text)
 
     def resuming(self, sample: SampleCall) -> None:
         self._client.beat(sample.task.id, sample.place_in_task)
@@ -212,7 +218,7 @@ class _DatasetRunner:
         if self._checks and sample.replies is None:
             sample.replies = {}
         self._client.beat(task.id, place_in_task)
-        seed_sample(task.seed, task.epoch, task.positions[place_in_task], DECODE)
+        seed_sample(task.seed, task.epoch, task.positions[sample.first], DECODE)
         had_torch = "torch" in sys.modules
         try:
             if self._producer.whole_batches:
@@ -220,7 +226,7 @@ class _DatasetRunner:
             else:
                 result = dataset[as_key(task.indices[place_in_task])]
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and self._client.inline:
+            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
             # A traceback looks at source files, which may be remote, so it too can be stopped.
             with contextlib.suppress(StopSample):
@@ -242,7 +248,7 @@ class _DatasetRunner:
         if self._checks and sample.overlapped and sample.fatal is None:
             self._checks -= 1
             if not self._is_same_alone(sample, dataset):
-                self._client.warn(_MISMATCH)
+                self.warn(_MISMATCH)
                 self.start_over()
                 return
         self._settle(sample)
@@ -252,6 +258,12 @@ class _DatasetRunner:
             if not job.left:
                 del self._jobs[sample.task.id]
                 job.done(self._results(job.samples))
+
+    def _on_unraisable(self, report: Callable[[Any], object], unraisable: Any) -> None:
+        """A sample that we stop may leave an object half built, whose `__del__` then fails."""
+        sample = self._access.sample()
+        if sample is None or not sample.stops:
+            report(unraisable)
 
     def _settle(self, sample: SampleCall) -> None:
         """Make the result final, before another sample can reuse a buffer that it is in."""
@@ -265,7 +277,7 @@ class _DatasetRunner:
             elif type(result) is list and len(result) == len(task.indices):
                 sample.result = [self._transform(task, *each) for each in enumerate(result)]
         for _, cause in sample.raised:
-            self._client.note_swallowed(sample.task.id, sample.place_in_task, cause)
+            self._client.note_swallowed(sample.task.id, sample.first, cause)
         sample.raised.clear()
         sample.last = sample.replies = None
 
@@ -329,7 +341,10 @@ def _failure(sample: SampleCall, error: BaseException, dataset: Any) -> Failure:
         if entry[0] is error:
             sample.raised.remove(entry)
             return Failure.of(entry[1])
-    failure = Failure.of(error, sample.url, stage="__getitem__")
+    stage = (
+        "__getitems__, for a whole batch," if sample.place_in_task == WHOLE_TASK else "__getitem__"
+    )
+    failure = Failure.of(error, sample.url, stage=stage)
     if not sample.raised and advice.may_be_unopened_url(error, dataset, sample.url):
         return failure._replace(summary=f"{failure.summary.rstrip()}\n{advice.LOCAL_PATH}")
     return failure
