@@ -12,6 +12,7 @@ import numpy as np
 
 SLEEP = 0.02
 AUDIO_CPU = 0.02
+PICTURE_BYTES = 224 * 224 * 3
 
 
 def raw(item):
@@ -20,6 +21,10 @@ def raw(item):
 
 def strided(item):
     return np.frombuffer(item[0], np.uint8)[::4096].copy(), item[1]
+
+
+def picture_sized(item):
+    return np.resize(raw(item)[0], PICTURE_BYTES), item[1]
 
 
 def sleeping(item):

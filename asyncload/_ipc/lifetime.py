@@ -1,6 +1,7 @@
 """How helpers outlive stray signals and do not outlive the training process."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from asyncload._ipc.channel import wait
 
 FORK_SERVER_LOST = 3  # the exit status of an I/O process whose fork server is dead or frozen
+_PR_SET_PDEATHSIG = 1
 GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -29,6 +31,15 @@ def yield_to_trainer() -> None:
     """Keep our share of the CPU, but do not push the trainer off its core by waking."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent's forking thread ends, whatever it is doing.
+
+    Ray kills an actor's children, the fork server among them, before they can end the workers.
+    """
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def when_parent_exits(parent: int, action: Callable[[], object]) -> None:

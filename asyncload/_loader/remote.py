@@ -281,7 +281,7 @@ class RemoteProcess:
                     continue
                 *_, load = group
                 assert isinstance(load, protocol.LoadCode)
-                if code := self._uploads.code.get(load.generation):  # else a newer one follows
+                if (code := self._uploads.code.get(load.generation)) is not None:  # else superseded
                     self._call("load", load, code)
 
 

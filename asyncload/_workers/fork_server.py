@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from asyncload._ipc import code_transfer, protocol
 from asyncload._ipc.arena import Arena
 from asyncload._ipc.channel import Channel, Closed, wait
-from asyncload._ipc.lifetime import ignore_group_signals, yield_to_trainer
+from asyncload._ipc.lifetime import die_with_parent, ignore_group_signals, yield_to_trainer
 from asyncload._ipc.mapping import keep_freed_memory
 from asyncload._ipc.protocol import Failure
 from asyncload._workers import worker
@@ -166,6 +166,7 @@ class ForkServer:
                 other.close()
             self._exits.close()
             self._exits_in.close()
+            die_with_parent()
             yield_to_trainer()
             client = IOClient(channel, pipeline.arena, fork.slot, inline=False)
             client.settings, client.classes = self._config.settings, self._classes

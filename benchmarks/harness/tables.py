@@ -22,6 +22,8 @@ _COLUMNS = {
     "cpu_us": "CPU a sample, µs",
     "cpu_training_us": "in training",
     "cpu_io_us": "in I/O",
+    "trainer_ms_per_mb": "Trainer's CPU, ms/MB",
+    "raylet_ms_per_mb": "Raylet's CPU, ms/MB",
     "pss_mb": "PSS, MB",
     "worker_private_mb": "Worker's own, MB",
     "samples": "Samples",

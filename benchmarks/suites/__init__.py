@@ -1,6 +1,6 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, index, race, scaling, soak, sources, stalls, wrap
+from benchmarks.suites import cache, cluster, index, race, scaling, soak, sources, stalls, wrap
 
 SUITES = {
     "small": race.small,
@@ -27,6 +27,7 @@ SUITES = {
     "interference": stalls.interference,
     "auto": scaling.auto,
     "scaling": scaling.scaling,
+    "ray": cluster.ray_actors,
     "small-https": race.small_https,
     "images-https": race.images_https,
     "small-minio": race.small_minio,
