@@ -10,7 +10,9 @@ import time
 
 import numpy as np
 
+SLEEP = 0.02
 AUDIO_CPU = 0.02
+PICTURE_BYTES = 224 * 224 * 3
 
 
 def raw(item):
@@ -24,6 +26,15 @@ def patch(item):
     shape, _, dtype = np.lib.format.read_array_header_1_0(head)
     volume = np.frombuffer(item[0], dtype, offset=head.tell()).reshape(shape)
     return volume[:, :128, :128].copy(), item[1]
+
+
+def picture_sized(item):
+    return np.resize(raw(item)[0], PICTURE_BYTES), item[1]
+
+
+def sleeping(item):
+    time.sleep(SLEEP)
+    return raw(item)
 
 
 def load_image(file):

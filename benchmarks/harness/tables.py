@@ -18,6 +18,8 @@ _COLUMNS = {
     "cpu_us": "CPU a sample, µs",
     "read_cpu_us": "CPU a read, µs",
     "cores_used": "Cores in use",
+    "trainer_ms_per_mb": "Trainer's CPU, ms/MB",
+    "raylet_ms_per_mb": "Raylet's CPU, ms/MB",
     "pss_mb": "PSS, MB",
     "worker_private_mb": "Worker's own, MB",
     "samples": "Samples",

@@ -1,6 +1,6 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, cores, index, race, soak, stalls, wrap
+from benchmarks.suites import cache, cluster, cores, index, race, soak, stalls, wrap
 
 SUITES = {
     "cores-small": cores.small,
@@ -21,5 +21,6 @@ SUITES = {
     "points": cache.points,
     "index": index.index,
     "interference": stalls.interference,
+    "ray": cluster.ray_actors,
     "soak": soak.soak,
 }
