@@ -112,15 +112,19 @@ def head_and_tag(entry: CacheEntry, version: bytes) -> tuple[bytes, int]:
 
 def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:
     """The record's version, or `None` unless it is this key's, and whole if `payload` is given."""
-    checksum, found, _, length = HEADER.unpack_from(head)
+    _, found, _, length = HEADER.unpack_from(head)
     if found != key:
         return None
-    if payload is not None and checksum != xxh3_64_intdigest(head[8:], xxh3_64_intdigest(payload)):
+    if payload is not None and not checksum_holds(head, xxh3_64_intdigest(payload)):
         return None
     try:
         return str(head[HEADER.size : HEADER.size + length], "utf-8", "surrogatepass")
     except UnicodeDecodeError:
         return None
+
+
+def checksum_holds(head: Buffer, payload_digest: int) -> bool:
+    return int.from_bytes(head[:8], "little") == xxh3_64_intdigest(head[8:], payload_digest)
 
 
 def index_entries_in(fd: int, segment: int) -> Iterator[IndexEntry]:

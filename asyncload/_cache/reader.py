@@ -10,16 +10,18 @@ import asyncio
 import contextlib
 import functools
 import os
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from asyncload._cache import old_keys, policy
 from asyncload._cache.claims import Claims
-from asyncload._cache.layout import CacheEntry, file_key, matches, tag
+from asyncload._cache.layout import CacheEntry, file_key, matches, named_key, tag, version_in
+from asyncload._cache.ranges import WholeFiles
 from asyncload._cache.store import SMALL, Cache
 from asyncload._cache.validated import ValidatedVersions
 from asyncload._cache.write_queue import WriteQueue
-from asyncload._storage.base import Counters, Read, ReadBuffer
+from asyncload._storage.base import Counters, HeapBlock, Info, Read, ReadBuffer
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.threads import Call, Stalled, Threads
@@ -53,6 +55,7 @@ class CachedStorage:
         self._warn = warn
         self._context = Context(30, Counters())
         self._loader = _EntryLoader(cache, self._context.threads)
+        self._whole_files = WholeFiles(cache, self._context.threads)
         self._claims = Claims(cache.directories)
         self.write_queue = WriteQueue(cache, self._context, self._claims)
         self._run = _UNVERSIONED + os.urandom(8).hex()
@@ -108,6 +111,8 @@ class CachedStorage:
             self._passed += 1
             return await self._storage.read(read)
         absent, read.absent, self._passed = read.absent, None, 0
+        if read.length and await self._serve_from_whole(read):
+            return
         keys = [absent] if absent else self._keys(read)
         claim, size = keys[0], read.length or read.size or 0
         claimed, deadline, pause = False, 0.0, 0.004
@@ -150,6 +155,26 @@ class CachedStorage:
                     self._versions.set(url, version)
                 break
         return None if version == self._run else version
+
+    async def describe(self, url: str, listed: Info | None, stale: bool) -> Info:
+        """A file's size and version for this run. They are kept, for runs that do not validate."""
+        if not await self.covers(url):
+            return listed or await self._storage.stat(url)
+        identity = self.identity(url)
+        key = named_key(f"size of {identity}")
+        if not (listed or stale or self._validate):
+            recall = functools.partial(_recall, self._cache, url, key, file_key(identity, 0, None))
+            with contextlib.suppress(Stalled):
+                if info := await self._context.threads.call(recall):
+                    return info
+        info = listed or await self._storage.stat(url)
+        if self._validate and not listed:
+            self._versions.set(url, info.version or self._run)
+        found = self._cache.find_now(key, info.version)
+        if info.version and (isinstance(found, bool) or found[1] != tag(info.version)):
+            entry = CacheEntry(key, info.version, [info.size.to_bytes(8, "little")], 8)
+            self.write_queue.offer([entry], HeapBlock(0), 0, None)
+        return info
 
     async def item_of_first_release(self, item: bytes, spans: Iterable[Any]) -> bytes:
         """A serialized item as 0.1.0 had it, whose digest may be the key of a decoded entry."""
@@ -224,6 +249,22 @@ class CachedStorage:
             with self._check(read.url):
                 return await self._revalidate(read, keys)
         found = await self._loader.load(read, keys, version)
+        if found:
+            _deliver(read, found)
+        return found is not None
+
+    async def _serve_from_whole(self, read: Read) -> bool:
+        """Complete a read of a range if the cache has all of its file."""
+        key, version = file_key(self.identity(read.url), 0, None), self._wanted(read)
+        if self._cache.absent_now(key, version):
+            return False
+        if self._validate and version is None:
+            if self._cache.find_now(key, None) is True:  # a mere maybe is not worth a request
+                return False
+            version = await self.version(read.url, None) or self._run
+        if read.if_match and not same_version(read.if_match, version):
+            return False
+        found = await self._whole_files.load(read, key, version)
         if found:
             _deliver(read, found)
         return found is not None
@@ -378,6 +419,18 @@ class _Load(Call[Found | None]):
     def discard(self, result: Found | None) -> None:
         if result:
             result[0].release()
+
+
+def _recall(cache: Cache, url: str, size_key: bytes, whole_key: bytes) -> Info | None:
+    """What the cache knows of a file, from its recorded size or from a copy of it. It blocks."""
+    if found := cache.load(size_key, None, HeapBlock):
+        return Info(url, int.from_bytes(found[0].view, "little"), _from_storage(found[1]))
+    if located := cache.locate(whole_key, None):
+        file, (_, _, _, offset, head, size) = located
+        with contextlib.suppress(OSError, struct.error):
+            if version := version_in(os.pread(file.fd, head, offset), whole_key, None):
+                return Info(url, size, _from_storage(version))
+    return None
 
 
 def _size(read: Read) -> int:

@@ -104,10 +104,16 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
     source, options = open_source(args, folders), args.storage_options
 
     def reads() -> Iterator[Read]:
+        lazy_urls = set()  # which parts will be read is unknown, so each is fetched whole, once
         for item in source:
             files = files_in(item)
-            bar.total = (bar.total or 0) + len(files) - 1  # each item was counted as one file
-            yield from (Read(*span_of(file)) for file in files)
+            spans = [span_of(file) for file in files if not file.lazy]
+            for url, _, _, size, listed, if_match in (span_of(f) for f in files if f.lazy):
+                if url not in lazy_urls:
+                    lazy_urls.add(url)
+                    spans.append((url, 0, None, size, listed, if_match))
+            bar.total = (bar.total or 0) + len(spans) - 1  # each item was counted as one file
+            yield from (Read(*span) for span in spans)
 
     with (
         contextlib.closing(_open(folders, size)) as cache,

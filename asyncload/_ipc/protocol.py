@@ -15,6 +15,8 @@ from asyncload._errors import ReadError, redact, scrub
 
 # The first batches of a sampler are kept: substitutes for a bad last batch come from them.
 KEPT_BATCHES = 128
+# The unit of `ReadBlocks`, and so of the cache's entries. Two seconds of speech, or 1 ms on a link.
+BLOCK_BYTES = 64 << 10
 
 
 def unexpected(message: object) -> NoReturn:
@@ -322,6 +324,16 @@ class SharedFile(NamedTuple):
     version: str | None
 
 
+class SharedBlocks(NamedTuple):
+    """The answer to `ReadBlocks`, end to end. It is copied out like a `SharedFile`."""
+
+    offset: int
+    size: int
+    file_size: int
+    version: str | None
+    seconds: float  # that it took
+
+
 class TooLarge(NamedTuple):
     """The answer to `ReadFile` for a file over its `max_size`."""
 
@@ -386,6 +398,13 @@ class ReadFile(NamedTuple):
     if_match: str | None = None
 
 
+class ReadBlocks(NamedTuple):
+    """Read those of these blocks that a file has. Block `n` starts at `n * BLOCK_BYTES`."""
+
+    span: Any  # a `Span`: the file, or the part of it that the reader has open
+    numbers: range
+
+
 class StatFile(NamedTuple):
     """The answer is an `Info`."""
 
@@ -404,7 +423,7 @@ class GrowOutput(NamedTuple):
     size: int
 
 
-StorageCall = ReadFile | StatFile | ListFolder
+StorageCall = ReadFile | ReadBlocks | StatFile | ListFolder
 
 
 class Request(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from asyncload._ipc.arena import Block
 from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, ToTrainer, ToWorker
 from asyncload._sources.table import Span, SpanTable
-from asyncload._storage.base import StorageError
+from asyncload._storage.base import Info, StorageError
 
 
 class Tables(NamedTuple):
@@ -28,6 +28,14 @@ class ReadRequest(NamedTuple):
     packed_item: bytes | None = None  # with it, look in the decoded cache first
     refill: bool = False  # its decoded entry has gone missing, so read the files regardless
     max_size: int | None = None  # a larger file is answered with `TooLarge`
+
+
+class DescribeFile(NamedTuple):
+    """As `StatFile`, but the cache remembers the answer, and may give it."""
+
+    url: str
+    listed: Info | None  # what this run's listing saw, which needs no request
+    stale: bool  # it has changed since it was last described, so only storage can tell
 
 
 # Commands.
@@ -50,7 +58,7 @@ class StartQuery(NamedTuple):
     """Stat or list. It ends in one `Answered` or `ReadFailed`."""
 
     key: Any
-    call: StatFile | ListFolder
+    call: StatFile | DescribeFile | ListFolder
 
 
 class CancelReads(NamedTuple):

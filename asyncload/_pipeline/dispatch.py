@@ -1,7 +1,7 @@
 """Which state a new sample enters, which worker gets the next task, and how large that is.
 
 `ReadAhead` is for sources, whose files are known beforehand. `ReadOnDemand` is for user code that
-asks for its files as it runs.
+asks for its files as it runs, and takes over from the other at a source's first lazy file.
 """
 
 import math
@@ -120,11 +120,12 @@ class ReadAhead(DispatchPolicy):
 class ReadOnDemand(DispatchPolicy):
     """A sample goes straight to a worker, which holds many so that their reads overlap."""
 
-    first_state = READY
     on_demand = True
 
-    def __init__(self, budget: Budget, sizing: Sizing) -> None:
+    def __init__(self, budget: Budget, sizing: Sizing, first_state: SampleState = READY) -> None:
+        """With another `first_state`, a sample's ordinary files are read before it goes."""
         super().__init__()
+        self.first_state = first_state
         self._budget = budget
         self._sizing = sizing
         self._waited_each: float | None = None

@@ -19,6 +19,7 @@ from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, TooLarge
 from asyncload._pipeline.commands import (
     Answered,
+    DescribeFile,
     PaceReads,
     ReadDone,
     ReadEvent,
@@ -144,7 +145,7 @@ class ReadService:
         else:
             self._fetch(self._register(misses))
 
-    def query(self, key: Any, call: StatFile | ListFolder) -> None:
+    def query(self, key: Any, call: StatFile | DescribeFile | ListFolder) -> None:
         [pending] = self._register([ReadRequest(key, -1, ())])
         self._spawn(pending, self._query(pending, call))
 
@@ -219,8 +220,8 @@ class ReadService:
                 read = Read(*span)
                 read.absent = look
                 want = FilePart(pending, file_index, read)
-                if read.length:
-                    ranges[read.url, read.listed, read.if_match].append(want)
+                if read.length:  # one that may be cached is not joined to one that is not
+                    ranges[read.url, read.listed, read.if_match, look is None].append(want)
                 else:
                     self._transfer([want])
         for wants in ranges.values():
@@ -346,12 +347,16 @@ class ReadService:
 
     # Coroutines.
 
-    async def _query(self, pending: _Pending, call: StatFile | ListFolder) -> None:
+    async def _query(self, pending: _Pending, call: StatFile | DescribeFile | ListFolder) -> None:
         key = pending.request.key
         event: ReadEvent
         try:
             if isinstance(call, StatFile):
                 event = Answered(key, await self._storage.stat(call.url))
+            elif isinstance(call, DescribeFile) and self._caches:
+                event = Answered(key, await self._caches.files.describe(*call))
+            elif isinstance(call, DescribeFile):
+                event = Answered(key, call.listed or await self._storage.stat(call.url))
             else:
                 pages = self._storage.list(call.url, recursive=False)
                 event = Answered(key, [info async for page in pages for info in page])

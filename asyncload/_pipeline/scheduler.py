@@ -18,6 +18,7 @@ from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
 from asyncload._ipc.protocol import ENTRY_GONE, Failure, ItemFailure, Region, Written
+from asyncload._pipeline.block_reads import BlockReads, SharedRead
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import (
     AdvanceAgain,
@@ -131,6 +132,7 @@ class Scheduler:
         self._task_ids = itertools.count()
 
         self._outbox = Outbox()
+        self._blocks = BlockReads(allocator, self._outbox)
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
         self._may_start_work = False  # false while the only events are a worker's own reads
@@ -246,6 +248,8 @@ class Scheduler:
                     sample.finish(event, now, self._outbox)
                 else:
                     self._discard(event)
+            elif type(sample) is SharedRead:
+                self._blocks.finish(event, now)
             elif sample.state is not READING:  # dropped since
                 self._discard(event)
             elif type(event) is ReadDone:
@@ -262,6 +266,7 @@ class Scheduler:
             else:
                 protocol.unexpected(event)
         if sizes:
+            self._may_start_work = True
             self._budget.saw_raw(sum(sizes) // len(sizes), len(sizes))
         for batch, samples in arrived.items():
             if not batch.ended:  # a later event in the list may have failed it
@@ -284,7 +289,8 @@ class Scheduler:
         if claims := self.ledger.finished_claims:
             outbox.add(ReleaseClaims(claims.copy()))
             claims.clear()
-        if (pace := PaceReads(self._horizon(), self.ledger.samples_read)) != self._pace:
+        read = 0 if self._policy.on_demand else self.ledger.samples_read
+        if (pace := PaceReads(self._horizon(), read)) != self._pace:
             self._pace = pace
             outbox.add(pace)
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
@@ -469,6 +475,7 @@ class Scheduler:
     # A task's end.
 
     def _looked_up(self, task: Task, items: list[protocol.LookedUpItem | Failure]) -> None:
+        self._may_start_work = True
         failures = {}
         for index, (sample, item) in enumerate(zip(task.samples, items, strict=True)):
             if isinstance(item, Failure):
@@ -573,6 +580,7 @@ class Scheduler:
     # Bad samples.
 
     def _fail_sample(self, sample: Sample, failure: Failure) -> None:
+        self._may_start_work = True
         sample.failure = failure = failure._replace(url=failure.url or sample.url)
         self.ledger.move_samples([sample], FAILED)
         if self._settings.on_error == "raise" or not failure.tolerable:
@@ -676,9 +684,16 @@ class Scheduler:
                 worker.slot, protocol.Reply(token, self._allocate_output(task, call.size))
             )
             return
+        if type(call) is protocol.ReadBlocks and not self._policy.on_demand:
+            self._policy = ReadOnDemand(self._budget, self._sizing, self._policy.first_state)
+            self._may_start_work = True
         # A worker that blocks on a read must not wait behind the horizon.
         priority = task.batch.priority if task and self._policy.on_demand else -1
-        WorkerRequest(worker, token, task, self._now).start(call, priority, self._outbox)
+        asked = WorkerRequest(worker, token, task, self._now)
+        if type(call) is protocol.ReadBlocks:
+            self._blocks.start(asked, call, priority, self._now)
+        else:
+            asked.start(call, priority, self._outbox)
 
     def _discard(self, event: ReadEvent) -> None:
         if isinstance(event, ReadDone):

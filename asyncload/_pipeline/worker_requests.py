@@ -3,6 +3,7 @@
 from typing import Any
 
 from asyncload._ipc import protocol
+from asyncload._ipc.arena import Block
 from asyncload._pipeline.commands import (
     Answered,
     Outbox,
@@ -24,6 +25,7 @@ class WorkerRequest:
         self.token = token
         self.task = task
         self.asked_at = now
+        worker.requests.add(self)
 
     @property
     def wanted(self) -> bool:
@@ -31,7 +33,6 @@ class WorkerRequest:
         return self in self.worker.requests
 
     def start(self, call: protocol.StorageCall, priority: int, outbox: Outbox) -> None:
-        self.worker.requests.add(self)
         if type(call) is protocol.ReadFile:
             url, start, length, max_size, if_match = call
             span = url, start, length, None, None, if_match
@@ -40,18 +41,24 @@ class WorkerRequest:
             outbox.add(StartQuery(self, call))  # type: ignore[arg-type]
 
     def finish(self, event: ReadDone | ReadFailed | Answered, now: float, outbox: Outbox) -> None:
-        """Reply. A file stays lent to the worker until it says `Copied`, or exits."""
-        worker, size = self.worker, 0
-        worker.requests.remove(self)
-        value: Any
         if isinstance(event, ReadDone):
-            block = worker.files_to_copy[self.token] = event.blocks[0]
-            value, size = protocol.SharedFile(block.offset, block.size, event.version), block.size
+            [block] = event.blocks
+            value = protocol.SharedFile(block.offset, block.size, event.version)
+            self.reply(value, block, now, outbox)
         else:
-            value = event.value if isinstance(event, Answered) else event.error
+            self.reply(
+                event.value if isinstance(event, Answered) else event.error, None, now, outbox
+            )
+
+    def reply(self, value: Any, block: Block | None, now: float, outbox: Outbox) -> None:
+        """The block stays lent to the worker until it says `Copied`, or exits."""
+        worker = self.worker
+        worker.requests.remove(self)
+        if block:
+            worker.files_to_copy[self.token] = block
         if task := self.task:
             waited = now - self.asked_at
-            task.bytes_read += size
+            task.bytes_read += block.size if block else 0
             task.seconds_waited += waited
             task.longest_wait = max(task.longest_wait, waited)
         outbox.tell_worker(worker.slot, protocol.Reply(self.token, value))

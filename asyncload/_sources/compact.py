@@ -21,6 +21,7 @@ from asyncload._sources.columns import (
 )
 from asyncload._sources.file import File, span_of, url_text
 from asyncload._sources.items import marked_in
+from asyncload._sources.lazy import column_of_files
 from asyncload._sources.nests import Choices, Lists, Records, column_name
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
@@ -136,7 +137,7 @@ def _alike(values: Sequence[Any], whole: bool) -> Column:
         urls = Strings.of(values if plain else [url_text("an item", value) for value in values])
         return Files(urls, form="path" if kind is PosixPath else "str")
     if kind is File:
-        return Files.of([span_of(file) for file in values])
+        return column_of_files(values)
     if first is None:
         return Nothing()
     if kind in (str, np.str_):
@@ -161,7 +162,7 @@ def _alike(values: Sequence[Any], whole: bool) -> Column:
 
 
 def _objects(values: Sequence[Any]) -> Column:
-    found = [marked_in(value) for value in values]
+    found = [[file for file in marked_in(value) if not file.lazy] for value in values]
     files = Files.of([span_of(file) for files in found for file in files])
     spans = Lists(files, offsets_of(list(map(len, found)))) if any(found) else None
     return ObjectColumn(list(values), spans)

@@ -1,9 +1,11 @@
 """`File` marks the parts of an item that are to be read."""
 
+import copy
 import operator
 import os
 from typing import Any
 
+from asyncload._arguments import flag
 from asyncload._errors import redact
 
 # The first six arguments of `Read`: url, start, length, size, listed, if_match.
@@ -19,14 +21,22 @@ class File:
         url: A URL or a path, which is never globbed or normalised.
         start: The offset of the first byte.
         length: The number of bytes. `None` reads to the end.
+        lazy: Give `decode` a seekable binary file in place of the bytes, and fetch only what it
+            reads. `decode` may then run several times for one sample.
     """
 
     __module__ = "asyncload"
     # `_pinned` is the span's `if_match`, under the name that pickles use.
-    __slots__ = ("_listed", "_pinned", "length", "size", "start", "url")
+    # `_lazy` is set only if true, so that other files pickle as they always have.
+    __slots__ = ("_lazy", "_listed", "_pinned", "length", "size", "start", "url")
 
     def __init__(
-        self, url: str | os.PathLike[str], start: int = 0, length: int | None = None
+        self,
+        url: str | os.PathLike[str],
+        start: int = 0,
+        length: int | None = None,
+        *,
+        lazy: bool = False,
     ) -> None:
         self.url = url if type(url) is str and url else url_text("url", url)
         self.start = _byte_count("start", start)
@@ -34,6 +44,13 @@ class File:
         self.size: int | None = None
         self._listed: str | None = None
         self._pinned: str | None = None
+        if lazy is not False and flag("lazy", lazy):
+            self._lazy = True
+
+    @property
+    def lazy(self) -> bool:
+        """Whether `decode` gets it as an open file."""
+        return hasattr(self, "_lazy")
 
     def _set_span(self, span: Span) -> None:
         self.url, self.start, self.length, self.size, self._listed, self._pinned = span
@@ -45,6 +62,10 @@ class File:
         """What `decode` gets for these bytes."""
         return data
 
+    def _convert_lazily(self, stream: Any) -> Any:
+        """What `decode` gets for an open file of these bytes."""
+        return stream
+
     def __getstate__(self) -> object:
         # A pickle can outlive the run, and a listed version is trusted without a request.
         state: Any = super().__getstate__()
@@ -53,15 +74,16 @@ class File:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, File):
             return NotImplemented
-        return type(self) is type(other) and self._span()[:3] == other._span()[:3]
+        alike = type(self) is type(other) and self.lazy == other.lazy
+        return alike and self._span()[:3] == other._span()[:3]
 
     def __hash__(self) -> int:
         return hash((self.url, self.start, self.length))
 
     def __repr__(self) -> str:
-        if self.start == 0 and self.length is None:
-            return f"File({redact(self.url)!r})"
-        return f"File({redact(self.url)!r}, start={self.start}, length={self.length})"
+        whole = self.start == 0 and self.length is None
+        part = "" if whole else f", start={self.start}, length={self.length}"
+        return f"File({redact(self.url)!r}{part}{', lazy=True' * self.lazy})"
 
 
 def file_of(span: Span) -> File:
@@ -79,6 +101,18 @@ def span_of(file: File) -> Span:
 def contents_of(file: File, data: bytes) -> Any:
     """What `decode` gets for the bytes of a file's span: those, a zip's member, or an array."""
     return file._convert(data)
+
+
+def as_lazy(file: File) -> File:
+    """A lazy copy of a file."""
+    twin = copy.copy(file)
+    twin._lazy, twin._listed = True, file._listed
+    return twin
+
+
+def opened_as(file: File, stream: Any) -> Any:
+    """As `contents_of`, for a lazy file whose span is open as `stream`."""
+    return file._convert_lazily(stream)
 
 
 def url_text(name: str, value: object) -> str:

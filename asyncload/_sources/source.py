@@ -14,7 +14,8 @@ from asyncload._sources import saving
 from asyncload._sources.columns import Files
 from asyncload._sources.compact import Compact, compact
 from asyncload._sources.file import url_text
-from asyncload._sources.items import NO_FILE_ADVICE
+from asyncload._sources.items import NO_FILE_ADVICE, files_in
+from asyncload._sources.lazy import LazyTable
 from asyncload._sources.listing import Options, find
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
@@ -128,6 +129,10 @@ class Source(Sequence[Any]):
             raise TypeError(f"map takes a function of one item, not {fn!r:.200}")
         return Source._of(Mapped(self._table, fn), self._storage_options)
 
+    def lazy(self) -> "Source":
+        """The same items with every file lazy, as by `File(url, lazy=True)`."""
+        return Source._of(LazyTable(self._table), self._storage_options)
+
     def subset(self, indices: ArrayLike) -> "Source":
         """The items at `indices`, in that order, or those where a boolean mask is true."""
         table = Subset([self._table], _checked_indices(indices, len(self)))
@@ -174,7 +179,8 @@ def as_source(items: Any, storage_options: Options) -> Source:
     """The source for a dataset, checked as far as is possible without running user code."""
     source = Source(items, storage_options=storage_options)
     spans = source._table.span_table()
-    if spans is not None and len(source) and not spans.spans([0], _FIRST_EPOCH)[0]:
+    unread = spans is not None and len(source) and not spans.spans([0], _FIRST_EPOCH)[0]
+    if unread and not files_in(source[0]):  # a lazy file has no span
         raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(source[0])}")
     return source
 

@@ -21,6 +21,15 @@ class FileData(NamedTuple):
     version: str | None
 
 
+class BlockData(NamedTuple):
+    """The answer to `ReadBlocks`."""
+
+    data: bytes
+    file_size: int
+    version: str | None
+    seconds: float
+
+
 class IOClient:
     """The inbox, requests and heartbeat of a worker, or of the fork server. For one thread."""
 
@@ -123,6 +132,10 @@ class IOClient:
             offset, size, version = value
             self._copied.append(token)
             return FileData(self.arena.view[offset : offset + size].tobytes(), size, version)
+        if type(value) is protocol.SharedBlocks:
+            self._copied.append(token)
+            data = self.arena.view[value.offset : value.offset + value.size].tobytes()
+            return BlockData(data, value.file_size, value.version, value.seconds)
         return FileData(None, value.size, None) if type(value) is protocol.TooLarge else value
 
 

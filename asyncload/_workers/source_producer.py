@@ -9,12 +9,12 @@ from xxhash import xxh3_64_intdigest
 
 from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, LookedUpItem, LookupTask
 from asyncload._ipc.serialization import Packer, unpack
-from asyncload._sources.file import span_of
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
 from asyncload._workers import seeding
 from asyncload._workers.decoded_cache import MISS, DecodedSamples
 from asyncload._workers.io_client import IOClient
+from asyncload._workers.lazy_files import LazyRunner, spans_to_read
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import seed_sample
 
@@ -49,7 +49,9 @@ class SourceProducer(SampleProducer):
 
     def start(self, client: IOClient) -> None:
         self._client = client
+        self._runner = LazyRunner(client, functools.partial(self._one, self._sample))
         self._first = True  # no sample has been made
+        self._all_seeded = True  # the generators that were known then were all there are
         # Items outlive this process in cache keys, so their classes go by name.
         self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
         self._names = {id(value): name for name, value in self._classes.items()}
@@ -58,45 +60,51 @@ class SourceProducer(SampleProducer):
 
     def stop(self) -> None:
         vars(self).pop("_client", None)  # it holds the shared memory
+        vars(self).pop("_runner", None)
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
     def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
-        return self._each(task, self._look_up)
+        return [self._one(self._look_up, task, at) for at in range(len(task.indices))]
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        samples = self._each(task, self._sample)
-        if self._first:
-            self._first = False
-            if seeding.held.search_again():  # one that is made on first use was not seeded
-                samples = self._each(task, self._sample)
-        done(samples)
+        self._runner.run(task, functools.partial(self._redo, task, done) if self._first else done)
 
-    def _each(self, task: LookupTask | DecodeTask, make: Callable[[Any, int], Any]) -> list[Any]:
-        results = []
-        for at in range(len(task.indices)):
-            self._client.beat(task.id, at)
-            try:
-                had_torch = "torch" in sys.modules
-                result = make(task, at)
-                if not had_torch and "torch" in sys.modules:
-                    result = make(task, at)  # torch's generator was not there to be seeded
-            except BaseException as error:
-                if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-                    raise
-                result = Failure.of(error, stage=self._stage)
-            results.append(result)
-        return results
+    def cancel(self, task: DecodeTask) -> None:
+        self._runner.cancel(task)
+
+    def _redo(self, task: DecodeTask, done: Callable[[list[Any]], None], made: list[Any]) -> None:
+        """Make an early task again if user code turns out to make a generator on first use."""
+        if self._first:
+            self._first, self._all_seeded = False, not seeding.held.search_again()
+        if self._all_seeded:
+            done(made)
+        else:
+            self.run(task, done)
+
+    def _one(self, make: Callable[[Any, int], Any], task: LookupTask | DecodeTask, at: int) -> Any:
+        self._client.beat(task.id, at)
+        try:
+            had_torch = "torch" in sys.modules
+            result = make(task, at)
+            if not had_torch and "torch" in sys.modules:
+                result = make(task, at)  # torch's generator was not there to be seeded
+        except BaseException as error:
+            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            result = None if self._runner.is_void() else Failure.of(error, stage=self._stage)
+        return result
 
     def _look_up(self, task: LookupTask, at: int) -> LookedUpItem | Failure:
         self._stage = "the source"
         seed_sample(task.seed, task.epoch, task.positions[at], seeding.LOOKUP)
         item = self.table.item(task.indices[at], (task.seed, task.epoch))
-        spans = [span_of(file) for file in files_in(item)]
+        files = files_in(item)
+        spans = spans_to_read(files, for_versions=self._decoded is not None)
         packer = Packer(self._names).pack(item)
         packed = bytearray(packer.size)
         packer.write(memoryview(packed))
-        if not spans and not self._has_files:
+        if not files and not self._has_files:
             return Failure("the source", NO_FILE_ADVICE, tolerable=False)
         return LookedUpItem(spans, bytes(packed))
 
@@ -125,6 +133,7 @@ class SourceProducer(SampleProducer):
             if self.decode:
                 seed_sample(seed, epoch, position, seeding.DECODE)
                 sample = self.decode(sample)
+            self._runner.close_files()
         if self.transform:
             self._stage = "transform"
             seed_sample(seed, epoch, position, seeding.TRANSFORM)
@@ -134,8 +143,11 @@ class SourceProducer(SampleProducer):
     def _filled(self, task: DecodeTask, at: int) -> Any:
         payloads = self._client.payloads(task, at)
         if (item := task.packed_items[at]) is None:
-            return self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
-        return fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
+            filled = self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
+        else:
+            filled = fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
+        self._runner.check()
+        return filled
 
     def _cached_sample(self, decoded: DecodedSamples, task: DecodeTask, at: int) -> Any:
         item, entry = task.packed_items[at], task.entries[at]
@@ -147,6 +159,7 @@ class SourceProducer(SampleProducer):
         had_torch = "torch" in sys.modules
         seed_sample(0, 0, xxh3_64_intdigest(item), seeding.FROZEN)
         sample = decoded.decode(filled)
+        self._runner.close_files()
         if entry and had_torch == ("torch" in sys.modules):
             decoded.store(entry, sample)
         return sample

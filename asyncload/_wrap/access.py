@@ -8,16 +8,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncload._errors import redact
-from asyncload._ipc.protocol import ListFolder, ReadFile, StatFile, StorageCall
+from asyncload._ipc.protocol import (
+    BLOCK_BYTES,
+    ListFolder,
+    ReadBlocks,
+    ReadFile,
+    StatFile,
+    StorageCall,
+)
 from asyncload._storage.base import Info, Read, StorageError
 from asyncload._workers.io_client import FileData, IOClient
 from asyncload._wrap import global_state
 from asyncload._wrap.fibers import FiberScheduler, SampleCall, StopSample
+from asyncload._wrap.handles import HandleWatch
 from asyncload._wrap.routes import Routes
 
 # The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
 # and databases, of which a sample wants a small part, mostly do not.
 WHOLE_LIMIT = 32 * 2**20
+_MAX_SHORT_READS = 4
 
 
 class StorageAccess:
@@ -29,6 +38,7 @@ class StorageAccess:
         self.options = options if client is None else client.settings.storage_options
         self.scheduler: FiberScheduler | None = None
         self.serial: SampleCall | None = None  # a sample that is being run outside the scheduler
+        self.handles = HandleWatch()
         self._owner = (client and client.pid, threading.main_thread().ident)
         self._large: dict[str, FileData] = {}
         self._small: dict[str, bool] = {}  # by extension: whether all so far were
@@ -70,13 +80,32 @@ class StorageAccess:
         return reply
 
     def part(self, url: str, start: int, length: int, version: str | None) -> bytes:
-        """Read a range. It never parks: another sample may share the handle, and move it."""
+        """Read a range, without parking."""
         try:
             reply = self._ask(ReadFile(url, start, length, if_match=version), self.sample())
         except OSError:
             self._large.pop(url, None)
             raise
         data: bytes = reply.data
+        return data
+
+    def blocks(self, url: str, file: FileData, numbers: range, *, park: bool) -> bytes:
+        """Read blocks of the large file that `whole` described."""
+        if not self.is_hosted():
+            start, stop = numbers.start * BLOCK_BYTES, min(numbers.stop * BLOCK_BYTES, file.size)
+            return self.part(url, start, stop - start, file.version)
+        call = ReadBlocks((url, 0, None, file.size, file.version, file.version), numbers)
+        sample = self.sample()
+        try:
+            data: bytes = self._ask(call, sample, park).data
+        except OSError:
+            self._large.pop(url, None)
+            raise
+        except StopSample:
+            # C libraries print an exception from a read, and give up quietly at the file's end.
+            if sample and sample.fatal is None and sample.stops <= _MAX_SHORT_READS:
+                return b""
+            raise
         return data
 
     def stat(self, url: str) -> Info:
@@ -204,7 +233,7 @@ class StorageAccess:
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))
         raised.__cause__ = error
-        if sample is not None and isinstance(call, ReadFile):
+        if sample is not None and isinstance(call, ReadFile | ReadBlocks):
             sample.raised.append((raised, error))
         return raised
 
@@ -215,6 +244,7 @@ async def _directly(storage: Any, call: StorageCall) -> Any:
         return await storage.stat(call.url)
     if isinstance(call, ListFolder):
         return [info async for page in storage.list(call.url, recursive=False) for info in page]
+    assert isinstance(call, ReadFile)
     if call.max_size is not None and (info := await storage.stat(call.url)).size > call.max_size:
         return FileData(None, info.size, info.version)
     read = Read(call.url, call.start, call.length, if_match=call.if_match)

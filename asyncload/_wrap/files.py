@@ -1,15 +1,17 @@
 """What a hooked `open` returns."""
 
+import errno
 import io
 import os
 import tempfile
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-_BLOCK = 256 * 2**10  # ranges start and end on multiples of this, so that the cache sees them again
-_MAX_AHEAD = 8 * 2**20
-_WINDOWS = 4  # enough for an index at one end of a file and data at the other
+from asyncload._errors import redact
+from asyncload._workers.block_file import BlockFile, HeldBlocks
+from asyncload._workers.io_client import FileData
+from asyncload._wrap import global_state
+from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
 
 
 def _anonymous_file(data: bytes) -> io.FileIO:
@@ -111,85 +113,75 @@ for _name in ("read", "read1", "readinto", "readline", "readlines", "__next__"):
     setattr(_DescriptorFile, _name, _in_step(_name))
 
 
-class RangeFile(io.RawIOBase):
-    """A large file, read by range. `fetch(start, length)` reads; `reopen()` gives a real file."""
+class RangeFile(BlockFile):
+    """A large file, read in blocks until it is asked for a descriptor, which `reopen()` gives."""
 
-    mode = "rb"
+    real: io.FileIO | None = None
+    on_close: Callable[["RangeFile"], None] | None = None
 
     def __init__(
         self,
         name: Any,
-        size: int,
-        fetch: Callable[[int, int], bytes],
+        blocks: HeldBlocks,
+        fetch: Callable[[range], None],
         reopen: Callable[[], io.FileIO],
     ) -> None:
-        self.name = name
-        self.real: io.FileIO | None = None
-        self._size = size
-        self._fetch = fetch
+        super().__init__(name, blocks, fetch)
         self._reopen = reopen
-        self._position = 0
-        self._windows: deque[tuple[int, bytes]] = deque(maxlen=_WINDOWS)
-        self._ahead = _BLOCK
-        self._fetched_to = -1
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
 
     def fileno(self) -> int:
-        if self.closed:
-            raise ValueError("I/O operation on closed file")
+        self._check_open()
         if self.real is None:
-            self.real = self._reopen()
-            self.real.seek(self._position)
-            self._windows.clear()
+            real = self._reopen()
+            real.seek(self.tell())
+            self.real = real
+            self._blocks.clear()
         return self.real.fileno()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        if self.real is not None:
-            return self.real.seek(offset, whence)
-        position = offset + {os.SEEK_CUR: self._position, os.SEEK_END: self._size}.get(whence, 0)
-        if position < 0:
-            raise OSError(22, os.strerror(22))
-        self._position = position
-        return position
+        return (self.real or super()).seek(offset, whence)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return (self.real or super()).read(size) or b""
 
     def readinto(self, buffer: Any, /) -> int:
-        if self.real is not None:
-            return self.real.readinto(buffer) or 0
-        view = memoryview(buffer).cast("B")
-        filled = 0
-        while filled < len(view) and self._position < self._size:
-            start, data = self._window(len(view) - filled)
-            piece = memoryview(data)[self._position - start :][: len(view) - filled]
-            view[filled : filled + len(piece)] = piece
-            filled += len(piece)
-            self._position += len(piece)
-        return filled
-
-    def readall(self) -> bytes:
-        if self.real is not None:
-            return self.real.readall()
-        return self.read(max(self._size - self._position, 0)) or b""
+        return (self.real or super()).readinto(buffer) or 0
 
     def close(self) -> None:
         if self.real is not None:
             self.real.close()
-        self._windows.clear()
+        self._blocks.clear()
         super().close()
+        on_close, self.on_close = self.on_close, None
+        if on_close:
+            on_close(self)
 
-    def _window(self, wanted: int) -> tuple[int, bytes]:
-        for start, data in self._windows:
-            if start <= self._position < start + len(data):
-                return start, data
-        start = self._position // _BLOCK * _BLOCK
-        self._ahead = min(self._ahead * 2, _MAX_AHEAD) if start == self._fetched_to else _BLOCK
-        needed = -(-(self._position + wanted - start) // _BLOCK) * _BLOCK
-        length = min(max(needed, self._ahead), _MAX_AHEAD, self._size - start)
-        data = self._fetch(start, length)
-        self._fetched_to = start + length
-        self._windows.appendleft((start, data))
-        return start, data
+
+def open_large(
+    name: Any,
+    url: str,
+    described: FileData,
+    current_access: Callable[[], StorageAccess | None],
+    reopen: Callable[[], io.FileIO],
+) -> RangeFile:
+    """Open a large file, whose reads park the sample that opens it where that is safe."""
+    first_access, blocks = current_access(), HeldBlocks(described.size)
+    assert first_access is not None
+    opener, handles = first_access.sample(), first_access.handles
+
+    def fetch(numbers: range) -> None:
+        if (access := current_access()) is None:
+            raise OSError(errno.EBADF, "only the loader can read this file", redact(url))
+        park = False
+        if opener is not None and opener is access.sample():
+            global_state.touch()
+            park = blocks.fetched < WHOLE_LIMIT and handles.may_park()  # many hold that much
+        blocks.add(numbers.start, access.blocks(url, described, numbers, park=park))
+
+    if opener is not None:  # nothing else has the file yet, so it can always park for its header
+        blocks.add(0, first_access.blocks(url, described, range(1), park=True))
+        opener.check()
+    file = RangeFile(name, blocks, fetch, reopen)
+    file.on_close = lambda closed: handles.closed(closed, opener, first_access.sample())
+    handles.opened(file, opener)
+    return file

@@ -14,7 +14,7 @@ from asyncload._storage.urls import as_folder
 from asyncload._wrap import folders, global_state
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.copies import LocalCopies
-from asyncload._wrap.files import MemoryFile, RangeFile, detach
+from asyncload._wrap.files import MemoryFile, RangeFile, detach, open_large
 from asyncload._wrap.routes import as_text, as_url
 
 REAL: dict[str, Any] = {
@@ -156,23 +156,16 @@ class Hooks:
             raise
         if reply is None:
             return None
-        data, size, version = reply
         file: MemoryFile | RangeFile
-        if data is not None:
-            file = MemoryFile(data)
+        if reply.data is not None:
+            file = MemoryFile(reply.data)
             file.name = name
         else:
-            fetch = partial(self._fetch, url, version)
-            file = RangeFile(name, size or 0, fetch, partial(self._real_file, url))
+            # Looked up each time: a file that the factory opened is read in other processes later.
+            file = open_large(name, url, reply, lambda: self.access, partial(self._real_file, url))
         if self.opened is not None:
             self.opened.add(file)
         return file if isinstance(file, MemoryFile) else io.BufferedReader(file)
-
-    def _fetch(self, url: str, version: str | None, start: int, length: int) -> bytes:
-        # Looked up each time: a file that the factory opened is read in other processes later.
-        if self.access is None:
-            raise OSError(errno.EBADF, "only the loader can read this file", redact(url))
-        return self.access.part(url, start, length, version)
 
     def _real_file(self, url: str) -> io.FileIO:
         if url[0] == "/":

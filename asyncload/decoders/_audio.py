@@ -1,58 +1,97 @@
-"""Sound: libsndfile where it reads the whole file, FFmpeg for the rest, and the SoX resampler."""
+"""Sound: which part of it to keep, and the SoX resampler."""
 
-import io
-import re
+import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from asyncload._arguments import flag, whole
-from asyncload._errors import DecodeError
 from asyncload._sources.reader import check_inflated
-from asyncload.decoders._checks import as_output, contents, installed, require
-from asyncload.decoders._ffmpeg import open_container, stated_seconds
+from asyncload.decoders._checks import (
+    Clip,
+    Media,
+    as_file,
+    as_output,
+    clip_start,
+    contents,
+    past_the_end,
+    placement,
+    require,
+    seconds,
+)
+from asyncload.decoders._sound_segment import read_segment
+from asyncload.decoders._whole_sound import Sound, read_whole
 
-Sound = tuple[NDArray[np.float32], int]  # [samples, channels], and the sample rate
-
-# libsndfile plays what there is of a cut file, and mentions the loss only in its log.
-_SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.M)
-_SHORT_OGG = re.compile(r"lacks an end-of-stream|ended unexpectedly|Junk after the last page")
-_UNKNOWN_LENGTH = 0x7FFF0000  # a writer on a pipe puts this or more in the header
-_UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's SF_COUNT_MAX
-_MPEG_SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xfd]")
-_CHUNK_NAME = re.compile(rb"[ -~]{4}")
-_MAX_TRAILER = 4096  # bytes of padding or junk that may follow a sound: about three MP3 frames
-_TIMED_CONTAINERS = ("mov", "matroska", "asf")  # these state a duration; FFmpeg estimates others
+_FILTER_REACH = 512  # samples at the lower rate that the resampler sees on each side, with room
 
 
 def audio(
-    sample_rate: int | None = None, *, mono: bool = False, tensor: bool = False
-) -> Callable[[bytes], Any]:
-    """Make a function from a sound file's bytes to float32 of shape [channels, samples].
+    sample_rate: int | None = None,
+    *,
+    mono: bool = False,
+    duration: float | None = None,
+    clip: Clip | None = None,
+    tensor: bool = False,
+) -> Callable[..., Any]:
+    """Make a function from a sound file to float32 of shape [channels, samples].
 
-    It reads WAV, FLAC, Ogg, MP3 and AIFF, and with PyAV installed, whatever FFmpeg does.
+    It reads WAV, FLAC, Ogg, MP3 and AIFF, and with PyAV installed, whatever FFmpeg does. It takes
+    bytes or a lazy file, and for a segment, `offset=` and `duration=` in seconds. A segment that
+    runs past the end is cut short there.
 
     Args:
         sample_rate: The rate to resample to, in hertz. `None` keeps each file's own.
         mono: Average the channels, and give shape [samples].
-        tensor: Give a torch tensor in digit of a NumPy array.
+        duration: The seconds to keep, unless the call says. `None` keeps all to the end.
+        clip: Where to take them from if the call gives no offset: `"random"`, `"center"`, or
+            `None` for the start.
+        tensor: Give a torch tensor in place of a NumPy array.
     """
     require("audio", "soundfile")
     if sample_rate is not None:
         sample_rate = whole("sample_rate", sample_rate)
         require("audio", "soxr")
-    return _Audio(sample_rate, flag("mono", mono), flag("tensor", tensor))
+    if placement("clip", clip) and duration is None:
+        raise ValueError(f"clip={clip!r} needs a duration, as in audio(duration=5, clip={clip!r})")
+    mono, tensor = flag("mono", mono), flag("tensor", tensor)
+    return _Audio(sample_rate, mono, tensor, seconds("duration", duration), clip)
 
 
-class _NeedsFFmpeg(Exception):
-    """libsndfile cannot give the whole sound, which has at least `min_samples`."""
+@dataclass
+class _Segment:
+    """The part of a sound that is asked for. `locate` places it, once the length is known."""
 
-    def __init__(self, reason: str, min_samples: int = 0) -> None:
-        super().__init__(reason)
-        self.min_samples = min_samples
+    offset: float | None
+    duration: float | None
+    clip: Clip | None
+    sample_rate: int | None
+    first: int | None = None  # in the whole sound, after resampling
+    kept: slice = dataclasses.field(
+        default_factory=lambda: slice(None)
+    )  # of what is read, likewise
+
+    def locate(self, total: int, rate: int) -> range:
+        """The samples to read. They may run past the end, and are empty if they start there."""
+        new_rate = self.sample_rate or rate
+        length = (2 * total * new_rate + rate) // (2 * rate)  # as the resampler rounds
+        count = length if self.duration is None else round(self.duration * new_rate)
+        if self.offset is not None:
+            self.first = round(self.offset * new_rate)
+        elif self.first is None:  # drawn once, though a false header may have it placed again
+            self.first = clip_start(self.clip, length - count)
+        if self.first >= max(length, 1):
+            return range(0)
+        # To give what resampling all of it would, start where the two rates have a sample in
+        # common, and far enough out.
+        step = rate // math.gcd(rate, new_rate)
+        reach = 0 if new_rate == rate else _FILTER_REACH * max(1, -(-rate // new_rate))
+        start = max(0, self.first * rate // new_rate - reach) // step * step
+        skip = self.first - start * new_rate // rate
+        self.kept = slice(skip, skip + count)
+        return range(start, max(start + 1, -(-(self.first + count) * rate // new_rate) + reach))
 
 
 @dataclass(frozen=True)
@@ -62,17 +101,19 @@ class _Audio:
     sample_rate: int | None
     mono: bool = False
     tensor: bool = False
+    duration: float | None = None
+    clip: Clip | None = None
 
-    def __call__(self, data: bytes) -> Any:
-        data = contents("audio", data)
-        try:
-            samples, rate = _read_libsndfile(data)
-        except _NeedsFFmpeg as reason:
-            if not installed("av"):
-                raise DecodeError(f"{reason}. To read it with FFmpeg: pip install av") from None
-            samples, rate = _read_ffmpeg(data)
-            if len(samples) < reason.min_samples:
-                raise DecodeError(f"{reason}. Correct the header, or convert the file") from None
+    def __call__(
+        self, data: Media, *, offset: float | None = None, duration: float | None = None
+    ) -> Any:
+        offset = seconds("offset", offset, may_be_zero=True)
+        duration = seconds("duration", duration) or self.duration
+        segment = _Segment(offset, duration, self.clip, self.sample_rate)
+        if offset is None and duration is None:
+            samples, rate = read_whole(contents("audio", data))
+        else:
+            samples, rate = _read_part(data, segment)
         if self.mono:
             samples = samples.mean(axis=1)
         if self.sample_rate is not None and self.sample_rate != rate:
@@ -80,129 +121,18 @@ class _Audio:
 
             check_inflated("the audio", samples.nbytes * self.sample_rate // rate)
             samples = soxr.resample(samples, rate, self.sample_rate)
-        return as_output(np.ascontiguousarray(samples.T), self.tensor)
+        return as_output(np.ascontiguousarray(samples[segment.kept].T), self.tensor)
 
 
-def _read_libsndfile(data: bytes) -> Sound:
-    import soundfile
-
-    stream = io.BytesIO(data)
-    try:
-        sound = soundfile.SoundFile(stream)
-    except soundfile.LibsndfileError as error:
-        raise _NeedsFFmpeg(
-            "the audio is truncated, malformed or in a format that libsndfile lacks, such as "
-            f".m4a ({error.error_string})"
-        ) from None
-    with sound:
-        if _was_cut(sound.extra_info):
-            if sound.format == "OGG" and _has_last_page(data):
-                raise _NeedsFFmpeg("the audio goes on after its first Ogg stream")
-            raise DecodeError("the audio is truncated")
-        if sound.frames == _UNKNOWN_FRAMES:
-            raise _NeedsFFmpeg("the audio's header does not give its length")
-        check_inflated("the audio", sound.frames * sound.channels * 4)
-        try:
-            samples = sound.read(sound.frames, dtype="float32", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            raise DecodeError(
-                f"the audio is truncated or malformed: {error.error_string}"
-            ) from error
-        mpeg = sound.subtype.startswith("MPEG")
-        estimated = mpeg and not _states_length(data)
-        if len(samples) < sound.frames:
-            if not estimated:
-                raise DecodeError("the audio is truncated")
-        elif _is_more_sound(data[stream.tell() :], mpeg, estimated):
-            # FFmpeg can tell junk from compressed frames, but not from plain samples.
-            framed = mpeg or sound.format in ("FLAC", "OGG")
-            min_samples = 0 if framed else len(samples) + 1
-            raise _NeedsFFmpeg("the audio is longer than its header says", min_samples)
-        return samples, sound.samplerate
-
-
-def _was_cut(log: str) -> bool:
-    if short := _SHORT_CHUNK.search(log):
-        return int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH
-    return _SHORT_OGG.search(log) is not None
-
-
-def _has_last_page(ogg: bytes) -> bool:
-    """Whether the final Ogg page is whole and carries the end-of-stream flag."""
-    page = ogg[ogg.rfind(b"OggS") :]
-    if len(page) < 27 or not page[5] & 4:
-        return False
-    body = 27 + page[26]
-    return len(page) >= body + sum(page[27:body])
-
-
-def _states_length(mp3: bytes) -> bool:
-    """Whether the first frame states the length, which is otherwise only an estimate."""
-    start = 0
-    if mp3.startswith(b"ID3"):
-        start = 10 + sum(byte << 7 * digit for digit, byte in enumerate(mp3[9:5:-1]))
-    return any(tag in mp3[start : start + 44] for tag in (b"Xing", b"Info"))
-
-
-def _is_more_sound(rest: bytes, mpeg: bool, estimated: bool) -> bool:
-    """Whether the bytes that libsndfile left unread are sound, and not tags, chunks or padding.
-
-    It stops at the header's length, or at its own estimate from an MP3's first frames.
-    """
-    rest = rest.partition(b"APETAGEX")[0]
-    if estimated and _MPEG_SYNC.match(rest):
-        return True
-    if len(rest.strip(b"\0")) <= _MAX_TRAILER:
-        return False
-    rest = rest.removeprefix(b"\0")  # chunks of odd size are padded
-    if _CHUNK_NAME.match(rest):
-        sizes = int.from_bytes(rest[4:8], "little"), int.from_bytes(rest[4:8], "big")
-        if min(sizes) <= len(rest):
-            return False
-    return mpeg or not rest.startswith(b"ID3")  # in MP3, a tag may begin a file that was joined on
-
-
-def _read_ffmpeg(data: bytes) -> Sound:
-    import av
-
-    try:
-        with open_container(data, ignore_length="1") as container:  # an option of WAV's demuxer
-            if not container.streams.audio:
-                raise DecodeError("the file has no audio stream")
-            stream = container.streams.audio[0]
-            samples, rate = _decode_stream(container, stream)
-            timed = container.format.name.startswith(_TIMED_CONTAINERS)
-            stated = stated_seconds(container, stream) if timed else None
-    except av.FFmpegError as error:
-        raise DecodeError(
-            f"the audio is truncated, malformed or of an unknown format: {error.strerror}"
-        ) from error
-    found = len(samples) / rate
-    if stated and found < stated - 0.25:  # codecs pad by less than this
-        raise DecodeError(f"the audio is truncated: it has {found:.1f} s of {stated:.1f} s")
+def _read_part(data: Media, segment: _Segment) -> Sound:
+    """The samples that `segment.locate` names: by seeking if that is exact, or else from all."""
+    needs_length = segment.offset is None and segment.clip is not None
+    found = read_segment(as_file("audio", data), segment.locate, needs_length)
+    if found is None:
+        samples, rate = read_whole(contents("audio", data))
+        wanted = segment.locate(len(samples), rate)
+        found = samples[wanted.start : wanted.stop].copy(), rate, len(samples)
+    samples, rate, total = found
+    if segment.offset and not len(samples):
+        raise past_the_end("audio", segment.offset, total / rate)
     return samples, rate
-
-
-def _decode_stream(container: Any, stream: Any) -> Sound:
-    import av
-
-    to_float = av.AudioResampler("flt")
-    pieces, forms, size = [], set(), 0
-    for packet in container.demux(stream):
-        try:
-            frames = packet.decode()
-        except av.InvalidDataError:
-            if not stream.codec_context.name.startswith("mp3"):  # which has tags between frames
-                raise
-            continue
-        for frame in frames:
-            forms.add((frame.sample_rate, len(frame.layout.channels)))
-            if len(forms) > 1:
-                raise DecodeError("the audio changes its sample rate or channels part of the way")
-            for converted in to_float.resample(frame):
-                pieces.append(converted.to_ndarray().reshape(converted.samples, -1))
-                size += pieces[-1].nbytes
-        check_inflated("the audio", size)
-    if not pieces:
-        raise DecodeError("the audio is truncated or malformed: none of it decodes")
-    return np.concatenate(pieces), forms.pop()[0]

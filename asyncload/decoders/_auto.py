@@ -72,7 +72,9 @@ class _Auto(PictureDecoder):
             )
         decoded = dict(sample)
         for name, value in sample.items():
-            if isinstance(value, bytes):
+            if isinstance(value, io.IOBase) and not _is_recording(name):  # a lazy file
+                value = value.read()
+            if isinstance(value, bytes | io.IOBase):
                 try:
                     decoded[name] = self._member(name.lower(), value)
                 except (DecodeError, ValueError, RecursionError) as error:
@@ -80,7 +82,7 @@ class _Auto(PictureDecoder):
                     raise DecodeError(f"member {member!r}: {error}") from error
         return decoded
 
-    def _member(self, name: str, data: bytes) -> Any:
+    def _member(self, name: str, data: Any) -> Any:
         stem, _, extension = name.rpartition(".")
         kind = _KINDS.get(extension)
         for choice in (name, extension, kind):
@@ -89,6 +91,10 @@ class _Auto(PictureDecoder):
         if extension == "gz":
             return self._member(stem, _gunzip(data))
         return data if kind is None else _default(kind)(data)
+
+
+def _is_recording(name: str) -> bool:
+    return _KINDS.get(name.rpartition(".")[2].lower()) in ("audio", "video")
 
 
 @functools.cache

@@ -1,8 +1,13 @@
 """What the decoders share: checks of arguments, libraries and inputs, and their output."""
 
 import importlib.util
+import io
+import math
+import numbers
+import random
+import types
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, BinaryIO, Literal
 
 from numpy.typing import NDArray
 
@@ -12,6 +17,8 @@ from asyncload._errors import DecodeError
 MAX_PIXELS = 178_956_970  # where Pillow stops too
 
 Size = tuple[int, int]  # height, width
+Clip = Literal["center", "random"]
+Media = bytes | BinaryIO  # a file's bytes, or a lazy file
 
 
 class PictureDecoder(ABC):
@@ -52,7 +59,10 @@ def require(decoder: str, library: str) -> None:
 
 
 def contents(decoder: str, data: object) -> bytes:
-    """Check that `data` is one file's bytes. An item of several parts is the usual mistake."""
+    """All the bytes of `data`, which is one file. An item of several is the usual mistake."""
+    if isinstance(data, io.IOBase):
+        data.seek(0)
+        data = data.read()
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(
             f"decoders.{decoder}() decodes the bytes of one file, but got a {type(data).__name__}. "
@@ -61,6 +71,57 @@ def contents(decoder: str, data: object) -> bytes:
     if not len(data):
         raise DecodeError("the file is empty")
     return bytes(data)
+
+
+def as_file(decoder: str, data: Any) -> Any:
+    """As `contents`, as a seekable file at its start, of which nothing has been read."""
+    if not isinstance(data, io.IOBase):
+        return io.BytesIO(contents(decoder, data))
+    if not data.seek(0, io.SEEK_END):
+        raise DecodeError("the file is empty")
+    data.seek(0)
+    return data
+
+
+def nameless(file: Any) -> Any:
+    """The file without its name, from which a library would guess what it cannot from bytes."""
+    methods = ("read", "readinto", "seek", "tell")
+    return types.SimpleNamespace(**{name: getattr(file, name) for name in methods})
+
+
+def prefetch(file: Any, start: int, length: int) -> None:
+    """Have a lazy file fetch these bytes in one request."""
+    if hasattr(file, "prefetch"):
+        file.prefetch(start, length)
+
+
+def seconds(name: str, value: Any, *, may_be_zero: bool = False) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, got {value!r:.80}")
+    number = float(value)
+    if not (0 < number < math.inf or (may_be_zero and number == 0)):
+        least = "0 or more" if may_be_zero else "more than 0"
+        raise ValueError(f"{name} must be {least} seconds, or None, got {value!r}")
+    return number
+
+
+def placement(name: str, value: Any) -> Any:
+    if value not in (None, "center", "random"):
+        raise ValueError(f"{name} must be None, 'center' or 'random', got {value!r}")
+    return value
+
+
+def clip_start(clip: Clip | None, spare: int) -> int:
+    """Where a clip begins, in a recording that is longer by `spare` samples or frames."""
+    if clip is None or spare <= 0:
+        return 0
+    return spare // 2 if clip == "center" else random.randint(0, spare)
+
+
+def past_the_end(kind: str, offset: float, duration: float) -> DecodeError:
+    return DecodeError(f"offset={offset:g} is past the end: the {kind} lasts {duration:.3f} s")
 
 
 def check_pixels(height: int, width: int) -> None:

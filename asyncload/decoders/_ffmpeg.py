@@ -1,19 +1,21 @@
 """What the audio and video decoders share of PyAV."""
 
-import io
 import re
 from typing import Any
+
+from asyncload.decoders._checks import nameless
 
 _DURATION = re.compile(r"(\d+):(\d+):(\d+\.?\d*)")  # Matroska's tag on each track
 
 
-def open_container(data: bytes, **options: str) -> Any:
-    """Open media in memory, with these demuxer options."""
+def open_container(file: Any, **options: str) -> Any:
+    """Open a seekable file, with these demuxer options."""
     import av
 
+    file.seek(0)
     # A playlist posing as media must not open the files and hosts that it names.
     options["protocol_whitelist"] = "none"
-    return av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+    return av.open(nameless(file), "r", options=options, metadata_errors="ignore")
 
 
 def stated_seconds(container: Any, stream: Any) -> float | None:

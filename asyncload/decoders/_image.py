@@ -13,6 +13,7 @@ import numpy as np
 from asyncload._arguments import flag
 from asyncload._errors import DecodeError
 from asyncload.decoders._checks import (
+    Media,
     PictureDecoder,
     Size,
     as_output,
@@ -20,6 +21,7 @@ from asyncload.decoders._checks import (
     contents,
     height_and_width,
     installed,
+    placement,
 )
 from asyncload.decoders._resize import Box, Pixels, choose_box, resize
 
@@ -39,7 +41,7 @@ def image(
     *,
     flip: bool = False,
     tensor: bool = False,
-) -> Callable[[bytes], Any]:
+) -> Callable[[Media], Any]:
     """Make a function from an image file's bytes to uint8 RGB of shape [3, height, width].
 
     Random choices come from the `random` module, which a dataset seeds for each sample.
@@ -52,9 +54,7 @@ def image(
         tensor: Give a torch tensor, as torchvision's transforms need, in place of a NumPy array.
     """
     shape = height_and_width(size)
-    if crop not in (None, "center", "random"):
-        raise ValueError(f"crop must be None, 'center' or 'random', got {crop!r}")
-    if crop is not None and shape is None:
+    if placement("crop", crop) is not None and shape is None:
         raise ValueError(f"crop={crop!r} needs a size, as in image(size=224, crop={crop!r})")
     if not (installed("simplejpeg") and installed("cykooz_resizer")):
         _warn_slow()
@@ -81,7 +81,7 @@ class _Image(PictureDecoder):
     def gives_numpy(self) -> bool:
         return not self.tensor
 
-    def __call__(self, data: bytes) -> Any:
+    def __call__(self, data: Media) -> Any:
         data = contents("image", data)
         pixels, box = self._turbo(data) or self._pillow(data)
         if self.size is not None:

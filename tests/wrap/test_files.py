@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import asyncload
+from asyncload._ipc.protocol import BLOCK_BYTES
+from asyncload._workers.block_file import HeldBlocks
 from asyncload._wrap.access import WHOLE_LIMIT
 from asyncload._wrap.files import MemoryFile, RangeFile
 from asyncload._wrap.routes import Routes, as_url
@@ -55,8 +57,14 @@ def test_any_sequence_of_calls_matches_a_real_file(kind, tmp_path):
     if kind == "memory":
         ours = MemoryFile(data)
     else:
-        fetch = lambda start, length: data[start : start + length]  # noqa: E731
-        ours = io.BufferedReader(RangeFile("f", len(data), fetch, lambda: io.FileIO(path)))
+        blocks = HeldBlocks(len(data))
+
+        def fetch(numbers):
+            blocks.add(
+                numbers.start, data[numbers.start * BLOCK_BYTES : numbers.stop * BLOCK_BYTES]
+            )
+
+        ours = io.BufferedReader(RangeFile("f", blocks, fetch, lambda: io.FileIO(path)))
     with ours, path.open("rb") as real:
         for step in range(400):
             name, *args = draw.choice(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from asyncload._errors import redact
 from asyncload._sources.archives.index import ArchiveIndex
 from asyncload._sources.archives.member import PLAIN
-from asyncload._sources.archives.zip import unpack
+from asyncload._sources.archives.zip import open_member, unpack
 from asyncload._sources.file import File, file_of
 from asyncload._sources.storable import Rebuilt
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of, scalars
@@ -33,6 +33,9 @@ class _Zipped(File):
 
     def _convert(self, data: bytes) -> bytes:
         return bytes(unpack(data, *self._packing))
+
+    def _convert_lazily(self, stream: Any) -> Any:
+        return open_member(stream, *self._packing)
 
 
 class ArchiveTable(Rebuilt, Table):

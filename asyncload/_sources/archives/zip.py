@@ -5,8 +5,10 @@ member's range takes in that header, and `unpack` steps over it when the bytes a
 """
 
 import bisect
+import io
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import deflate
 
@@ -183,6 +185,14 @@ def unpack(data: bytes | memoryview, method: int, packed: int, size: int, crc: i
     contents = inflate(body, size) if method == DEFLATED else body
     check_member(contents, size, crc)
     return contents
+
+
+def open_member(stream: Any, method: int, packed: int, size: int, crc: int) -> Any:
+    """As `unpack`, from and to a seekable file. Only a stored member can be read in part."""
+    if method == DEFLATED:
+        return io.BytesIO(unpack(stream.read(), method, packed, size, crc))
+    stream.narrow(_data_offset(stream.read(_LOCAL.size)), packed)
+    return stream
 
 
 def inflate(body: memoryview, size: int) -> memoryview:

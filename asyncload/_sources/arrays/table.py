@@ -29,6 +29,9 @@ class _Row(File):
     def _convert(self, data: bytes) -> Any:
         return self._layout.build(data)
 
+    def _convert_lazily(self, stream: Any) -> Any:
+        return self._convert(stream.read())
+
 
 class Rows(Rebuilt):
     """One array's rows: the first at `start` in the file, and the others `step` bytes apart.

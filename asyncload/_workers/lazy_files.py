@@ -1,0 +1,274 @@
+"""Runs samples that read lazy files, without waiting for their blocks.
+
+    attempt --a block is not here--> void: ask for it, run other samples --it arrives--> attempt
+
+An attempt starts from the top under the sample's seed, with the blocks of those before it. Parking
+in the middle of a read, as `wrap` does, would repeat nothing, but h5py and soundfile hold a lock
+while they read, and the next sample would wait for it for ever.
+"""
+
+import functools
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from asyncload._errors import redact
+from asyncload._ipc.protocol import BLOCK_BYTES, DecodeTask, Failure, ReadBlocks
+from asyncload._sources.file import File, Span, opened_as, span_of
+from asyncload._sources.items import opener
+from asyncload._storage.base import StorageError
+from asyncload._workers.block_file import BlockFile, HeldBlocks
+from asyncload._workers.io_client import BlockData, IOClient
+
+_FIRST_WAIT = 0.03  # seconds that a read is expected to take, until one has been timed
+_MAX_VOID_BYTES = 16 << 20  # a sample that has read more waits: many such would fill the memory
+_MAX_SHORT_READS = 256  # code that goes on reading in a void attempt is retrying, so it gets data
+_EXPIRED = (
+    "a lazy file can be used only until decode returns. Read from it inside decode, and keep "
+    "neither the file nor anything that was opened on it"
+)
+
+
+class NotFetchedYet(Exception):
+    """Ends a void attempt. It is an `Exception` because PyAV lets no other kind through."""
+
+    def __str__(self) -> str:
+        return (
+            "this part of a lazy file is on its way, and decode will be run again when it is here"
+        )
+
+
+def spans_to_read(files: list[File], *, for_versions: bool) -> list[Span]:
+    """What to read ahead for an item: its ordinary files.
+
+    A decoded entry is stored under the versions that were read for it, so `for_versions` adds one
+    byte of each lazy file. Those come last, where `fill` leaves them.
+    """
+    spans = [span_of(file) for file in files if not file.lazy]
+    if for_versions:
+        lazy = [span_of(file) for file in files if file.lazy]
+        spans += [(url, 0, 1, size, listed, if_match) for url, _, _, size, listed, if_match in lazy]
+    return spans
+
+
+class _Job:
+    """A decode task in progress."""
+
+    def __init__(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
+        self.task = task
+        self.done = done
+        self.results: list[Any] = [None] * len(task.indices)
+        self.unfinished = len(task.indices)
+
+
+class _Stored:
+    """What a sample has of one of its lazy files, from one attempt to the next."""
+
+    def __init__(self, file: File) -> None:
+        self.span = span_of(file)
+        self.indexed = self.span[5] is not None  # its offsets came from an index of one version
+        self.blocks: HeldBlocks | None = None  # until the first answer gives the size
+
+
+class _LazySample:
+    """A sample that has met a lazy file."""
+
+    def __init__(self) -> None:
+        self.stored: dict[File, _Stored] = {}
+        self.error: BaseException | None = None  # it fails with this, whatever `decode` does
+        self.awaited = 0  # requests; while there are any, the attempt is void
+        self.files: list[_LazyFile] = []  # those of this attempt
+        self.short_reads = 0
+        self.began = 0.0  # this attempt, in CPU time
+
+
+class _LazyFile(BlockFile):
+    """What `decode` gets."""
+
+    on_expired_read: Callable[[], None] | None = None
+
+    def _take(self, count: int) -> list[memoryview]:
+        if self.on_expired_read:
+            self.on_expired_read()
+        return super()._take(count)
+
+    def _check_open(self) -> None:
+        if self.on_expired_read:
+            raise ValueError(_EXPIRED)
+        super()._check_open()
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise ValueError(_EXPIRED)
+
+
+class LazyRunner:
+    """Runs a worker's decode tasks. `make(task, place)` gives a sample or a `Failure`.
+
+    A sample with no lazy file is made in one attempt, and costs next to nothing more.
+    """
+
+    def __init__(self, client: IOClient, make: Callable[[DecodeTask, int], Any]) -> None:
+        self._client = client
+        self._make = make
+        self._jobs: dict[int, _Job] = {}
+        self._running: tuple[_Job, int] | None = None
+        self._sample: _LazySample | None = None  # the running one, if it has met a lazy file
+        self._expected_wait = _FIRST_WAIT
+        self._lock = threading.Lock()  # `decode` may read from threads of its own
+        self._thread = 0
+        self._outer_hook: Callable[[Any], Any] | None = None
+
+    def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
+        """Start the task. Now or later, `done` gets its results."""
+        job = self._jobs[task.id] = _Job(task, done)
+        token = opener.set(self._open)
+        try:
+            for place in range(len(task.indices)):
+                self._attempt(job, place, None)
+        finally:
+            opener.reset(token)
+
+    def cancel(self, task: DecodeTask) -> None:
+        self._jobs.pop(task.id, None)
+
+    def is_void(self) -> bool:
+        """Whether the running attempt has lacked some bytes, so that its result means nothing."""
+        return self._sample is not None and bool(self._sample.awaited or self._sample.error)
+
+    def check(self) -> None:
+        """Raise if the running attempt is void."""
+        if self._sample and self.is_void():
+            raise NotFetchedYet
+
+    def close_files(self) -> None:
+        """`decode` has returned. Raise if what it gave is not to be used."""
+        if self._sample:
+            self._expire(self._sample)
+            self.check()
+
+    # Attempts.
+
+    def _attempt(self, job: _Job, place: int, sample: _LazySample | None) -> None:
+        self._running, self._sample = (job, place), sample
+        try:
+            result = None if sample and sample.error else self._make(job.task, place)
+        finally:
+            sample, self._running, self._sample = self._sample, None, None
+            if sample:
+                self._expire(sample)
+                sys.unraisablehook = self._outer_hook or sys.unraisablehook
+                self._outer_hook = None
+        if sample:
+            if sample.error:
+                result = Failure.of(sample.error)
+            elif sample.awaited:
+                return
+            if type(result) is Failure and result.url is None and sample.stored:
+                result = result._replace(url=redact(next(iter(sample.stored)).url))
+        job.results[place] = result
+        job.unfinished -= 1
+        if not job.unfinished:
+            del self._jobs[job.task.id]
+            job.done(job.results)
+
+    def _arrived(
+        self, job: _Job, place: int, sample: _LazySample, stored: _Stored, first: int, answer: Any
+    ) -> None:
+        sample.awaited -= 1
+        if sample.error is None and self._jobs.get(job.task.id) is job:
+            self._accept(sample, stored, first, answer)
+            if sample.error or not sample.awaited:
+                token = opener.set(self._open)
+                try:
+                    self._attempt(job, place, sample)
+                finally:
+                    opener.reset(token)
+
+    def _expire(self, sample: _LazySample) -> None:
+        while sample.files:
+            file = sample.files.pop()
+            file.on_expired_read = self._read_too_late
+            file.close()
+
+    def _read_too_late(self) -> None:
+        """Fail the running sample too, since soundfile would take the error for the file's end."""
+        if self._running:
+            self._sample = self._sample or _LazySample()
+            self._sample.error = self._sample.error or ValueError(_EXPIRED)
+
+    def _unraisable(self, report: Any) -> None:
+        """soundfile reads through a callback, which can only print the exception that ends it."""
+        if self._outer_hook and not self.is_void():
+            self._outer_hook(report)
+
+    # Files.
+
+    def _open(self, file: File) -> Any:
+        """What `decode` gets for a lazy file. If that is not here yet, `check` will raise."""
+        sample = self._sample = self._sample or _LazySample()
+        if self._outer_hook is None:
+            self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._unraisable
+        if not sample.files:
+            sample.began, sample.short_reads = time.thread_time(), 0
+            self._thread = threading.get_ident()
+        if (stored := sample.stored.get(file)) is None:
+            stored = sample.stored[file] = _Stored(file)
+            first = file.start // BLOCK_BYTES
+            self._request(sample, stored, range(first, first + 1))
+        if stored.blocks is None:
+            return None
+        fetch = functools.partial(self._fetch, sample, stored)
+        sample.files.append(_LazyFile(redact(file.url), stored.blocks, fetch, file.start))
+        return opened_as(file, sample.files[-1])
+
+    def _fetch(self, sample: _LazySample, stored: _Stored, numbers: range) -> None:
+        """Void the attempt, or wait for the blocks if that loses less time."""
+        assert self._running and stored.blocks
+        job, place = self._running
+        with self._lock:
+            if self.is_void():  # PyAV prints any exception after the first
+                sample.short_reads += 1
+                if sample.short_reads <= _MAX_SHORT_READS:
+                    return
+            elif (
+                threading.get_ident() == self._thread
+                and time.thread_time() - sample.began < self._expected_wait
+                and stored.blocks.fetched < _MAX_VOID_BYTES
+            ):
+                self._request(sample, stored, numbers)
+                raise NotFetchedYet
+            if sample.error is None:
+                try:
+                    answer = self._client.call(ReadBlocks(stored.span, numbers), job.task.id)
+                except StorageError as error:
+                    answer = error
+                self._client.beat(job.task.id, place)
+                self._accept(sample, stored, numbers.start, answer)
+            if sample.error:
+                raise sample.error
+
+    def _request(self, sample: _LazySample, stored: _Stored, numbers: range) -> None:
+        assert self._running
+        job, place = self._running
+        sample.awaited += 1
+        arrived = functools.partial(self._arrived, job, place, sample, stored, numbers.start)
+        self._client.request(ReadBlocks(stored.span, numbers), arrived, job.task.id)
+
+    def _accept(
+        self, sample: _LazySample, stored: _Stored, first: int, answer: BlockData | StorageError
+    ) -> None:
+        url, start, length, _, _, _ = stored.span
+        if isinstance(answer, StorageError):
+            if answer.kind == "changed" and not stored.indexed:
+                reason = "it changed while it was being read. Leave files alone during a run"
+                answer = StorageError("changed", url, reason)
+            sample.error = answer
+            return
+        # The longest of recent waits: most answers may be headers, which come from memory.
+        self._expected_wait = max(answer.seconds, 0.95 * self._expected_wait)
+        if stored.blocks is None:
+            stored.blocks = HeldBlocks(answer.file_size if length is None else start + length)
+            stored.span = url, start, length, answer.file_size, None, answer.version
+        stored.blocks.add(first, answer.data)
