@@ -447,6 +447,10 @@ class ReadBlocks(NamedTuple):
     span: Any  # a `Span`: the file, or the part of it that the reader has open
     numbers: range
 
+    @property
+    def url(self) -> str:
+        return str(self.span[0])
+
 
 class StatFile(NamedTuple):
     """The answer is an `Info`."""

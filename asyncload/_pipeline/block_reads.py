@@ -207,7 +207,7 @@ class BlockReads:
             self._reply(answer, error)
         else:
             answer.error, answer.restarted = None, True
-            self._files[answer.call.span[0]] = None
+            self._files[answer.call.url] = None
             self._describe(answer)
 
     def _reply(self, answer: _Answer, value: Any, block: Block | None = None) -> None:

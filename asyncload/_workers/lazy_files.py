@@ -53,7 +53,7 @@ def spans_to_read(files: list[File], *, for_versions: bool) -> list[Span]:
     return spans
 
 
-class _Job:
+class _OpenTask:
     """A decode task in progress."""
 
     def __init__(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
@@ -112,8 +112,8 @@ class LazyRunner:
     def __init__(self, client: IOClient, make: Callable[[DecodeTask, int], Any]) -> None:
         self._client = client
         self._make = make
-        self._jobs: dict[int, _Job] = {}
-        self._running: tuple[_Job, int] | None = None
+        self._jobs: dict[int, _OpenTask] = {}
+        self._running: tuple[_OpenTask, int] | None = None
         self._sample: _LazySample | None = None  # the running one, if it has met a lazy file
         self._expected_wait = _FIRST_WAIT
         self._lock = threading.Lock()  # `decode` may read from threads of its own
@@ -122,7 +122,7 @@ class LazyRunner:
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         """Start the task. Now or later, `done` gets its results."""
-        job = self._jobs[task.id] = _Job(task, done)
+        job = self._jobs[task.id] = _OpenTask(task, done)
         token = opener.set(self._open)
         try:
             for place in range(len(task.indices)):
@@ -150,7 +150,7 @@ class LazyRunner:
 
     # Attempts.
 
-    def _attempt(self, job: _Job, place: int, sample: _LazySample | None) -> None:
+    def _attempt(self, job: _OpenTask, place: int, sample: _LazySample | None) -> None:
         self._running, self._sample = (job, place), sample
         try:
             result = None if sample and sample.error else self._make(job.task, place)
@@ -174,7 +174,13 @@ class LazyRunner:
             job.done(job.results)
 
     def _arrived(
-        self, job: _Job, place: int, sample: _LazySample, stored: _Stored, first: int, answer: Any
+        self,
+        job: _OpenTask,
+        place: int,
+        sample: _LazySample,
+        stored: _Stored,
+        first: int,
+        answer: Any,
     ) -> None:
         sample.awaited -= 1
         if sample.error is None and self._jobs.get(job.task.id) is job:

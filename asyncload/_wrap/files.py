@@ -139,13 +139,13 @@ class RangeFile(BlockFile):
         return self.real.fileno()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return (self.real or super()).seek(offset, whence)
+        return self.real.seek(offset, whence) if self.real else super().seek(offset, whence)
 
     def read(self, size: int | None = -1, /) -> bytes:
-        return (self.real or super()).read(size) or b""
+        return self.real.read(size) if self.real else super().read(size)
 
     def readinto(self, buffer: Any, /) -> int:
-        return (self.real or super()).readinto(buffer) or 0
+        return self.real.readinto(buffer) if self.real else super().readinto(buffer)
 
     def close(self) -> None:
         if self.real is not None:

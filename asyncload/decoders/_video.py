@@ -39,9 +39,9 @@ from asyncload.decoders._video_clip import (
     timeline_of,
 )
 
-# Demuxer options to try. The first spares FFmpeg decoding the video's first frames to learn about
-# it, which takes 6 ms. The second is for streams whose headers say too little without that.
-_SEEK_OPTIONS: list[dict[str, str]] = [{"codec_whitelist": "none"}, {}]
+# Demuxer options to try. The first spares FFmpeg reading and decoding the video's first frames to
+# learn about it, which takes 6 ms. The second is for streams whose headers say too little.
+_SEEK_OPTIONS: list[dict[str, str]] = [{"codec_whitelist": "none", "max_ts_probe": "1"}, {}]
 
 
 def video(

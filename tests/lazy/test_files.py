@@ -71,7 +71,7 @@ def test_any_sequence_of_calls_matches_a_real_file(store, load, s3):
         "s3": s3.put("a", DATA),
         "http": f"{s3.url}/data/a",
         "path": str(s3.root / "data" / "a"),
-        "fsspec": f"zip://a::{s3.root}/data/a.zip",
+        "fsspec": f"zip://a::file://{s3.root}/data/a.zip",
     }[store]
     items = [(File(url, lazy=True), 0), (File(url, 70_000, 300_000, lazy=True), 1)]
     found = load(items, lambda item: calls_on(*item), num_workers=0)
@@ -132,7 +132,10 @@ def test_items_may_mix_lazy_and_ordinary_files(load, s3):
     assert list(Source(items)) == items
     assert load(items, decode) == expected
     assert load(Source(range(3)).map(items.__getitem__), decode) == expected
-    assert load(Source([[plain]]).lazy() + Source([[plain]]), decode) == [[("lazy", b"lab")], [b"label"]]
+    assert load(Source([[plain]]).lazy() + Source([[plain]]), decode) == [
+        [("lazy", b"lab")],
+        [b"label"],
+    ]
     assert s3.stats()["bytes"] < 4 * BLOCK_BYTES
 
 
@@ -265,7 +268,9 @@ def test_a_file_that_is_cached_whole_serves_its_ranges(load, s3, tmp_path, caplo
     url, cache = s3.put("a", DATA), tmp_path / "cache"
     source = Source(pieces(url, (1_000_000, 200_000), (len(DATA) - 5, 10)))
     source.save(tmp_path / "saved.index")
-    assert not main(["cache", "warm", str(tmp_path / "saved.index"), "--cache-dir", str(cache)])
+    assert not main(
+        ["cache", "warm", "--saved", str(tmp_path / "saved.index"), "--cache-dir", str(cache)]
+    )
     assert s3.stats()["bytes"] == len(DATA)
     expected = [DATA[1_000_000:1_200_000], DATA[-5:]]
     s3.reset()
