@@ -1,6 +1,6 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, index, race, scaling, soak, sources, stalls, wrap
+from benchmarks.suites import cache, index, lazy, race, scaling, soak, sources, stalls, wrap
 
 SUITES = {
     "small": race.small,
@@ -10,6 +10,8 @@ SUITES = {
     "tail": stalls.tail,
     "clips": stalls.clips,
     "audio": stalls.audio,
+    "segments": lazy.segments,
+    "video": lazy.video,
     "wrap-npy": wrap.npy,
     "wrap-images": wrap.images,
     "wrap-cv2": wrap.opencv,

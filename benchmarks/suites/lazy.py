@@ -2,10 +2,22 @@
 
 import functools
 import io
+import itertools
+import json
+import math
+import multiprocessing
+import os
+import random
+import time
+import urllib.request
 
 import numpy as np
 
 from benchmarks import data
+from benchmarks.harness import meter
+from benchmarks.harness.bench import Bench, Entry
+from benchmarks.suites.common import scratch, workers
+from benchmarks.trials import endless
 
 RATE, RECORDING_SECONDS, SEGMENT_SECONDS = 16_000, 600, 5
 FPS, VIDEO_SECONDS = 30, 180
