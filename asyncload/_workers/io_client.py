@@ -52,7 +52,7 @@ class IOClient:
         self.on_silence: Callable[[], None] | None = None
         self._slot = slot
         self._tokens = itertools.count()
-        self._callbacks: dict[int, Callable[[Any], None]] = {}
+        self._callbacks: dict[int, tuple[int, Callable[[Any], None]]] = {}  # with their tasks
         self._copied: list[int] = []  # replies whose memory is to be given back at the next flush
         self._warned: set[str] = set()
 
@@ -71,10 +71,10 @@ class IOClient:
         """Add what has arrived to the inbox.
 
         New tasks go ahead of replies, so that their reads run while those are worked on. Replies
-        go oldest request first, so that few tasks are part done and holding results.
+        go oldest task first, so that few tasks are part done and holding results.
         """
         if messages := self.channel.receive():
-            self.inbox = deque(sorted([*self.inbox, *messages], key=_inbox_order))
+            self.inbox = deque(sorted([*self.inbox, *messages], key=self._inbox_order))
 
     def post(self, message: protocol.FromWorker) -> None:
         """Queue a message that something is waiting for."""
@@ -100,11 +100,12 @@ class IOClient:
 
     def request(self, call: StorageCall, callback: Callable[[Any], None], task: int) -> None:
         """Return at once. The worker's loop later gives `callback` the answer or the exception."""
-        self._callbacks[self._ask(call, task)] = callback
+        self._callbacks[self._ask(call, task)] = task, callback
 
     def deliver(self, reply: Reply) -> None:
         """Run the callback of a `request`."""
-        self._callbacks.pop(reply.token)(self._open(reply))
+        _, callback = self._callbacks.pop(reply.token)
+        callback(self._open(reply))
 
     def call(self, call: StorageCall | GrowOutput, task: int | None = None) -> Any:
         """Block, then return the answer or raise."""
@@ -149,9 +150,8 @@ class IOClient:
             return BlockData(data, value.file_size, value.version, value.seconds)
         return FileData(None, value.size, None) if type(value) is protocol.TooLarge else value
 
-
-def _inbox_order(message: Message) -> int:
-    return message.token if type(message) is Reply else -1
+    def _inbox_order(self, message: Message) -> int:
+        return self._callbacks[message.token][0] if type(message) is Reply else -1
 
 
 _current: IOClient | None = None

@@ -22,6 +22,7 @@ Samples = NDArray[np.float32]
 
 # An MP3 frame borrows bits from those before it: at the lowest rates, from a dozen.
 _MP3_RUN_UP = 16 * 1152
+_SEARCHED = 48 << 10  # bytes on each side of a guessed place that a seek is likely to read
 _MP3_HEAD = 2048  # bytes that hold a first frame and the start of the next
 _MP3_KILOBITS = {  # by the header's index, for MPEG-1 and for the later versions
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
@@ -67,13 +68,22 @@ def read_segment(
 
 def _read(sound: Any, file: Any, part: range, run_up: int) -> Samples:
     start = max(0, part.start - run_up)
+    bytes_each = _size(file) / sound.frames
+    length = round(bytes_each * (part.stop - start))
+    if sound.format in ("FLAC", "OGG"):  # their search starts from the same guess, in small reads
+        guess = round(bytes_each * start)
+        prefetch(file, guess - _SEARCHED, min(length, 4 * _SEARCHED) + 2 * _SEARCHED)
     if start:
         sound.seek(start)
-    here, size = file.tell(), file.seek(0, io.SEEK_END)
-    file.seek(here)
-    prefetch(file, here, size * (part.stop - start) // sound.frames)
+    prefetch(file, file.tell(), length)
     samples: Samples = sound.read(part.stop - start, dtype="float32", always_2d=True)
     return samples[part.start - start :]
+
+
+def _size(file: Any) -> int:
+    here, size = file.tell(), int(file.seek(0, io.SEEK_END))
+    file.seek(here)
+    return size
 
 
 def _mp3_head(file: Any) -> tuple[int, bytes]:
@@ -106,7 +116,7 @@ def _read_constant_mp3(
     skipped = max(0, part.start - _MP3_RUN_UP) // per_frame
     frames = part.stop // per_frame - skipped + 8  # the encoder's delay is under 8 frames
 
-    here, size = file.tell(), file.seek(0, io.SEEK_END)
+    here = file.tell()
     file.seek(first_frame + info_size + round(skipped * frame_size) - 2)
     body = file.read(round(frames * frame_size) + 4)
     file.seek(here)
@@ -114,7 +124,7 @@ def _read_constant_mp3(
         bytes([header[2] & ~3 | n for n in range(4)])
     )
     found = re.search(sync, body[:7])
-    sound_bytes = size - first_frame - info_size
+    sound_bytes = _size(file) - first_frame - info_size
     joined_on = part.stop == total and sound_bytes > (total / per_frame + 16) * frame_size + 4096
     if found is None or joined_on:
         return None

@@ -187,8 +187,9 @@ def traffic(kind: str, count: int) -> dict:
         for _ in range(2):
             _served("reset")
             once = iter(range(count))  # leaves no next epoch to read ahead for
-            with ours([kind], count, sampler=once, num_workers=1, cache_dir=folder) as dataset:
-                assert sum(1 for _ in dataset) == count
+            options = {"batch_size": count // 16, "num_workers": 1, "cache_dir": folder}
+            with ours([kind], count, sampler=once, **options) as dataset:
+                assert sum(1 for _ in dataset) == 16
             seen.append(_served("stats"))
     return {
         "bytes_each": seen[0]["bytes"] / count,
