@@ -12,19 +12,30 @@ Which dataset it runs on depends on the `Mode`:
 import contextvars
 import enum
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from greenlet import getcurrent, greenlet
 
+from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.protocol import DecodeTask, StorageCall
 from asyncload._storage.base import StorageError
-from asyncload._wrap import global_state, lasting
+from asyncload._wrap import alarm, global_state, lasting
+from asyncload._wrap.scout_copies import ScoutCloner
 
 _MAX_STOPS = 8  # a retry loop with a bare `except:` would catch them for ever
 _TRIALS = 2  # the first sample may open or load things once, which is not lasting state
 _RECENT = 16  # samples, whose storage calls tell a scout how many to expect
+_SCOUT_GRACE = 1.0  # seconds
+_MAX_MISSES = 32  # samples in a row whose scouts fetched nothing for them
+
+_NO_OVERLAP = (
+    "The dataset's reads do not overlap. It keeps state, so copies of it run ahead to find its "
+    "files, and they fail. A copy cannot change a large array, container or tensor, nor advance an "
+    "iterator: do that after the sample's last read, and outside any loop that retries."
+)
 
 
 class Mode(enum.Enum):
@@ -65,7 +76,7 @@ class SampleCall:
 
     def __init__(self, task: DecodeTask, place_in_task: int) -> None:
         self.task = task
-        self.place_in_task = place_in_task
+        self.place_in_task = place_in_task  # `WHOLE_TASK` for `__getitems__`
         self.fiber: Fiber | None = None  # without one it blocks instead of parking
         self.parked = False
         self.overlapped = False  # another sample ran while it was parked
@@ -82,6 +93,11 @@ class SampleCall:
         self.scout: SampleCall | None = None  # a run on a copy, made only to fetch its files
         self.calls: set[StorageCall] | None = None  # those answered, if they are being counted
         self.max_calls: float | None = None  # only a scout has one
+
+    @property
+    def first(self) -> int:
+        """The place in the task of the first sample that it makes, whose position seeds it."""
+        return 0 if self.place_in_task == WHOLE_TASK else self.place_in_task
 
     def count_call(self, call: StorageCall) -> None:
         """Note an answered call. After the last that is expected, a scout has done its job."""
@@ -125,6 +141,9 @@ class Runner(Protocol):
     def finish(self, sample: SampleCall, dataset: Any) -> None:
         """Called on the worker's own greenlet, with `sample.result` set. Not for a scout."""
 
+    def warn(self, text: str) -> None:
+        """Tell the user, once."""
+
     def start_over(self) -> None:
         """Cancel the samples that have no final result, and give them to `go_serial` anew."""
 
@@ -167,6 +186,8 @@ class FiberScheduler:
         self._trials = _TRIALS
         self._recent_calls = deque([0], _RECENT)
         self._scouts_stop = True  # False if the dataset catches `StopSample`, and tries again
+        self._misses = 0
+        self._longest_run = 0.0  # seconds that a sample alone has run without parking
         self._idle: list[Fiber] = []  # one with a dataset has an unchanged copy
         self._given_up: list[Fiber] = []  # collecting one would resume its user code
 
@@ -261,7 +282,7 @@ class FiberScheduler:
         scout.replies = sample.replies = {}
         scout.calls, scout.max_calls = set(), calls if self._scouts_stop else math.inf
         fiber = self._free_fiber()
-        fiber.dataset = lasting.ScoutCloner().dataset(self._dataset)
+        fiber.dataset = ScoutCloner().dataset(self._dataset)
         self._start(scout, fiber)
 
     def _start_alone(self) -> bool:
@@ -270,7 +291,7 @@ class FiberScheduler:
             return False
         self._line.popleft()
         if not sample.cancelled:
-            self._alone, sample.alone, sample.scout, sample.calls = sample, True, None, set()
+            self._alone, sample.alone, sample.calls = sample, True, set()
             fiber = self._free_fiber()
             fiber.dataset = self._dataset
             fiber.watch = lasting.watch(self._dataset) if self.mode is Mode.TRIAL else None
@@ -289,16 +310,33 @@ class FiberScheduler:
         fiber = sample.fiber
         assert fiber is not None
         self._switches += 1
-        self.current = sample
+        self.current, began = sample, time.monotonic()
         try:
-            outcome = fiber.greenlet.switch(value)
+            if sample.max_calls is None:
+                outcome = fiber.greenlet.switch(value)
+            else:  # a scout does only part of a sample's work
+                with alarm.after(_SCOUT_GRACE + 2 * self._longest_run, self._give_up_scouts):
+                    outcome = fiber.greenlet.switch(value)
         finally:
             self.current = None
+        if sample.alone:
+            self._longest_run = max(self._longest_run, time.monotonic() - began)
         if outcome is not True:
             self._active -= 1
             sample.fiber = None
             (self._given_up if outcome is False else self._idle).append(fiber)
             self._end(sample, fiber)
+
+    def _give_up_scouts(self) -> None:
+        """Called inside a scout that may never end: a retry loop can fail for ever on a copy."""
+        if self.current is None or not self.current.can_park():
+            return
+        self._overlap = False
+        for sample in self._line:
+            if sample.scout is not None:
+                sample.scout.cancelled = True
+        self.current.cancelled = True
+        self.current.check()
 
     def _end(self, sample: SampleCall, fiber: Fiber) -> None:
         dataset, changed = fiber.dataset, fiber.watch is not None and fiber.watch.changed()
@@ -306,18 +344,25 @@ class FiberScheduler:
             fiber.dataset = fiber.watch = None
         if sample.max_calls is not None:
             self._scouts_stop &= sample.stops <= 1
+            if not self._overlap:
+                self._runner.warn(_NO_OVERLAP)
             return
         if sample.alone:
             self._alone = None
             if not sample.cancelled:
-                self._learn(len(sample.calls or ()), changed)
+                self._learn(sample, changed)
         elif changed and not sample.cancelled:
             self._runner.start_over()
         self._runner.finish(sample, dataset)
 
-    def _learn(self, calls: int, changed: bool) -> None:
+    def _learn(self, sample: SampleCall, changed: bool) -> None:
         """From a sample that ran alone."""
-        self._recent_calls.append(calls)
+        self._recent_calls.append(len(sample.calls or ()))
+        scout, sample.scout = sample.scout, None
+        if sample.calls and scout is not None:
+            self._misses = 0 if scout.calls else self._misses + 1
+            if self._misses == _MAX_MISSES:
+                self._runner.warn(_NO_OVERLAP)
         if self.mode is Mode.TRIAL:
             self._trials -= 1
             if not changed:
