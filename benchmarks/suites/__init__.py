@@ -1,6 +1,6 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, cluster, cores, index, race, soak, stalls, wrap
+from benchmarks.suites import cache, cluster, cores, index, lazy, race, soak, stalls, wrap
 
 SUITES = {
     "cores-small": cores.small,
@@ -13,6 +13,8 @@ SUITES = {
     "tail": stalls.tail,
     "clips": stalls.clips,
     "audio": stalls.audio,
+    "segments": lazy.segments,
+    "video": lazy.video,
     "wrap-npy": wrap.npy,
     "wrap-images": wrap.images,
     "wrap-cv2": wrap.opencv,
