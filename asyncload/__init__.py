@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from asyncload._sources.folders import files, image_folder
     from asyncload._sources.manifest import manifest
     from asyncload._sources.mix import mix
+    from asyncload._sources.records import records
     from asyncload._sources.source import Source
     from asyncload._workers.padding import pad_collate
     from asyncload._wrap.dataset import wrap
@@ -42,6 +43,7 @@ __all__ = [
     "manifest",
     "mix",
     "pad_collate",
+    "records",
     "wrap",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     "manifest": "_sources.manifest",
     "mix": "_sources.mix",
     "pad_collate": "_workers.padding",
+    "records": "_sources.records",
     "wrap": "_wrap.dataset",
 }
 

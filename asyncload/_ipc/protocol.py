@@ -63,6 +63,7 @@ class Failure(NamedTuple):
     url: str | None = None
     trace: str = ""
     tolerable: bool = True  # whether `on_error` may pass over it
+    shared: bool = False  # by all the records of a block, for which it counts once
 
     @classmethod
     def of(cls, error: BaseException, url: str | None = None, stage: str = "decode") -> "Failure":
@@ -79,6 +80,10 @@ class Failure(NamedTuple):
 
 # A worker's answer for a sample that was promised in the decoded cache and is not there.
 ENTRY_GONE = Failure("cache", "the decoded entry is gone")
+
+
+# As a sample's packed item: it is a record, whose bytes are its one input.
+RECORD = b""
 
 
 class ItemFailure(NamedTuple):
@@ -304,6 +309,16 @@ class CollateTask(NamedTuple):
     output: Region
 
 
+class UnpackTask(NamedTuple):
+    """Make records of a block's stored bytes. The answer is `UnpackDone`."""
+
+    id: int
+    seed: int
+    epoch: int
+    item_index: int  # of any of its records
+    inputs: list[Region]
+
+
 class Cancel(NamedTuple):
     """Give up a task that is waiting for files. It is still answered, with no outcome."""
 
@@ -376,6 +391,16 @@ class TaskDone(NamedTuple):
     times: TaskTimes
 
 
+class UnpackDone(NamedTuple):
+    """A block's records are where `PlaceRecords` said: an int64 for each one's start and for the
+    last one's end, and then their bytes.
+    """
+
+    task: int
+    outcome: int | Failure  # how many there are
+    times: TaskTimes
+
+
 class ReadFile(NamedTuple):
     """Read a file, or a range of it, through the cache."""
 
@@ -404,6 +429,12 @@ class GrowOutput(NamedTuple):
     size: int
 
 
+class PlaceRecords(NamedTuple):
+    """Where should an `UnpackTask` write? The answer is a `Region`, or the path of a file."""
+
+    size: int
+
+
 StorageCall = ReadFile | StatFile | ListFolder
 
 
@@ -412,7 +443,7 @@ class Request(NamedTuple):
 
     token: int
     task: int | None  # the one that waits for it
-    call: StorageCall | GrowOutput
+    call: StorageCall | GrowOutput | PlaceRecords
 
 
 class Copied(NamedTuple):
@@ -431,8 +462,8 @@ class Swallowed(NamedTuple):
 
 ToPipeline = LoadCode | Want | Feed | Taken | Release | Waiting | Shutdown
 ToTrainer = Delivery | NeedIndices | Loaded | Broken | Warn
-ToWorker = LookupTask | DecodeTask | CollateTask | Cancel | Ping | Reply
-FromWorker = Ready | LookedUp | TaskDone | Request | Copied | Swallowed | Broken | Warn
+ToWorker = LookupTask | DecodeTask | CollateTask | UnpackTask | Cancel | Ping | Reply
+FromWorker = Ready | LookedUp | TaskDone | UnpackDone | Request | Copied | Swallowed | Broken | Warn
 ToForkServer = LoadCode | Fork
 FromForkServer = Loaded | Broken | Forked | Exited | Request | Copied | Warn
 Message = (

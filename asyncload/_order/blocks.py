@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from asyncload._order.plan import BatchIndices
 from asyncload._order.ranks import RankInfo
+from asyncload._order.state import Checkpoint
 
 Ints = NDArray[np.int64]
 
@@ -81,6 +82,10 @@ class BlockPlan(ABC):
             self._blocks = dict([*self._blocks.items()][-1:]) | {number: block}
         start, end = block[0][offset], block[0][offset + 1]
         return BatchIndices(block[1][start:end], block[2][start:end])
+
+    def checkpoint(self, start: Checkpoint, step: int) -> Checkpoint:
+        """Where a pass that began at `start` stands before `step`, which is below `steps`."""
+        return dataclasses.replace(start, cursor=self.cursor(step))
 
     def count_samples(self) -> int:
         """How many samples this rank takes from step 0 on."""

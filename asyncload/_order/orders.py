@@ -1,5 +1,6 @@
 """From a dataset's arguments to its place among the ranks, and to the plan of any epoch."""
 
+import functools
 from collections.abc import Callable
 
 from asyncload._order import ranks
@@ -8,16 +9,24 @@ from asyncload._order.length_plan import LengthPlan
 from asyncload._order.lengths import LengthBatches, layout_of
 from asyncload._order.options import OrderOptions
 from asyncload._order.ranks import RankInfo
-from asyncload._order.samplers import PureSampler, shards_itself
+from asyncload._order.samplers import PureSampler, is_torch, layers, shards_itself
+from asyncload._order.groups import Grouping
+from asyncload._order.record_plan import RecordPlan, warn_of_costs
 from asyncload._order.slices import SlicePlan
-from asyncload._order.state import Checkpoint
+from asyncload._order.state import RECORD_ORDER, Checkpoint, Deal
 
 
 class Order:
     """Makes the plan of any epoch. It holds nothing that changes from one to the next."""
 
+    grouping: Grouping | None = None  # set if the order is ours, and the source holds records
+
     def __init__(
-        self, count: Callable[[], int], fingerprint: Callable[[int], str], options: OrderOptions
+        self,
+        count: Callable[[], int],
+        fingerprint: Callable[[int], str],
+        options: OrderOptions,
+        grouping: Grouping | None = None,
     ) -> None:
         """The functions are called late, since either may be slow. `fingerprint` gets the count."""
         if options.splits_sampler and shards_itself(options.given):
@@ -33,6 +42,11 @@ class Order:
         self._pure = PureSampler.of(options)
         lengths = options.batch_sampler
         self.layout = layout_of(lengths) if isinstance(lengths, LengthBatches) else None
+        if grouping:
+            sampled = options.given is not None or self.layout is not None
+            self.grouping = None if sampled else grouping
+            if not any(is_torch(layer, "SequentialSampler") for layer in layers(options.given)):
+                warn_of_costs(grouping, shuffle=bool(options.shuffle), sampled=sampled)
 
     @property
     def size(self) -> int:
@@ -68,6 +82,9 @@ class Order:
             kind = "sampler" if options.batch_sampler is None else "batch_sampler"
             return f"{kind}, shard='sampler'" if options.splits_sampler else kind
         shuffle = f"shuffle={bool(options.shuffle)}"
+        if self.grouping:
+            window = f", shuffle_bytes={self.grouping.window}" if options.shuffle else ""
+            return f"{RECORD_ORDER}, {shuffle}{window}"
         return f"LengthBatches({self.layout.digest}), {shuffle}" if self.layout else shuffle
 
     def rank_info(self) -> RankInfo:
@@ -92,7 +109,7 @@ class Order:
         """The length of a whole epoch. `TypeError` if the sampler has none."""
         options = self.options
         if options.given is None:
-            return self._whole(0, 0, rank_info, rank_info).stop
+            return self._whole(Checkpoint(seed=0, epoch=0, order=""), rank_info).stop
         if not hasattr(options.given, "__len__"):
             raise TypeError(f"the dataset has no len(), as its sampler has none: {options.given!r}")
         rank, world, _ = rank_info if options.splits_sampler else RankInfo()
@@ -104,12 +121,7 @@ class Order:
         self, checkpoint: Checkpoint, rank_info: RankInfo, start_batch: int | None
     ) -> BlockPlan:
         """What is left of the epoch after `checkpoint`, or after `start_batch` steps."""
-        plan = self._whole(
-            checkpoint.seed,
-            checkpoint.epoch,
-            rank_info,
-            RankInfo(0, checkpoint.world_size, checkpoint.nodes),
-        )
+        plan = self._whole(checkpoint, rank_info)
         if start_batch is not None:
             if start_batch > plan.steps:
                 raise ValueError(
@@ -132,8 +144,10 @@ class Order:
                 f"the state is damaged: 'cursor' is {checkpoint.cursor}, past the epoch"
             )
 
-    def _whole(self, seed: int, epoch: int, rank_info: RankInfo, begun: RankInfo) -> BlockPlan:
-        options, size = self.options, self.size
+    def _whole(self, checkpoint: Checkpoint, rank_info: RankInfo) -> BlockPlan:
+        """The checkpoint's epoch from its start, or for records from when these ranks took over."""
+        options, size, seed, epoch = self.options, self.size, checkpoint.seed, checkpoint.epoch
+        begun = RankInfo(0, checkpoint.world_size, checkpoint.nodes)
         if self._pure:
             return self._pure.plan(size, seed, epoch, rank_info)
         if self.layout:
@@ -149,7 +163,16 @@ class Order:
                 shuffle=bool(options.shuffle),
                 even=options.even_batches,
             )
-        return SlicePlan(
+        kind: Callable[..., BlockPlan] = SlicePlan
+        if self.grouping:
+            deals = checkpoint.all_deals() if checkpoint.midway else []
+            ours = Deal(checkpoint.cursor if deals else 0, rank_info.world, rank_info.nodes)
+            if not deals or (deals[-1].world, deals[-1].nodes) != (ours.world, ours.nodes):
+                deals.append(ours)
+            kind = functools.partial(
+                RecordPlan, grouping=self.grouping, deals=tuple(deals), origin=deals[-1].cursor
+            )
+        return kind(
             seed=seed,
             epoch=epoch,
             rank_info=rank_info,

@@ -74,8 +74,8 @@ class PlannedPass(Pass):
     def checkpoint(self) -> Checkpoint:
         step = self._plan.first + self.taken
         if self._over or step >= self._plan.steps:
-            return dataclasses.replace(self.start, cursor=0, finished=True)
-        return dataclasses.replace(self.start, cursor=self._plan.cursor(step))
+            return dataclasses.replace(self.start, cursor=0, finished=True, deals="")
+        return self._plan.checkpoint(self.start, step)
 
 
 class _Drawn(NamedTuple):

@@ -18,6 +18,7 @@ from asyncload._arguments import whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
 from asyncload._order.blocks import BlockPlan
+from asyncload._order.groups import Grouping
 from asyncload._order.handles import GivenSampler, OwnSampler
 from asyncload._order.options import OrderOptions
 from asyncload._order.orders import Order
@@ -107,6 +108,7 @@ class Schedule:
         world_size: int | None = None,
         even_batches: bool = True,
         any_key: bool = False,
+        grouping: Grouping | None = None,
     ) -> None:
         self.options = OrderOptions(
             batch_size=batch_size,
@@ -121,9 +123,9 @@ class Schedule:
             even_batches=even_batches,
             any_key=any_key,
         )
-        self.order = Order(count, fingerprint, self.options)
+        self.order = Order(count, fingerprint, self.options, grouping)
         self.batched = batch_size is not None or batch_sampler is not None
-        self.shared = self.order.layout
+        self.shared = self.order.layout or self.order.grouping
         # Set where a wrapper splits our samples among ranks, which then need one order.
         self.split_outside = False
         self._seed = self.options.seed
@@ -171,7 +173,7 @@ class Schedule:
 
     def began_at(self, saved: Mapping[str, Any]) -> bool:
         """Whether the latest pass started from this state."""
-        return self._pass is not None and vars(self._pass.start).items() <= saved.items()
+        return self._pass is not None and self._pass.start.is_in(saved)
 
     def set_epoch(self, n: int, start_batch: int | None = None) -> None:
         request = _Request(whole("the epoch", n, least=0))

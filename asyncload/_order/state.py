@@ -1,10 +1,24 @@
 """A checkpoint: what it holds, and how one is written and read."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-VERSION = 1
+VERSION = 2  # which adds `deals`. Any order but that of records still writes version 1.
+RECORD_ORDER = "records"  # how the name of such an order begins
+
+
+class Deal(NamedTuple):
+    """From this cursor on, an epoch's records were shared among these ranks."""
+
+    cursor: int
+    world: int
+    nodes: int
+
+
+def write_deals(deals: Iterable[Deal]) -> str:
+    return " ".join("{}:{}:{}".format(*deal) for deal in deals)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,19 +36,28 @@ class Checkpoint:
     # With a sampler of the user's: a digest of the indices handed over, and whose they were.
     drawn: str = ""
     rank: int = 0
+    # With records: each time since then that the ranks changed, as `write_deals` gives them.
+    deals: str = ""
 
     @property
     def midway(self) -> bool:
         return self.cursor > 0 and not self.finished
 
+    def all_deals(self) -> list[Deal]:
+        later = (Deal(*map(int, text.split(":"))) for text in self.deals.split())
+        return [Deal(0, self.world_size, self.nodes), *later]
+
+    def is_in(self, state: Mapping[str, Any]) -> bool:
+        """Whether `write` made that state from this."""
+        return vars(self).items() <= {"deals": "", **state}.items()
+
 
 def write(checkpoint: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "size": size,
-        "source": fingerprint,
-        **dataclasses.asdict(checkpoint),
-    }
+    fields = dataclasses.asdict(checkpoint)
+    version = VERSION if checkpoint.order.startswith(RECORD_ORDER) else 1
+    if version == 1:
+        del fields["deals"]
+    return {"version": version, "size": size, "source": fingerprint, **fields}
 
 
 def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> Checkpoint:
@@ -43,11 +66,13 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
         raise TypeError(f"state must be a dict from state_dict(), got {state!r:.80}")
     if "version" not in state:
         raise ValueError(f"this is not a dataset's state_dict(): its keys are {list(state)!r:.200}")
-    if state["version"] != VERSION:
+    if state["version"] not in (1, VERSION):
         raise ValueError(
-            f"the state has format version {state['version']!r} and this asyncload reads version "
-            f"{VERSION}. Load it with the asyncload that wrote it, or a newer one."
+            f"the state has format version {state['version']!r} and this asyncload reads up to "
+            f"version {VERSION}. Load it with the asyncload that wrote it, or a newer one."
         )
+    if state["version"] == 1:
+        state = {**state, "deals": ""}
     kinds = {"size": int, "source": str} | {f.name: f.type for f in dataclasses.fields(Checkpoint)}
     for name, kind in kinds.items():
         value = state.get(name)
@@ -59,6 +84,11 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
     )
     if checkpoint.world_size % checkpoint.nodes:
         raise ValueError(f"the state is damaged: 'nodes' is {checkpoint.nodes}")
+    if not _deals_add_up(checkpoint):
+        raise ValueError(
+            f"the state is damaged: 'cursor' is {checkpoint.cursor} and 'deals' is "
+            f"{checkpoint.deals!r:.80}"
+        )
 
     advice = f"To go on without it, call set_epoch({checkpoint.epoch + 1}) in place of loading it."
     if state["size"] != size:
@@ -78,3 +108,17 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
             f"this dataset's order is {order!r}, so samples would be lost or repeated. {advice}"
         )
     return checkpoint
+
+
+def _deals_add_up(checkpoint: Checkpoint) -> bool:
+    """Whether the ranks of each deal had all taken the same number of records at its end."""
+    if not re.fullmatch(r"(\d+:[1-9]\d*:[1-9]\d*( |\Z))*", checkpoint.deals):
+        return False
+    if not checkpoint.midway or not checkpoint.order.startswith(RECORD_ORDER):
+        return True
+    deals = checkpoint.all_deals()
+    ends = [deal.cursor for deal in deals[1:]] + [checkpoint.cursor]
+    return all(
+        end > cursor and (end - cursor) % world == world % nodes == 0
+        for (cursor, world, nodes), end in zip(deals, ends, strict=True)
+    )

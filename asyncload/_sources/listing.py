@@ -67,6 +67,17 @@ async def find(storage: Backend, pattern: str) -> list[Info]:
     return [search.found[url] for url in sorted(search.found)]
 
 
+async def find_each(storage: Backend, patterns: list[str]) -> list[Info]:
+    """What `find` gives for each pattern, end to end."""
+    found: dict[str, list[Info]] = {}
+
+    async def search(pattern: str) -> None:
+        found[pattern] = await find(storage, pattern)
+
+    await for_each(patterns, search)
+    return [info for pattern in patterns for info in found[pattern]]
+
+
 def is_pattern(text: str) -> bool:
     """Whether a name has wildcards or braces. The query of a web URL does not count."""
     text = redact(text) if is_web(text) else text

@@ -14,7 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._arguments import whole
-from asyncload._order.permutation import derive, permute, permute_one
+from asyncload._order.blocks import Ints
+from asyncload._order.groups import Grouping, Groups, Pieces
+from asyncload._order.permutation import derive, permute, permute_one, scramble
+from asyncload._sources.grouping import DrawnGroups, LooseGroups, WovenGroups, joint_grouping
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, source_of, tables_of
 from asyncload._sources.strings import fingerprint_of
@@ -97,8 +100,15 @@ class Mix(Routed):
     kind = "mix"
 
     def __init__(self, parts: list[Table], counts: list[int]) -> None:
-        super().__init__(parts, _Draws([len(part) for part in parts], counts))
+        sizes, groupings = [len(part) for part in parts], [part.grouping() for part in parts]
+        draws = _BlockDraws(sizes, counts, groupings) if any(groupings) else _Draws(sizes, counts)
+        super().__init__(parts, draws)
         self.counts = counts
+
+    def grouping(self) -> Grouping | None:
+        if not isinstance(draws := self.route, _BlockDraws):
+            return None
+        return joint_grouping(draws.drawn, draws.groups, varies=True)
 
     def state(self) -> dict[str, Any]:
         return {"parts": self.parts, "counts": self.counts}
@@ -172,6 +182,63 @@ class _Draws:
             return _permuted(steps, size, key)
         onward = [(epoch * rest + (step + key) % rest) % size for step in steps]
         return _permuted(onward, size, _key(seed, part))
+
+
+class _BlockDraws(_Draws):
+    """The route of a mix with records, whose laps go a block at a time so that few are fetched."""
+
+    def __init__(self, sizes: list[int], counts: list[int], parts: list[Grouping | None]) -> None:
+        super().__init__(sizes, counts)
+        self.drawn = [
+            base and Grouping(functools.partial(_laps, base, part, count), base.window, varies=True)
+            for part, (base, count) in enumerate(zip(parts, counts, strict=True))
+        ]
+
+    def groups(self, epoch_key: EpochKey) -> Groups:
+        pairs = zip(self.drawn, self.counts, strict=True)
+        return WovenGroups([d.at(epoch_key) if d and n else LooseGroups(n) for d, n in pairs], self)
+
+    def split(self, indices: Ints) -> tuple[Ints, Ints]:
+        parts, draws = np.array([*map(self._deal, indices.tolist())], np.int64).reshape(-1, 2).T
+        return parts, draws
+
+    def merge(self, part: int, numbers: Ints) -> Ints:
+        """The reverse of `_deal`."""
+        starts, halvings = self.starts, []
+        low, high = 0, len(self.counts)
+        while high - low > 1:
+            middle = (low + high) // 2
+            halvings.append((starts[middle] - starts[low], starts[high] - starts[low], part < middle))
+            low, high = (low, middle) if part < middle else (middle, high)
+        indices: Any = numbers.astype(object)  # the products may not fit in 64 bits
+        for first, total, in_first in reversed(halvings):
+            if in_first:
+                indices = ((indices + 1) * total - total // 2 - 1) // first
+            else:
+                indices = (indices * total + total // 2) // (total - first)
+        return np.array(indices, np.int64)
+
+    def _item_indices(
+        self, part: int, lap: int, steps: list[int], epoch_key: EpochKey
+    ) -> list[int]:
+        if not (drawn := self.drawn[part]):
+            return super()._item_indices(part, lap, steps, epoch_key)
+        groups = drawn.at(epoch_key)
+        assert isinstance(groups, DrawnGroups)
+        item_indices: list[int] = groups.items(np.array(steps) + lap * self.sizes[part]).tolist()
+        return item_indices
+
+
+def _laps(base: Grouping, part: int, count: int, epoch_key: EpochKey) -> DrawnGroups:
+    """An epoch's `count` draws from a source of records, as `_Draws` describes them."""
+    (seed, epoch), groups = epoch_key, base.at(epoch_key)
+    blocks, size = Pieces.whole(groups.counts), int(groups.counts.sum())
+    laps, rest = divmod(count, size)
+    hashes = scramble(np.arange(laps * len(groups.counts)), _key(seed, part, epoch))
+    orders = np.argsort(hashes.reshape(laps, len(groups.counts)), kind="stable")
+    fixed, start = blocks.shuffled(_key(seed, part)), epoch * rest % size
+    last = Pieces.joined([fixed, fixed]).cut(start, start + rest)
+    return DrawnGroups(groups, Pieces.joined([blocks.picked(orders.ravel()), last]))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,7 +26,7 @@ _FORMAT = "asyncload source"
 _HEAD = "source.json"
 _PLAIN_DTYPES = "biufcmMSU"
 # These define kinds, and may not be imported yet.
-_KIND_MODULES = ("mix", "arrays", "archives")
+_KIND_MODULES = ("mix", "arrays", "archives", "records")
 
 
 def save(table: Table, url: str, options: Options) -> None:

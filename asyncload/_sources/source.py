@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, SupportsIndex, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,10 +16,11 @@ from asyncload._sources.compact import Compact, compact
 from asyncload._sources.file import url_text
 from asyncload._sources.items import NO_FILE_ADVICE
 from asyncload._sources.listing import Options, find
-from asyncload._sources.table import Table
+from asyncload._sources.table import Table, asking_options
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 
 _FIRST_EPOCH = (0, 0)
+_T = TypeVar("_T")
 
 
 class Source(Sequence[Any]):
@@ -73,12 +74,19 @@ class Source(Sequence[Any]):
         position = operator.index(index)
         if not -count <= position < count:
             raise IndexError(f"index {position} is outside a source of {count} items")
-        return self._table.item(position % count, _FIRST_EPOCH)
+        return self._ask(self._table.item, position % count, _FIRST_EPOCH)
 
     def __iter__(self) -> Iterator[Any]:
         # Sequence's own would take an IndexError from a mapped function for the end.
         for index in range(len(self)):
-            yield self._table.item(index, _FIRST_EPOCH)
+            yield self._ask(self._table.item, index, _FIRST_EPOCH)
+
+    def _ask(self, method: Callable[..., _T], *arguments: Any) -> _T:
+        token = asking_options.set(self._storage_options)
+        try:
+            return method(*arguments)
+        finally:
+            asking_options.reset(token)
 
     def __add__(self, other: Sequence[Any]) -> "Source":
         if not isinstance(other, Source | list | tuple):
@@ -116,8 +124,8 @@ class Source(Sequence[Any]):
         return list(map(int, indices.tolist()))
 
     def column(self, name: str) -> NDArray[Any]:
-        """The column `name` of a manifest, as an array. A file column gives its URLs."""
-        return self._table.column(name)
+        """The column `name` of a manifest or of records, as an array. Files give their URLs."""
+        return self._ask(self._table.column, name)
 
     def map(self, fn: Callable[[Any], Any]) -> "Source":
         """The items that `fn` makes of these ones.
@@ -126,6 +134,11 @@ class Source(Sequence[Any]):
         """
         if not callable(fn):
             raise TypeError(f"map takes a function of one item, not {fn!r:.200}")
+        if self._table.grouping():
+            raise TypeError(
+                "records cannot be mapped, because map runs before anything is read. Do the same "
+                "in the dataset's decode=, or to filter or pack them, in records(read=)"
+            )
         return Source._of(Mapped(self._table, fn), self._storage_options)
 
     def subset(self, indices: ArrayLike) -> "Source":
@@ -174,6 +187,11 @@ def as_source(items: Any, storage_options: Options) -> Source:
     """The source for a dataset, checked as far as is possible without running user code."""
     source = Source(items, storage_options=storage_options)
     spans = source._table.span_table()
+    if spans is None and source._table.grouping():
+        raise TypeError(
+            "records cannot be joined or mixed with a source that makes its items on demand, as "
+            "after .map(). Make those items first, with Source(list(source)), or in decode="
+        )
     if spans is not None and len(source) and not spans.spans([0], _FIRST_EPOCH)[0]:
         raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(source[0])}")
     return source

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncload._sources.file import Span as Span
@@ -11,12 +12,21 @@ from asyncload._sources.storable import Storable
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from asyncload._order.groups import Grouping
+
 # The seed and the epoch. Only a mix depends on them.
 EpochKey = tuple[int, int]
 
+# The `storage_options` of the source that is asking for an item or a column. Records must be read
+# to answer, and a table holds no credentials.
+asking_options: ContextVar[dict[str, Any] | None] = ContextVar("asking_options", default=None)
+
 
 class SpanTable(Protocol):
-    """The files of each item. Unpickling and using it runs no user code and imports no torch."""
+    """The files of each item. Unpickling and using it runs no user code and imports no torch.
+
+    A record has no files of its own, so its entry is a `RecordRef`.
+    """
 
     def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]: ...
 
@@ -43,6 +53,10 @@ class Table(Storable, ABC):
         """The items' files, for the I/O process to look up. With `None`, it asks a worker."""
         return None
 
+    def grouping(self) -> "Grouping | None":
+        """Which items share a block. `None` unless some are records."""
+        return None
+
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         """What `decode` gets, given the bytes of the item's spans. Override it to go faster."""
         return fill(self.item(index, epoch_key), payloads)
@@ -61,4 +75,4 @@ class Table(Storable, ABC):
 
     def column(self, name: str) -> "NDArray[Any]":
         """One field of every item."""
-        raise TypeError("only a manifest, or a source made from a list of dicts, has columns")
+        raise TypeError("only a manifest, records, or a source made from a list of dicts, has columns")

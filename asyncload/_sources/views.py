@@ -1,5 +1,6 @@
 """Tables that stand on other tables, or on a sequence of the user's."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -8,6 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncload._order.blocks import Ints
+from asyncload._order.groups import Grouping, Groups
+from asyncload._sources.grouping import LooseGroups, PickedGroups, WovenGroups, joint_grouping
 from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
@@ -142,6 +146,10 @@ class Subset(Routed):
     def state(self) -> dict[str, Any]:
         return {"parts": self.parts, "indices": self.indices}
 
+    def grouping(self) -> Grouping | None:
+        base = self.parts[0].grouping()
+        return base and joint_grouping([base], functools.partial(PickedGroups, base, self.indices))
+
     def class_indices(self) -> NDArray[Any] | None:
         found = self.parts[0].class_indices()
         return None if found is None else found[self.indices]
@@ -181,12 +189,21 @@ class Chain(Routed):
     def state(self) -> dict[str, Any]:
         return {"parts": self.parts}
 
+    def grouping(self) -> Grouping | None:
+        parts, sizes = [part.grouping() for part in self.parts], [len(part) for part in self.parts]
+        return joint_grouping(parts, functools.partial(_chained_groups, parts, sizes))
+
     def class_indices(self) -> NDArray[Any] | None:
         found = [indices for part in self.parts if (indices := part.class_indices()) is not None]
         return np.concatenate(found) if len(found) == len(self.parts) else None
 
     def column(self, name: str) -> NDArray[Any]:
         return np.concatenate([part.column(name) for part in self.parts])
+
+
+def _chained_groups(parts: list[Grouping | None], sizes: list[int], epoch_key: EpochKey) -> Groups:
+    groups = [p.at(epoch_key) if p else LooseGroups(n) for p, n in zip(parts, sizes, strict=True)]
+    return WovenGroups(groups, _EndToEnd(sizes))
 
 
 class _EndToEnd:
@@ -207,3 +224,10 @@ class _EndToEnd:
 
     def fingerprint(self) -> str:
         return fingerprint_of(self.starts)
+
+    def merge(self, part: int, numbers: Ints) -> Ints:
+        return numbers + self.starts[part]
+
+    def split(self, indices: Ints) -> tuple[Ints, Ints]:
+        parts = np.searchsorted(self.starts, indices, "right") - 1
+        return parts, indices - np.take(self.starts, parts)

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncload._ipc.protocol import DecodedEntry
 from asyncload._ipc.serialization import Packer, loads
-from asyncload._workers.code_digest import code_digest
+from asyncload._cache.code_digest import code_digest
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.seeding import generator_states
 

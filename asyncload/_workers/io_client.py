@@ -91,7 +91,7 @@ class IOClient:
         """Run the callback of a `request`."""
         self._callbacks.pop(reply.token)(self._open(reply))
 
-    def call(self, call: StorageCall | GrowOutput, task: int | None = None) -> Any:
+    def call(self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None = None) -> Any:
         """Block, then return the answer or raise."""
         token, began = self._ask(call, task), time.monotonic()
         self.flush()
@@ -112,7 +112,7 @@ class IOClient:
             raise value
         return value
 
-    def _ask(self, call: StorageCall | GrowOutput, task: int | None) -> int:
+    def _ask(self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None) -> int:
         token = next(self._tokens)
         self.post(protocol.Request(token, task, call))
         return token

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncload._ipc.protocol import DecodeTask, Failure, LookedUpItem, LookupTask, Settings
+from asyncload._ipc.protocol import DecodeTask, Failure, LookedUpItem, LookupTask, Settings, UnpackTask
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.process_settings import ProcessSettings
 
@@ -38,6 +38,10 @@ class SampleProducer:
 
     def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
         """Find each item's files. Not needed with `reads_on_demand`."""
+        raise NotImplementedError
+
+    def unpack(self, task: UnpackTask) -> int | Failure:
+        """Write a block's records, and say how many there are. Only a source can have any."""
         raise NotImplementedError
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, LookedUpItem, LookupTask
+from asyncload._ipc.protocol import ENTRY_GONE, RECORD, UnpackTask, DecodeTask, Failure, LookedUpItem, LookupTask
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.file import span_of
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
@@ -17,6 +17,7 @@ from asyncload._workers.decoded_cache import MISS, DecodedSamples
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import seed_sample
+from asyncload._workers.unpacking import Unpacker
 
 _PROBED_ITEMS = 64  # if none of so many has a file, the user has forgotten `File`
 
@@ -53,16 +54,21 @@ class SourceProducer(SampleProducer):
         # Items outlive this process in cache keys, so their classes go by name.
         self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
         self._names = {id(value): name for name, value in self._classes.items()}
+        self._unpacker = Unpacker(self.table, client, self._classes, self._names)
         if self._decoded:
             self._decoded.open(client, self._classes)
 
     def stop(self) -> None:
         vars(self).pop("_client", None)  # it holds the shared memory
+        vars(self).pop("_unpacker", None)
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
     def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
         return self._each(task, self._look_up)
+
+    def unpack(self, task: UnpackTask) -> int | Failure:
+        return self._unpacker.unpack(task)
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         samples = self._each(task, self._sample)
@@ -135,6 +141,11 @@ class SourceProducer(SampleProducer):
         payloads = self._client.payloads(task, at)
         if (item := task.packed_items[at]) is None:
             return self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
+        if item == RECORD:
+            self._stage = "unpacking"
+            record = self._unpacker.load(payloads[0])
+            self._stage = "decode"
+            return record
         return fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
 
     def _cached_sample(self, decoded: DecodedSamples, task: DecodeTask, at: int) -> Any:

@@ -120,6 +120,10 @@ class Worker:
                 self._collate(message)
             case protocol.LookupTask():
                 self._client.post(protocol.LookedUp(message.id, self._producer.look_up(message)))
+            case protocol.UnpackTask():
+                outcome = self._producer.unpack(message)
+                self._client.post(protocol.UnpackDone(message.id, outcome, self._timing.take()))
+                self._client.flush()
             case protocol.Cancel():
                 if task := self._running.pop(message.task, None):
                     self._producer.cancel(task)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from asyncload._workers.code_digest import code_digest
+from asyncload._cache.code_digest import code_digest
 
 
 def digest_of(source, value):

@@ -16,7 +16,7 @@ from asyncload._sources.archives.table import archive_table
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
 from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, find, for_each
+from asyncload._sources.listing import Options, find_each, for_each
 from asyncload._sources.reader import RemoteReader, ScanReader, naming
 from asyncload._sources.source import Source, source_of
 from asyncload._storage.base import Info
@@ -41,6 +41,7 @@ _COMPRESSORS = {
     b"\x1f\x9d": ("compress", "uncompress"),
     b"\x04\x22\x4d\x18": ("LZ4", "unlz4"),
 }
+_STREAMED = ("gzip", "bzip2", "xz", "Zstandard")  # by `records`
 
 log = logging.getLogger("asyncload")
 
@@ -88,13 +89,7 @@ class _Indexer:
         self._indexes: dict[str, ArchiveIndex] = {}
 
     async def run(self, patterns: list[str]) -> tuple[list[Info], list[ArchiveIndex]]:
-        found: dict[str, list[Info]] = {}
-
-        async def search(pattern: str) -> None:
-            found[pattern] = await find(self._storage, pattern)
-
-        await for_each(patterns, search)
-        shards = [info for pattern in patterns for info in found[pattern]]
+        shards = await find_each(self._storage, patterns)
         distinct = list({info.url: info for info in shards}.values())
         progress = asyncio.create_task(self._report(distinct))
         try:
@@ -144,10 +139,11 @@ class _Indexer:
             return await zip_members(remote)
         for magic, (compressor, command) in _COMPRESSORS.items():
             if lead.startswith(magic):
+                as_it_is = ", or read it as it is with asyncload.records()"
                 raise DecodeError(
                     f"it is compressed as a whole with {compressor}, so a member cannot be read by "
                     f"range: reaching it means inflating all before it. Run `{command}` on it, "
-                    "and use the plain .tar."
+                    f"and use the plain .tar{as_it_is * (compressor in _STREAMED)}."
                 )
         if await ends_as_zip(remote):
             return await zip_members(remote)

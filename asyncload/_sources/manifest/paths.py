@@ -17,6 +17,8 @@ from asyncload._sources.nests import Lists
 from asyncload._sources.strings import Strings, offsets_of
 from asyncload._storage.urls import as_folder
 
+EMBEDDED = "holds the data itself, not its path. Read such a table with asyncload.records()"
+
 
 class Root:
     """The folder that relative paths start from."""
@@ -58,6 +60,8 @@ def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Wher
             return [mark(member, keys, row, bool(keys)) for member in value]
         if not keys:
             return _file(value, root, where, row)
+        if keys == ["path"] and isinstance(value, Mapping) and value.get("bytes"):
+            raise Malformed(f"{where(row)} {EMBEDDED}")
         if isinstance(value, Mapping) and value.get(keys[0]) is not None:
             return {**value, keys[0]: mark(value[keys[0]], keys[1:], row, optional)}
         if not optional:
@@ -92,6 +96,8 @@ def _from_list(values: list[Any], root: Root, where: Where) -> Column:
 def _file(value: Any, root: Root, where: Where, row: int) -> File:
     if isinstance(value, File):
         return value
+    if isinstance(value, bytes) or (isinstance(value, Mapping) and value.get("bytes")):
+        raise Malformed(f"{where(row)} {EMBEDDED}")
     if type(value) is int:
         value = str(value)
     if not isinstance(value, str | os.PathLike) or not value:

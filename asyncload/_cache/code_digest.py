@@ -1,4 +1,4 @@
-"""A digest of what a function does, to warn when `cache_decoded` serves another one's results."""
+"""A digest of what a function does, to tell its results in the cache from another one's."""
 
 import contextlib
 import functools

@@ -1,0 +1,194 @@
+"""The plan for records: blocks are shuffled and dealt, so that a rank fetches only its own."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncload._order.blocks import BLOCK_SAMPLES, BlockPlan, Ints
+from asyncload._order.groups import Grouping, Pieces
+from asyncload._order.permutation import derive
+from asyncload._order.shares import SequentialShare, Share, ShuffledShare
+from asyncload._order.state import Checkpoint, Deal, write_deals
+from asyncload._units import format_size
+
+_TAG = 0x726563  # keeps these keys apart from those of other orders
+# Machines' shares ignore the seed, so that a cache filled by one run serves the next.
+_MACHINES_KEY = derive(_TAG)
+_MIN_OPEN_BLOCKS = 8  # with fewer, a batch of sorted data has little variety
+
+_log = logging.getLogger("asyncload")
+
+
+class BlockUses(NamedTuple):
+    """The blocks that a plan needs, in the order in which it first does."""
+
+    indices: Ints  # of one of the block's records
+    first_steps: Ints
+    last_steps: Ints
+    window: int  # the stored bytes that are open at once
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class RecordPlan(BlockPlan):
+    """Ranks get shares that differ by one record at most, and take them in step.
+
+    The cursor counts the records that all ranks have taken. If the ranks change within an epoch,
+    what is left is dealt afresh, and `deals` says when and among whom. Ours is the last.
+    """
+
+    grouping: Grouping = dataclasses.field(compare=False, repr=False)
+    deals: tuple[Deal, ...]
+    size: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    even: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        bulk = ("grouping", "_share", "_dealt")
+        return {k: v for k, v in super().__getstate__().items() if k not in bulk}
+
+    def bind(self, shared: Any) -> None:
+        self.grouping = shared
+
+    @property
+    def steps(self) -> int:
+        whole, rest = divmod(self.size - self.origin, self.batch_size * self.rank_info.world)
+        return whole + (rest > 0 and not self.drop_last)
+
+    @property
+    def stop(self) -> int:
+        steps = self.steps
+        return steps - (steps > 0 and self._edge(steps) == self._edge(steps - 1))
+
+    def cursor(self, step: int) -> int:
+        return self.deals[-1].cursor + self._edge(step) * self.rank_info.world
+
+    def checkpoint(self, start: Checkpoint, step: int) -> Checkpoint:
+        cursor = self.cursor(step)
+        later = [deal for deal in self.deals[1:] if deal.cursor < cursor]
+        return dataclasses.replace(start, cursor=cursor, deals=write_deals(later))
+
+    def count_samples(self) -> int:
+        return self._edge(self.steps) - self._edge(0)
+
+    def block_uses(self) -> BlockUses | None:
+        """`None` if the order jumps between more blocks than could be kept."""
+        if not self._own or not (self.shuffle or keeps_to_blocks(self.grouping)):
+            return None
+        groups = self.grouping.at((self.seed, self.epoch))
+        used, first, last = self._share.uses()
+        first, last = ((places - self._edge(0)) // self.batch_size for places in (first, last))
+        wanted = np.flatnonzero((groups.stored[used] > 0) & (first < self.stop))
+        order = wanted[np.argsort(first[wanted], kind="stable")]
+        indices = groups.indices(used[order], np.zeros_like(order))
+        return BlockUses(indices, first[order], last[order], self._share.window)
+
+    @property
+    def _own(self) -> int:
+        """How many records this rank was dealt."""
+        rank, world, _ = self.rank_info
+        each, spare = divmod(self.size - self.deals[-1].cursor, world)
+        return each + (rank < spare)
+
+    def _edge(self, step: int) -> int:
+        """The place in our share at which a step begins. One past the share is a repeat."""
+        world, begun, last = self.rank_info.world, self.deals[-1].cursor, self.steps - 1
+        edge = (self.origin - begun) // world + step * self.batch_size
+        if self.drop_last or step < last:
+            return edge
+        if step > last:
+            return max(self._own, self._edge(last) + self.even)
+        if last > 0 and self.batch_size > 1:  # leave the last step a record on every rank
+            return min(edge, (self.size - begun) // world - 1)
+        return edge
+
+    def _block_steps(self) -> int:
+        return BLOCK_SAMPLES // self.batch_size or 1
+
+    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        edges = np.array([self._edge(step) for step in range(steps[0], steps[-1] + 2)])
+        places = np.arange(edges[0], edges[-1])
+        real = np.minimum(places, max(0, self._own - 1))
+        indices = self._share.indices(int(real[0]), int(real[-1]) + 1)[real - real[0]]
+        positions = self.deals[-1].cursor + places * self.rank_info.world + self.rank_info.rank
+        return np.diff(edges), positions, indices
+
+    @functools.cached_property
+    def _share(self) -> Share:
+        """With fewer records than ranks, some have none, and repeat another's."""
+        rank = self.rank_info.rank % (self.size - self.deals[-1].cursor)
+        return self._share_of(self._dealt, len(self.deals) - 1, rank)
+
+    @functools.cached_property
+    def _dealt(self) -> Pieces:
+        """The shares of our deal, end to end."""
+        groups = self.grouping.at((self.seed, self.epoch))
+        row = self._arranged(Pieces.whole(groups.counts if self.shuffle else np.array([self.size])))
+        for number, (deal, following) in enumerate(itertools.pairwise(self.deals)):
+            taken = (following.cursor - deal.cursor) // deal.world
+            rests = [self._share_of(row, number, rank).after(taken) for rank in range(deal.world)]
+            row = self._arranged(Pieces.joined(rests), number + 1)
+        return row
+
+    def _arranged(self, pieces: Pieces, number: int = 0) -> Pieces:
+        """Shuffle the pieces for a deal. With several machines, each keeps to its own."""
+        if not self.shuffle:
+            return pieces
+        deal, key = self.deals[number], derive(_TAG, self.seed, self.epoch, number)
+        if deal.nodes == 1:
+            return pieces.shuffled(key)
+        fixed = pieces.shuffled(_MACHINES_KEY)
+        firsts = range(0, deal.world + 1, deal.world // deal.nodes)
+        edges = itertools.pairwise(self._share_start(deal, rank) for rank in firsts)
+        return Pieces.joined([fixed.cut(*pair).shuffled(derive(key, *pair)) for pair in edges])
+
+    def _share_start(self, deal: Deal, rank: int) -> int:
+        each, spare = divmod(self.size - deal.cursor, deal.world)
+        return rank * each + min(rank, spare)
+
+    def _share_of(self, row: Pieces, number: int, rank: int) -> Share:
+        deal, groups = self.deals[number], self.grouping.at((self.seed, self.epoch))
+        pieces = row.cut(self._share_start(deal, rank), self._share_start(deal, rank + 1))
+        if not self.shuffle:
+            return SequentialShare(groups, pieces)
+        key = derive(_TAG, self.seed, self.epoch)
+        return ShuffledShare(groups, pieces, self.grouping.window, key, derive(key, number, rank))
+
+
+def keeps_to_blocks(grouping: Grouping) -> bool:
+    """Whether the source's own order is done with each block before too many more are open."""
+    groups = grouping.at((0, 0))
+    lowest, highest = groups.bounds()
+    order = np.argsort(np.concatenate([2 * lowest, 2 * highest + 1]))
+    peak = np.cumsum(np.concatenate([groups.stored, -groups.stored])[order]).max()
+    return bool(peak <= grouping.window + _MIN_OPEN_BLOCKS * int(groups.stored.max()))
+
+
+def warn_of_costs(grouping: Grouping, *, shuffle: bool, sampled: bool) -> None:
+    """Say so if the order will mix poorly, or fetch blocks many times."""
+    stored = grouping.at((0, 0)).stored
+    total, window = int(stored.sum()), grouping.window
+    each = total / max(1, int(np.count_nonzero(stored)))
+    cost = (
+        f"reads records at random. Each may cost its whole block, about {format_size(each)}, as "
+        f"only shuffle_bytes ({format_size(window)}) of the {format_size(total)} are kept."
+    )
+    if sampled:
+        _log.warning(
+            "A sampler %s For reads that keep to blocks use shuffle=True, with mix or subset.", cost
+        )
+    elif not shuffle and not keeps_to_blocks(grouping):
+        _log.warning("This subset's order %s Sort its indices, or pass shuffle=True.", cost)
+    elif shuffle and window < min(total, _MIN_OPEN_BLOCKS * each):
+        _log.warning(
+            "shuffle_bytes (%s) holds only %.1f blocks of about %s, so a batch draws on few parts "
+            "of the data. Unless the shards were shuffled when written, give records() a "
+            "shuffle_bytes of at least %s.",
+            *(format_size(window), window / each, format_size(each)),
+            format_size(1.01 * min(total, _MIN_OPEN_BLOCKS * each)),
+        )

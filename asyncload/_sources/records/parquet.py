@@ -1,0 +1,145 @@
+"""Parquet. A block is the wanted column chunks of one row group.
+
+To unpack one, they are given a footer of their own, and pyarrow reads that as a small file.
+"""
+
+import asyncio
+import base64
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from asyncload._errors import DecodeError
+from asyncload._sources.reader import RemoteReader, check_range
+from asyncload._sources.records import index, thrift
+from asyncload._sources.records.arrow import ROWS_AT_ONCE, Columnar, as_corrupt
+from asyncload._sources.records.formats import StoredBlock, too_large
+from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
+from asyncload._sources.records.thrift import BINARY, I32, I64, LIST, STRUCT, Encoded, integer
+
+_MAGIC = b"PAR1"
+_ARROW_SCHEMA = b"ARROW:schema"
+# pyarrow's names, in the order of their numbers in parquet.thrift.
+_TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY")
+_CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "UNKNOWN", "ZSTD", "LZ4")
+
+
+class ParquetHead(NamedTuple):
+    """What a footer says that holds for every row group."""
+
+    schema: str  # as it is in the footer, in hex
+    arrow_schema: str | None  # restores time zones, dictionaries and the like
+    writer: str  # pyarrow works round the faults of some
+    types: list[int]  # of each leaf of the schema
+    owners: list[str]  # the column that each leaf is part of
+
+
+class Parquet(Columnar):
+    async def scan(self, reader: RemoteReader, block_size: int) -> ShardIndex:
+        check_range(reader.size, 0, 12)
+        tail = bytes(await reader.read(reader.size - 8, 8))
+        if tail[4:] != _MAGIC:
+            raise DecodeError(f"it is truncated, encrypted or not Parquet: it ends in {tail[4:]!r}")
+        length = int.from_bytes(tail[:4], "little") + 8
+        footer = bytes(await reader.read(reader.size - length, length))
+        with as_corrupt():
+            return await asyncio.to_thread(self._index, footer, reader.size)
+
+    def _index(self, footer: bytes, size: int) -> ShardIndex:
+        file = pq.ParquetFile(pa.BufferReader(footer))
+        names, metadata = file.schema_arrow.names, file.metadata
+        self._check_columns(names)
+        head = _head(file, footer)
+        blocks, rows, leaves = [], 0, self._leaves(head)
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            chunks = {leaf: group.column(leaf) for leaf in leaves if group.num_rows}
+            entry = BlockEntry(group.num_rows, rows, [_extent(*pair) for pair in chunks.items()])
+            for extent in entry.extents:
+                check_range(size, extent.start, extent.length)
+            if sum(chunk.total_uncompressed_size for chunk in chunks.values()) > index.MAX_BLOCK:
+                raise too_large(f"with {self.where(entry)} inflated")
+            blocks.append(entry)
+            rows += group.num_rows
+        return ShardIndex(blocks, json.dumps(head), names)
+
+    def _leaves(self, head: ParquetHead) -> list[int]:
+        return [n for n, name in enumerate(head.owners) if name in (self.columns or head.owners)]
+
+    def narrowed(self, entry: BlockEntry, head: str) -> BlockEntry:
+        leaves = self._leaves(ParquetHead(*json.loads(head)))
+        return entry._replace(extents=[e for e in entry.extents if e.leaf in leaves])
+
+    def unpack(self, block: StoredBlock) -> Iterator[Any]:
+        footer = _footer(ParquetHead(*json.loads(block.head)), block.entry)
+        tail = pa.BufferReader(footer + len(footer).to_bytes(4, "little") + _MAGIC)
+        with as_corrupt():
+            file = pq.ParquetFile(
+                pa.BufferReader(block.data),
+                metadata=pq.read_metadata(tail),
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            batches = file.iter_batches(ROWS_AT_ONCE, columns=self.columns, use_threads=False)
+            yield from self._rows(batches)
+
+
+def _head(file: Any, footer: bytes) -> ParquetHead:
+    arrow_schema = (file.metadata.metadata or {}).get(_ARROW_SCHEMA)
+    if arrow_schema:  # pandas' own notes differ from shard to shard, and are not needed
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(arrow_schema)))
+        arrow_schema = base64.b64encode(schema.remove_metadata().serialize()).decode()
+    paths = file.reader.column_paths
+    kinds = [file.schema.column(leaf).physical_type for leaf in range(len(paths))]
+    types = [_TYPES.index(kind) if kind in _TYPES else len(_TYPES) for kind in kinds]
+    writer, owners = file.metadata.created_by or "", [path[0] for path in paths]
+    return ParquetHead(thrift.field_of(footer, 2).hex(), arrow_schema, writer, types, owners)
+
+
+def _extent(leaf: int, chunk: Any) -> Extent:
+    start = chunk.data_page_offset
+    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+        start = chunk.dictionary_page_offset
+    codec = _CODECS.index(chunk.compression.removesuffix("_RAW"))
+    return Extent(start, chunk.total_compressed_size, leaf, chunk.num_values, codec)
+
+
+def _footer(head: ParquetHead, entry: BlockEntry) -> bytes:
+    """A `FileMetaData` for the entry's chunks, end to end. Any other column is empty."""
+    placed, size = {}, 0
+    for extent in entry.extents:
+        placed[extent.leaf] = extent._replace(start=size)
+        size += extent.length
+    chunks = [_chunk(kind, placed.get(n, Extent(0, 0))) for n, kind in enumerate(head.types)]
+    rows = integer(I64, entry.records)
+    group = thrift.struct({1: thrift.listed(STRUCT, chunks), 2: integer(I64, size), 3: rows})
+    notes = []
+    if head.arrow_schema:
+        pair = {1: thrift.binary(_ARROW_SCHEMA), 2: thrift.binary(head.arrow_schema.encode())}
+        notes.append(thrift.struct(pair))
+    fields = {
+        1: integer(I32, 2),
+        2: Encoded(LIST, bytes.fromhex(head.schema)),
+        3: rows,
+        4: thrift.listed(STRUCT, [group]),
+        5: thrift.listed(STRUCT, notes),
+        6: thrift.binary(head.writer.encode()),
+    }
+    return thrift.struct(fields).data
+
+
+def _chunk(kind: int, extent: Extent) -> Encoded:
+    """A `ColumnChunk`. The reader learns of encodings and a dictionary from the pages."""
+    fields = {
+        1: integer(I32, kind),
+        2: thrift.listed(I32, []),
+        3: thrift.listed(BINARY, []),
+        4: integer(I32, extent.codec),
+        5: integer(I64, extent.values),
+        6: integer(I64, extent.length),
+        7: integer(I64, extent.length),
+        9: integer(I64, extent.start),
+    }
+    return thrift.struct({2: integer(I64, 0), 3: thrift.struct(fields)})

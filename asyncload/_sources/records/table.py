@@ -1,0 +1,202 @@
+"""The records of many shards as items."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncload._errors import DecodeError
+from asyncload._order.groups import Grouping, Groups
+from asyncload._sources.compact import column_of
+from asyncload._sources.grouping import ConsecutiveGroups
+from asyncload._sources.listing import for_each
+from asyncload._sources.reader import naming
+from asyncload._sources.records.formats import BadRecord, ShardFormat, StoredBlock, UserFormat
+from asyncload._sources.records.index import BlockEntry, BlockIndex
+from asyncload._sources.records.lines import JsonLines
+from asyncload._sources.records.tar import Tar
+from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
+from asyncload._sources.views import Routed
+from asyncload._storage.base import Backend, Read
+
+OWN_FORMAT = "read="
+_COLUMN_BYTES = 256_000_000  # stored bytes that `column` fetches at once
+
+
+def format_of(name: str, columns: list[str] | None, read: Any = None) -> ShardFormat:
+    if name == OWN_FORMAT:
+        if read is None:
+            raise TypeError(
+                "these records were made by read=, and a saved source holds no code. To use their "
+                "counts, call records(pattern, read=..., counts=Source.load(url))"
+            )
+        return UserFormat(read)
+    if name in ("jsonl", "tar"):
+        return (Tar if name == "tar" else JsonLines)(columns)
+    try:
+        from asyncload._sources.records import arrow, parquet
+    except ImportError as error:
+        raise ImportError("Parquet and Arrow shards need pyarrow: pip install pyarrow") from error
+    return (parquet.Parquet if name == "parquet" else arrow.ArrowIpc)(columns)
+
+
+class RecordTable(Table):
+    """The pipeline unpacks its blocks. `item` and `column` fetch what they need themselves."""
+
+    kind = "records"
+
+    def __init__(
+        self,
+        blocks: BlockIndex,
+        format: str,
+        columns: list[str] | None,
+        read: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.blocks, self.format, self.columns, self.read = blocks, format, columns, read
+        self._latest: tuple[int, list[Any]] = -1, []  # a block's number and its records
+
+    def state(self) -> dict[str, Any]:
+        return {"blocks": self.blocks, "format": self.format, "columns": self.columns}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordTable, (self.blocks, self.format, self.columns, self.read)
+
+    def __len__(self) -> int:
+        return int(self.blocks.starts[-1])
+
+    def fingerprint(self) -> str:
+        return self.blocks.fingerprint()
+
+    def unlisted(self) -> Table:
+        return RecordTable(self.blocks.unlisted(), self.format, self.columns, self.read)
+
+    def span_table(self) -> SpanTable:
+        return self.blocks
+
+    def grouping(self) -> Grouping:
+        return Grouping(functools.partial(_groups, self.blocks), self.blocks.window)
+
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
+        [(_, block, row)] = self.blocks.spans([index], epoch_key)
+        number, held = self._latest
+        if number != block:
+            [held] = self._read_blocks([block], self.columns)
+            self._latest = block, held
+        with naming(self.blocks.shard(block).url):
+            return usable(held[row % len(held)])
+
+    def column(self, name: str) -> NDArray[Any]:
+        if self.blocks.any_estimated:
+            raise TypeError("estimated records have no columns, because they change each epoch")
+        first = self.item(0, (0, 0))
+        if name not in (names := list(first) if isinstance(first, Mapping) else []):
+            raise ValueError(f"there is no column {name!r}; the columns are {names!r:.500}")
+        turns = np.cumsum(self.blocks.stored) // _COLUMN_BYTES
+        arrays = []
+        for numbers in np.split(np.arange(len(turns)), np.flatnonzero(np.diff(turns)) + 1):
+            blocks = numbers.tolist()
+            for block, held in zip(blocks, self._read_blocks(blocks, [name]), strict=True):
+                with naming(self.blocks.shard(block).url):
+                    values = [_field(usable(record), name) for record in held]
+                arrays.append(column_of(values).array(len(values)))
+        return np.concatenate(arrays)
+
+    def unpack(self, block: int, data: bytes, progress: Callable[[], None]) -> Iterator[Any]:
+        """The records in a block's fetched bytes. A `DecodeError` says where it is in its shard."""
+        form = format_of(self.format, self.columns, self.read)
+        return self._unpack(form, block, self.blocks.entry(block), data, progress)
+
+    def _unpack(
+        self,
+        form: ShardFormat,
+        block: int,
+        entry: BlockEntry,
+        data: bytes,
+        progress: Callable[[], None] = lambda: None,
+    ) -> Iterator[Any]:
+        shard, held = self.blocks.shard(block), 0
+        head, is_whole = self.blocks.heads[shard.head], len(data) == shard.size
+        try:
+            for record in form.unpack(StoredBlock(shard.url, entry, head, data, is_whole, progress)):
+                held += 1
+                yield record
+            if held != entry.records and not (shard.estimated and held):
+                raise DecodeError(self._miscount(held, entry.records, shard.estimated))
+        except DecodeError as error:
+            raise DecodeError(f"{form.where(entry)}: {error}") from error
+
+    def _miscount(self, held: int, promised: int, estimated: bool) -> str:
+        fix = "Correct counts= or the sidecar file that gave the count"
+        if estimated:
+            fix = "An estimate needs one: leave the shard out, or do not estimate"
+        elif self.read:
+            fix = (
+                "read= must yield the same records every time. If it has changed, correct counts=, "
+                "or count again with another cache_dir"
+            )
+        return f"it holds {held:,} records, where {promised:,} were expected. {fix}"
+
+    def _read_blocks(self, blocks: list[int], columns: list[str] | None) -> Iterator[list[Any]]:
+        """Fetch some blocks at once, outside any pipeline, and unpack them in turn."""
+        from asyncload._storage import sync
+
+        form, index = format_of(self.format, columns, self.read), self.blocks
+        entries = [form.narrowed(index.entry(n), index.heads[index.shard(n).head]) for n in blocks]
+        spans = [index.reads(n, entry.extents) for n, entry in zip(blocks, entries, strict=True)]
+        fetched = sync.run(lambda storage: _fetch_all(storage, spans), asking_options.get())
+        for block, entry, data in zip(blocks, entries, fetched, strict=True):
+            with naming(index.shard(block).url):
+                held = list(self._unpack(form, block, entry, data))
+            yield held
+
+
+def _groups(blocks: BlockIndex, epoch_key: EpochKey) -> Groups:
+    return ConsecutiveGroups(blocks.counts, blocks.stored)
+
+
+def usable(record: Any) -> Any:
+    """The record, or the error that it stands for."""
+    if type(record) is BadRecord:
+        raise DecodeError(record.reason)
+    return record
+
+
+def _field(record: Any, name: str) -> Any:
+    if not isinstance(record, Mapping) or name not in record:
+        raise DecodeError(f"a record that read= gave is not a dict with the key {name!r}")
+    return record[name]
+
+
+async def fetch(storage: Backend, spans: Sequence[Span]) -> bytes:
+    """The bytes of some spans, end to end."""
+    reads = [Read(*span) for span in spans]
+    await for_each(reads, storage.read)
+    return b"".join(read.block.view for read in reads if read.block)
+
+
+async def _fetch_all(storage: Backend, blocks: list[list[Span]]) -> list[bytes]:
+    fetched = [b""] * len(blocks)
+
+    async def fetch_one(number: int) -> None:
+        fetched[number] = await fetch(storage, blocks[number])
+
+    await for_each(range(len(blocks)), fetch_one)
+    return fetched
+
+
+def record_tables(table: Table) -> list[RecordTable]:
+    """Those that a table stands on."""
+    if isinstance(table, Routed):
+        return [found for part in table.parts for found in record_tables(part)]
+    return [table] if isinstance(table, RecordTable) else []
+
+
+def block_of(table: Table, index: int, epoch_key: EpochKey) -> tuple[RecordTable, int]:
+    """The table and the block that hold a record."""
+    while isinstance(table, Routed):
+        part, index = table.route.locate(index, epoch_key)
+        table = table.parts[part]
+    assert isinstance(table, RecordTable)
+    return table, table.blocks.spans([index], epoch_key)[0].block
