@@ -13,6 +13,7 @@ from asyncload._sources.source import Source
 
 _ARCHIVE_ENDINGS = (".tar", ".zip")
 _ARRAY_ENDINGS = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".bin")
+_RECORD_ENDINGS = (".parquet", ".arrow", ".jsonl")
 _MAX_CHECKED = 1000  # files whose names are looked at
 
 
@@ -37,6 +38,7 @@ def open_source(args: argparse.Namespace, cache_dir: Sequence[str] | None = None
     for endings, reader, remedy in (
         (_ARCHIVE_ENDINGS, "archives", "add --archives"),
         (_ARRAY_ENDINGS, "arrays", "run arrays(...).save('rows.index') and give that with --saved"),
+        (_RECORD_ENDINGS, "records", "run `asyncload index --kind records`, and add --saved"),
     ):
         if any(name.endswith(endings) for name in names):
             print(

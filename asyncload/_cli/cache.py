@@ -19,6 +19,8 @@ from asyncload._cli.arguments import add_source, open_source
 from asyncload._errors import AsyncloadError, printable
 from asyncload._sources.file import span_of
 from asyncload._sources.items import files_in
+from asyncload._sources.records.table import reads_of
+from asyncload._sources.source import table_of
 from asyncload._storage import sync
 from asyncload._storage.base import Read
 from asyncload._units import format_size, parse_size
@@ -104,6 +106,11 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
     source, options = open_source(args, folders), args.storage_options
 
     def reads() -> Iterator[Read]:
+        if table_of(source).grouping():
+            spans = list(reads_of(table_of(source)))
+            bar.total = len(spans)
+            yield from (Read(*span) for span in spans)
+            return
         for item in source:
             files = files_in(item)
             bar.total = (bar.total or 0) + len(files) - 1  # each item was counted as one file

@@ -17,6 +17,7 @@ from asyncload._order.guards import check_caller
 from asyncload._order.schedule import Schedule
 from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
+from asyncload._sources.records.table import record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
 from asyncload.decoders._torchvision import warn_if_torchvision_gets_numpy
 
@@ -50,6 +51,8 @@ class AsyncDataset(IterableDataset[Any]):
         even_batches: Give every rank the same number of steps. False gives each sample exactly
             once, as evaluation needs.
         io_concurrency: Reads in flight. `"auto"` follows the storage's latency.
+        io_processes: Processes that read, each with its part of `io_concurrency`, `num_workers`
+            and `prefetch_bytes`. `"auto"` adds them while they are busy and training waits.
         num_workers: Decoding processes. `"auto"` adds them while training waits; 0 decodes in
             this process, for debugging.
         worker_init_fn: Runs in each new worker, with its id.
@@ -88,6 +91,7 @@ class AsyncDataset(IterableDataset[Any]):
         world_size: int | None = None,
         even_batches: bool = True,
         io_concurrency: int | Literal["auto"] = "auto",
+        io_processes: int | Literal["auto"] = "auto",
         num_workers: int | Literal["auto"] = "auto",
         worker_init_fn: Callable[[int], Any] | None = None,
         prefetch_bytes: int | str = "auto",
@@ -110,6 +114,8 @@ class AsyncDataset(IterableDataset[Any]):
         items = as_source(source, checked.storage_options)
         if not len(items):
             raise ValueError(f"the source has no items: {source!r}")
+        for table in record_tables(table_of(items)):
+            table.check_usable(cache_decoded=checked.cache_decoded)
         if storage_options is None:
             checked.storage_options = storage_options_of(items)
         self._epochs = Epochs(SourceWorkload(table_of(items), decode, transform), checked, order)

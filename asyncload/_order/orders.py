@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 from asyncload._order import ranks
 from asyncload._order.blocks import BlockPlan
+from asyncload._order.groups import Grouping
 from asyncload._order.length_plan import LengthPlan
 from asyncload._order.lengths import LengthBatches, layout_of
 from asyncload._order.options import OrderOptions
 from asyncload._order.ranks import RankInfo
-from asyncload._order.samplers import PureSampler, is_torch, layers, shards_itself
-from asyncload._order.groups import Grouping
 from asyncload._order.record_plan import RecordPlan, warn_of_costs
+from asyncload._order.samplers import PureSampler, is_torch, layers, shards_itself
 from asyncload._order.slices import SlicePlan
-from asyncload._order.state import RECORD_ORDER, Checkpoint, Deal
+from asyncload._order.state import RECORD_ORDER, Checkpoint, Division
 
 
 class Order:
@@ -165,12 +165,18 @@ class Order:
             )
         kind: Callable[..., BlockPlan] = SlicePlan
         if self.grouping:
-            deals = checkpoint.all_deals() if checkpoint.midway else []
-            ours = Deal(checkpoint.cursor if deals else 0, rank_info.world, rank_info.nodes)
-            if not deals or (deals[-1].world, deals[-1].nodes) != (ours.world, ours.nodes):
-                deals.append(ours)
+            divisions = checkpoint.all_divisions() if checkpoint.midway else []
+            ours = Division(checkpoint.cursor if divisions else 0, rank_info.world, rank_info.nodes)
+            if not divisions or (divisions[-1].world, divisions[-1].nodes) != (
+                ours.world,
+                ours.nodes,
+            ):
+                divisions.append(ours)
             kind = functools.partial(
-                RecordPlan, grouping=self.grouping, deals=tuple(deals), origin=deals[-1].cursor
+                RecordPlan,
+                grouping=self.grouping,
+                divisions=tuple(divisions),
+                origin=divisions[-1].cursor,
             )
         return kind(
             seed=seed,

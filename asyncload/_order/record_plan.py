@@ -12,7 +12,7 @@ from asyncload._order.blocks import BLOCK_SAMPLES, BlockPlan, Ints
 from asyncload._order.groups import Grouping, Pieces
 from asyncload._order.permutation import derive
 from asyncload._order.shares import SequentialShare, Share, ShuffledShare
-from asyncload._order.state import Checkpoint, Deal, write_deals
+from asyncload._order.state import Checkpoint, Division, write_divisions
 from asyncload._units import format_size
 
 _TAG = 0x726563  # keeps these keys apart from those of other orders
@@ -37,11 +37,11 @@ class RecordPlan(BlockPlan):
     """Ranks get shares that differ by one record at most, and take them in step.
 
     The cursor counts the records that all ranks have taken. If the ranks change within an epoch,
-    what is left is dealt afresh, and `deals` says when and among whom. Ours is the last.
+    what is left is dealt afresh, and `divisions` says when and among whom. Ours is the last.
     """
 
     grouping: Grouping = dataclasses.field(compare=False, repr=False)
-    deals: tuple[Deal, ...]
+    divisions: tuple[Division, ...]
     size: int
     batch_size: int
     shuffle: bool
@@ -66,12 +66,12 @@ class RecordPlan(BlockPlan):
         return steps - (steps > 0 and self._edge(steps) == self._edge(steps - 1))
 
     def cursor(self, step: int) -> int:
-        return self.deals[-1].cursor + self._edge(step) * self.rank_info.world
+        return self.divisions[-1].cursor + self._edge(step) * self.rank_info.world
 
     def checkpoint(self, start: Checkpoint, step: int) -> Checkpoint:
         cursor = self.cursor(step)
-        later = [deal for deal in self.deals[1:] if deal.cursor < cursor]
-        return dataclasses.replace(start, cursor=cursor, deals=write_deals(later))
+        later = [division for division in self.divisions[1:] if division.cursor < cursor]
+        return dataclasses.replace(start, cursor=cursor, divisions=write_divisions(later))
 
     def count_samples(self) -> int:
         return self._edge(self.steps) - self._edge(0)
@@ -83,21 +83,30 @@ class RecordPlan(BlockPlan):
         groups = self.grouping.at((self.seed, self.epoch))
         used, first, last = self._share.uses()
         first, last = ((places - self._edge(0)) // self.batch_size for places in (first, last))
-        wanted = np.flatnonzero((groups.stored[used] > 0) & (first < self.stop))
+        wanted = np.flatnonzero(
+            (groups.stored[used] > 0) & (first < self.stop) & (last >= self.first)
+        )
         order = wanted[np.argsort(first[wanted], kind="stable")]
         indices = groups.indices(used[order], np.zeros_like(order))
         return BlockUses(indices, first[order], last[order], self._share.window)
 
     @property
+    def steps_sharing_blocks(self) -> int:
+        """About how many consecutive steps one block serves."""
+        stored = self.grouping.at((self.seed, self.epoch)).stored
+        span = int(stored.max()) + self.grouping.window * self.shuffle
+        return max(1, self.size * span // max(1, int(stored.sum())) // self.batch_size)
+
+    @property
     def _own(self) -> int:
         """How many records this rank was dealt."""
         rank, world, _ = self.rank_info
-        each, spare = divmod(self.size - self.deals[-1].cursor, world)
+        each, spare = divmod(self.size - self.divisions[-1].cursor, world)
         return each + (rank < spare)
 
     def _edge(self, step: int) -> int:
         """The place in our share at which a step begins. One past the share is a repeat."""
-        world, begun, last = self.rank_info.world, self.deals[-1].cursor, self.steps - 1
+        world, begun, last = self.rank_info.world, self.divisions[-1].cursor, self.steps - 1
         edge = (self.origin - begun) // world + step * self.batch_size
         if self.drop_last or step < last:
             return edge
@@ -115,45 +124,47 @@ class RecordPlan(BlockPlan):
         places = np.arange(edges[0], edges[-1])
         real = np.minimum(places, max(0, self._own - 1))
         indices = self._share.indices(int(real[0]), int(real[-1]) + 1)[real - real[0]]
-        positions = self.deals[-1].cursor + places * self.rank_info.world + self.rank_info.rank
+        positions = self.divisions[-1].cursor + places * self.rank_info.world + self.rank_info.rank
         return np.diff(edges), positions, indices
 
     @functools.cached_property
     def _share(self) -> Share:
         """With fewer records than ranks, some have none, and repeat another's."""
-        rank = self.rank_info.rank % (self.size - self.deals[-1].cursor)
-        return self._share_of(self._dealt, len(self.deals) - 1, rank)
+        rank = self.rank_info.rank % (self.size - self.divisions[-1].cursor)
+        return self._share_of(self._dealt, len(self.divisions) - 1, rank)
 
     @functools.cached_property
     def _dealt(self) -> Pieces:
-        """The shares of our deal, end to end."""
+        """The shares of our division, end to end."""
         groups = self.grouping.at((self.seed, self.epoch))
         row = self._arranged(Pieces.whole(groups.counts if self.shuffle else np.array([self.size])))
-        for number, (deal, following) in enumerate(itertools.pairwise(self.deals)):
-            taken = (following.cursor - deal.cursor) // deal.world
-            rests = [self._share_of(row, number, rank).after(taken) for rank in range(deal.world)]
+        for number, (division, following) in enumerate(itertools.pairwise(self.divisions)):
+            taken = (following.cursor - division.cursor) // division.world
+            rests = [
+                self._share_of(row, number, rank).after(taken) for rank in range(division.world)
+            ]
             row = self._arranged(Pieces.joined(rests), number + 1)
         return row
 
     def _arranged(self, pieces: Pieces, number: int = 0) -> Pieces:
-        """Shuffle the pieces for a deal. With several machines, each keeps to its own."""
+        """Shuffle the pieces for a division. With several machines, each keeps to its own."""
         if not self.shuffle:
             return pieces
-        deal, key = self.deals[number], derive(_TAG, self.seed, self.epoch, number)
-        if deal.nodes == 1:
+        division, key = self.divisions[number], derive(_TAG, self.seed, self.epoch, number)
+        if division.nodes == 1:
             return pieces.shuffled(key)
         fixed = pieces.shuffled(_MACHINES_KEY)
-        firsts = range(0, deal.world + 1, deal.world // deal.nodes)
-        edges = itertools.pairwise(self._share_start(deal, rank) for rank in firsts)
+        firsts = range(0, division.world + 1, division.world // division.nodes)
+        edges = itertools.pairwise(self._share_start(division, rank) for rank in firsts)
         return Pieces.joined([fixed.cut(*pair).shuffled(derive(key, *pair)) for pair in edges])
 
-    def _share_start(self, deal: Deal, rank: int) -> int:
-        each, spare = divmod(self.size - deal.cursor, deal.world)
+    def _share_start(self, division: Division, rank: int) -> int:
+        each, spare = divmod(self.size - division.cursor, division.world)
         return rank * each + min(rank, spare)
 
     def _share_of(self, row: Pieces, number: int, rank: int) -> Share:
-        deal, groups = self.deals[number], self.grouping.at((self.seed, self.epoch))
-        pieces = row.cut(self._share_start(deal, rank), self._share_start(deal, rank + 1))
+        division, groups = self.divisions[number], self.grouping.at((self.seed, self.epoch))
+        pieces = row.cut(self._share_start(division, rank), self._share_start(division, rank + 1))
         if not self.shuffle:
             return SequentialShare(groups, pieces)
         key = derive(_TAG, self.seed, self.epoch)

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-VERSION = 2  # which adds `deals`. Any order but that of records still writes version 1.
+VERSION = 2  # which adds `divisions`. Any order but that of records still writes version 1.
 RECORD_ORDER = "records"  # how the name of such an order begins
 
 
-class Deal(NamedTuple):
+class Division(NamedTuple):
     """From this cursor on, an epoch's records were shared among these ranks."""
 
     cursor: int
@@ -17,8 +17,8 @@ class Deal(NamedTuple):
     nodes: int
 
 
-def write_deals(deals: Iterable[Deal]) -> str:
-    return " ".join("{}:{}:{}".format(*deal) for deal in deals)
+def write_divisions(divisions: Iterable[Division]) -> str:
+    return " ".join("{}:{}:{}".format(*division) for division in divisions)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,27 +36,27 @@ class Checkpoint:
     # With a sampler of the user's: a digest of the indices handed over, and whose they were.
     drawn: str = ""
     rank: int = 0
-    # With records: each time since then that the ranks changed, as `write_deals` gives them.
-    deals: str = ""
+    # With records: each time since then that the ranks changed, as `write_divisions` gives them.
+    divisions: str = ""
 
     @property
     def midway(self) -> bool:
         return self.cursor > 0 and not self.finished
 
-    def all_deals(self) -> list[Deal]:
-        later = (Deal(*map(int, text.split(":"))) for text in self.deals.split())
-        return [Deal(0, self.world_size, self.nodes), *later]
+    def all_divisions(self) -> list[Division]:
+        later = (Division(*map(int, text.split(":"))) for text in self.divisions.split())
+        return [Division(0, self.world_size, self.nodes), *later]
 
     def is_in(self, state: Mapping[str, Any]) -> bool:
         """Whether `write` made that state from this."""
-        return vars(self).items() <= {"deals": "", **state}.items()
+        return vars(self).items() <= {"divisions": "", **state}.items()
 
 
 def write(checkpoint: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]:
     fields = dataclasses.asdict(checkpoint)
     version = VERSION if checkpoint.order.startswith(RECORD_ORDER) else 1
     if version == 1:
-        del fields["deals"]
+        del fields["divisions"]
     return {"version": version, "size": size, "source": fingerprint, **fields}
 
 
@@ -72,7 +72,7 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
             f"version {VERSION}. Load it with the asyncload that wrote it, or a newer one."
         )
     if state["version"] == 1:
-        state = {**state, "deals": ""}
+        state = {**state, "divisions": ""}
     kinds = {"size": int, "source": str} | {f.name: f.type for f in dataclasses.fields(Checkpoint)}
     for name, kind in kinds.items():
         value = state.get(name)
@@ -84,10 +84,10 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
     )
     if checkpoint.world_size % checkpoint.nodes:
         raise ValueError(f"the state is damaged: 'nodes' is {checkpoint.nodes}")
-    if not _deals_add_up(checkpoint):
+    if not _divisions_add_up(checkpoint):
         raise ValueError(
-            f"the state is damaged: 'cursor' is {checkpoint.cursor} and 'deals' is "
-            f"{checkpoint.deals!r:.80}"
+            f"the state is damaged: 'cursor' is {checkpoint.cursor} and 'divisions' is "
+            f"{checkpoint.divisions!r:.80}"
         )
 
     advice = f"To go on without it, call set_epoch({checkpoint.epoch + 1}) in place of loading it."
@@ -110,15 +110,15 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
     return checkpoint
 
 
-def _deals_add_up(checkpoint: Checkpoint) -> bool:
-    """Whether the ranks of each deal had all taken the same number of records at its end."""
-    if not re.fullmatch(r"(\d+:[1-9]\d*:[1-9]\d*( |\Z))*", checkpoint.deals):
+def _divisions_add_up(checkpoint: Checkpoint) -> bool:
+    """Whether the ranks of each division had all taken the same number of records at its end."""
+    if not re.fullmatch(r"(\d+:[1-9]\d*:[1-9]\d*( |\Z))*", checkpoint.divisions):
         return False
     if not checkpoint.midway or not checkpoint.order.startswith(RECORD_ORDER):
         return True
-    deals = checkpoint.all_deals()
-    ends = [deal.cursor for deal in deals[1:]] + [checkpoint.cursor]
+    divisions = checkpoint.all_divisions()
+    ends = [division.cursor for division in divisions[1:]] + [checkpoint.cursor]
     return all(
         end > cursor and (end - cursor) % world == world % nodes == 0
-        for (cursor, world, nodes), end in zip(deals, ends, strict=True)
+        for (cursor, world, nodes), end in zip(divisions, ends, strict=True)
     )

@@ -17,6 +17,7 @@ class Tables(NamedTuple):
 
     spans: SpanTable | None  # `None` if only user code can tell an item's files
     for_plans: Any  # what `Plan.bind` takes
+    has_records: bool = False
 
 
 class ReadRequest(NamedTuple):

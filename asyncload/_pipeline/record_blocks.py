@@ -15,7 +15,7 @@ import enum
 import heapq
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncload._errors import redact, show
 from asyncload._ipc import protocol
@@ -26,7 +26,16 @@ from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import Outbox, ReadDone, ReadEvent, ReadFailed, ReadRequest
 from asyncload._pipeline.dispatch import least_loaded
 from asyncload._pipeline.spill import SpillFile
-from asyncload._pipeline.state import NEW, READING, READY, Batch, Ledger, RunQueue, Sample, WorkerLoad
+from asyncload._pipeline.state import (
+    NEW,
+    READING,
+    READY,
+    Batch,
+    Ledger,
+    RunQueue,
+    Sample,
+    WorkerLoad,
+)
 from asyncload._report.meter import Meter
 from asyncload._sources.records.index import BlockIndex, RecordRef, actual_row
 from asyncload._sources.table import SpanTable
@@ -88,7 +97,7 @@ class RecordBlock:
         return redact(self.index.shard(self.number).url)
 
 
-class BlockRead(NamedTuple):
+class ExtentRead(NamedTuple):
     """The key of one of a block's reads. As one request, the gaps between them would be read."""
 
     block: RecordBlock
@@ -182,9 +191,9 @@ class RecordBlocks:
         for block in self._in_state[UNPACKING]:
             block.outdated = True
 
-    def admitted(self, samples: list[Sample], found: list[object]) -> None:
-        """Some samples of a batch have entered READING. `found` has what the span table said."""
-        batch = samples[0].batch
+    def admitted(self, samples: list[Sample], found: list[Any]) -> list[Sample]:
+        """Take the records among some new samples, by their spans, and return the others."""
+        batch, others = samples[0].batch, []
         for sample, ref in zip(samples, found, strict=True):
             if type(ref) is RecordRef:
                 block = self._block(ref, batch.run, sample.index)
@@ -193,8 +202,12 @@ class RecordBlocks:
                     self._awaited[block] = None
                     self._classify(block)
                 block.waiting.append((sample, ref.row))
+            else:
+                sample.spans = ref
+                others.append(sample)
         if holds := self._holds[batch.run.id]:
             holds.passed = max(holds.passed, batch.step - (batch.count[NEW] > 0))
+        return others
 
     def read_ended(self, event: ReadEvent, now: float) -> None:
         block, span = event.key
@@ -208,9 +221,10 @@ class RecordBlocks:
                 block.fetched_at = now
                 self._move(block, NEEDS_UNPACK)
 
-    def place(self, task: int, size: int) -> Region | str | OSError:
+    def place(self, worker: WorkerLoad, size: int) -> Region | str | OSError:
         """Answer `PlaceRecords`. Records stay in memory while they take about what was stored."""
-        block = self._tasks[task]
+        assert worker.unpacking is not None
+        block = self._tasks[worker.unpacking]
         room = min(block.index.window + self._slack(block.stored), self._memory // 4)
         if self._in_memory + size <= room:
             block.output = self._allocator.allocate(size)
@@ -222,7 +236,8 @@ class RecordBlocks:
             return error
         return block.output.path
 
-    def unpacked(self, worker: WorkerLoad, done: protocol.UnpackDone) -> None:
+    def unpacked(self, worker: WorkerLoad, done: protocol.UnpackDone) -> int:
+        """Returns the number of records that the block was to have."""
         block, worker.unpacking = self._tasks.pop(done.task), None
         if block.outdated:
             self._move(block, NEEDS_UNPACK)
@@ -235,12 +250,13 @@ class RecordBlocks:
             block.offsets = block.records[: 8 * (done.outcome + 1)].cast("q")
             self._meter.unpacked(block.promised, done.outcome)
             self._move(block, OPEN)
+        return block.promised
 
     def worker_exited(self, worker: WorkerLoad, last: Heartbeat | None, how: str) -> None:
         """Its block still has its stored bytes, so another worker can unpack it."""
         if worker.unpacking is not None:
             block = self._tasks.pop(worker.unpacking)
-            block.crashes += bool(last and last.task == worker.unpacking)
+            block.crashes += bool(last and (last.task == worker.unpacking or not worker.tasks))
             if block.crashes < _CRASHES:
                 self._move(block, NEEDS_UNPACK)
             else:
@@ -250,7 +266,7 @@ class RecordBlocks:
     # Starting work, in the order in which the scheduler calls these.
 
     def serve(self) -> list[tuple[Sample, Failure]]:
-        """Make READY the samples whose blocks are open. Returns those whose blocks are not to be."""
+        """Make READY the samples whose blocks are open. Returns those that are to fail."""
         failed, arrived, size = [], dict[Batch, list[Sample]](), 0
         fetched_at = max((block.fetched_at for block in self._servable), default=0.0)
         for block in list(self._servable):
@@ -290,19 +306,21 @@ class RecordBlocks:
         self._take_holds(ahead=False)
         self._free_unheld()
         self._take_holds(ahead=True)
+        self._meter.block_bytes = self._kept() - self._stored[QUEUED]
         while block := next(itertools.chain(self._urgent, self._in_state[QUEUED]), None):
             flying = sum(len(self._in_state[state]) for state in _IN_FLIGHT)
             size = block.stored + sum(self._stored[state] for state in _IN_FLIGHT)
             if flying and (size > self._slack(block.stored) or capacity <= 0):
                 return
             # At the start, the first batch has the link to itself, but for a block a worker.
-            starting = self._budget.decoded_each is None and not self._in_state[UNUSABLE]
-            first = bool(block.waiting) and block.waiting[0][0].batch is oldest
-            if starting and not first and flying + len(self._in_state[OPEN]) >= self._workers:
-                return
+            if self._budget.decoded_each is None and oldest:
+                first = bool(block.waiting) and block.waiting[0][0].batch is oldest
+                stuck = not flying and oldest.count[READING] > 0
+                if not (first or stuck or flying + len(self._in_state[OPEN]) < self._workers):
+                    return
             self._move(block, FETCHING)
             for number, span in enumerate(block.spans):
-                self._outbox.reads.append(ReadRequest(BlockRead(block, number), _PRIORITY, [span]))
+                self._outbox.reads.append(ReadRequest(ExtentRead(block, number), _PRIORITY, [span]))
             capacity -= len(block.spans)
 
     # Questions, which change nothing.
@@ -312,6 +330,7 @@ class RecordBlocks:
         return bool(self._servable)
 
     def describe_work(self, task: int) -> str:
+        """For the warning about a long wait."""
         return f"a worker that is unpacking {show(self._tasks[task].url)}"
 
     # The rest.
@@ -408,7 +427,7 @@ class RecordBlocks:
             if block.waiting:
                 self._classify(block)
         if old is FETCHING and state is not NEEDS_UNPACK:
-            self._outbox.cancel_reads([BlockRead(block, n) for n in range(len(block.spans))])
+            self._outbox.cancel_reads([ExtentRead(block, n) for n in range(len(block.spans))])
         if state not in _IN_FLIGHT:
             self._allocator.release(block.inputs.values())
             block.inputs = {}
@@ -421,5 +440,4 @@ class RecordBlocks:
 def _holds_of(run: RunQueue) -> Holds | None:
     if not isinstance(run.plan, RecordPlan) or not (uses := run.plan.block_uses()):
         return None
-    ahead = uses.last_steps >= run.plan.first
-    return Holds(run, BlockUses(*(array[ahead] for array in uses[:3]), uses.window))
+    return Holds(run, uses)

@@ -5,7 +5,8 @@
 
 It is plain synchronous code, with no socket, loop or clock. An event only changes state. `advance`
 then starts whatever can start, oldest batch first and within the budget, and returns the commands.
-The states and their transitions are in state.py.
+The states and their transitions are in state.py, and those of blocks of records in
+record_blocks.py.
 """
 
 import enum
@@ -14,6 +15,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from asyncload import _machine
 from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
@@ -42,6 +44,7 @@ from asyncload._pipeline.dispatch import (
     ReadOnDemand,
     least_loaded,
 )
+from asyncload._pipeline.record_blocks import ExtentRead, RecordBlocks
 from asyncload._pipeline.sizing import Sizing
 from asyncload._pipeline.state import (
     CLOSED,
@@ -81,6 +84,7 @@ _LOOKUP_SIZE = 64
 # may be chance, such as the kernel killing for memory.
 _SAMPLE_CRASHES = 2
 _BATCH_CRASHES = 3
+_MIN_LEAPS = 64  # that a search for a substitute takes to go round an epoch
 # Shared memory that goes unused for both of these is left over from a peak.
 _SWEEP_BATCHES = 4
 _SWEEP_SECONDS = 4.0
@@ -125,7 +129,7 @@ class Scheduler:
         self._batches: dict[tuple[int, int], Batch] = {}  # by run and step, oldest first
         self._newest: Batch | None = None  # the only one that may have NEW samples
         self._delivered: dict[int, Block] = {}  # batches that the trainer holds, by offset
-        self._workers = {HOST_SLOT: WorkerLoad(HOST_SLOT, 0)}  # by slot, until reaped
+        self._workers = {HOST_SLOT: WorkerLoad(HOST_SLOT)}  # by slot, until reaped
         self._available: list[WorkerLoad] = []  # those that can take a task
         self._priorities = itertools.count()
         self._task_ids = itertools.count()
@@ -133,6 +137,11 @@ class Scheduler:
         self._outbox = Outbox()
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
+        self._records: RecordBlocks | None = None
+        if tables.has_records and tables.spans:
+            shared = self.ledger, budget, allocator, self._outbox, meter
+            memory = _machine.memory(settings.local_ranks)
+            self._records = RecordBlocks(tables.spans, *shared, memory, settings.cache_folders)
         self._may_start_work = False  # false while the only events are a worker's own reads
         self._now = 0.0  # when the event in hand happened
         self._swept_batch, self._swept_at = 0, 0.0
@@ -146,6 +155,16 @@ class Scheduler:
         self._runs = {run.id: run for run in runs}
         for batch in [b for b in self._batches.values() if b.run.id not in self._runs]:
             self._close(batch)
+        if self._records:
+            self._records.want(runs)
+
+    def deal(self, message: protocol.Deal) -> None:
+        self._may_start_work = True
+        self._runs[message.run].deal(message.steps)
+
+    def recall(self, message: protocol.Recall) -> None:
+        step = self._runs[message.run].recall()
+        self._outbox.add(TellTrainer(protocol.Recalled(message.run, step)))
 
     def feed(self, message: protocol.Feed) -> None:
         self._may_start_work = True
@@ -181,9 +200,11 @@ class Scheduler:
         self._producer = producer
         if producer is None:
             self.workers_ready_at = 0.0
+            if self._records:
+                self._records.code_changed()
 
-    def worker_forked(self, slot: int, worker_id: int) -> None:
-        self._workers[slot] = WorkerLoad(slot, worker_id)
+    def worker_forked(self, slot: int) -> None:
+        self._workers[slot] = WorkerLoad(slot)
 
     def worker_ready(self, slot: int, now: float) -> None:
         self._may_start_work = True
@@ -205,6 +226,11 @@ class Scheduler:
         self._allocator.release(worker.files_to_copy.values())
         self._outbox.cancel_reads(list(worker.requests))
         worker.requests.clear()
+        if self._records:
+            self._records.worker_exited(worker, last, how)
+        # A crash between samples is charged too, or it could recur for ever.
+        if last and last.task not in (*worker.tasks, worker.unpacking):
+            last = Heartbeat(next(iter(worker.tasks), last.task), WHOLE_TASK, last.at)
         for task_id, task in worker.tasks.items():
             if task.output:
                 task.output.release()
@@ -226,6 +252,13 @@ class Scheduler:
                 self._task_done(worker, message)
             case protocol.LookedUp():
                 self._looked_up(worker.tasks.pop(message.task), message.items)
+            case protocol.UnpackDone() if self._records:
+                self._may_start_work = True
+                busy, blocked, _ = message.times
+                self._sizing.record(now, busy, blocked)
+                self._meter.worked(
+                    "unpack", slot, self._records.unpacked(worker, message), busy, blocked, now
+                )
             case protocol.Swallowed():
                 if task := worker.tasks.get(message.task):
                     index = task.samples[message.place_in_task].index
@@ -246,6 +279,9 @@ class Scheduler:
                     sample.finish(event, now, self._outbox)
                 else:
                     self._discard(event)
+            elif self._records and type(sample) is ExtentRead:
+                self._may_start_work = True
+                self._records.read_ended(event, now)
             elif sample.state is not READING:  # dropped since
                 self._discard(event)
             elif type(event) is ReadDone:
@@ -276,9 +312,11 @@ class Scheduler:
         budget, outbox = self._budget, self._outbox
         if self._policy.on_demand and not self._may_start_work:  # nearly every turn under `wrap`
             return outbox.take()
-        if self._producer and self._available:
-            self._dispatch(self._producer)
-        self._may_start_work = self._admit() > 0
+        if self._records:
+            self._may_start_work = self._advance_with_records(self._records)
+        else:
+            self._dispatch(self._available)
+            self._may_start_work = self._admit() > 0
         if self._may_start_work:
             outbox.add(AdvanceAgain())
         if claims := self.ledger.finished_claims:
@@ -291,6 +329,18 @@ class Scheduler:
         if self._allocator.idle > budget.limit // 4:
             self._allocator.trim(max(budget.limit // 2, budget.limit * 5 // 4 - budget.held))
         return outbox.take()
+
+    def _advance_with_records(self, records: RecordBlocks) -> bool:
+        """Returns whether there may be more to start."""
+        for sample, failure in records.serve():
+            if sample.state is READING:  # an earlier failure may have ended its batch
+                self._fail_sample(sample, failure)
+        self._dispatch([worker for worker in self._available if worker.unpacking is None])
+        if self._producer:
+            records.dispatch(self._available, self._task_ids)
+        admitted = self._admit()
+        records.fetch(self._oldest(), self._sizing.wanted, self._reads.capacity)
+        return admitted > 0 or records.can_serve
 
     def _oldest(self) -> Batch | None:
         """The batch that the trainer needs first. It proceeds whatever the budget says."""
@@ -326,10 +376,10 @@ class Scheduler:
                 return newest
         if self._batches and not self._wants_another_batch(admitted):
             return None
-        run = next((run for run in self._runs.values() if not run.exhausted), None)
-        if run is None or (indices := run.indices(step := run.steps[0])) is None:
+        run = next((run for run in self._runs.values() if run.next_step is not None), None)
+        if not run or (step := run.next_step) is None or (indices := run.indices(step)) is None:
             return None
-        run.steps = run.steps[1:]
+        run.admit()
         batch = self._newest = Batch(next(self._priorities), run, step, indices, self._now)
         self._batches[run.id, step] = batch
         return batch
@@ -346,8 +396,11 @@ class Scheduler:
         if state is READING:
             assert self._tables.spans
             found = self._tables.spans.spans([s.index for s in samples], (run.seed, run.epoch))
-            for sample, spans in zip(samples, found, strict=True):
-                sample.spans = spans
+            if self._records:
+                samples = self._records.admitted(samples, found)
+            else:
+                for sample, spans in zip(samples, found, strict=True):
+                    sample.spans = spans
             self._read(samples)
 
     def _read(self, samples: list[Sample], refill: bool = False) -> None:
@@ -369,24 +422,26 @@ class Scheduler:
 
     # Giving tasks to workers.
 
-    def _dispatch(self, producer: protocol.ProducerInfo) -> None:
-        if not self.ledger.dispatchable:
+    def _dispatch(self, workers: list[WorkerLoad]) -> None:
+        if not (self._producer and workers and self.ledger.dispatchable):
             return
         batches = [batch for _, batch in sorted(self.ledger.dispatchable.items())]
         for batch in batches:  # these unblock other work, so they may join a full worker's queue
             if batch.state is NEEDS_COLLATE:
-                self._send_collate(least_loaded(self._available), batch)
+                self._send_collate(least_loaded(workers), batch)
             while batch.count[NEEDS_LOOKUP]:
-                if len((worker := least_loaded(self._available)).tasks) > 2 * TASKS_EACH:
+                if len((worker := least_loaded(workers)).tasks) > 2 * TASKS_EACH:
                     break
                 self._send_lookup(worker, batch)
         for batch in batches:
-            if batch.count[READY] and not self._dispatch_decodes(batch, producer):
+            if batch.count[READY] and not self._dispatch_decodes(batch, self._producer, workers):
                 return
 
-    def _dispatch_decodes(self, batch: Batch, producer: protocol.ProducerInfo) -> bool:
+    def _dispatch_decodes(
+        self, batch: Batch, producer: protocol.ProducerInfo, workers: list[WorkerLoad]
+    ) -> bool:
         """Returns whether later batches may have a turn."""
-        policy, workers = self._policy, self._available
+        policy = self._policy
         fewest, most = policy.task_sizes(batch.size, len(workers))
         if producer.whole_batches:
             fewest = most = batch.size
@@ -539,7 +594,7 @@ class Scheduler:
             batch.crashes += 1
             if batch.crashes == _BATCH_CRASHES:
                 reason = f"three workers ended on this batch; the last {how}"
-                self._fail_batch(batch, Failure("collate_fn", reason))
+                self._fail_batch(batch, Failure("making a batch", reason))
         if task.kind is TaskKind.COLLATE:
             if batch.ended:
                 self.ledger.free_parts(batch)
@@ -551,7 +606,8 @@ class Scheduler:
             task.samples[culprit].crashes += 1
             if task.samples[culprit].crashes == _SAMPLE_CRASHES:
                 reason = f"two workers ended on this sample; the second {how}"
-                failures[culprit] = Failure("decode", reason)
+                stage = "the source" if task.kind is TaskKind.LOOKUP else "decode"
+                failures[culprit] = Failure(stage, reason)
         if not batch.ended:
             again = [sample for index, sample in enumerate(task.samples) if index not in failures]
             self.ledger.move_samples(again, NEEDS_LOOKUP if task.kind is TaskKind.LOOKUP else READY)
@@ -561,7 +617,7 @@ class Scheduler:
         busy, blocked, decoding = done.times
         count = len(task.samples)
         self._sizing.record(self._now, busy, blocked)
-        self._meter.worked(task.kind.value, worker.worker_id, count, busy, blocked, self._now)
+        self._meter.worked(task.kind.value, worker.slot, count, busy, blocked, self._now)
         good = count - len(done.failures)
         if task.kind is TaskKind.DECODE and isinstance(done.outcome, Written) and good:
             self._budget.saw_decoded(done.outcome.size, good)
@@ -602,13 +658,22 @@ class Scheduler:
         """Nothing in the batch is good, so try the next sample of this rank's order."""
         run, (step, at) = batch.run, batch.last_substitute
         found, at = run.indices(step), at + 1
-        if found and at >= len(found.indices):
+        failures = [sample.failure for sample in batch.samples]
+        if run.plan and failures[-1] and failures[-1].shared:
+            # Its neighbours are likely in the same bad block, which may have millions.
+            leap = max(1, min(batch.steps_searched, run.plan.stop // _MIN_LEAPS))
+            batch.steps_searched = min(run.plan.stop, batch.steps_searched + leap)
+            step, at = (batch.step + batch.steps_searched) % run.plan.stop, 0
+            found = run.indices(step)
+        elif found and at >= len(found.indices):
             step, at = run.following(step), 0
             found = run.indices(step)
+            batch.steps_searched += 1
+        tried = sum(not (failure and failure.shared) for failure in failures)
         if found is None and run.stop is None:
             self._move(batch, NEEDS_INDICES)
             self._outbox.add(TellTrainer(protocol.NeedIndices(run.id, batch.step, step)))
-        elif not found or step == batch.step or len(batch.samples) > self._settings.max_errors:
+        elif not found or step == batch.step or tried > self._settings.max_errors:
             first = batch.samples[0]
             assert first.failure
             summary = f"{first.failure.summary} (and no good sample was found to stand in for it)"
@@ -676,6 +741,11 @@ class Scheduler:
                 worker.slot, protocol.Reply(token, self._allocate_output(task, call.size))
             )
             return
+        if isinstance(call, protocol.PlaceRecords):
+            assert self._records
+            place = self._records.place(worker, call.size)
+            self._outbox.tell_worker(worker.slot, protocol.Reply(token, place))
+            return
         # A worker that blocks on a read must not wait behind the horizon.
         priority = task.batch.priority if task and self._policy.on_demand else -1
         WorkerRequest(worker, token, task, self._now).start(call, priority, self._outbox)
@@ -692,7 +762,7 @@ class Scheduler:
         worker = self._workers[slot]
         if worker.requests:
             return Activity.AWAITING_STORAGE
-        return Activity.WORKING if worker.tasks else Activity.IDLE
+        return Activity.WORKING if worker.tasks or worker.unpacking is not None else Activity.IDLE
 
     def unread(self) -> list[Sample]:
         """The samples of the oldest batch that are with the read service."""
@@ -702,6 +772,8 @@ class Scheduler:
     def describe_work(self, slot: int, heartbeat: Heartbeat) -> str | None:
         """What a worker is computing, for the warning about a long wait."""
         worker = self._workers[slot]
+        if self._records and heartbeat.task == worker.unpacking:
+            return self._records.describe_work(heartbeat.task)
         if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
             return None
         if heartbeat.place_in_task == WHOLE_TASK:

@@ -1,6 +1,7 @@
 """The scheduler's records, their states, and the `Ledger` that makes every change to them."""
 
 import enum
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ class SampleState(enum.IntEnum):
     NEW = 0  # not yet started, as when the budget has room for only part of its batch
     NEEDS_LOOKUP = 1  # waiting for a worker to say which files it has
     LOOKING_UP = 2  # in a `LookupTask`
-    READING = 3  # with the read service
+    READING = 3  # with the read service, or waiting for its block of records
     READY = 4  # waiting for a worker to decode it
     DECODING = 5  # in a `DecodeTask`
     DECODED = 6
@@ -69,13 +70,28 @@ class RunQueue:
         self.seed = spec.seed
         self.epoch = spec.epoch
         self.plan: Plan | None = spec.plan
-        self.steps = spec.steps
+        self._dealt: deque[Sequence[int]] = deque()
         self.stop = self.plan.stop if self.plan else None  # unknown until a sampler ends
         self._fed: dict[int, BatchIndices] = {}
 
     @property
-    def exhausted(self) -> bool:
-        return not self.steps or (self.stop is not None and self.steps[0] >= self.stop)
+    def next_step(self) -> int | None:
+        """The first that is dealt and not admitted."""
+        step = self._dealt[0][0] if self._dealt else None
+        return None if step is None or (self.stop is not None and step >= self.stop) else step
+
+    def deal(self, steps: Sequence[int]) -> None:
+        if steps:
+            self._dealt.append(steps)
+
+    def admit(self) -> None:
+        """Move on from `next_step`."""
+        if rest := self._dealt.popleft()[1:]:
+            self._dealt.appendleft(rest)
+
+    def recall(self) -> int:
+        """Give up the rest of a run that was dealt whole, and say where that starts."""
+        return self._dealt.pop()[0]
 
     def feed(self, message: Feed) -> None:
         self._fed.update(enumerate(message.batches, message.first_step))
@@ -87,8 +103,10 @@ class RunQueue:
         return self.plan.batch(step) if self.plan else self._fed.get(step)
 
     def forget(self, step: int) -> None:
-        if step >= KEPT_BATCHES:
-            self._fed.pop(step, None)
+        """This step is over, and so are those before it that other pipelines made."""
+        while step >= KEPT_BATCHES and step in self._fed:
+            del self._fed[step]
+            step -= 1
 
     def following(self, step: int) -> int:
         """The step after this one, going round at the end."""
@@ -159,6 +177,7 @@ class Batch:
         self.crashes = 0  # workers that died or froze on it, outside any one sample
         self.swallowed: list[ItemFailure] = []
         self.last_substitute = step, self.size - 1  # a step, and an index within that
+        self.steps_searched = 0  # for a substitute, by leaps over a bad block of records
         self.admitted_at = now
         self.read_at: float | None = None  # when all of its own samples had been read
 
@@ -199,11 +218,11 @@ class Task:
 class WorkerLoad:
     """What a worker, or the fork server, has been given and has asked for."""
 
-    def __init__(self, slot: int, worker_id: int) -> None:
+    def __init__(self, slot: int) -> None:
         self.slot = slot
-        self.worker_id = worker_id
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
+        self.unpacking: int | None = None  # the id of its `UnpackTask`, which is not in `tasks`
         self.requests: set[Any] = set()  # the keys of those with the read service
         self.files_to_copy: dict[int, Block] = {}  # by token
 

@@ -57,7 +57,8 @@ class PickedGroups(Groups):
         return self._by_group[self._starts[groups] + members]
 
     def groups_of(self, indices: Ints) -> Ints:
-        return self._used.searchsorted(self._base.groups_of(self._picked[indices]))
+        groups: Ints = self._used.searchsorted(self._base.groups_of(self._picked[indices]))
+        return groups
 
 
 class DrawnGroups(ConsecutiveGroups):

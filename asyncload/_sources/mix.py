@@ -208,7 +208,9 @@ class _BlockDraws(_Draws):
         low, high = 0, len(self.counts)
         while high - low > 1:
             middle = (low + high) // 2
-            halvings.append((starts[middle] - starts[low], starts[high] - starts[low], part < middle))
+            halvings.append(
+                (starts[middle] - starts[low], starts[high] - starts[low], part < middle)
+            )
             low, high = (low, middle) if part < middle else (middle, high)
         indices: Any = numbers.astype(object)  # the products may not fit in 64 bits
         for first, total, in_first in reversed(halvings):

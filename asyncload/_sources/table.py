@@ -75,4 +75,6 @@ class Table(Storable, ABC):
 
     def column(self, name: str) -> "NDArray[Any]":
         """One field of every item."""
-        raise TypeError("only a manifest, records, or a source made from a list of dicts, has columns")
+        raise TypeError(
+            "only a manifest, records, or a source made from a list of dicts, has columns"
+        )

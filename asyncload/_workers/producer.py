@@ -4,7 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncload._ipc.protocol import DecodeTask, Failure, LookedUpItem, LookupTask, Settings, UnpackTask
+from asyncload._ipc.protocol import (
+    DecodeTask,
+    Failure,
+    LookedUpItem,
+    LookupTask,
+    Settings,
+    UnpackTask,
+)
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.process_settings import ProcessSettings
 

@@ -7,7 +7,15 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.protocol import ENTRY_GONE, RECORD, UnpackTask, DecodeTask, Failure, LookedUpItem, LookupTask
+from asyncload._ipc.protocol import (
+    ENTRY_GONE,
+    RECORD,
+    DecodeTask,
+    Failure,
+    LookedUpItem,
+    LookupTask,
+    UnpackTask,
+)
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.file import span_of
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill

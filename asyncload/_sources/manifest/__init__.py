@@ -13,7 +13,7 @@ from asyncload._sources.columns import Column
 from asyncload._sources.compact import Compact, column_of
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find_shards, for_each, is_pattern, is_web
-from asyncload._sources.manifest.paths import Root, files_of, nested_files_of
+from asyncload._sources.manifest.paths import EMBEDDED, Root, files_of, is_embedded, nested_files_of
 from asyncload._sources.manifest.readers import sheet_of_bytes, sheet_of_object
 from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet
 from asyncload._sources.nests import Records, column_name
@@ -190,6 +190,9 @@ def _table(sheet: Sheet, wanted: list[str], root: Root) -> Compact:
         elif keys and (column := column_name(first, sheet.columns)):
             nested.setdefault(column, []).append(keys)
         else:
+            for other, values in sheet.columns.items():
+                if is_embedded(values[0] if isinstance(values, list) else values[0].as_py()):
+                    raise Malformed(f"there is no column {name!r}, and {other!r} {EMBEDDED}")
             raise Malformed(
                 f"there is no column {name!r}; the columns are {list(sheet.columns)!r:.500}. Name "
                 "the one that holds paths with file_columns=, with dots if it is nested"

@@ -92,7 +92,9 @@ async def _header(reader: RemoteReader, at: int, rows: int) -> bytes | None:
     """The message that starts here, less its body. `None` at the end of the stream."""
     mark, length = struct.unpack("<4sI", await reader.read(at, 8))
     if mark != _CONTINUATION:
-        raise DecodeError(f"it is corrupt at row {rows:,}, or is not Arrow: byte {at:,} is {mark!r}")
+        raise DecodeError(
+            f"it is corrupt at row {rows:,}, or is not Arrow: byte {at:,} is {mark!r}"
+        )
     return bytes(await reader.read(at, 8 + length)) if length else None
 
 

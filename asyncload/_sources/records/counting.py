@@ -129,7 +129,9 @@ class ShardCounter:
         small = min(_MAYBE_EMPTY, statistics.median(info.size for info in filled) / 2)
         usual = [info for info in filled if info.size > small]
         step = len(usual) / _SAMPLED_SHARDS
-        sampled = [usual[n] for n in sorted({int((n + 0.5) * step) for n in range(_SAMPLED_SHARDS)})]
+        sampled = [
+            usual[n] for n in sorted({int((n + 0.5) * step) for n in range(_SAMPLED_SHARDS)})
+        ]
         await self._count([*sampled, *(info for info in filled if info.size <= small)])
         records = sum(self._indexes[info.url].records for info in sampled)
         size = sum(info.size for info in sampled)

@@ -62,7 +62,9 @@ class ShardIndex(NamedTuple):
         """Read what `dumps` wrote. Anything else gives `None`, and the shard is counted again."""
         try:
             version, blocks, head, columns = json.loads(data)
-            entries = [BlockEntry(n, at, [Extent(*e) for e in extents]) for n, at, extents in blocks]
+            entries = [
+                BlockEntry(n, at, [Extent(*e) for e in extents]) for n, at, extents in blocks
+            ]
         except (ValueError, TypeError):
             return None
         return cls(entries, head, columns) if version == VERSION else None

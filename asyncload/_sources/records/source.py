@@ -39,7 +39,7 @@ _FORMATS = {
 }
 # What `datasets`, img2dataset, Spark and WebDataset's users leave beside their shards.
 _NOT_A_SHARD = re.compile(
-    r"/((sizes|state|dataset_(info|infos|dict)|[^/]*_stats)\.json|README\.md|_(common_)?metadata)\Z"
+    r"/((sizes|state|dataset_(info|infos|dict)|\d+_stats)\.json|README\.md|_(common_)?metadata)\Z"
 )
 # Where a format leaves the choice: the default window then holds four for each row of a batch of
 # 128, and a request's latency is still small beside its transfer.
@@ -124,7 +124,7 @@ def _checked_columns(columns: Any, read: Any) -> list[str] | None:
 
 def _checked_counts(counts: Any) -> Counts | int | dict[str, int]:
     if counts is None or (isinstance(counts, str) and counts == "estimate"):
-        return counts
+        return None if counts is None else "estimate"
     if isinstance(counts, Source) and isinstance(table := table_of(counts), RecordTable):
         if table.blocks.any_estimated:
             return "estimate"
@@ -165,7 +165,7 @@ async def _format_name(storage: "Storage", shards: list[Info]) -> str:
             "pattern, as in *.parquet or *.tar"
         )
     with naming(first.url):
-        if name is None and await RemoteReader(storage, first).fetch(0, 4) != b"PAR1":
+        if name is None and bytes(await RemoteReader(storage, first).fetch(0, 4)) != b"PAR1":
             raise DecodeError(
                 "its name does not end in .parquet, .arrow, .jsonl or .tar, or the last two with "
                 ".gz, .zst, .bz2 or .xz. For any other, pass read=, a function that yields records"
@@ -174,7 +174,9 @@ async def _format_name(storage: "Storage", shards: list[Info]) -> str:
 
 
 def _check_same_columns(shards: list[Info], indexes: list[ShardIndex]) -> None:
-    named = [(info, set(i.columns or ())) for info, i in zip(shards, indexes, strict=True) if i.records]
+    named = [
+        (info, set(i.columns or ())) for info, i in zip(shards, indexes, strict=True) if i.records
+    ]
     first, usual = named[0]
     for info, own in named:
         if own != usual:

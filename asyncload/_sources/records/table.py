@@ -14,7 +14,7 @@ from asyncload._sources.grouping import ConsecutiveGroups
 from asyncload._sources.listing import for_each
 from asyncload._sources.reader import naming
 from asyncload._sources.records.formats import BadRecord, ShardFormat, StoredBlock, UserFormat
-from asyncload._sources.records.index import BlockEntry, BlockIndex
+from asyncload._sources.records.index import BlockEntry, BlockIndex, RecordRef
 from asyncload._sources.records.lines import JsonLines
 from asyncload._sources.records.tar import Tar
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
@@ -103,6 +103,15 @@ class RecordTable(Table):
                 arrays.append(column_of(values).array(len(values)))
         return np.concatenate(arrays)
 
+    def check_usable(self, *, cache_decoded: str | None) -> None:
+        """Raise now what would otherwise fail every block of a dataset."""
+        format_of(self.format, self.columns, self.read)
+        if cache_decoded:
+            raise ValueError(
+                "cache_decoded cannot be used with records, which are fetched and cached by the "
+                "block. Leave it out: cache_dir alone keeps the blocks"
+            )
+
     def unpack(self, block: int, data: bytes, progress: Callable[[], None]) -> Iterator[Any]:
         """The records in a block's fetched bytes. A `DecodeError` says where it is in its shard."""
         form = format_of(self.format, self.columns, self.read)
@@ -119,7 +128,9 @@ class RecordTable(Table):
         shard, held = self.blocks.shard(block), 0
         head, is_whole = self.blocks.heads[shard.head], len(data) == shard.size
         try:
-            for record in form.unpack(StoredBlock(shard.url, entry, head, data, is_whole, progress)):
+            for record in form.unpack(
+                StoredBlock(shard.url, entry, head, data, is_whole, progress)
+            ):
                 held += 1
                 yield record
             if held != entry.records and not (shard.estimated and held):
@@ -191,6 +202,21 @@ def record_tables(table: Table) -> list[RecordTable]:
     if isinstance(table, Routed):
         return [found for part in table.parts for found in record_tables(part)]
     return [table] if isinstance(table, RecordTable) else []
+
+
+def reads_of(table: Table) -> Iterator[Span]:
+    """Every range that an epoch of a source with records reads, each block's once."""
+    grouping, spans, seen = table.grouping(), table.span_table(), set[tuple[BlockIndex, int]]()
+    assert grouping and spans
+    groups = grouping.at((0, 0))
+    for group, (count, stored) in enumerate(zip(groups.counts, groups.stored, strict=True)):
+        members = np.arange(1 if stored else count)
+        for found in spans.spans(groups.indices(members * 0 + group, members).tolist(), (0, 0)):
+            if not isinstance(found, RecordRef):
+                yield from found
+            elif (key := (found.blocks, found.block)) not in seen:
+                seen.add(key)
+                yield from found.blocks.reads(found.block)
 
 
 def block_of(table: Table, index: int, epoch_key: EpochKey) -> tuple[RecordTable, int]:

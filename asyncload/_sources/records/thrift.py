@@ -34,7 +34,8 @@ def listed(kind: int, values: list[Encoded]) -> Encoded:
 
 def struct(fields: dict[int, Encoded]) -> Encoded:
     """Field numbers must rise, by 15 at most."""
-    parts, previous = [], 0
+    parts: list[bytes] = []
+    previous = 0
     for number, (kind, data) in fields.items():
         parts += bytes([number - previous << 4 | kind]), data
         previous = number
