@@ -83,6 +83,7 @@ class RecordPlan(BlockPlan):
         groups = self.grouping.at((self.seed, self.epoch))
         used, first, last = self._share.uses()
         first, last = ((places - self._edge(0)) // self.batch_size for places in (first, last))
+        last = np.minimum(last, self.stop - 1)
         wanted = np.flatnonzero(
             (groups.stored[used] > 0) & (first < self.stop) & (last >= self.first)
         )

@@ -19,7 +19,8 @@ from benchmarks.data import CHECKOUT
 PEERS = CHECKOUT / ".venv-peers"
 _BASE = ["torch", "numpy", "pillow", "psutil", "boto3", "obstore"]
 _OUR_DECODER = ["simplejpeg", "cykooz.resizer", "deflate", "xxhash", "uvloop"]
-_LOADERS = ["spdl", "grain", "s3torchconnector", "webdataset"]
+_LOADERS = ["spdl", "grain", "s3torchconnector", "webdataset", "datasets", "tokenizers"]
+_STREAMING_NEEDS = ["s3fs", "zstandard", "polars"]  # for `datasets`, and LitData's Parquet reader
 # LitData asks for torchvision, which would replace the CPU build of torch.
 _LITDATA_NEEDS = ["lightning-utilities", "filelock", "requests", "tifffile", "tqdm", "fsspec"]
 _SHOWN = [*_BASE, *_LOADERS, "litdata", "torch-asyncload", "simplejpeg", "uvloop", "s3fs", "pandas"]
@@ -43,7 +44,7 @@ def peers_python() -> str:
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
         pip = [python, "-m", "pip", "install", "-q", "-c", CHECKOUT / "constraints-dev.txt"]
         run = functools.partial(subprocess.run, env=_USERS_ENVIRONMENT)
-        run([*pip, *_BASE, *_OUR_DECODER, *_LITDATA_NEEDS], check=True)
+        run([*pip, *_BASE, *_OUR_DECODER, *_LITDATA_NEEDS, *_STREAMING_NEEDS], check=True)
         each = [*([name] for name in _LOADERS), ["--no-deps", "litdata"]]
         if not [names for names in each if run([*pip, *names]).returncode]:
             stamp.touch()

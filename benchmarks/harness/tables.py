@@ -18,6 +18,7 @@ _COLUMNS = {
     "later_rate": "Later epochs, samples/s",
     "hit_share": "Hit share",
     "disk_share": "Disk / limit",
+    "classes": "Classes a batch",
     "padding": "Padding",
     "cpu_us": "CPU a sample, µs",
     "cpu_training_us": "in training",

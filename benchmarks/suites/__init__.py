@@ -1,6 +1,6 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, index, race, scaling, soak, sources, stalls, wrap
+from benchmarks.suites import cache, index, race, records, scaling, soak, sources, stalls, wrap
 
 SUITES = {
     "small": race.small,
@@ -24,6 +24,10 @@ SUITES = {
     "listing": sources.listing,
     "manifest": sources.manifest,
     "decoder": sources.decoder,
+    "parquet-images": records.parquet_images,
+    "text": records.text,
+    "tar-stream": records.tar_stream,
+    "records-memory": records.records_memory,
     "interference": stalls.interference,
     "auto": scaling.auto,
     "scaling": scaling.scaling,

@@ -302,6 +302,13 @@ def test_any_order_of_events_gives_the_right_records_and_frees_everything(monkey
 
     monkeypatch.setattr(record_blocks.RecordBlocks, "_move", moved)
     run_state_machine_as_test(Blocks, settings=settings(max_examples=80, stateful_step_count=30))
+    # Chance seldom drops a run at just the moment when another holds a bad block.
+    machine = Blocks()
+    machine.build([4] * 3, 10**6, 1, True, "skip", {1: "corrupt"})
+    machine.want(True, 1, 0, 1, True)
+    machine.work(12, eager=False)
+    machine.want(True, 2, 0, 1, True)
+    machine.teardown()
     assert not untried
 
 

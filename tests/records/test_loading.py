@@ -111,12 +111,13 @@ def test_an_estimate_leaves_out_and_repeats_other_records_each_epoch(make, tmp_p
     os.rename(tmp_path / "8.jsonl", tmp_path / "9a.jsonl")
     os.rename(tmp_path / "0.jsonl", tmp_path / "1a.jsonl")
     dataset = make(records(tmp_path, counts="estimate"), id_of, shuffle=True, num_workers=0)
-    epochs = [np.bincount(flat(dataset), minlength=1000) for _ in range(2)]
+    first, stats = flat(dataset), dataset.stats()
+    epochs = [np.bincount(seen, minlength=1000) for seen in (first, flat(dataset))]
     assert [counts.sum() for counts in epochs] == [100, 100]
     assert [sorted(counts[600:608]) for counts in epochs] == [[1] * 6 + [2] * 2] * 2
     assert [sorted(counts[800:812]) for counts in epochs] == [[0] * 2 + [1] * 10] * 2
     assert sum(epochs)[800:812].min() == 1 and sum(epochs)[600:608].max() == 3
-    assert dataset.stats().estimate_error == 0.04 and "4.0% of records left" in str(dataset.stats())
+    assert stats.estimate_error == 0.04 and "4.0% of records left" in str(stats)
 
 
 @pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
