@@ -18,6 +18,7 @@ from asyncload._order.guards import check_caller
 from asyncload._order.schedule import Schedule
 from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
+from asyncload._sources.records.table import record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
 from asyncload.decoders._torchvision import warn_if_torchvision_gets_numpy
 
@@ -116,6 +117,8 @@ class AsyncDataset(IterableDataset[Any]):
         items = as_source(source, checked.storage_options)
         if not len(items):
             raise ValueError(f"the source has no items: {source!r}")
+        for table in record_tables(table_of(items)):
+            table.check_usable(cache_decoded=checked.cache_decoded)
         if storage_options is None:
             checked.storage_options = storage_options_of(items)
         self._epochs = Epochs(SourceWorkload(table_of(items), decode, transform), checked, order)

@@ -14,7 +14,7 @@ from asyncload._errors import AsyncloadError, SampleError
 from asyncload._ipc import code_transfer
 from asyncload._ipc.channel import acquire
 from asyncload._ipc.code_transfer import PackedCode
-from asyncload._ipc.protocol import Delivery, Settings
+from asyncload._ipc.protocol import Delivery, Failure, Settings
 from asyncload._loader.dealer import Dealer
 from asyncload._loader.failures import sample_error, too_many
 from asyncload._loader.options import LoaderOptions
@@ -51,6 +51,7 @@ class Progress:
         self.started = False  # it has given a batch
         self.failed = False  # its step's error has been raised, and the caller may go on
         self.bad_samples = 0
+        self.bad_blocks: set[Failure] = set()  # each is one error, however many records it has
         self.sampler_seconds = 0.0  # within the current `next()`
 
 
@@ -73,7 +74,7 @@ class Epochs:
         self.options = options
         # Where it can, the schedule does not refer back to us: a cycle would delay the close.
         count = workload.count if workload.counts_itself else self._loaded_count
-        self.schedule = Schedule(count, workload.fingerprint, **order)
+        self.schedule = Schedule(count, workload.fingerprint, grouping=workload.grouping(), **order)
         self._reset()
 
     def _reset(self) -> None:
@@ -238,17 +239,23 @@ class Epochs:
         return BoxedBatch(batch)
 
     def _note_errors(self, progress: Progress, delivery: Delivery) -> None:
-        if not delivery.passed_over and not delivery.swallowed:
+        passed_over = []
+        for entry in delivery.passed_over:
+            if entry.failure not in progress.bad_blocks:
+                passed_over.append(entry)
+            if entry.failure.shared:
+                progress.bad_blocks.add(entry.failure)
+        if not passed_over and not delivery.swallowed:
             return
-        errors = [sample_error(*entry) for entry in delivery.passed_over + delivery.swallowed]
+        errors = [sample_error(*entry) for entry in passed_over + delivery.swallowed]
         if not self._bad_samples:
             _log.warning("Going on without a bad sample; .errors lists them all. %s", errors[0])
         self._bad_samples += len(errors)
         self.errors += errors
         del self.errors[:-_ERRORS_KEPT]
-        progress.bad_samples += len(delivery.passed_over)
+        progress.bad_samples += len(passed_over)
         if progress.bad_samples > self.options.max_errors:
-            raise too_many(int(self.options.max_errors), errors[len(delivery.passed_over) - 1])
+            raise too_many(int(self.options.max_errors), errors[len(passed_over) - 1])
 
     # Reading ahead.
 
@@ -330,7 +337,7 @@ class Epochs:
         self._close_dealer()
         options = self.options
         stager = Stager.create(options.pin_memory, options.device)
-        tables = Tables(self.workload.span_table(), self.schedule.shared)
+        tables = Tables(self.workload.span_table(), self.schedule.shared, self.workload.has_records)
         dealer = Dealer(
             self._settings(),
             self._pack_code(),
@@ -388,7 +395,7 @@ class Epochs:
             self._figures(self._live(), 10),
             **self._waits.figures(),
             errors=self._bad_samples,
-            _fixed=options.fixed(),
+            _fixed=options.fixed() | ({"cache_decoded"} if self.workload.has_records else set()),
             _stages=self.workload.stages() + (("collate_fn",) if options.collate_fn else ()),
             _blocked_advice=self.workload.producer.blocked_advice,
         )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from asyncload._order.groups import Grouping
+from asyncload._sources.records.table import record_tables
 from asyncload._sources.table import SpanTable, Table
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.source_producer import SourceProducer
@@ -17,6 +19,7 @@ class Workload:
     goes_on_after_error = False  # `next()` may be called again after a bad batch
     # `False` if each pipeline would fetch the same bytes, so that "auto" is to stay at one.
     splits_cheaply = True
+    has_records = False
 
     def count(self) -> int:
         """The number of samples."""
@@ -28,6 +31,10 @@ class Workload:
 
     def span_table(self) -> SpanTable | None:
         """Lets the I/O process find each item's files without user code."""
+        return None
+
+    def grouping(self) -> Grouping | None:
+        """Which samples share a block of records, if any do."""
         return None
 
     def stages(self) -> tuple[str, ...]:
@@ -63,10 +70,13 @@ class SourceWorkload(Workload):
         transform: Callable[[Any], Any] | None,
     ) -> None:
         self.producer = SourceProducer(table, decode, transform)
+        self.has_records = bool(record_tables(table))
+        self.splits_cheaply = not self.has_records
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """What a listing saw says nothing about the files in whatever run unpickles this."""
         old = state["producer"]
+        vars(self).update(state)
         self.producer = SourceProducer(old.table.unlisted(), old.decode, old.transform)
 
     def count(self) -> int:
@@ -79,4 +89,8 @@ class SourceWorkload(Workload):
         return self.producer.table.span_table()
 
     def stages(self) -> tuple[str, ...]:
-        return tuple(name for name in ("decode", "transform") if getattr(self.producer, name))
+        stages = tuple(name for name in ("decode", "transform") if getattr(self.producer, name))
+        return ("read",) * any(table.read for table in record_tables(self.producer.table)) + stages
+
+    def grouping(self) -> Grouping | None:
+        return self.producer.table.grouping()

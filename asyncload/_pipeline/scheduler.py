@@ -5,7 +5,8 @@
 
 It is plain synchronous code, with no socket, loop or clock. An event only changes state. `advance`
 then starts whatever can start, oldest batch first and within the budget, and returns the commands.
-The states and their transitions are in state.py.
+The states and their transitions are in state.py, and those of blocks of records in
+record_blocks.py.
 """
 
 import enum
@@ -14,6 +15,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from asyncload import _machine
 from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
@@ -43,6 +45,7 @@ from asyncload._pipeline.dispatch import (
     ReadOnDemand,
     least_loaded,
 )
+from asyncload._pipeline.record_blocks import ExtentRead, RecordBlocks
 from asyncload._pipeline.sizing import Sizing
 from asyncload._pipeline.state import (
     CLOSED,
@@ -82,6 +85,7 @@ _LOOKUP_SIZE = 64
 # may be chance, such as the kernel killing for memory.
 _SAMPLE_CRASHES = 2
 _BATCH_CRASHES = 3
+_MIN_LEAPS = 64  # that a search for a substitute takes to go round an epoch
 # Shared memory that goes unused for both of these is left over from a peak.
 _SWEEP_BATCHES = 4
 _SWEEP_SECONDS = 4.0
@@ -135,6 +139,11 @@ class Scheduler:
         self._blocks = BlockReads(allocator, self._outbox)
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
+        self._records: RecordBlocks | None = None
+        if tables.has_records and tables.spans:
+            shared = self.ledger, budget, allocator, self._outbox, meter
+            memory = _machine.memory(settings.local_ranks)
+            self._records = RecordBlocks(tables.spans, *shared, memory, settings.cache_folders)
         self._may_start_work = False  # false while the only events are a worker's own reads
         self._now = 0.0  # when the event in hand happened
         self._swept_batch, self._swept_at = 0, 0.0
@@ -148,6 +157,8 @@ class Scheduler:
         self._runs = {run.id: run for run in runs}
         for batch in [b for b in self._batches.values() if b.run.id not in self._runs]:
             self._close(batch)
+        if self._records:
+            self._records.want(runs)
 
     def deal(self, message: protocol.Deal) -> None:
         self._may_start_work = True
@@ -191,6 +202,8 @@ class Scheduler:
         self._producer = producer
         if producer is None:
             self.workers_ready_at = 0.0
+            if self._records:
+                self._records.code_changed()
 
     def worker_forked(self, slot: int) -> None:
         self._workers[slot] = WorkerLoad(slot)
@@ -215,9 +228,10 @@ class Scheduler:
         self._allocator.release(worker.files_to_copy.values())
         self._outbox.cancel_reads(list(worker.requests))
         worker.requests.clear()
-        if (
-            last and last.task not in worker.tasks
-        ):  # or a crash between samples could recur for ever
+        if self._records:
+            self._records.worker_exited(worker, last, how)
+        # A crash between samples is charged too, or it could recur for ever.
+        if last and last.task not in (*worker.tasks, worker.unpacking):
             last = Heartbeat(next(iter(worker.tasks), last.task), WHOLE_TASK, last.at)
         for task_id, task in worker.tasks.items():
             if task.output:
@@ -240,6 +254,13 @@ class Scheduler:
                 self._task_done(worker, message)
             case protocol.LookedUp():
                 self._looked_up(worker.tasks.pop(message.task), message.items)
+            case protocol.UnpackDone() if self._records:
+                self._may_start_work = True
+                busy, blocked, _ = message.times
+                self._sizing.record(now, busy, blocked)
+                self._meter.worked(
+                    "unpack", slot, self._records.unpacked(worker, message), busy, blocked, now
+                )
             case protocol.Swallowed():
                 if task := worker.tasks.get(message.task):
                     index = task.samples[message.place_in_task].index
@@ -262,6 +283,9 @@ class Scheduler:
                     self._discard(event)
             elif type(sample) is SharedRead:
                 self._blocks.finish(event, now)
+            elif self._records and type(sample) is ExtentRead:
+                self._may_start_work = True
+                self._records.read_ended(event, now)
             elif sample.state is not READING:  # dropped since
                 self._discard(event)
             elif type(event) is ReadDone:
@@ -293,9 +317,11 @@ class Scheduler:
         budget, outbox = self._budget, self._outbox
         if self._policy.on_demand and not self._may_start_work:  # nearly every turn under `wrap`
             return outbox.take()
-        if self._producer and self._available:
-            self._dispatch(self._producer)
-        self._may_start_work = self._admit() > 0
+        if self._records:
+            self._may_start_work = self._advance_with_records(self._records)
+        else:
+            self._dispatch(self._available)
+            self._may_start_work = self._admit() > 0
         if self._may_start_work:
             outbox.add(AdvanceAgain())
         if claims := self.ledger.finished_claims:
@@ -309,6 +335,18 @@ class Scheduler:
         if self._allocator.idle > budget.limit // 4:
             self._allocator.trim(max(budget.limit // 2, budget.limit * 5 // 4 - budget.held))
         return outbox.take()
+
+    def _advance_with_records(self, records: RecordBlocks) -> bool:
+        """Returns whether there may be more to start."""
+        for sample, failure in records.serve():
+            if sample.state is READING:  # an earlier failure may have ended its batch
+                self._fail_sample(sample, failure)
+        self._dispatch([worker for worker in self._available if worker.unpacking is None])
+        if self._producer:
+            records.dispatch(self._available, self._task_ids)
+        admitted = self._admit()
+        records.fetch(self._oldest(), self._sizing.wanted, self._reads.capacity)
+        return admitted > 0 or records.can_serve
 
     def _oldest(self) -> Batch | None:
         """The batch that the trainer needs first. It proceeds whatever the budget says."""
@@ -365,8 +403,11 @@ class Scheduler:
         if state is READING:
             assert self._tables.spans
             found = self._tables.spans.spans([s.index for s in samples], (run.seed, run.epoch))
-            for sample, spans in zip(samples, found, strict=True):
-                sample.spans = spans
+            if self._records:
+                samples = self._records.admitted(samples, found)
+            else:
+                for sample, spans in zip(samples, found, strict=True):
+                    sample.spans = spans
             self._read(samples)
 
     def _read(self, samples: list[Sample], refill: bool = False) -> None:
@@ -388,24 +429,26 @@ class Scheduler:
 
     # Giving tasks to workers.
 
-    def _dispatch(self, producer: protocol.ProducerInfo) -> None:
-        if not self.ledger.dispatchable:
+    def _dispatch(self, workers: list[WorkerLoad]) -> None:
+        if not (self._producer and workers and self.ledger.dispatchable):
             return
         batches = [batch for _, batch in sorted(self.ledger.dispatchable.items())]
         for batch in batches:  # these unblock other work, so they may join a full worker's queue
             if batch.state is NEEDS_COLLATE:
-                self._send_collate(least_loaded(self._available), batch)
+                self._send_collate(least_loaded(workers), batch)
             while batch.count[NEEDS_LOOKUP]:
-                if len((worker := least_loaded(self._available)).tasks) > 2 * TASKS_EACH:
+                if len((worker := least_loaded(workers)).tasks) > 2 * TASKS_EACH:
                     break
                 self._send_lookup(worker, batch)
         for batch in batches:
-            if batch.count[READY] and not self._dispatch_decodes(batch, producer):
+            if batch.count[READY] and not self._dispatch_decodes(batch, self._producer, workers):
                 return
 
-    def _dispatch_decodes(self, batch: Batch, producer: protocol.ProducerInfo) -> bool:
+    def _dispatch_decodes(
+        self, batch: Batch, producer: protocol.ProducerInfo, workers: list[WorkerLoad]
+    ) -> bool:
         """Returns whether later batches may have a turn."""
-        policy, workers = self._policy, self._available
+        policy = self._policy
         fewest, most = policy.task_sizes(batch.size, len(workers))
         if producer.whole_batches:
             fewest = most = batch.size
@@ -625,13 +668,22 @@ class Scheduler:
         """Nothing in the batch is good, so try the next sample of this rank's order."""
         run, (step, at) = batch.run, batch.last_substitute
         found, at = run.indices(step), at + 1
-        if found and at >= len(found.indices):
+        failures = [sample.failure for sample in batch.samples]
+        if run.plan and failures[-1] and failures[-1].shared:
+            # Its neighbours are likely in the same bad block, which may have millions.
+            leap = max(1, min(batch.steps_searched, run.plan.stop // _MIN_LEAPS))
+            batch.steps_searched = min(run.plan.stop, batch.steps_searched + leap)
+            step, at = (batch.step + batch.steps_searched) % run.plan.stop, 0
+            found = run.indices(step)
+        elif found and at >= len(found.indices):
             step, at = run.following(step), 0
             found = run.indices(step)
+            batch.steps_searched += 1
+        tried = sum(not (failure and failure.shared) for failure in failures)
         if found is None and run.stop is None:
             self._move(batch, NEEDS_INDICES)
             self._outbox.add(TellTrainer(protocol.NeedIndices(run.id, batch.step, step)))
-        elif not found or step == batch.step or len(batch.samples) > self._settings.max_errors:
+        elif not found or step == batch.step or tried > self._settings.max_errors:
             first = batch.samples[0]
             assert first.failure
             summary = f"{first.failure.summary} (and no good sample was found to stand in for it)"
@@ -705,6 +757,11 @@ class Scheduler:
         if type(call) is protocol.ReadBlocks and not self._policy.on_demand:
             self._policy = ReadOnDemand(self._budget, self._sizing, self._policy.first_state)
             self._may_start_work = True
+        if isinstance(call, protocol.PlaceRecords):
+            assert self._records
+            place = self._records.place(worker, call.size)
+            self._outbox.tell_worker(worker.slot, protocol.Reply(token, place))
+            return
         # A worker that blocks on a read must not wait behind the horizon.
         priority = task.batch.priority if task and self._policy.on_demand else -1
         asked = WorkerRequest(worker, token, task, self._now)
@@ -725,7 +782,7 @@ class Scheduler:
         worker = self._workers[slot]
         if worker.requests:
             return Activity.AWAITING_STORAGE
-        return Activity.WORKING if worker.tasks else Activity.IDLE
+        return Activity.WORKING if worker.tasks or worker.unpacking is not None else Activity.IDLE
 
     def unread(self) -> list[Sample]:
         """The samples of the oldest batch that are with the read service."""
@@ -735,6 +792,8 @@ class Scheduler:
     def describe_work(self, slot: int, heartbeat: Heartbeat) -> str | None:
         """What a worker is computing, for the warning about a long wait."""
         worker = self._workers[slot]
+        if self._records and heartbeat.task == worker.unpacking:
+            return self._records.describe_work(heartbeat.task)
         if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
             return None
         if heartbeat.place_in_task == WHOLE_TASK:

@@ -17,7 +17,7 @@ class SampleState(enum.IntEnum):
     NEW = 0  # not yet started, as when the budget has room for only part of its batch
     NEEDS_LOOKUP = 1  # waiting for a worker to say which files it has
     LOOKING_UP = 2  # in a `LookupTask`
-    READING = 3  # with the read service
+    READING = 3  # with the read service, or waiting for its block of records
     READY = 4  # waiting for a worker to decode it
     DECODING = 5  # in a `DecodeTask`
     DECODED = 6
@@ -178,6 +178,7 @@ class Batch:
         self.swallowed: list[ItemFailure] = []
         self.last_substitute = step, self.size - 1  # a step, and an index within that
         self.busy = 0.0  # seconds that workers have spent on it
+        self.steps_searched = 0  # for a substitute, by leaps over a bad block of records
         self.admitted_at = now
         self.read_at: float | None = None  # when all of its own samples had been read
 
@@ -222,6 +223,7 @@ class WorkerLoad:
         self.slot = slot
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
+        self.unpacking: int | None = None  # the id of its `UnpackTask`, which is not in `tasks`
         self.requests: set[Any] = set()  # the keys of those with the read service
         self.files_to_copy: dict[int, Block] = {}  # by token
 

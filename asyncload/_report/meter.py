@@ -22,6 +22,7 @@ _USE_PERIOD = 0.5  # seconds
 
 # The figures that go on adding up when the helpers are closed and started again.
 _TOTALS = (
+    *("records", "misjudged"),
     *("bytes_read", "bytes_decoded", "requests", "retries", "throttled", "hedges"),
     *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
     *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds"),
@@ -56,6 +57,8 @@ class Meter:
     def __init__(self, workers: Callable[[], int] = lambda: 1) -> None:
         """`workers` gives their number in this pipeline."""
         self.hedges = 0
+        self.block_bytes = 0  # stored, of the blocks of records that are being fetched or kept
+        self._records = self._misjudged = 0  # as counted; left out or repeated for an estimate
         self.peak_held_bytes = 0
         self._cache_use = CacheUse()
         self._in_progress: dict[int, CacheUse] = {}  # of batches, by priority
@@ -100,6 +103,10 @@ class Meter:
         self._worker_seconds += busy / max(1, self._workers()) / self._pipelines
         self._tasks.append((kind, worker, samples, ended - busy, ended))
 
+    def unpacked(self, promised: int, held: int) -> None:
+        self._records += promised
+        self._misjudged += abs(held - promised)
+
     def set_share(self, share: Share) -> None:
         self._pipelines = share.pipelines
 
@@ -132,6 +139,9 @@ class Meter:
             "cache_misses": self._cache_use.misses,
             "decoded_hits": self._cache_use.decoded_hits,
             "peak_held_bytes": self.peak_held_bytes,
+            "block_bytes": self.block_bytes,
+            "records": self._records,
+            "misjudged": self._misjudged,
             "busy_seconds": self._busy,
             "blocked_seconds": self._blocked,
             "worker_seconds": self._worker_seconds,

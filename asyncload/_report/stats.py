@@ -59,6 +59,8 @@ class Stats:
     _stages: tuple[str, ...] = field(default=(), repr=False)  # the user's code that workers run
     _io_use: float = field(default=0.0, repr=False)  # as `worker_use`, of the I/O processes
     _bytes_decoded: int = field(default=0, repr=False)
+    estimate_error: float = 0.0  # the share of records left out or repeated for counts="estimate"
+    _block_bytes: int = field(default=0, repr=False)
     _actors: int = field(default=0, repr=False)  # of `io_processes`, those on other machines
 
     @property
@@ -87,7 +89,7 @@ class Stats:
     @property
     def _overfetch(self) -> float:
         """Bytes fetched for each byte of samples, leaving out files that await decoding."""
-        fetched = self.bytes_read - self.held_bytes
+        fetched = self.bytes_read - self.held_bytes - self._block_bytes
         return fetched / self._bytes_decoded if self._bytes_decoded else 0.0
 
     def as_dict(self) -> dict[str, float]:
@@ -119,6 +121,8 @@ class Stats:
         lines.append(f"  workers    {self.workers}, busy {self.worker_use:.0%} of the time")
         if "decode_on" in self._fixed:
             lines.append(f"  actors     {self._actors:d} at work, counted in the two lines above")
+        if self.estimate_error:
+            lines.append(f"  estimate   {self.estimate_error:.1%} of records left out or repeated")
         if self.errors:
             lines.append(f"  errors     {self.errors:,} bad samples; see .errors")
         if self.bottleneck == "storage" and self.slowest_files:
@@ -175,7 +179,7 @@ class Stats:
                 "Most of what is fetched goes unused. If a sample needs part of a file, give its "
                 "File a start and a length, or make it lazy; if not, keep the smaller samples "
                 "with cache_decoded."
-                if "decode" in self._stages
+                if "decode" in self._stages and "cache_decoded" not in self._fixed
                 else "Most of what is fetched goes unused: read only the part that a sample needs."
             )
         if self._io_is_full:
@@ -216,5 +220,7 @@ def make_stats(pipelines: Mapping[str, Any], **trainer: Any) -> Stats:
         "worker_blocked": blocked / busy if busy else 0.0,
         "_io_use": min(1.0, figures.pop("io_seconds", 0) / seconds),
         "_bytes_decoded": figures.pop("bytes_decoded", 0),
+        "_block_bytes": figures.pop("block_bytes", 0),
+        "estimate_error": figures.pop("misjudged", 0) / max(1, figures.pop("records", 0)),
     }
     return Stats(**figures, **derived, **trainer)

@@ -107,7 +107,9 @@ class IOClient:
         _, callback = self._callbacks.pop(reply.token)
         callback(self._open(reply))
 
-    def call(self, call: StorageCall | GrowOutput, task: int | None = None) -> Any:
+    def call(
+        self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None = None
+    ) -> Any:
         """Block, then return the answer or raise."""
         token, began = self._ask(call, task), time.monotonic()
         self.flush()
@@ -133,7 +135,7 @@ class IOClient:
             assert self.on_silence
             self.on_silence()
 
-    def _ask(self, call: StorageCall | GrowOutput, task: int | None) -> int:
+    def _ask(self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None) -> int:
         token = next(self._tokens)
         self.post(protocol.Request(token, task, call))
         return token

@@ -7,7 +7,15 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.protocol import ENTRY_GONE, DecodeTask, Failure, LookedUpItem, LookupTask
+from asyncload._ipc.protocol import (
+    ENTRY_GONE,
+    RECORD,
+    DecodeTask,
+    Failure,
+    LookedUpItem,
+    LookupTask,
+    UnpackTask,
+)
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.items import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
@@ -17,6 +25,7 @@ from asyncload._workers.io_client import IOClient
 from asyncload._workers.lazy_files import LazyRunner, spans_to_read
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import seed_sample
+from asyncload._workers.unpacking import Unpacker
 
 _PROBED_ITEMS = 64  # if none of so many has a file, the user has forgotten `File`
 
@@ -55,17 +64,22 @@ class SourceProducer(SampleProducer):
         # Items outlive this process in cache keys, so their classes go by name.
         self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
         self._names = {id(value): name for name, value in self._classes.items()}
+        self._unpacker = Unpacker(self.table, client, self._classes, self._names)
         if self._decoded:
             self._decoded.open(client, self._classes)
 
     def stop(self) -> None:
         vars(self).pop("_client", None)  # it holds the shared memory
         vars(self).pop("_runner", None)
+        vars(self).pop("_unpacker", None)
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
     def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
         return [self._one(self._look_up, task, at) for at in range(len(task.indices))]
+
+    def unpack(self, task: UnpackTask) -> int | Failure:
+        return self._unpacker.unpack(task)
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         self._runner.run(task, functools.partial(self._redo, task, done) if self._first else done)
@@ -144,6 +158,10 @@ class SourceProducer(SampleProducer):
         payloads = self._client.payloads(task, at)
         if (item := task.packed_items[at]) is None:
             filled = self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
+        elif item == RECORD:
+            self._stage = "unpacking"
+            filled = self._unpacker.load(payloads[0])
+            self._stage = "decode"
         else:
             filled = fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
         self._runner.check()

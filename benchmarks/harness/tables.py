@@ -14,6 +14,7 @@ _COLUMNS = {
     "step_ms": "Step, ms",
     "slowdown": "Step / step alone",
     "later_rate": "Later epochs, samples/s",
+    "classes": "Classes a batch",
     "padding": "Padding",
     "cpu_us": "CPU a sample, µs",
     "read_cpu_us": "CPU a read, µs",

@@ -1,6 +1,6 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, cluster, cores, index, lazy, race, soak, stalls, wrap
+from benchmarks.suites import cache, cluster, cores, index, lazy, race, records, soak, stalls, wrap
 
 SUITES = {
     "cores-small": cores.small,
@@ -22,6 +22,10 @@ SUITES = {
     "cache-fill": cache.fill,
     "points": cache.points,
     "index": index.index,
+    "parquet-images": records.parquet_images,
+    "text": records.text,
+    "tar-stream": records.tar_stream,
+    "records-memory": records.records_memory,
     "interference": stalls.interference,
     "ray": cluster.ray_actors,
     "soak": soak.soak,

@@ -1,5 +1,6 @@
 """Turns a manifest's paths into files."""
 
+import logging
 import os
 import re
 from bisect import bisect_right
@@ -16,6 +17,8 @@ from asyncload._sources.manifest.sheet import Malformed, Where
 from asyncload._sources.nests import Lists
 from asyncload._sources.strings import Strings, offsets_of
 from asyncload._storage.urls import as_folder
+
+EMBEDDED = "holds the data itself. Read such a table with asyncload.records()"
 
 
 class Root:
@@ -65,12 +68,21 @@ def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Wher
         return value
 
     rows = values if isinstance(values, list) else values.to_pylist()
+    if ["path"] in paths and is_embedded(rows[0]):
+        if not rows[0].get("path"):
+            raise Malformed(f"{where(0)} {EMBEDDED}")
+        logging.getLogger("asyncload").warning("%s %s.", where(0), EMBEDDED)
     for keys in paths:
         marked = [mark(value, keys, row, False) for row, value in enumerate(rows)]
         if sum(map(len, map(marked_in, marked))) == sum(map(len, map(marked_in, rows))):
             raise Malformed(f"{where(0)} has no path under {'.'.join(keys)!r}, nor has any other")
         rows = marked
     return column_of(rows)
+
+
+def is_embedded(value: Any) -> bool:
+    """Whether a cell holds a file's contents, bare or as the Hugging Face Hub has them."""
+    return isinstance(value.get("bytes") if isinstance(value, Mapping) else value, bytes)
 
 
 def _is_list(value: Any) -> bool:
@@ -92,6 +104,8 @@ def _from_list(values: list[Any], root: Root, where: Where) -> Column:
 def _file(value: Any, root: Root, where: Where, row: int) -> File:
     if isinstance(value, File):
         return value
+    if is_embedded(value):
+        raise Malformed(f"{where(row)} {EMBEDDED}")
     if type(value) is int:
         value = str(value)
     if not isinstance(value, str | os.PathLike) or not value:
