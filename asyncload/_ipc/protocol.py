@@ -7,6 +7,7 @@
 Payloads stay in the shared arena, and messages carry their offsets.
 """
 
+import math
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,6 +47,7 @@ class Settings:
     timeout: float
     local_ranks: int
     reads_on_demand: bool  # user code asks for files as it runs, so none can be read ahead
+    trainer_memory: float = math.inf  # an actor's part of it, since its batches wait there too
 
 
 class ProducerInfo(NamedTuple):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from asyncload import _machine
 from asyncload._errors import AsyncloadError
 from asyncload._ipc import code_transfer
 from asyncload._ipc.code_transfer import PackedCode
@@ -24,7 +25,10 @@ def share_settings(settings: Settings, cluster: Cluster) -> tuple[Settings, Sett
         name: n and Share(parts - 1, parts).of(n) for name, n in totals.items()
     }
     local = dataclasses.replace(settings, **shares)
-    return local, dataclasses.replace(local, num_workers=cluster.cpus_each, local_ranks=1)
+    memory = _machine.memory(settings.local_ranks) // cluster.actors
+    return local, dataclasses.replace(
+        local, num_workers=cluster.cpus_each, local_ranks=1, trainer_memory=memory
+    )
 
 
 class Actors:

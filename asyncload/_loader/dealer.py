@@ -239,16 +239,18 @@ class Dealer:
             return
         if any(client.generation != self._generation for client in members):
             return  # one that has not been sent the new code would use the old
-        turns = by_finish(members) if self.actors else by_room(members)
         for run in self.runs:
             if run.dealt_to is None:  # the first pipeline has yet to answer `Recall`
                 return
+            stretch = run.stretch(len(self._everyone))
+            turns = (by_finish if self.actors else by_room)(members, stretch)
             hands: dict[PipelineClient, list[int]] = {}
             while run.dealt_to < run.known_to and (client := next(turns, None)):
-                hands.setdefault(client, []).append(run.dealt_to)
-                run.dealt_to += 1
-            for client, steps in hands.items():
-                client.deal(run, steps)
+                steps = range(run.dealt_to, min(run.known_to, run.dealt_to + stretch))
+                hands.setdefault(client, []).extend(steps)
+                run.dealt_to = steps.stop
+            for client, hand in hands.items():
+                client.deal(run, hand)
             if run.dealt_to < run.known_to or not run.end_is_known:
                 return
 

@@ -6,6 +6,7 @@ from collections import deque
 from asyncload._ipc.protocol import KEPT_BATCHES, Feed, RunSpec
 from asyncload._order.passes import Pass
 from asyncload._order.plan import BatchIndices, Plan
+from asyncload._order.record_plan import RecordPlan
 
 # How far a sampler is run ahead depends on no timing, since it may share the global generators
 # with the training step. It gets there gradually, so that a slow one does not delay the start.
@@ -48,6 +49,12 @@ class Run:
     @property
     def end_is_known(self) -> bool:
         return bool(self.plan) or self._ended
+
+    def stretch(self, pipelines: int) -> int:
+        """How many consecutive steps to deal at a time, among this many."""
+        if not isinstance(self.plan, RecordPlan):
+            return 1
+        return max(1, min(self.plan.stretch, -(-self.plan.stop // pipelines)))
 
     def renew(self) -> None:
         """Take a new id, under which the pipelines start over from our step."""

@@ -1,4 +1,4 @@
-"""Which pipeline gets the next step. Each rule gives turns until no pipeline has room."""
+"""Which pipeline gets the next `stretch` steps. Each rule gives turns until no pipeline has room."""
 
 from collections.abc import Iterator
 
@@ -6,15 +6,15 @@ from asyncload._loader.client import PipelineClient
 from asyncload._loader.pace import seconds_a_step
 
 
-def by_room(clients: list[PipelineClient]) -> Iterator[PipelineClient]:
+def by_room(clients: list[PipelineClient], stretch: int) -> Iterator[PipelineClient]:
     """To the one with most room, which suits pipelines that are alike."""
     rooms = {client: client.room for client in clients}
     while rooms[client := max(rooms, key=rooms.__getitem__)] > 0:
-        rooms[client] -= 1
+        rooms[client] -= stretch
         yield client
 
 
-def by_finish(clients: list[PipelineClient]) -> Iterator[PipelineClient]:
+def by_finish(clients: list[PipelineClient], stretch: int) -> Iterator[PipelineClient]:
     """To the one that would finish it first, even if that one has no room.
 
     Batches leave in order. So a slow pipeline must be given steps far ahead, or the fast ones would
@@ -22,9 +22,9 @@ def by_finish(clients: list[PipelineClient]) -> Iterator[PipelineClient]:
     """
     rooms = {client: client.room for client in clients}
     seconds = dict(zip(clients, seconds_a_step([client.pace for client in clients]), strict=True))
-    finishes = {client: (client.unfinished + 1) * seconds[client] for client in clients}
+    finishes = {client: (client.unfinished + stretch) * seconds[client] for client in clients}
     while max(rooms.values()) > 0:
         client = min(finishes, key=finishes.__getitem__)
-        rooms[client] -= 1
-        finishes[client] += seconds[client]
+        rooms[client] -= stretch
+        finishes[client] += stretch * seconds[client]
         yield client

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _TAG = 0x726563  # keeps these keys apart from those of other orders
 # Machines' shares ignore the seed, so that a cache filled by one run serves the next.
 _MACHINES_KEY = derive(_TAG)
 _MIN_OPEN_BLOCKS = 8  # with fewer, a batch of sorted data has little variety
+# A longer stretch has fewer blocks that straddle its ends, but all its batches wait in memory.
+_CHEAP_STRETCH = 64_000_000  # stored bytes
 
 _log = logging.getLogger("asyncload")
 
@@ -91,12 +94,18 @@ class RecordPlan(BlockPlan):
         indices = groups.indices(used[order], np.zeros_like(order))
         return BlockUses(indices, first[order], last[order], self._share.window)
 
-    @property
-    def steps_sharing_blocks(self) -> int:
-        """About how many consecutive steps one block serves."""
+    @functools.cached_property
+    def stretch(self) -> int:
+        """How many consecutive steps to deal to one pipeline, so that two at most fetch a block.
+
+        It is 1 if blocks serve the whole epoch, as then no way of dealing could keep them apart.
+        """
         stored = self.grouping.at((self.seed, self.epoch)).stored
-        span = int(stored.max()) + self.grouping.window * self.shuffle
-        return max(1, self.size * span // max(1, int(stored.sum())) // self.batch_size)
+        step = max(1, int(stored.sum())) * self.batch_size / self.size  # stored bytes
+        span = int(stored.max()) + self.grouping.window * self.shuffle  # that a block stays open
+        if span >= step * self.steps:
+            return 1
+        return math.ceil(max(span, min(4 * span, _CHEAP_STRETCH)) / step)
 
     @property
     def _own(self) -> int:

@@ -33,6 +33,7 @@ class Budget:
         self.batch_size = 1  # the largest yet
         self.raw_each: float | None = None
         self.decoded_each: float | None = None
+        self._reserved = 0  # samples that are to fit, however they are being taken
         self._largest_each = 0.0  # decoded bytes a sample, in a recent task
         self._rate: float | None = None  # samples handed over a second
         self._since: float | None = None
@@ -82,7 +83,7 @@ class Budget:
         pending = max(self.raw, self.undecoded * decoded_each)
         free = limit - pending - self.decoded - self.samples * _OVERHEAD
         fit = int(free / self._each)
-        return max(0, min(fit, _MAX_SAMPLES - self.samples))
+        return max(0, min(fit, _MAX_SAMPLES - max(self.undecoded, self.samples - self._reserved)))
 
     def may_decode(self, running: int) -> bool:
         """Whether output has room, with this many samples already being decoded."""
@@ -93,6 +94,10 @@ class Budget:
         self.batch_size = max(self.batch_size, samples)
         if self._since is None:
             self._fit(3 * samples)
+
+    def reserve(self, samples: int) -> None:
+        """Let an automatic limit hold this many samples from now on."""
+        self._reserved = max(self._reserved, samples)
 
     def handed_over(self, now: float, samples: int, latency: float, busy: int) -> None:
         """Fit an automatic limit to three batches, to the reads in flight and to `busy` samples."""
@@ -106,4 +111,5 @@ class Budget:
 
     def _fit(self, samples: float) -> None:
         if not self._fixed:
-            self.limit = int(min(self._ceiling, max(_MIN_AUTO_LIMIT, (samples + 1) * self._each)))
+            wanted = (samples + 1 + self._reserved) * self._each
+            self.limit = int(min(self._ceiling, max(_MIN_AUTO_LIMIT, wanted)))

@@ -55,7 +55,8 @@ class Shell:
         self._trainer = Link(sockets.trainer, turns, self._from_trainer, lambda: self._finish(1.0))
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
 
-        self._budget = Budget(settings.prefetch_bytes, _machine.memory(settings.local_ranks))
+        memory = min(_machine.memory(settings.local_ranks), settings.trainer_memory)
+        self._budget = Budget(settings.prefetch_bytes, int(memory))
         self._sizing = sizing = Sizing(settings.num_workers, _machine.cpus(settings.local_ranks))
         self._meter = meter = Meter(lambda: sizing.wanted)
         allocator = Allocator(arena)

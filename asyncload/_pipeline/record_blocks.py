@@ -11,10 +11,12 @@ last stay, up to the window.
 Like the scheduler that calls it, this is plain synchronous code.
 """
 
+import bisect
 import enum
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from asyncload._errors import redact, show
@@ -107,22 +109,31 @@ class ExtentRead(NamedTuple):
 class Holds:
     """The blocks that one run's plan has yet to use, and those that it holds."""
 
-    def __init__(self, run: RunQueue, uses: BlockUses) -> None:
+    def __init__(self, run: RunQueue, plan: RecordPlan, uses: BlockUses) -> None:
         self.run = run
+        self.plan = plan
         self.window = uses.window
         self.passed = -1  # the last step whose samples have all been admitted
         self.taken: list[tuple[int, int, RecordBlock]] = []  # a heap, by last step
         self._uses = uses
         self._at = 0
+        # The steps that are ours, in order. Those that are dealt singly need every block anyway.
+        self.dealt: deque[Sequence[int]] = deque([range(plan.stop)] * (plan.stretch == 1))
 
     def upcoming(self) -> tuple[int, int] | None:
-        """The first step of the next block to hold, and the index of one of its records."""
+        """Our first step with the next block to hold, and the index of one of its records."""
         indices, first_steps, last_steps, _ = self._uses
-        while self._at < len(indices) and last_steps[self._at] <= self.passed:
+        while self._at < len(indices):
+            earliest = max(first_steps.item(self._at), self.passed + 1)
+            while self.dealt and self.dealt[0][-1] < earliest:
+                self.dealt.popleft()
+            if not self.dealt:
+                break
+            step = self.dealt[0][bisect.bisect_left(self.dealt[0], earliest)]
+            if step <= last_steps[self._at]:
+                return step, indices.item(self._at)
             self._at += 1
-        if self._at == len(indices):
-            return None
-        return first_steps.item(self._at), indices.item(self._at)
+        return None
 
     def take(self, block: RecordBlock) -> None:
         block.holds += 1
@@ -184,6 +195,13 @@ class RecordBlocks:
             if old and not block.waiting:
                 self._move(block, QUEUED if block.holds else FREED)
 
+    def dealt(self, run: int, steps: Sequence[int]) -> None:
+        """Pipelines work side by side only if each has room for all the batches of a stretch."""
+        if (holds := self._holds[run]) and holds.plan.stretch > 1 and steps:
+            holds.dealt.append(steps)
+            if steps[-1] < holds.plan.stop:  # or else it was dealt whole, to a lone pipeline
+                self._budget.reserve(min(len(steps), holds.plan.stretch) * holds.plan.batch_size)
+
     def code_changed(self) -> None:
         """What the old `read=` made is of no use."""
         for block in [*self._in_state[OPEN], *self._in_state[UNUSABLE]]:
@@ -205,8 +223,13 @@ class RecordBlocks:
             else:
                 sample.spans = ref
                 others.append(sample)
-        if holds := self._holds[batch.run.id]:
-            holds.passed = max(holds.passed, batch.step - (batch.count[NEW] > 0))
+        for holds in filter(None, self._holds.values()):
+            if holds.run is batch.run:
+                holds.passed = max(holds.passed, batch.step - (batch.count[NEW] > 0))
+                break
+            if holds.passed >= 0 and holds.run.next_step is None:
+                # Any steps that are left of this earlier run went to other pipelines.
+                self._unheld |= dict.fromkeys(holds.give_up(everything=True))
         return others
 
     def read_ended(self, event: ReadEvent, now: float) -> None:
@@ -440,4 +463,4 @@ class RecordBlocks:
 def _holds_of(run: RunQueue) -> Holds | None:
     if not isinstance(run.plan, RecordPlan) or not (uses := run.plan.block_uses()):
         return None
-    return Holds(run, uses)
+    return Holds(run, run.plan, uses)

@@ -163,6 +163,8 @@ class Scheduler:
     def deal(self, message: protocol.Deal) -> None:
         self._may_start_work = True
         self._runs[message.run].deal(message.steps)
+        if self._records:
+            self._records.dealt(message.run, message.steps)
 
     def recall(self, message: protocol.Recall) -> None:
         step = self._runs[message.run].recall()

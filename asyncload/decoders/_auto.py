@@ -102,7 +102,9 @@ class _Auto(PictureDecoder):
                     decoded[name] = [cell and self._cell(name.lower(), cell) for cell in value]
             except (DecodeError, ValueError, RecursionError) as error:
                 member = f"{sample.get('__key__', '')}.{name}"
-                what = f"column {name!r}" if isinstance(value, dict | list) else f"member {member!r}"
+                what = (
+                    f"column {name!r}" if isinstance(value, dict | list) else f"member {member!r}"
+                )
                 raise DecodeError(f"{what}: {error}") from error
         return decoded
 

@@ -18,6 +18,7 @@ import pytest
 import asyncload
 from asyncload import AsyncloadError, DecodeError, ReadError, integrations
 from asyncload._loader import remote
+from asyncload._order.schedule import Schedule
 from benchmarks.harness.ray_cluster import LoopbackCluster
 from tests.frameworks.launch import EVERY_ID, ROOT, launch, reports, write_samples
 from tests.loader.work import (
@@ -31,6 +32,7 @@ from tests.loader.work import (
     upload,
     write_files,
 )
+from tests.records.shards import id_and_draw, write_shards
 
 pytestmark = [
     pytest.mark.slow,
@@ -141,6 +143,17 @@ def test_the_same_bits_through_a_kill_a_lost_node_and_a_resume(make, cluster, s3
     second.load_state_dict(state)
     join(second, 1)
     assert [bits([*got, *second]), bits(second)] == expected[1:]
+
+
+def test_records_are_dealt_so_that_few_actors_fetch_each_block(make, s3, monkeypatch):
+    monkeypatch.setattr(Schedule, "guess", lambda self: None)
+    write_shards(s3.root / "data", "parquet", [400] * 6, size=1000)
+    source = asyncload.records("s3://data/", columns=["id", "data"], shuffle_bytes="100kB")
+    expected = bits(make(source, id_and_draw, 0, shuffle=True))
+    s3.reset()
+    join(dataset := make(source, id_and_draw, 4, shuffle=True), 4)
+    assert bits(dataset) == expected
+    assert s3.stats()["bytes"] <= 1.5 * 2400 * 1008
 
 
 def test_a_frozen_actor_is_replaced(make, tmp_path, monkeypatch, caplog):

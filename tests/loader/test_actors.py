@@ -129,10 +129,10 @@ class Client:
 
 def test_steps_go_to_whichever_would_finish_first():
     slow, fast, new = Client(1, 1), Client(30, 1, 1, workers=8), Client(room=0)
-    turns = list(itertools.islice(by_finish([slow, fast]), 1000))
+    turns = list(itertools.islice(by_finish([slow, fast], 1), 1000))
     assert [step for step, client in enumerate(turns) if client is slow] == [7, 16, 25, 34]
     assert len(turns) == 35 and fast.pace.steps_ahead == 16
-    assert collections.Counter(by_finish([fast, new])) == {fast: 4, new: 3}
+    assert collections.Counter(by_finish([fast, new], 1)) == {fast: 4, new: 3}
 
 
 @pytest.mark.parametrize(

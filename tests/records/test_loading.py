@@ -72,6 +72,17 @@ def test_an_epoch_and_each_rank_fetch_little_more_than_their_own_columns(make, s
     assert max(fetched for _, fetched in ranks) <= 1.3 * wanted / 4
 
 
+@pytest.mark.parametrize(("shuffle", "most"), [(False, 1.3), (True, 1.5)])
+def test_pipelines_take_stretches_so_that_few_fetch_each_block(make, s3, one_epoch, shuffle, most):
+    write_shards(s3.root / "data", "parquet", [400] * 6, size=1000)
+    source = records("s3://data/", columns=["id", "data"], shuffle_bytes="100kB")
+    options = {"batch_size": 8, "shuffle": shuffle, "seed": 0}
+    s3.reset()
+    shared = bits(make(source, id_and_draw, num_workers=3, io_processes=3, **options))
+    assert s3.stats()["bytes"] <= most * 2400 * 1008
+    assert shared == bits(make(source, id_and_draw, num_workers=0, **options))
+
+
 def test_a_resume_is_exact_and_fetches_about_one_window_first(make, s3, one_epoch):
     write_shards(s3.root / "data", "jsonl", [300] * 4, size=2000)
     source = records("s3://data/", shuffle_bytes="400kB")
@@ -237,5 +248,7 @@ def test_what_cannot_work_is_refused_at_once(make, tmp_path):
     source = records(write_shards(tmp_path / "in", "jsonl", [3]))
     with pytest.raises(ValueError, match="cache_decoded cannot be used with records"):
         make(source, cache_dir=tmp_path, cache_decoded="v1")
+    with pytest.raises(TypeError, match="records cannot be lazy"):
+        source.lazy()
     with pytest.raises(TypeError, match="makes its items on demand"):
         make(source + asyncload.Source(["/a"]).map(str))
