@@ -17,6 +17,8 @@ EXPECTED = {
     "index": "epoch 1: ",
     "rows": "epoch 2: loss 0.",
     "points": "epoch 2: 32 samples",
+    "parquet_images": "epoch 2: 256 of 256 right",
+    "packed_text": "epoch 1: loss 1.",
 }
 
 
