@@ -178,8 +178,12 @@ class PipelineClient:
         for message in messages:
             self._handle(message)
         if self._inline and may_work and not messages:
-            with borrowed_generators():
-                self._inline.catch_up()
+            try:
+                with borrowed_generators():
+                    self._inline.catch_up()
+            except Exception:
+                if self.state is not ClientState.CLOSED:  # or else it was stopped under its feet
+                    raise
 
     def receive_all(self) -> None:
         with contextlib.suppress(Closed):

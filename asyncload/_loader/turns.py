@@ -1,4 +1,4 @@
-"""Which pipeline gets the next `stretch` steps. Each rule gives turns until no pipeline has room."""
+"""Which pipeline gets the next `stretch` steps. Each rule gives turns until none has room."""
 
 from collections.abc import Iterator
 

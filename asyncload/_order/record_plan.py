@@ -12,7 +12,7 @@ import numpy as np
 from asyncload._order.blocks import BLOCK_SAMPLES, BlockPlan, Ints
 from asyncload._order.groups import Grouping, Pieces
 from asyncload._order.permutation import derive
-from asyncload._order.shares import SequentialShare, Share, ShuffledShare
+from asyncload._order.shares import SequentialShare, RankShare, ShuffledShare
 from asyncload._order.state import Checkpoint, Division, write_divisions
 from asyncload._units import format_size
 
@@ -105,7 +105,7 @@ class RecordPlan(BlockPlan):
         span = int(stored.max()) + self.grouping.window * self.shuffle  # that a block stays open
         if span >= step * self.steps:
             return 1
-        return math.ceil(max(span, min(4 * span, _CHEAP_STRETCH)) / step)
+        return math.ceil(max(span, min(8 * span, _CHEAP_STRETCH)) / step)
 
     @property
     def _own(self) -> int:
@@ -138,7 +138,7 @@ class RecordPlan(BlockPlan):
         return np.diff(edges), positions, indices
 
     @functools.cached_property
-    def _share(self) -> Share:
+    def _share(self) -> RankShare:
         """With fewer records than ranks, some have none, and repeat another's."""
         rank = self.rank_info.rank % (self.size - self.divisions[-1].cursor)
         return self._share_of(self._dealt, len(self.divisions) - 1, rank)
@@ -172,7 +172,7 @@ class RecordPlan(BlockPlan):
         each, spare = divmod(self.size - division.cursor, division.world)
         return rank * each + min(rank, spare)
 
-    def _share_of(self, row: Pieces, number: int, rank: int) -> Share:
+    def _share_of(self, row: Pieces, number: int, rank: int) -> RankShare:
         division, groups = self.divisions[number], self.grouping.at((self.seed, self.epoch))
         pieces = row.cut(self._share_start(division, rank), self._share_start(division, rank + 1))
         if not self.shuffle:

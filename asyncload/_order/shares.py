@@ -19,7 +19,7 @@ _OPENING_SHARE = 8
 _SEARCH_SLACK = 512  # records; to sort this many more costs less than another step of a search
 
 
-class Share(ABC):
+class RankShare(ABC):
     """One rank's pieces, in the order in which it takes their items. A place counts from 0."""
 
     window = 0  # the stored bytes that it keeps open
@@ -41,7 +41,7 @@ class Share(ABC):
         """Groups, with a place before the first use of each and one after the last."""
 
 
-class SequentialShare(Share):
+class SequentialShare(RankShare):
     """Items in the source's order. Its pieces are ranges of indices, as if of one group."""
 
     def indices(self, start: int, stop: int) -> Ints:
@@ -64,7 +64,7 @@ class SequentialShare(Share):
         return places
 
 
-class ShuffledShare(Share):
+class ShuffledShare(RankShare):
     """Gives each record a time, and takes them in the order of their times.
 
         piece 0  |--------------|

@@ -73,6 +73,8 @@ def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> C
         )
     if state["version"] == 1:
         state = {**state, "divisions": ""}
+    elif "divisions" not in state:
+        raise ValueError(f"the state is damaged: 'version' is {VERSION}, and it has no 'divisions'")
     kinds = {"size": int, "source": str} | {f.name: f.type for f in dataclasses.fields(Checkpoint)}
     for name, kind in kinds.items():
         value = state.get(name)

@@ -96,10 +96,14 @@ class Fetcher:
 
     def cancel(self, transfer: Transfer) -> None:
         transfer.settled = True
+        self._end_lanes(transfer, None)
+
+    def _end_lanes(self, transfer: Transfer, kept: _Lane | None) -> None:
         for lane in transfer.lanes:
-            del self._running[lane]
-            lane.task.cancel()
-        transfer.lanes.clear()
+            if lane is not kept:
+                del self._running[lane]
+                lane.task.cancel()
+        transfer.lanes[:] = [kept] if kept else []
 
     def oldest_url(self) -> str | None:
         """That of the read that has been running longest."""
@@ -146,7 +150,7 @@ class Fetcher:
                 if isinstance(error, asyncio.CancelledError) and lane.task.cancelling():
                     raise  # any other leaked from a library, and is a failure like the rest
                 outcome = transfer.error = transfer.error or as_storage_error(error, read.url)
-            if transfer.settled:  # cancelled, and the backend finished regardless
+            if lane not in self._running:  # cancelled, and the backend finished regardless
                 if read.block:
                     read.block.release()
                 return
@@ -197,12 +201,15 @@ class Fetcher:
         for lane in list(old):
             transfer, read = lane.transfer, lane.read
             moving, lane.seen = read.received != lane.seen, read.received
+            size = transfer.size or _size_of(read) or read.received or None
+            age = clock - lane.began_on_clock
+            leads = moving and lane is max(transfer.lanes, key=lambda x: x.read.received)
+            if leads and age < hedging.late_after(size):  # large, and only its answer was late
+                self._end_lanes(transfer, lane)
             if lane is not transfer.lanes[-1] or read.waiting or transfer.priority > self.horizon:
                 continue
             if transfer.error:  # each new try would put off the deadline
                 continue
-            size = transfer.size or _size_of(read) or read.received or None
-            age = clock - lane.began_on_clock
             if hedging.is_late(size, age, moving, len(transfer.lanes)):
                 crowded = len(self._running) >= self.concurrency.limit + self._max_races
                 if crowded or not hedging.allow(now, self._counters.throttled):

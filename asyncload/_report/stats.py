@@ -20,20 +20,37 @@ class Stats:
     """What `stats()` returns: totals since the dataset was first used, with times in seconds.
 
     Print it for a report that ends in the change that would help.
+
+    Attributes:
+        samples, batches, errors: Handed over; and the bad samples that were recorded.
+        seconds, wait_seconds: Inside passes; and of that, inside `next()`.
+        startup_wait_seconds, storage_wait_seconds: Parts of the wait, by cause.
+        decode_wait_seconds, sampler_wait_seconds: Its other parts.
+        first_batch_seconds, longest_wait_seconds: The latest pass's first wait, and the longest.
+        bytes_read, requests, retries, throttled, hedges: Traffic to storage, not to the cache.
+        cache_hits, cache_misses, decoded_hits: Reads, reads and samples, of batches handed over.
+        latency_p50, latency_p90, latency_p99: Of recent reads from storage.
+        slowest_files: Five `(url, seconds)` pairs.
+        workers, worker_restarts: Running now, and replaced.
+        worker_use, worker_blocked: The share of their time that they were busy; and the share of
+            that in which they used no CPU.
+        io_processes, io_concurrency, prefetch_bytes: The settings in force now.
+        held_bytes, peak_held_bytes: What counts toward `prefetch_bytes`.
+        estimate_error: The share of records left out or repeated under `counts="estimate"`.
     """
 
     samples: int = 0
     batches: int = 0
     errors: int = 0
-    seconds: float = 0.0  # inside passes, from each first `next()` to its last
-    wait_seconds: float = 0.0  # of those, inside `next()`: the sum of the next four
+    seconds: float = 0.0
+    wait_seconds: float = 0.0
     startup_wait_seconds: float = 0.0
     storage_wait_seconds: float = 0.0
     decode_wait_seconds: float = 0.0
     sampler_wait_seconds: float = 0.0
-    first_batch_seconds: float = 0.0  # of the latest pass
+    first_batch_seconds: float = 0.0
     longest_wait_seconds: float = 0.0
-    bytes_read: int = 0  # from storage, not from the cache
+    bytes_read: int = 0
     requests: int = 0
     retries: int = 0
     throttled: int = 0
@@ -41,12 +58,12 @@ class Stats:
     cache_hits: int = 0
     cache_misses: int = 0
     decoded_hits: int = 0
-    latency_p50: float = 0.0  # of recent reads from storage
+    latency_p50: float = 0.0
     latency_p90: float = 0.0
     latency_p99: float = 0.0
     workers: int = 0
-    worker_use: float = 0.0  # the share of their time that workers were busy
-    worker_blocked: float = 0.0  # the share of that in which they used no CPU
+    worker_use: float = 0.0
+    worker_blocked: float = 0.0
     worker_restarts: int = 0
     io_concurrency: int = 0
     prefetch_bytes: int = 0
@@ -59,7 +76,7 @@ class Stats:
     _stages: tuple[str, ...] = field(default=(), repr=False)  # the user's code that workers run
     _io_use: float = field(default=0.0, repr=False)  # as `worker_use`, of the I/O processes
     _bytes_decoded: int = field(default=0, repr=False)
-    estimate_error: float = 0.0  # the share of records left out or repeated for counts="estimate"
+    estimate_error: float = 0.0
     _block_bytes: int = field(default=0, repr=False)
     _actors: int = field(default=0, repr=False)  # of `io_processes`, those on other machines
 

@@ -54,7 +54,8 @@ class PickedGroups(Groups):
         self.stored = self._base.stored[self._used]
 
     def indices(self, groups: Ints, members: Ints) -> Ints:
-        return self._by_group[self._starts[groups] + members]
+        indices: Ints = self._by_group[self._starts[groups] + members]
+        return indices
 
     def groups_of(self, indices: Ints) -> Ints:
         groups: Ints = self._used.searchsorted(self._base.groups_of(self._picked[indices]))

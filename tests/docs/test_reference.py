@@ -43,7 +43,8 @@ def parameters_of(value):
     function = value.__init__ if isinstance(value, type) else value
     if not is_ours(function):
         return []
-    return [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    parameters = inspect.signature(function).parameters.values()
+    return [p for p in parameters if p.name != "self" and p.name[0] != "_"]
 
 
 @pytest.mark.parametrize("name", HOMES)
@@ -64,6 +65,9 @@ def test_the_reference_gives_each_signature(name):
     value = public(name)
     if HOMES[name] is integrations or (isinstance(value, type) and issubclass(value, Exception)):
         assert f"`{name}`" in REFERENCE
+        return
+    if value is asyncload.Stats:  # which users read, and never build
+        assert [p.name for p in parameters_of(value) if f"`{p.name}`" not in REFERENCE] == []
         return
     # The page says once, for all of them, that they take storage_options.
     kept = [p for p in parameters_of(value) if p.name != "storage_options"]

@@ -30,7 +30,10 @@ def test_a_small_dev_shm_and_read_only_home_and_temp(tmp_path, paths):
             mount --bind "$folder" "$folder"; mount -o remount,bind,ro "$folder"
         done
         cd /proc; unset TMPDIR; exec "$@" """
-    output = run([*unshare, "sh", "-c", setup, "sh", *script(tmp_path, source)])
+    # torch imports dill if it is installed, and dill cannot be imported with no temp folder.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['dill'] = None")
+    command = [*unshare, "sh", "-c", setup, "sh", *script(tmp_path, source)]
+    output = run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert output == "no temp folder\n" + "[[0, 1, 2, 3], [4, 5, 6, 7]]\n" * 2
 
 

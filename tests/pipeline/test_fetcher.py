@@ -113,3 +113,24 @@ def test_reads_in_flight_rise_gradually_only_the_first_time():
         return turns
 
     assert uvloop.run(main()) == [5, 1]
+
+
+def test_a_race_ends_when_the_first_try_turns_out_to_be_a_large_file_that_is_flowing():
+    racing, cancelled = [], []
+
+    async def read(read):
+        if read.racing:
+            racing.append(read)
+            try:
+                await asyncio.Future()
+            finally:
+                cancelled.append(read)
+        while len(racing) < 2:
+            await asyncio.sleep(0.001)
+        while len(cancelled) < len(racing):
+            read.received += 1_000_000
+            await asyncio.sleep(0.001)
+        read.block = HeapBlock(1)
+
+    outcome, hedges = fetch(read)
+    assert not outcome.racing and len(cancelled) == hedges >= 2

@@ -93,7 +93,7 @@ def test_bytes_that_are_skipped_are_still_charged(run, s3):
     run(test)
 
 
-def test_a_large_file_among_small_ones_is_counted_at_once_and_not_raced(run, s3):
+def test_a_large_file_among_small_ones_is_counted_at_once_with_any_copies(run, s3):
     small, large = s3.put("small", bytes(1000)), s3.put("large", bytes(6_000_000))
     s3.set(latency_ms=0, stream_mbps=8)
 
@@ -103,8 +103,8 @@ def test_a_large_file_among_small_ones_is_counted_at_once_and_not_raced(run, s3)
             reads.contents(done)
         reads.service.submit([request("large", large)])
         *grew, done = await reads.finish(1)
-        # A race may begin before the reply's head has come, and then its copy counts too.
-        assert grew and [event.size for event in grew] == [6_000_000, 12_000_000][: len(grew)]
+        # Races may begin before the reply's head has come. test_fetcher.py has their end.
+        assert grew and [e.size for e in grew] == [6_000_000 * n for n in range(1, len(grew) + 1)]
         assert type(done) is ReadDone and len(reads.contents(done)[0]) == 6_000_000
 
     run(test)
