@@ -12,7 +12,7 @@ import numpy as np
 from asyncload._order.blocks import BLOCK_SAMPLES, BlockPlan, Ints
 from asyncload._order.groups import Grouping, Pieces
 from asyncload._order.permutation import derive
-from asyncload._order.shares import SequentialShare, RankShare, ShuffledShare
+from asyncload._order.shares import RankShare, SequentialShare, ShuffledShare
 from asyncload._order.state import Checkpoint, Division, write_divisions
 from asyncload._units import format_size
 

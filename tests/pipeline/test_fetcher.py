@@ -130,7 +130,6 @@ def test_a_race_ends_when_the_first_try_turns_out_to_be_a_large_file_that_is_flo
         while len(cancelled) < len(racing):
             read.received += 1_000_000
             await asyncio.sleep(0.001)
-        read.block = HeapBlock(1)
 
     outcome, hedges = fetch(read)
     assert not outcome.racing and len(cancelled) == hedges >= 2

@@ -72,14 +72,14 @@ def test_an_epoch_and_each_rank_fetch_little_more_than_their_own_columns(make, s
     assert max(fetched for _, fetched in ranks) <= 1.3 * wanted / 4
 
 
-@pytest.mark.parametrize(("shuffle", "most"), [(False, 1.3), (True, 1.5)])
-def test_pipelines_take_stretches_so_that_few_fetch_each_block(make, s3, one_epoch, shuffle, most):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_pipelines_take_stretches_so_that_few_fetch_each_block(make, s3, one_epoch, shuffle):
     write_shards(s3.root / "data", "parquet", [400] * 6, size=1000)
     source = records("s3://data/", columns=["id", "data"], shuffle_bytes="100kB")
     options = {"batch_size": 8, "shuffle": shuffle, "seed": 0}
     s3.reset()
     shared = bits(make(source, id_and_draw, num_workers=3, io_processes=3, **options))
-    assert s3.stats()["bytes"] <= most * 2400 * 1008
+    assert s3.stats()["bytes"] <= 1.3 * table_of(source).blocks.stored.sum()
     assert shared == bits(make(source, id_and_draw, num_workers=0, **options))
 
 

@@ -41,7 +41,9 @@ def stuck():
 
 
 if __name__ == "__main__":
-    ray.init(address="auto")
+    # Ray Train's own workers must import this package. Our actors are told the path anyway.
+    shipped = {"PYTHONPATH": os.environ["PYTHONPATH"]} if sys.argv[1] == "ray_train" else {}
+    ray.init(address="auto", runtime_env={"env_vars": shipped})
     if sys.argv[1] == "torchrun":
         left_open = remote_dataset()
         next(iter(left_open))
