@@ -279,7 +279,8 @@ def test_a_node_without_asyncload_or_credentials(make, tmp_path):
 @pytest.mark.parametrize(("launcher", "ranks"), [("torchrun", 2), ("ray_train", None)])
 def test_each_rank_has_its_own_actors(launcher, ranks, tmp_path):
     write_samples(tmp_path / "samples")
-    assert "Traceback" not in launch("on_actors", tmp_path, launcher, ranks=ranks)
+    said = launch("on_actors", tmp_path, launcher, ranks=ranks)
+    assert "/asyncload/_" not in said  # in a traceback; Ray Train prints one of its own as it ends
     first, second = reports(tmp_path, "actors")
     assert sorted(first["ids"] + second["ids"]) == EVERY_ID
     assert len({*first["parents"], *second["parents"]}) == 2

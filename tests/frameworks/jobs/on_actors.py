@@ -41,9 +41,9 @@ def stuck():
 
 
 if __name__ == "__main__":
-    # Ray Train's own workers must import this package. Our actors are told the path anyway.
-    shipped = {"PYTHONPATH": os.environ["PYTHONPATH"]} if sys.argv[1] == "ray_train" else {}
-    ray.init(address="auto", runtime_env={"env_vars": shipped})
+    # Ray Train's own workers need these. Our actors are told the path anyway.
+    shipped = ("PYTHONPATH", "JOB_FOLDER", "GLOO_SOCKET_IFNAME") * (sys.argv[1] == "ray_train")
+    ray.init(address="auto", runtime_env={"env_vars": {name: os.environ[name] for name in shipped}})
     if sys.argv[1] == "torchrun":
         left_open = remote_dataset()
         next(iter(left_open))
