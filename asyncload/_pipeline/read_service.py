@@ -9,7 +9,7 @@ across requests. The service knows nothing of samples or batches.
 import asyncio
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -196,11 +196,14 @@ class ReadService:
 
     def _all_hit(self, requests: list[ReadRequest], looks: list[Any]) -> bool:
         """The short way for requests of one cached file each, which is all of a warm epoch."""
-        if {*map(type, looks)} != {tuple} or any(len(r.spans) != 1 for r in requests):
+        if {*map(type, looks)} != {tuple} or {len(r.spans) for r in requests} != {1}:
             return False
-        for request, (block, version) in zip(requests, looks, strict=True):
-            self._events.append(ReadDone(request.key, [block], block.size, version))
-            self._meter.cache_use(request.priority).hits += 1
+        self._events += [
+            ReadDone(request.key, [block], block.size, version)
+            for request, (block, version) in zip(requests, looks, strict=True)
+        ]
+        for priority, hits in Counter([request.priority for request in requests]).items():
+            self._meter.cache_use(priority).hits += hits
         self._hits_in_a_row += len(looks)
         self._wake()
         return True

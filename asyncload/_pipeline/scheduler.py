@@ -334,8 +334,9 @@ class Scheduler:
             self._pace = pace
             outbox.add(pace)
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
-        if self._allocator.idle > budget.limit // 4:
-            self._allocator.trim(max(budget.limit // 2, budget.limit * 5 // 4 - budget.held))
+        keep = max(budget.limit // 2, budget.limit * 5 // 4 - budget.held)
+        if self._allocator.idle > keep:
+            self._allocator.trim(keep)
         return outbox.take()
 
     def _advance_with_records(self, records: RecordBlocks) -> bool:

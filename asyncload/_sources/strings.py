@@ -92,8 +92,10 @@ class Strings(Rebuilt):
         return map(self.__getitem__, range(len(self)))
 
     def take(self, indices: Sequence[int]) -> list[str]:
-        prefix, data, at = self.prefix, self._data, self._offsets
-        return [prefix + str(data[at[i] : at[i + 1]], "utf-8", "surrogatepass") for i in indices]
+        """Shuffled indices miss the CPU's caches, and NumPy's gather waits for them together."""
+        prefix, data, wanted = self.prefix, self._data, np.array(indices, np.int64)
+        edges = zip(self.offsets[wanted].tolist(), self.offsets[wanted + 1].tolist(), strict=True)
+        return [prefix + str(data[start:end], "utf-8", "surrogatepass") for start, end in edges]
 
     def digest(self, hasher: Hasher) -> None:
         digest(hasher, self.prefix, self.offsets, self.data)

@@ -31,7 +31,7 @@ def deferred_collate(samples: Sequence[Any], path: str = "") -> Any:
     """
     first = samples[0]
     kind = type(first)
-    if any(type(sample) is not kind for sample in samples):
+    if {*map(type, samples)} != {kind}:
         return _left_to_torch(samples, path)
     if kind is np.ndarray:
         if first.dtype in _DTYPES and _alike(samples):
@@ -47,7 +47,7 @@ def deferred_collate(samples: Sequence[Any], path: str = "") -> Any:
             batch[key] = deferred_collate(_column(samples, key, part), part)
         return batch
     elif kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-        if all(len(sample) == len(first) for sample in samples):
+        if {*map(len, samples)} == {len(first)}:
             columns = enumerate(zip(*samples, strict=True))
             parts = [deferred_collate(column, f"{path}[{at}]") for at, column in columns]
             return parts if kind is tuple or kind is list else kind(*parts)
@@ -81,5 +81,5 @@ def _left_to_torch(samples: Sequence[Any], path: str) -> Any:
 
 
 def _alike(arrays: Sequence[Any]) -> bool:
-    shape, dtype = arrays[0].shape, arrays[0].dtype
-    return all(array.shape == shape and array.dtype == dtype for array in arrays)
+    forms = [(array.shape, array.dtype) for array in arrays]
+    return forms.count(forms[0]) == len(forms)
