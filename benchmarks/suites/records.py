@@ -7,6 +7,7 @@ runs for one whole epoch, from the moment at which the loader is built.
 import functools
 import io
 import json
+import multiprocessing
 import os
 import tarfile
 import time
@@ -32,8 +33,6 @@ _ENV = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
-photograph = functools.cache(data.photograph)
-
 
 # The data. A class is a run of images, or a shard of text.
 
@@ -48,6 +47,11 @@ def _ensure(bucket: str, names: list[str], write: Callable[[int, Path], None]) -
 
 def _names(count: int, ending: str) -> list[str]:
     return [f"{shard:03d}.{ending}" for shard in range(count)]
+
+
+@functools.cache
+def photograph(number: int) -> bytes:
+    return data.ensure("images").path(number).read_bytes()
 
 
 def _ids(shard: int) -> range:
@@ -181,10 +185,12 @@ def streaming(pattern: str, workers: int):
 
     def build():
         kind = "parquet" if pattern.endswith("parquet") else "json"
-        options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
-        rows = datasets.load_dataset(
-            kind, data_files=f"s3://{pattern}", streaming=True, storage_options=options
-        )["train"]
+        endpoint = os.environ["AWS_ENDPOINT_URL"]
+        where = {"data_files": f"s3://{pattern}", "storage_options": {"endpoint_url": endpoint}}
+        if kind == "json":  # it passes aiohttp's options to s3fs for a compressed file, and fails
+            names = _names(TEXT_SHARDS, "jsonl.zst")
+            where = {"data_files": [f"{endpoint}/text-jsonl/{name}" for name in names]}
+        rows = datasets.load_dataset(kind, streaming=True, **where)["train"]
         if pattern.startswith("text"):
             each = {"batched": True, "batch_size": DOCUMENTS_EACH}
             rows = rows.map(_pack_columns, remove_columns=["text", "topic"], **each)
@@ -198,13 +204,18 @@ def streaming(pattern: str, workers: int):
     return build
 
 
+def _allow_http(worker: int = 0) -> None:
+    from litdata.streaming import downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # LitData has no option for this
+
+
 def litdata(bucket: str, cache: str, workers: int):
     """Its index is made beforehand. It downloads whole shards, to a folder that starts empty."""
     import litdata
-    from litdata.streaming import downloader
     from litdata.streaming.item_loader import ParquetLoader
 
-    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for this
+    _allow_http()
     if not (data.ROOT / bucket / "index.json").exists():
         litdata.index_parquet_dataset(str(data.ROOT / bucket))
 
@@ -214,8 +225,18 @@ def litdata(bucket: str, cache: str, workers: int):
         )
         collate = functools.partial(_collate, decode_row)
         return litdata.StreamingDataLoader(
-            rows, batch_size=IMAGE_BATCH, num_workers=workers, collate_fn=collate
+            rows,
+            batch_size=IMAGE_BATCH,
+            num_workers=workers,
+            collate_fn=collate,
+            multiprocessing_context="forkserver",
+            worker_init_fn=_allow_http,
         )
+
+    # It refuses to fork, so its workers' imports are made here, before the clock starts.
+    multiprocessing.set_forkserver_preload(["litdata", __name__])
+    (started := multiprocessing.get_context("forkserver").Process()).start()
+    started.join()
 
     return build
 
@@ -270,10 +291,16 @@ def epoch(loader: str, sequences: list[int] | None = None, **settings) -> dict:
     }
 
 
-def memory(bucket: str) -> dict:
-    build = ours(f"{bucket}/*.parquet", "id_of", IMAGE_BATCH, shuffle_bytes="100MB")
-    with build() as dataset, meter.sampled(meter.pss_mb, 0.1) as sizes:
-        samples = sum(map(len, dataset))
+def memory(bucket: str, epochs: int) -> dict:
+    from asyncload import AsyncDataset, records
+
+    source = records(f"s3://{bucket}/*.parquet", shuffle_bytes="100MB")
+    options = {"batch_size": IMAGE_BATCH, "shuffle": True, "prefetch_bytes": "64MB"}
+    with (
+        AsyncDataset(source, id_of, **options) as dataset,
+        meter.sampled(meter.pss_mb, 0.1) as sizes,
+    ):
+        samples = sum(len(batch) for _ in range(epochs) for batch in dataset)
     return {"pss_mb": max(sizes), "samples": samples}
 
 
@@ -340,8 +367,8 @@ def records_memory(bench: Bench) -> None:
 
     _ensure(many := "images-parquet-x10", _names(10 * SHARDS, "parquet"), link)
     table = bench.compare(
-        Entry("16 shards", memory, {"bucket": few}, once=True),
-        Entry("160 shards", memory, {"bucket": many}, once=True),
+        Entry("16 shards", memory, {"bucket": few, "epochs": 10}),
+        Entry("160 shards", memory, {"bucket": many, "epochs": 1}),
     )
     bench.target(
         "Peak PSS at ten times the shards",
