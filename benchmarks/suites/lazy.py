@@ -198,12 +198,20 @@ def traffic(kind: str, count: int) -> dict:
     }
 
 
+def _traffic_note(kind: str, each: float, size: float, in_flight: float) -> str:
+    return (
+        f"A sample of a .{kind} file costs {each / 1e3:,.0f} KB, or {each / size:.1%} of it, "
+        f"with up to {in_flight:.0f} reads in flight."
+    )
+
+
 def _run(bench: Bench, name: str, seconds: float, blocks: tuple[int, ...], counts: tuple) -> None:
     for kind in KINDS[name]:
         size, count = data.ensure(FILES[kind].bucket).mean_size(), 16 * BATCH[name]
         entry = Entry(kind, traffic, {"kind": kind, "count": count})
         seen = bench.compare(entry, turns=1).pop(kind, {})
         each = seen.get("bytes_each", math.nan)
+        bench.notes.append(_traffic_note(kind, each, size, seen.get("in_flight", math.nan)))
         if kind == "wav":
             bench.target(
                 "wav: KB a segment", each / 1e3, "<=", 4 * RATE * SEGMENT_SECONDS / 1e3 + 256

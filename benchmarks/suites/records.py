@@ -354,7 +354,7 @@ def tar_stream(bench: Bench) -> None:
         bench,
         _entry("asyncload", "ours", mine | {"counts": IMAGES_EACH}),
         _entry("asyncload, counting first", "ours", mine, once=True),
-        _entry("webdataset", "webdataset", {"bucket": bucket}),
+        _entry("webdataset", "webdataset", {"bucket": bucket}, sweep=workers(8, 4, SHARDS)),
     )
 
 
