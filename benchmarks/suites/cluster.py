@@ -80,8 +80,6 @@ def ray_actors(bench: Bench) -> None:
         )
         assert not cluster.tried_the_web()
     bench.target("Rate of 4 actors / 1", rows.ratio(FOUR, ONE), ">=", 3.2)
-    spans = [f"{min(r):,.0f} to {max(r):,.0f}" for row in rows.values() if (r := row.get("rates"))]
-    bench.notes.append(f"The rows' rates ranged from {', '.join(spans)}.")
     costs = [rows.figure(LARGE, f"{part}_ms_per_mb") for part in ("trainer", "raylet")]
     if min(costs) > 0:
         ceiling = 1e3 / sum(costs)
