@@ -49,8 +49,9 @@ _LARGE_PEERS = {
 def _entry(bench: Bench, who: str, job: dict, cores: int, loader="ours", **options) -> Entry:
     slowdown = slowdown_for(cores)
     seconds = max(3.0, 0.4 * slowdown)
-    # Only asyncload has settings that move. A peer needs one round of its workers.
-    settling = 3 + 1.5 * slowdown if loader == "ours" else 1
+    # Only asyncload has settings that move, for a minute on 16 emulated cores. A peer needs one
+    # round of its workers.
+    settling = 4 + 4 * slowdown if loader == "ours" else 1
     if bench.quick:
         seconds, settling = 1, 1
     options |= {"seconds": seconds, "settle": settling / seconds, "cores": cores}
