@@ -5,6 +5,9 @@ from asyncload._ipc.protocol import Share
 _MIN_AUTO_LIMIT = 64_000_000  # thousands of small files, and little beside a training job
 _OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
 _MAX_SAMPLES = 16_384  # far more than the reads in flight at their ceiling
+# Batches leave in order, so one pipeline's finished ones wait for another's. With no room for them
+# the pipelines would work in turns.
+_WAITING_BATCHES = 8
 
 
 def blend(old: float | None, new: float, weight: float) -> float:
@@ -33,6 +36,7 @@ class Budget:
         self.batch_size = 1  # the largest yet
         self.raw_each: float | None = None
         self.decoded_each: float | None = None
+        self._one_of_several = False
         self._reserved = 0  # samples that are to fit, however they are being taken
         self._largest_each = 0.0  # decoded bytes a sample, in a recent task
         self._rate: float | None = None  # samples handed over a second
@@ -44,7 +48,7 @@ class Budget:
         return self.raw + self.decoded
 
     def set_share(self, share: Share) -> None:
-        self._ceiling = share.of(self._total)
+        self._ceiling, self._one_of_several = share.of(self._total), share.pipelines > 1
         self.limit = self._ceiling if self._fixed else min(self.limit, self._ceiling)
 
     def samples_in(self, *, ceiling: bool = False) -> int:
@@ -111,5 +115,7 @@ class Budget:
 
     def _fit(self, samples: float) -> None:
         if not self._fixed:
-            wanted = (samples + 1 + self._reserved) * self._each
-            self.limit = int(min(self._ceiling, max(_MIN_AUTO_LIMIT, wanted)))
+            wanted = max(_MIN_AUTO_LIMIT, (samples + 1 + self._reserved) * self._each)
+            if self._one_of_several:
+                wanted += min(wanted, _WAITING_BATCHES * self.batch_size * self._each)
+            self.limit = int(min(self._ceiling, wanted))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from asyncload import _machine
 from asyncload._ipc import arena
+from asyncload._ipc.protocol import Share
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.dispatch import parked_task_size, samples_to_park, task_sizes
@@ -119,6 +120,22 @@ def test_an_automatic_budget_holds_three_batches_where_memory_allows(memory, eac
     budget.saw_decoded(each * batch, batch)
     budget.handed_over(0, batch, 0.03, 4)
     assert min(3 * batch * each, memory // 8) <= budget.limit <= memory // 8
+
+
+@pytest.mark.parametrize(
+    ("fixed", "each", "more"),
+    [(None, 16_000, 8), (None, 150_000, 6.6), (None, 10**7, 3), (10**8, 150_000, 0)],
+)
+def test_one_of_several_pipelines_has_room_for_batches_that_wait_their_turn(fixed, each, more):
+    def batches(pipelines):
+        budget = Budget(fixed and fixed * pipelines, 10**12)
+        budget.set_share(Share(0, pipelines))
+        budget.saw_decoded(each * 64, 64)
+        budget.expect(64)
+        budget.handed_over(0, 64, 0.03, 4)
+        return budget.samples_in() / 64
+
+    assert batches(4) - batches(1) == pytest.approx(more, abs=0.05)
 
 
 @given(st.floats(1e-6, 10), st.integers(1, 1024), st.integers(1, 64))
