@@ -94,3 +94,4 @@ if __name__ == "__main__":
         fit("pair", "pair-whole/step=8")
         fit("grown", "whole/step=16")
         fit("grown-bare", "whole/step=16", callback=False)
+        torch.distributed.destroy_process_group()  # or gloo's threads may abort the exit

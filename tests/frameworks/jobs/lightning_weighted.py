@@ -39,3 +39,4 @@ if __name__ == "__main__":
     for place, root in enumerate(sys.argv[1:]):
         report(f"None-{place}", fit(root, place))
         report(f"sampler-{place}", fit(root, place, shard="sampler"))
+    torch.distributed.destroy_process_group()  # or gloo's threads may abort the exit
