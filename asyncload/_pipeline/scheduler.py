@@ -334,7 +334,9 @@ class Scheduler:
             self._pace = pace
             outbox.add(pace)
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
-        keep = max(budget.limit // 2, budget.limit * 5 // 4 - budget.held)
+        # A read is charged long before its reply takes a block, and is to find one with pages.
+        in_use = min(budget.held, self._allocator.used)
+        keep = max(budget.limit // 2, budget.limit * 5 // 4 - in_use)
         if self._allocator.idle > keep:
             self._allocator.trim(keep)
         return outbox.take()

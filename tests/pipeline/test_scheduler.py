@@ -543,6 +543,20 @@ def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monke
     assert not untried
 
 
+def test_free_blocks_keep_their_pages_for_reads_that_are_on_their_way():
+    machine, size = Pipeline(), 2**20
+    machine.build("listed", "raise", 3 * size, set(), (), 1, True, True)
+    allocator = machine.allocator
+    for pick in range(3):
+        machine.grow_read(pick, size)
+    allocator.release([allocator.allocate(size) for _ in range(3)])
+    machine.turn()
+    assert allocator.idle == 3 * size
+    allocator.allocate(3 * size)  # the replies turn out to need another size
+    machine.turn()
+    assert allocator.idle == size
+
+
 def test_a_move_that_is_not_in_the_table_is_refused():
     run = state.RunQueue(protocol.RunSpec(0, 0, 0, Plan(0)))
     batch, ledger = state.Batch(0, run, 0, indices_of(0, 0), 0), state.Ledger(Budget(1, 1), None)
