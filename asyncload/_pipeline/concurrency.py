@@ -59,20 +59,24 @@ class Concurrency:
         if not self._fixed:
             self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
             refused, worked = throttled - self._throttled, self._worked()
-            busy = worked - self._had_worked > 0.9 * (now - self._round_began)
+            use = (worked - self._had_worked) / max(now - self._round_began, 1e-9)
             self.at_limit &= self.samples_read < 4 * self.limit  # or else the consumer is behind
             self._had_worked = worked
-            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
+            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), use))
         self._round, self._round_bytes, self._round_began = [], 0, now
         self._throttled, self.at_limit = throttled, False
 
-    def _next_limit(self, refused_share: float, busy: bool) -> int:
-        limit = self.limit
+    def _next_limit(self, refused_share: float, use: float) -> int:
+        """`use` is the share of the round for which the loop was at work."""
+        limit, busy = self.limit, use > 0.9
         if refused_share:
             # In proportion, so that a rare refusal that has nothing to do with load costs little.
             return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
         self._best = min(self._best, self.latency)
         swelling = self.latency / max(self._best, 1e-9)
+        if self._floor < 32 and not busy:
+            # Large replies that come together wait for the loop in turn, which is no full link.
+            swelling *= 1 - use
         if swelling > 2.5:
             if limit <= self._floor:
                 self._best = self.latency / 1.3  # so it is the storage that has become slower
