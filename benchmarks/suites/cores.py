@@ -18,6 +18,7 @@ _SWEPT = (4, 16)
 _WORKERS_A_CORE = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)
 _CONTENDER = 0.85  # of the best rate; on many cores runs are long, so only these are tuned
 _FULL_SERVER = 0.9
+_LONG_BATCHES = ("volumes", "quarter-volumes")
 
 
 @dataclasses.dataclass
@@ -52,12 +53,14 @@ def _entry(bench: Bench, who: str, job: dict, cores: int, loader="ours", **optio
     # Only asyncload has settings that move, for a minute on 16 emulated cores. A peer needs one
     # round of its workers.
     settling = 4 + 4 * slowdown if loader == "ours" else 1
+    if job["bucket"] in _LONG_BATCHES:  # settings move only as batches come, seconds apart
+        seconds, settling = 8 * seconds, 4 * settling
     if bench.quick:
         seconds, settling = 1, 1
     options |= {"seconds": seconds, "settle": settling / seconds, "cores": cores}
     link = {"latency_ms": LINK["latency_ms"] * slowdown, "stream_mbps": 80 / slowdown}
     link["processes"] = max(1, min(cores, len(os.sched_getaffinity(0)) // 2))
-    shared = {"link": link, "https": True, "env": {"PYTHON_CPU_COUNT": str(cores)}, "timeout": 300}
+    shared = {"link": link, "https": True, "env": {"PYTHON_CPU_COUNT": str(cores)}, "timeout": 450}
     return rate(bench, f"{who}, {cores} cores", job, loader, options, **shared)
 
 
