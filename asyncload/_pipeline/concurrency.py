@@ -7,6 +7,8 @@ from asyncload._ipc.protocol import Share
 
 _MIN_READS = 4
 _INITIAL_READS = 64
+# Rising latency does not take the limit below this many reads or, if fewer, this many bytes.
+_FLOOR_READS, _FLOOR_BYTES = 32, 32_000_000
 _DISTANT_SECONDS = 0.08
 
 
@@ -27,7 +29,7 @@ class Concurrency:
         self.latency = 0.0  # the median of the last round
         self.at_limit = False  # set by the caller when a read had to wait for the limit
         self.samples_read = 0  # kept by the caller: samples that are read, and not yet needed
-        self._floor = min(32, ceiling)
+        self._floor = min(_FLOOR_READS, ceiling)
         self.sized = False  # whether `expect` has been called
         self._best = float("inf")
         self._round: list[float] = []
@@ -57,7 +59,8 @@ class Concurrency:
             return
         self.latency = statistics.median(self._round)
         if not self._fixed:
-            self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
+            fit = _FLOOR_BYTES * count // max(1, self._round_bytes)
+            self._floor = min(_FLOOR_READS, max(_MIN_READS, fit))
             refused, worked = throttled - self._throttled, self._worked()
             use = (worked - self._had_worked) / max(now - self._round_began, 1e-9)
             self.at_limit &= self.samples_read < 4 * self.limit  # or else the consumer is behind
@@ -68,13 +71,13 @@ class Concurrency:
 
     def _next_limit(self, refused_share: float, use: float) -> int:
         """`use` is the share of the round for which the loop was at work."""
-        limit, busy = self.limit, use > 0.9
+        limit, busy, large_reads = self.limit, use > 0.9, self._floor < _FLOOR_READS
         if refused_share:
             # In proportion, so that a rare refusal that has nothing to do with load costs little.
             return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
         self._best = min(self._best, self.latency)
         swelling = self.latency / max(self._best, 1e-9)
-        if self._floor < 32 and not busy:
+        if large_reads and not busy:
             # Large replies that come together wait for the loop in turn, which is no full link.
             swelling *= 1 - use
         if swelling > 2.5:
@@ -87,7 +90,7 @@ class Concurrency:
             return limit + limit // 4 if self.at_limit and swelling < 1.25 else limit
         if self.at_limit and swelling < 1.25:
             # Each step costs a round trip, so distant storage gets longer ones.
-            distant = min(self._round) > _DISTANT_SECONDS and self._floor == 32 and limit < 512
+            distant = min(self._round) > _DISTANT_SECONDS and not large_reads and limit < 512
             return limit * (4 if distant else 2)
         if self.at_limit and swelling < 1.6:
             return limit + max(1, limit // 4)
