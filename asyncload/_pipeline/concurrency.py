@@ -7,8 +7,6 @@ from asyncload._ipc.protocol import Share
 
 _MIN_READS = 4
 _INITIAL_READS = 64
-# Rising latency does not take the limit below this many reads or, if fewer, this many bytes.
-_FLOOR_READS, _FLOOR_BYTES = 32, 32_000_000
 _DISTANT_SECONDS = 0.08
 
 
@@ -29,7 +27,7 @@ class Concurrency:
         self.latency = 0.0  # the median of the last round
         self.at_limit = False  # set by the caller when a read had to wait for the limit
         self.samples_read = 0  # kept by the caller: samples that are read, and not yet needed
-        self._floor = min(_FLOOR_READS, ceiling)
+        self._floor = min(32, ceiling)
         self.sized = False  # whether `expect` has been called
         self._best = float("inf")
         self._round: list[float] = []
@@ -59,27 +57,22 @@ class Concurrency:
             return
         self.latency = statistics.median(self._round)
         if not self._fixed:
-            fit = _FLOOR_BYTES * count // max(1, self._round_bytes)
-            self._floor = min(_FLOOR_READS, max(_MIN_READS, fit))
+            self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
             refused, worked = throttled - self._throttled, self._worked()
-            use = (worked - self._had_worked) / max(now - self._round_began, 1e-9)
+            busy = worked - self._had_worked > 0.9 * (now - self._round_began)
             self.at_limit &= self.samples_read < 4 * self.limit  # or else the consumer is behind
             self._had_worked = worked
-            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), use))
+            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
         self._round, self._round_bytes, self._round_began = [], 0, now
         self._throttled, self.at_limit = throttled, False
 
-    def _next_limit(self, refused_share: float, use: float) -> int:
-        """`use` is the share of the round for which the loop was at work."""
-        limit, busy, large_reads = self.limit, use > 0.9, self._floor < _FLOOR_READS
+    def _next_limit(self, refused_share: float, busy: bool) -> int:
+        limit = self.limit
         if refused_share:
             # In proportion, so that a rare refusal that has nothing to do with load costs little.
             return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
         self._best = min(self._best, self.latency)
         swelling = self.latency / max(self._best, 1e-9)
-        if large_reads and not busy:
-            # Large replies that come together wait for the loop in turn, which is no full link.
-            swelling *= 1 - use
         if swelling > 2.5:
             if limit <= self._floor:
                 self._best = self.latency / 1.3  # so it is the storage that has become slower
@@ -90,7 +83,7 @@ class Concurrency:
             return limit + limit // 4 if self.at_limit and swelling < 1.25 else limit
         if self.at_limit and swelling < 1.25:
             # Each step costs a round trip, so distant storage gets longer ones.
-            distant = min(self._round) > _DISTANT_SECONDS and not large_reads and limit < 512
+            distant = min(self._round) > _DISTANT_SECONDS and self._floor == 32 and limit < 512
             return limit * (4 if distant else 2)
         if self.at_limit and swelling < 1.6:
             return limit + max(1, limit // 4)

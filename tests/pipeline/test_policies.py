@@ -60,20 +60,6 @@ def test_concurrency_of_a_busy_loop_grows_only_until_replies_queue(latency):
     assert policy.limit <= 2 * most * latency
 
 
-def test_large_replies_that_wait_for_the_loop_are_not_taken_for_a_full_link():
-    size, latency, receiving = 37_000_000, 0.2, 0.05
-    now = worked = 0.0
-    policy = Concurrency(None, 2048, lambda: worked)
-    policy.expect(size)
-    for _ in range(30):  # a batch's replies come at once, and the loop takes a little from each
-        reads, policy.at_limit = policy.limit, True
-        seconds = latency + reads * receiving
-        now, worked = now + seconds, worked + reads * receiving
-        for _ in range(reads):
-            policy.record(now, seconds, size, 0)
-    assert 0.8 <= reads * receiving / seconds <= 0.95
-
-
 def test_concurrency_does_not_grow_for_a_slow_consumer():
     policy = Concurrency(None, 2048, float)
     policy.samples_read = 1000
