@@ -253,12 +253,14 @@ def test_the_cache_keeps_blocks_and_serves_them_without_storage(load, s3, tmp_pa
     assert load(overlapping, cache_dir=tmp_path) == [DATA[::-1][7 * block : 10 * block]]
 
 
-def test_a_repeat_of_the_same_clips_fetches_nothing(load, s3, folder, tmp_path):
+def test_a_repeat_of_the_same_clips_fetches_nothing(make, load, s3, folder, tmp_path):
     s3.put("a.mp4", film("h264.mp4", folder, 3000, 40))
     source = asyncload.files("s3://data/").lazy().subset([0] * 8)
     decode, options = decoders.video(8, clip="random"), {"seed": 1, "cache_dir": tmp_path}
     s3.set(latency_ms=20)
-    cold = load(source, decode, **options)
+    with make(source, decode, batch_size=16, num_workers=1, collate_fn=list, **options) as dataset:
+        (cold,) = dataset
+        list(dataset)  # the repeat reads ahead into this epoch, which has other clips
     s3.reset()
     assert np.array_equal(cold, load(source, decode, num_workers=2, **options))
     assert s3.stats()["connections"] == 0
