@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from asyncload._arguments import whole
+from asyncload._arguments import flag, whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import agreement, ranks, samplers, state
 from asyncload._order.blocks import BlockPlan
@@ -192,8 +192,9 @@ class Schedule:
             checkpoint = self._next_checkpoint()
         return state.write(checkpoint, self.order.size, self.order.fingerprint)
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        checkpoint = state.read(saved, self.order.size, self.order.fingerprint, self.order.name)
+    def load_state_dict(self, saved: Mapping[str, Any], strict: bool = True) -> None:
+        order, strict = self.order, flag("strict", strict)
+        checkpoint = state.read(saved, order.size, order.fingerprint, order.name, strict=strict)
         self.order.check_cursor(checkpoint)
         self._seed = checkpoint.seed
         self._intent = self._intent._replace(loaded=checkpoint)

@@ -60,7 +60,9 @@ def write(checkpoint: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]
     return {"version": version, "size": size, "source": fingerprint, **fields}
 
 
-def read(state: Mapping[str, Any], size: int, fingerprint: str, order: str) -> Checkpoint:
+def read(
+    state: Mapping[str, Any], size: int, fingerprint: str, order: str, *, strict: bool = True
+) -> Checkpoint:
     """Raises `ValueError` with the reason if this dataset cannot go on from `state`."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), got {state!r:.80}")
