@@ -6,44 +6,92 @@ closures and globals. That is the same in every process, however the objects got
 
 import contextlib
 import functools
+import io
 import itertools
 import os
+import pickle
 import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from asyncload._ipc.objects import ATOMS, attributes
 
-_MAX_ITEMS = 256  # a larger container is taken for data, unless its first item holds a generator
+_MAX_ITEMS = 256  # a larger container is taken for data, unless its ends hold generators
+_MAX_SHARING = 10_000  # in a larger one, they must hold generators of their own
 _MAX_OBJECTS = 100_000  # about half a second of searching
 _INSTALLED = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _NO_GENERATORS = sys.stdlib_module_names | {"asyncload", "numpy", "pandas", "pyarrow", "torch"}
+# The attributes in which libraries' transforms keep their generators.
+_LIBRARY_OF = {"R": "monai", "random_generator": "albumentations", "py_random": "albumentations"}
+
+
+class _Held(NamedTuple):
+    generator: Any
+    path: tuple[Any, ...]  # the names and positions that lead to it
+    in_library: bool  # a library's transform holds it
 
 
 class HeldGenerators:
-    """The generators that can be reached from some named objects, less the three global ones."""
+    """The generators that can be reached from some named objects, less the three global ones.
 
-    def __init__(self, roots: Mapping[str, Any]) -> None:
+    Twins, which are in the same state when found, are seeded alike: that is how an image's crop
+    and its mask's are kept in line.
+    """
+
+    def __init__(self, roots: Mapping[str, Any], *, libraries_only: bool = False) -> None:
+        """With `libraries_only`, leave alone all but those of MONAI and albumentations."""
         self._roots = roots
-        self.found = _search(roots.items())  # by place
+        self._libraries_only = libraries_only
+        self._first_states: dict[int, tuple[Any, bytes]] = {}  # by id, with the generator
+        self.found: dict[int, Any] = {}  # those that are seeded, by place
+        self.search_again()
 
     def search_again(self) -> bool:
         """Take in those that the code has made since. Returns whether any is in a new place."""
-        old, self.found = self.found, _search(self._roots.items())
+        old, known = self.found, self._first_states
+        self.found, self._first_states = {}, {}
+        self._left_alone: list[_Held] = []
+        places: dict[bytes, list[int]] = {}  # by first state
+        for place, held in _search(self._roots.items()).items():
+            generator = held.generator
+            first = known.get(id(generator)) or (generator, state_bytes(generator))
+            self._first_states[id(generator)] = first
+            if self._libraries_only and not held.in_library:
+                self._left_alone.append(held)
+            else:
+                self.found[place] = generator
+                places.setdefault(first[1], []).append(place)
+        self._twins = {p: group[0] for group in places.values() if len(group) > 1 for p in group}
         return not self.found.keys() <= old.keys()
 
-    def seed(self, key: int) -> None:
+    def seed(self, key: int, *, twins: bool = True) -> None:
+        """Give each its own stream, and twins the same one. Without `twins`, those run on."""
         for place, generator in self.found.items():
-            seed_generator(generator, key ^ place)
+            if twins or place not in self._twins:
+                seed_generator(generator, key ^ self._twins.get(place, place))
 
     def save(self) -> list[tuple[Any, Any]]:
         return save_generators(self.found.values())
+
+    def drawn_from(self) -> str | None:
+        """Name a generator that is left alone, and whose state has moved since it was found."""
+        for generator, (root, *steps), _ in self._left_alone:
+            if state_bytes(generator) != self._first_states[id(generator)][1]:
+                return str(root) + "".join(map(_spell, steps))
+        return None
+
+
+def _spell(step: Any) -> str:
+    if isinstance(step, int):
+        return f"[{step}]"
+    name = ".".join(step) if isinstance(step, tuple) else step
+    return "" if name in ("bits", "__class__", "__self__") else f".{name}"
 
 
 def global_generators() -> list[Any]:
@@ -92,23 +140,43 @@ def _state_of(generator: Any) -> Any:
     return generator.get_state()
 
 
-def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[int, Any]:
+def state_bytes(generator: Any) -> bytes:
+    """Its state, in a form that can be compared."""
+    state = _state_of(generator)
+    with io.BytesIO() as file:
+        pickler = pickle.Pickler(file)
+        pickler.fast = True  # no memo, so equal states give equal bytes
+        pickler.dump(state.numpy().tobytes() if hasattr(state, "numpy") else state)
+        return file.getvalue()
+
+
+def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[int, _Held]:
     """Breadth first, so that a change far from a generator does not move it."""
-    found: dict[int, Any] = {}
+    found: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+    in_library = set()  # ids
     seen = {id(generator): generator for generator in global_generators()}
-    queue = deque((0, name, value) for name, value in roots)
+    queue: deque[tuple[int, tuple[Any, ...], Any]] = deque((0, (n,), v) for n, v in roots)
     while queue and len(seen) < _MAX_OBJECTS:
-        parent, name, value = queue.popleft()
-        if type(value) in ATOMS or id(value) in seen:
+        parent, path, value = queue.popleft()
+        if id(value) in seen:
             continue
         seen[id(value)] = value  # kept alive, so that the id stays its own
-        place = xxh3_64_intdigest(ascii(name).encode(), parent)
+        place = xxh3_64_intdigest(ascii(path[-1]).encode(), parent)
         if _is_generator(type(value)):
-            found[place] = value
-        else:
-            with contextlib.suppress(Exception):  # a proxy may refuse even this much
-                queue += [(place, *part) for part in _parts(value, probing)]
-    return found
+            found[place] = value, path
+            continue
+        with contextlib.suppress(Exception):  # a proxy may refuse even this much
+            for name, part in _parts(value, probing):
+                if type(part) not in ATOMS:
+                    queue.append((place, (*path[:20], name), part))
+                    if name in _LIBRARY_OF and _comes_from(_LIBRARY_OF[name], value):
+                        in_library.add(id(getattr(part, "bit_generator", part)))
+    return {place: _Held(g, path, id(g) in in_library) for place, (g, path) in found.items()}
+
+
+def _comes_from(library: str, holder: Any) -> bool:
+    kind = holder if issubclass(type(holder), type) else type(holder)
+    return any(base.__module__.partition(".")[0] == library for base in kind.__mro__)
 
 
 def _is_generator(kind: type) -> bool:
@@ -137,19 +205,29 @@ def _parts(value: Any, probing: bool) -> Iterator[tuple[Any, Any]]:
             yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
         for base in (dict, list, tuple, deque):
             if issubclass(kind, base):
-                items = dict.values(value) if base is dict else base.__iter__(value)
-                yield from _items(iter(items), base.__len__(value), probing)
+                yield from _items(value, base, probing)
         yield from sorted(attributes(value).items())
         yield "__class__", kind
 
 
-def _items(items: Iterator[Any], count: int, probing: bool) -> Iterable[tuple[int, Any]]:
+def _items(container: Any, base: Any, probing: bool) -> Iterable[tuple[int, Any]]:
+    """Of a table of samples only the ends are looked at: a forked worker copies what it touches."""
+    count = base.__len__(container)
+    items = dict.values(container) if base is dict else container
+    items_type = type(items) if base is dict else base
     if count <= _MAX_ITEMS:
-        return enumerate(items)
-    first = next(items)
-    if probing or not _search([(0, first)], probing=True):
+        return enumerate(items_type.__iter__(items))
+    if probing:
         return ()
-    return enumerate(itertools.chain([first], items))
+    first = next(items_type.__iter__(items))
+    last = tuple.__getitem__(items, -1) if base is tuple else next(items_type.__reversed__(items))
+    at_first, at_last = (
+        {id(held.generator) for held in _search([(0, end)], probing=True).values()}
+        for end in (first, last)
+    )
+    if at_first != at_last or (at_first and count <= _MAX_SHARING):
+        return enumerate(itertools.islice(items_type.__iter__(items), _MAX_OBJECTS))
+    return [(0, first)] if at_first else ()
 
 
 def _function_parts(function: FunctionType) -> Iterator[tuple[Any, Any]]:

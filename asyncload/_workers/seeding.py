@@ -1,7 +1,6 @@
 """Seeds the global generators, and those that user code holds, for one stage of one sample."""
 
 import contextlib
-import pickle
 import random
 import struct
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from asyncload._order.generators import HeldGenerators, restore_generators
+from asyncload._order.generators import HeldGenerators, restore_generators, state_bytes
 
 # Saved states rely on these numbers and on the hash below to reproduce their augmentation.
 LOOKUP, DECODE, TRANSFORM, COLLATE, FROZEN, START = range(6)
@@ -23,8 +22,11 @@ _python = random.seed.__self__  # type: ignore[attr-defined]
 held = HeldGenerators({})  # those of the code that this process is running
 
 
-def seed_sample(seed: int, epoch: int, position: int, stage: int) -> int:
-    """Give each generator its own stream: two of the three would otherwise draw alike."""
+def seed_sample(seed: int, epoch: int, position: int, stage: int, *, twins: bool = True) -> int:
+    """Give each generator its own stream: two of the three would otherwise draw alike.
+
+    Without `twins`, held generators that started equal run on from the sample's last stage.
+    """
     key = xxh3_64_intdigest(_KEY(seed & _MASK, epoch & _MASK, position & _MASK, stage))
     _seed_python(key)
     _python.gauss_next = None
@@ -32,7 +34,7 @@ def seed_sample(seed: int, epoch: int, position: int, stage: int) -> int:
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)  # `torch.manual_seed` is 100 times slower
     if held.found:
-        held.seed(key)
+        held.seed(key, twins=twins)
     return key
 
 
@@ -55,7 +57,7 @@ def generator_states() -> tuple[object, ...]:
         random.getstate(),
         repr(np.random.get_state(legacy=False)),
         torch and torch.get_rng_state().numpy().tobytes(),
-        [pickle.dumps(s.numpy() if hasattr(s, "numpy") else s) for _, s in held.save()],
+        [state_bytes(generator) for generator in held.found.values()],
     )
 
 

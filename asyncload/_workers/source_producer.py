@@ -150,7 +150,9 @@ class SourceProducer(SampleProducer):
             self._runner.close_files()
         if self.transform:
             self._stage = "transform"
-            seed_sample(seed, epoch, position, seeding.TRANSFORM)
+            # One twin may have cropped the image in `decode`, and the other is to crop the mask.
+            run_on = self.decode is not None and not self._decoded
+            seed_sample(seed, epoch, position, seeding.TRANSFORM, twins=not run_on)
             sample = self.transform(sample)
         return sample
 
