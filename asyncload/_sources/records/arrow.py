@@ -10,6 +10,7 @@ import pyarrow as pa
 from asyncload._errors import DecodeError
 from asyncload._sources.reader import RemoteReader, check_range
 from asyncload._sources.records import index
+from asyncload._sources.records.features import media_features, with_cells
 from asyncload._sources.records.formats import ShardFormat, StoredBlock, too_large
 from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
 
@@ -36,12 +37,13 @@ class Columnar(ShardFormat):
 
     def _rows(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
+            features = media_features(batch.schema)
             batch = batch if self.columns is None else batch.select(self.columns)
             if batch.nbytes > index.MAX_BLOCK:
                 raise too_large("inflated")
             batch.validate(full=True)  # bad offsets would crash the worker
             for at in range(0, batch.num_rows, ROWS_AT_ONCE):
-                yield from batch.slice(at, ROWS_AT_ONCE).to_pylist()
+                yield from with_cells(batch.slice(at, ROWS_AT_ONCE).to_pylist(), features)
 
 
 @contextlib.contextmanager

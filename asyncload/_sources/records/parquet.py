@@ -16,6 +16,7 @@ from asyncload._errors import DecodeError
 from asyncload._sources.reader import RemoteReader, check_range
 from asyncload._sources.records import index, thrift
 from asyncload._sources.records.arrow import ROWS_AT_ONCE, Columnar, as_corrupt
+from asyncload._sources.records.features import with_only_media_features
 from asyncload._sources.records.formats import StoredBlock, too_large
 from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
 from asyncload._sources.records.thrift import BINARY, I32, I64, LIST, STRUCT, Encoded, integer
@@ -90,7 +91,7 @@ def _head(file: Any, footer: bytes) -> ParquetHead:
     arrow_schema = (file.metadata.metadata or {}).get(_ARROW_SCHEMA)
     if arrow_schema:  # pandas' own notes differ from shard to shard, and are not needed
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(arrow_schema)))
-        arrow_schema = base64.b64encode(schema.remove_metadata().serialize()).decode()
+        arrow_schema = base64.b64encode(with_only_media_features(schema).serialize()).decode()
     paths = file.reader.column_paths
     kinds = [file.schema.column(leaf).physical_type for leaf in range(len(paths))]
     types = [_TYPES.index(kind) if kind in _TYPES else len(_TYPES) for kind in kinds]

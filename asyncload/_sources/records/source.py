@@ -45,6 +45,7 @@ _NOT_A_SHARD = re.compile(
 # 128, and a request's latency is still small beside its transfer.
 _BLOCK_SIZE = 2_000_000
 _MIN_BLOCKS = 64  # in a smaller window
+_RULES = 2  # raised when a shard's index comes to differ, so that one kept before is a miss
 
 _log = logging.getLogger("asyncload")
 
@@ -101,7 +102,7 @@ async def _build(
     shards = [info for info in found if not _NOT_A_SHARD.search(info.url)] or found
     name = OWN_FORMAT if read else await _format_name(storage, shards)
     block_size = min(_BLOCK_SIZE, max(1024, window // _MIN_BLOCKS))
-    recipe = code_digest(read) if read else ascii((name, columns, block_size))
+    recipe = code_digest(read) if read else ascii((name, columns, block_size, _RULES))
     counter = ShardCounter(storage, cache, format_of(name, columns, read), block_size, recipe)
     indexes = await counter.run(shards, _counts_for(shards, counts), sidecars=not read)
     if not any(index.records for index in indexes):
