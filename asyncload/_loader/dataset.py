@@ -182,13 +182,14 @@ class AsyncDataset(IterableDataset[Any]):
         """Where the batches handed over end. It is JSON-safe and the same on every rank."""
         return self._epochs.schedule.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next iterator go on from a checkpoint.
 
         Args:
             state: What `state_dict` returned, on any rank and at any world size.
+            strict: False accepts a mid-epoch state though the `read` of `records` has changed.
         """
-        self._epochs.load_state_dict(state)
+        self._epochs.load_state_dict(state, strict)
 
     def prefetch(self) -> None:
         """Start reading the next pass now. It waits only for a wrapped factory to return."""

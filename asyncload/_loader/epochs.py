@@ -110,8 +110,8 @@ class Epochs:
         self.schedule.set_epoch(n, start_batch)
         self._look_ahead_if_free()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.schedule.load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
+        self.schedule.load_state_dict(state, strict)
         self._look_ahead_if_free()
 
     def prefetch(self) -> None:
