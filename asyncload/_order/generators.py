@@ -6,21 +6,21 @@ closures and globals. That is the same in every process, however the objects got
 
 import contextlib
 import functools
-import io
 import itertools
 import os
-import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from asyncload._ipc.objects import ATOMS, attributes
+
+T = TypeVar("T")
 
 _MAX_ITEMS = 256  # a larger container is taken for data, unless its ends hold generators
 _MAX_SHARING = 10_000  # in a larger one, they must hold generators of their own
@@ -94,6 +94,73 @@ def _spell(step: Any) -> str:
     return "" if name in ("bits", "__class__", "__self__") else f".{name}"
 
 
+class SamplerStreams:
+    """Keeps how far a sampler has run ahead from changing its draws, or the training step's.
+
+    The first batch is drawn from the real generators, as under DataLoader. For later ones the
+    sampler carries on with private copies of their states. A real generator changes only as
+    batches are handed over, which does not depend on timing.
+    """
+
+    def __init__(self, sampler: Any, *, uses_globals: bool) -> None:
+        self._held = list(HeldGenerators({"sampler": sampler}).found.values())
+        self._globals = global_generators() if uses_globals else []
+        if uses_globals and (torch := sys.modules.get("torch")):
+            self._globals += torch.cuda.default_generators  # none until CUDA is in use
+        self._private: list[tuple[Any, Any]] = []
+        self._draws = 0
+        self._first_use: dict[int, int] = {}  # by place in `_private`: the number of the draw
+        self._jumped: dict[int, bytes] = {}  # likewise: where the real generator was put
+
+    def draw(self, next_batch: Callable[[], T]) -> T:
+        """Call the sampler."""
+        number, self._draws = self._draws, self._draws + 1
+        if not number:
+            before = list(map(state_bytes, self._held))
+            batch = next_batch()
+            used = (g for g, old in zip(self._held, before, strict=True) if state_bytes(g) != old)
+            self._private = save_generators([*self._globals, *used])
+            return batch
+        old, real = self._private, save_generators(generator for generator, _ in self._private)
+        try:
+            restore_generators(old)
+            return next_batch()
+        finally:
+            self._private = save_generators(generator for generator, _ in old)
+            restore_generators(real)
+            for at, (_, state) in enumerate(self._private):
+                if at not in self._first_use and not _same_state(state, old[at][1]):
+                    self._first_use[at] = number
+
+    def reach(self, step: int) -> None:
+        """This batch is next. A generator whose copy it used jumps away, so as not to echo it."""
+        for at, number in self._first_use.items():
+            if number <= step and at not in self._jumped:
+                generator = self._private[at][0]
+                _jump(generator)
+                self._jumped[at] = state_bytes(generator)
+
+    def finish(self) -> None:
+        """A generator that only the sampler used goes on from where the sampler stopped."""
+        for at, state in self._jumped.items():
+            if state_bytes(self._private[at][0]) == state:
+                restore_generators([self._private[at]])
+
+
+def _jump(generator: Any) -> None:
+    """Move to an unrelated state that depends only on the present one."""
+    old = _state_of(generator)
+    seed_generator(generator, xxh3_64_intdigest(state_bytes(generator)))
+    if hasattr(generator, "initial_seed") and generator.device.type == "cpu":
+        new = generator.get_state()
+        new[:8] = old[:8]  # what `initial_seed()` reports
+        generator.set_state(new)
+
+
+def _same_state(one: Any, other: Any) -> bool:
+    return one == other if type(one) is tuple else _as_bytes(one) == _as_bytes(other)
+
+
 def global_generators() -> list[Any]:
     """Python's and NumPy's, and torch's if it is loaded."""
     found = [random.random.__self__, np.random.mtrand._rand]  # type: ignore[attr-defined]
@@ -142,12 +209,14 @@ def _state_of(generator: Any) -> Any:
 
 def state_bytes(generator: Any) -> bytes:
     """Its state, in a form that can be compared."""
-    state = _state_of(generator)
-    with io.BytesIO() as file:
-        pickler = pickle.Pickler(file)
-        pickler.fast = True  # no memo, so equal states give equal bytes
-        pickler.dump(state.numpy().tobytes() if hasattr(state, "numpy") else state)
-        return file.getvalue()
+    return _as_bytes(_state_of(generator))
+
+
+def _as_bytes(state: Any) -> bytes:
+    if isinstance(state, dict):
+        return b",".join(map(_as_bytes, state.values()))
+    state = state.numpy() if hasattr(state, "numpy") else state
+    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()
 
 
 def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[int, _Held]:
