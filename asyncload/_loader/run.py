@@ -56,6 +56,7 @@ class Run:
         self.step = plan.first if plan else 0  # the next to hand over
         self.dealt_to: int | None = self.step  # the next to deal; `None` if one pipeline has all
         self.begun_at: float | None = None  # when an iterator took it up; `None` for a guess
+        self.trusts_listing = False  # it is the first pass since its source was listed
         self._drawn: deque[BatchIndices] = deque()  # from a sampler, and not yet handed over
         self._early: list[BatchIndices] = []  # the first that were handed over
         self._samples_drawn = 0  # in `_drawn`

@@ -32,7 +32,9 @@ def seed_sample(seed: int, epoch: int, position: int, stage: int, *, twins: bool
     _python.gauss_next = None
     np.random.seed(key >> 32)
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(key)  # `torch.manual_seed` is 100 times slower
+        # `torch.manual_seed` is 100 times slower. `torch.initial_seed()` must fit an int64, and
+        # the draws depend only on the low bits.
+        torch.default_generator.manual_seed(key & _MASK >> 1)
     if held.found:
         held.seed(key, twins=twins)
     return key
