@@ -7,14 +7,14 @@ import re
 import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
 from asyncload._errors import ReadError, redact, show
 from asyncload._sources.patterns import expand, literal_start, matcher
 from asyncload._sources.strings import common_start
 from asyncload._storage.base import Backend, Info, StorageError
-from asyncload._storage.urls import as_folder
+from asyncload._storage.urls import as_folder, is_local
 
 Options = dict[str, Any] | None
 T = TypeVar("T")
@@ -92,13 +92,42 @@ async def find_shards(storage: Backend, pattern: str) -> list[Info]:
         if error.kind == "unavailable" or not is_pattern(pattern):
             raise
         return await find(storage, pattern)
-    if info.is_folder:
+    if info.is_folder or await _marks_folder(storage, info):
         raise ReadError(
             f"{show(pattern)} is a folder. Name one file, or several by a pattern such as "
             f"{show(as_folder(pattern))}*",
             url=redact(pattern),
         )
     return [info._replace(url=absolute(pattern))]
+
+
+async def _marks_folder(storage: Backend, info: Info) -> bool:
+    """Whether this is an empty object with others below its name, as Hadoop and s3fs-fuse write."""
+    if info.size or is_local(info.url) or is_web(info.url):
+        return False
+    pages: Any = storage.list(as_folder(info.url), recursive=False)
+    try:
+        async with aclosing(pages):
+            async for page in pages:
+                if page:
+                    return True
+    except StorageError as error:
+        if error.kind != "denied":  # reading may be allowed where listing is not
+            raise
+    return False
+
+
+def _without_markers(entries: list[tuple[str, Info]]) -> list[tuple[str, Info]]:
+    """A listing less the empty objects that are named as a folder in it, or as a skipped one."""
+    empty = {name for name, info in entries if not (info.size or info.is_folder)}
+    if not empty:
+        return entries
+    folders: set[str] = set()
+    for name, _ in entries:
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+    markers = {n for n in empty if n in folders or _is_skipped(n.rpartition("/")[2], False)}
+    return [entry for entry in entries if entry[0] not in markers]
 
 
 @asynccontextmanager
@@ -202,7 +231,7 @@ class Search:
             async for page in pages:
                 self.seen += len(page)
                 entries += [(info.url[skip:], info) for info in page]
-        return entries
+        return _without_markers(entries)
 
     async def _find_names(self, urls: list[str]) -> list[str]:
         """Take these files, and all under these folders. Returns those that gave nothing."""
@@ -246,7 +275,7 @@ class Search:
                     return False
                 refusal = None if error.kind == "missing" else error
             else:
-                if not info.is_folder:
+                if not (info.is_folder or await _marks_folder(self.storage, info)):
                     self.found[info.url] = info
                     self.seen += 1
                     return True

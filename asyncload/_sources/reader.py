@@ -48,13 +48,17 @@ class MemoryReader:
 
 
 class RemoteReader:
-    """A `Reader` of one version of a file in storage."""
+    """A `Reader` of one version of a file in storage.
+
+    After a read, `encoding` is the `Content-Encoding` that the server gave, if any.
+    """
 
     def __init__(self, storage: Backend, info: Info) -> None:
         self._storage = storage
         self.info = info
         self._last = (0, memoryview(b""))
         self.size = info.size
+        self.encoding: str | None = None
 
     async def read(self, start: int, length: int) -> memoryview:
         check_range(self.size, start, length)
@@ -71,6 +75,7 @@ class RemoteReader:
         read = Read(url, start, min(max_length, size - start), size, version, version)
         await self._storage.read(read)
         assert read.block is not None
+        self.encoding = read.encoding
         return read.block.view
 
 

@@ -59,6 +59,7 @@ class Read:
         "allocate",
         "block",
         "cached",
+        "encoding",
         "if_match",
         "if_none_match",
         "length",
@@ -86,7 +87,9 @@ class Read:
         self.url = url
         self.start = start
         self.length = length  # None reads to the end; otherwise exactly this many bytes
-        self.size = size  # of the whole file: only a hint, which may be out of date
+        self.size = (
+            size  # of the whole file; out of date, unless the version is one of the next two
+        )
         self.listed = listed  # the version that this run's listing saw; it validates the cache
         self.if_match = if_match  # the version that offsets came from; any other is "changed"
         self.allocate = allocate
@@ -105,6 +108,7 @@ class Read:
         self.block: ReadBuffer | None = None
         self.version: str | None = None  # opaque; None if the storage offers none
         self.cached = False
+        self.encoding: str | None = None  # the Content-Encoding that storage gave
 
 
 class Info(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 from asyncload._storage.base import Counters, Read, StorageError
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Threads
+from asyncload._storage.versions import same_version
 from asyncload._storage.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -106,6 +107,19 @@ def changed(url: str) -> StorageError:
     return StorageError(
         "changed", url, "it has changed since its offsets were read; build the source again"
     )
+
+
+def check_size(read: Read, size: int | None, version: str | None) -> None:
+    """Raise if a reply gives the file another size than it is known to have.
+
+    Without a version, the size alone can show that a range's offsets no longer hold.
+    """
+    if size is None or read.size is None or read.size < 0 or size == read.size:
+        return
+    if read.if_match is not None or (version is None and read.length is not None):
+        raise changed(read.url)
+    if same_version(version, read.listed):
+        raise Transient(f"the reply gives {size} bytes for a file that was listed with {read.size}")
 
 
 def wanted_length(read: Read, size: int) -> int:

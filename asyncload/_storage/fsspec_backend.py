@@ -5,6 +5,7 @@ import contextlib
 import errno
 import hashlib
 import inspect
+import os
 import re
 import ssl
 import threading
@@ -15,9 +16,10 @@ from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError, printable, redact, show
 from asyncload._storage.base import Info, Read, Skip, StorageError
-from asyncload._storage.context import BadSettings, Context, changed, wanted_length
+from asyncload._storage.context import BadSettings, Context, changed, check_size, wanted_length
 from asyncload._storage.fanout import fan_out
 from asyncload._storage.http.client import failure
+from asyncload._storage.http.download import MEMORY, too_large
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.s3.s3fs_backend import import_s3fs, s3fs_options
 from asyncload._storage.s3.settings import resolve
@@ -33,7 +35,32 @@ _MAX_DEPTH = 64
 _MAX_LINKS = 8
 _TAGS = ("etag", "ETag", "generation", "blob_id", "sha", "md5Hash", "CRC")
 _TIMES = ("mtime", "last_modified", "LastModified", "Last-Modified", "updated", "modify", "created")
-_LOCATING = ("endpoint_url", "endpoint", "account_name", "host", "port", "fo", "org", "repo", "sha")
+# The options that say where a URL leads.
+_LOCATING = (
+    *("endpoint_url", "endpoint", "account_name", "host", "port", "fo", "org", "repo", "sha"),
+    *("account_host", "base_url", "instance"),
+)
+# The variables that a file system takes in place of those options.
+_VARIABLES = {
+    scheme: variables
+    for schemes, variables in {
+        ("az", "abfs", "abfss"): {
+            "account_name": "AZURE_STORAGE_ACCOUNT_NAME",
+            "connection_string": "AZURE_STORAGE_CONNECTION_STRING",
+        },
+        ("gs", "gcs"): {"endpoint_url": "STORAGE_EMULATOR_HOST"},
+        ("s3", "s3a"): {"endpoint_url": "AWS_ENDPOINT_URL"},
+    }.items()
+    for scheme in schemes
+}
+# The fields of an Azure connection string that are not secrets.
+_ACCOUNT_FIELD = re.compile(
+    r"(?:^|;)\s*((?:AccountName|BlobEndpoint|EndpointSuffix|UseDevelopmentStorage)=[^;?]*)", re.I
+)
+_INFLATED = (
+    "it has a Content-Encoding, which its file system undoes, so its listed size does not hold and "
+    "it cannot be read by range. Store it uncompressed, and without that header"
+)
 _NOT_THREAD_SAFE = {"ftp", "sftp", "ssh", "tar", "libarchive", "memory"}
 # These file systems would take a ? or # in a file's name for a query, and open another file.
 _HOST_AND_PATH = re.compile(r"((?:s?ftp|ssh|smb|(?:web)?hdfs)://[^/]*)(/.*[?#].*)", re.S)
@@ -164,6 +191,7 @@ class FsspecBackend:
         self._escape, self._counts_itself = escape, counts_itself
         self._systems: dict[str, _FileSystem] = {}
         self._opening = asyncio.Lock()
+        self._identities = Identities(options)
 
     async def read(self, read: Read) -> None:
         await self._context.retrying(read.url, partial(self._read, read))
@@ -199,7 +227,7 @@ class FsspecBackend:
         return fan_out(top, take, _LISTING_WIDTH)
 
     def identity(self, url: str) -> str:
-        return identity_of(url, self._options)
+        return self._identities.of(url)
 
     async def close(self) -> None:
         systems, self._systems = self._systems, {}
@@ -214,39 +242,46 @@ class FsspecBackend:
             raise StorageError("missing", url, "it is a folder, not a file")
         if read.if_match is not None and not same_version(read.if_match, info.version):
             raise changed(url)
+        check_size(read, None if info.size < 0 else info.size, info.version)
         if not same_version(info.version, read.if_none_match):
-            size = -1 if _is_encoded(entry) else info.size
-            chunks = [chunk async for chunk in self._chunks(read, size, retry)]
-            # One call gives one version, no older than `info`. Offsets and joins need more.
-            unsure = read.if_match is not None or len(chunks) > 1
-            if unsure and await self._stat(url, retry) != info:
-                raise Transient("it keeps being replaced while it is read", wait=0)
-            block, at = read.allocate(sum(map(len, chunks))), 0
-            for chunk in chunks:
-                block.view[at : at + len(chunk)] = chunk
-                at += len(chunk)
+            read.received, whole, size = 0, None, info.size
+            if size < 0 or _is_encoded(entry):
+                whole = await self._call(url, retry, "cat_file")
+                if read.length is not None and read.size is not None and 0 <= size != len(whole):
+                    raise StorageError("other", url, _INFLATED)
+                size = len(whole)
+            if (wanted := wanted_length(read, size)) > MEMORY:
+                raise too_large(read, wanted)
+            block = read.allocate(wanted)  # which may refuse it, so before any is fetched
+            try:
+                if whole is None:
+                    await self._fill(read, block.view, size, retry)
+                else:
+                    block.view[:] = whole[read.start : read.start + wanted]
+                # One call gives one version, no older than `info`. Offsets and joins need more.
+                unsure = read.if_match is not None or (whole is None and wanted > _CHUNK)
+                if unsure and await self._stat(url, retry) != info:
+                    raise Transient("it keeps being replaced while it is read", wait=0)
+            except BaseException:
+                block.release()
+                raise
             read.block = block
         read.version = info.version
 
-    async def _chunks(self, read: Read, size: int, retry: Retry) -> AsyncIterator[bytes]:
-        url, read.received = read.url, 0
-        if size < 0:  # the file system does not know
-            whole = await self._call(url, retry, "cat_file")
-            yield whole[read.start : read.start + wanted_length(read, len(whole))]
-            return
-        stop = read.start + wanted_length(read, size)
+    async def _fill(self, read: Read, view: memoryview, size: int, retry: Retry) -> None:
+        stop = read.start + len(view)
         for start in range(read.start, stop, _CHUNK):
             end = min(stop, start + _CHUNK)
             span = {} if end - start == size else {"start": start, "end": end}
-            chunk = await self._call(url, retry, "cat_file", **span)
+            chunk = await self._call(read.url, retry, "cat_file", **span)
             if span and len(chunk) == size:  # the range was ignored
-                yield chunk[start:stop]
+                view[start - read.start :] = memoryview(chunk)[start:stop]
                 return
             if len(chunk) != end - start:
                 raise Transient(f"got {len(chunk)} bytes where {end - start} were expected")
+            view[start - read.start : end - read.start] = chunk
             read.received += len(chunk)
             retry.advance(read.received, self._context.now())
-            yield chunk
 
     async def _stat(self, url: str, retry: Retry) -> Info:
         return _info(url, await self._call(url, retry, "info"))
@@ -338,14 +373,36 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> Any:
     return fsspec.core.url_to_fs(url, **{"skip_instance_cache": True, **options})[0]
 
 
-def identity_of(url: str, options: Mapping[str, Any]) -> str:
-    """`Backend.identity` for a scheme of fsspec's. Cache keys depend on its exact form."""
-    given = {**options, **(options.get("client_kwargs") or {})}
-    location = [redact(f"{name}={given[name]}") for name in _LOCATING if given.get(name)]
-    # A name before an @ may be a container, as in abfs://, or else a token.
-    if names := _BEFORE_AT.findall(url):
-        location.append(hashlib.sha256(ascii(names).encode()).hexdigest())
-    return " ".join([*location, without_secrets(url)])
+class Identities:
+    """`Backend.identity` for the schemes of fsspec. Cache keys depend on its exact form."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        self._locations: dict[tuple[str, ...], list[str]] = {}  # by the schemes of a chain
+
+    def of(self, url: str) -> str:
+        schemes = tuple(re.findall(r"(?:^|::)([\w+.-]+)(?=::|://)", url))
+        if (location := self._locations.get(schemes)) is None:
+            found = [part for scheme in schemes for part in self._location(scheme.lower())]
+            location = self._locations[schemes] = list(dict.fromkeys(found))
+        # A name before an @ may be a container, as in abfs://, or else a token.
+        if names := _BEFORE_AT.findall(url):
+            location = [*location, hashlib.sha256(ascii(names).encode()).hexdigest()]
+        return " ".join([*location, without_secrets(url)])
+
+    def _location(self, scheme: str) -> list[str]:
+        """Where a scheme leads, by the options, fsspec's configuration and the environment."""
+        from fsspec.config import conf
+
+        given = {
+            option: os.environ.get(name) for option, name in _VARIABLES.get(scheme, {}).items()
+        }
+        for options in (conf.get(scheme), self._options, self._options.get(scheme)):
+            if isinstance(options, Mapping):
+                merged = {**options, **(options.get("client_kwargs") or {})}
+                given |= {name: value for name, value in merged.items() if value}
+        location = [redact(f"{name}={given[name]}") for name in _LOCATING if given.get(name)]
+        return location + sorted(_ACCOUNT_FIELD.findall(str(given.get("connection_string"))))
 
 
 def _is_encoded(entry: Mapping[str, Any]) -> bool:
@@ -357,7 +414,9 @@ def _is_encoded(entry: Mapping[str, Any]) -> bool:
 def _version(entry: Mapping[str, Any]) -> str | None:
     for name in _TAGS:
         if entry.get(name):
-            return str(entry[name]).strip('"')
+            # An object in a zonal bucket of Cloud Storage keeps its tags when it is appended to.
+            grown = f"+{entry.get('size')}" * (entry.get("storageClass") == "RAPID")
+            return str(entry[name]).strip('"') + grown
     when = next((entry[name] for name in _TIMES if entry.get(name)), None)
     if isinstance(when, datetime):  # some list a time in one form and describe it in another
         when = when.timestamp()

@@ -1,4 +1,7 @@
-"""Google Cloud Storage through its JSON API. An object's version is its generation."""
+"""Google Cloud Storage through its JSON API. An object's version is its generation.
+
+An object in a zonal bucket keeps its generation when it is appended to, so its size counts too.
+"""
 
 import re
 from typing import Any
@@ -16,7 +19,8 @@ _CONDITION = re.compile(r'(If-(?:None-)?Match): "(.*)"\r\n')
 _PARAMETERS = {"If-Match": "ifGenerationMatch", "If-None-Match": "ifGenerationNotMatch"}
 # Without this, a gzip-encoded object comes inflated and whole, unlike its listed size and ranges.
 _AS_STORED = "Accept-Encoding: gzip\r\n"
-_FIELDS = "kind,nextPageToken,prefixes,items(name,size,generation)"
+_FIELDS = "kind,nextPageToken,prefixes,items(name,size,generation,storageClass)"
+_APPENDABLE = "RAPID"  # the storage class of zonal buckets
 
 
 class GcsBackend(KeyStoreClient):
@@ -81,11 +85,17 @@ def _object(url: str) -> str:
 
 
 def _generation(reply: Exchange, size: int | None) -> str | None:
-    return reply.header(b"x-goog-generation") or None
+    generation = reply.header(b"x-goog-generation")
+    return _version(generation, reply.header(b"x-goog-storage-class"), size) or None
+
+
+def _version(generation: str, storage_class: str | None, size: int | None) -> str:
+    return f"{generation}+{size}" if storage_class == _APPENDABLE else generation
 
 
 def _file(item: Any) -> tuple[str, int, str | None]:
-    return item["name"], int(item["size"]), str(item["generation"])
+    size = int(item["size"])
+    return item["name"], size, _version(str(item["generation"]), item.get("storageClass"), size)
 
 
 def _page(listing: Any) -> Page:

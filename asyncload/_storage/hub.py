@@ -226,10 +226,15 @@ class HubBackend(VendorClient):
 
     async def _send(self, url: str, headers: str, exchange: Exchange) -> None:
         repository, path = await self._locate(url)
-        version = (await self.stat(url)).version
-        exchange.version_from = lambda reply, size: version
+        info = await self.stat(url)
+
+        def version_from(reply: Exchange, size: int | None) -> str | None:
+            if size not in (None, info.size):
+                raise Transient(f"the reply gives {size} bytes for a file of {info.size}")
+            return info.version
+
+        exchange.version_from = version_from
         headers = _CONDITION.sub("", headers)  # the commit pins the file, and ETags are the CDN's
-        refused = False
         while (signed := self._signed.get(url)) or url in self._resolving:
             if signed is None:
                 await self._resolving[url].wait()
@@ -239,32 +244,49 @@ class HubBackend(VendorClient):
             await self._request(url, signed, headers, exchange)
             if exchange.status not in (400, 401, 403, 404, 410):
                 return
-            refused = True  # it has expired, or was signed for one range alone
-            if self._signed.get(url) == signed:
+            if self._signed.get(url) == signed:  # it has expired
                 del self._signed[url]
-        resolved = asyncio.Event()
+        target = f"{repository.files}/resolve/{repository.commit}/{encode_key(path)}"
+        await self._resolve_and_send(url, target, headers, exchange)
 
-        def finish() -> None:
+    async def _resolve_and_send(
+        self, url: str, target: str, headers: str, exchange: Exchange
+    ) -> None:
+        """Make a request by way of `/resolve/`, and keep the URL that it leads to.
+
+        A URL that is resolved with a `Range` is signed for that range alone, so a ranged request
+        is resolved first by one with no range.
+        """
+        resolved, ranged, signed = asyncio.Event(), "Range:" in headers, None
+
+        def finish(location: str | None) -> None:
+            if location:
+                if len(self._signed) >= MAX_SIGNED_URLS:
+                    del self._signed[next(iter(self._signed))]
+                self._signed[url] = location
             if self._resolving.get(url) is resolved:
                 del self._resolving[url]
             resolved.set()
 
-        def redirected(location: str) -> None:
-            if "/resolve/" not in location.partition("?")[0]:  # else the repository was renamed
-                if len(self._signed) >= MAX_SIGNED_URLS:
-                    del self._signed[next(iter(self._signed))]
-                self._signed[url] = location
-                finish()
+        def redirected(location: str) -> bool:
+            nonlocal signed
+            if "/resolve/" in location.partition("?")[0]:  # the repository was renamed
+                return False
+            finish(signed := location)
+            return ranged
 
         self._resolving.setdefault(url, resolved)
         try:
-            target = f"{repository.files}/resolve/{repository.commit}/{encode_key(path)}"
-            if refused:  # ask with no range, for a URL that serves any
-                await self._request(url, target, "", Exchange(exchange.retry, "HEAD"), redirected)
-                target = self._signed.get(url, target)
-            await self._request(url, target, headers, exchange, redirected)
+            first = Exchange(exchange.retry, "HEAD") if ranged else exchange
+            await self._request(url, target, "" if ranged else headers, first, redirected)
+            if ranged and not signed:
+                if first.status != 200:
+                    raise self._failure(url, first)
+                finish(target)  # a mirror that serves the file itself
         finally:
-            finish()
+            finish(None)
+        if ranged:
+            await self._request(url, signed or target, headers, exchange)
 
     def _failure(self, url: str, reply: Exchange) -> Exception:
         error = self._explain(url, reply, reply.header(b"x-error-code"))

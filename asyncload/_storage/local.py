@@ -77,7 +77,10 @@ class _Step(NamedTuple):
 
     url: str
     prefix: str
-    above: frozenset[tuple[int, int]]  # the folders that lead here, to stop at a loop of links
+    # The real paths of the folders that lead here, to stop at a loop of links. Inode numbers would
+    # not do: over NFS, the root of every btrfs subvolume has the same one.
+    above: tuple[str, ...]
+    real: str | None = None  # its own real path, unless it is the top or behind a link
     names: Sequence[str] | None = None
 
 
@@ -91,25 +94,27 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
         self.step, self.recursive, self.skip = step, recursive, skip if recursive else None
 
     def run(self) -> tuple[list[Info], list[_Step]]:
-        url, prefix, above, names = self.step
+        url, prefix, above, real, names = self.step
         path = as_folder(path_of(url)) or "./"
         page: list[Info] = []
         steps: list[_Step] = []
+        real = real or os.path.realpath(path)
         if names is None:
+            if real in above:
+                return page, steps
+            above += (real,)
             try:
-                folder = os.stat(path)
-                if (folder.st_dev, folder.st_ino) in above:
-                    return page, steps
-                above |= {(folder.st_dev, folder.st_ino)}
                 names = self._names(path, prefix)
             except (FileNotFoundError, NotADirectoryError):
                 return page, steps
             for at in range(_NAMES_A_STEP, len(names), _NAMES_A_STEP):
-                steps.append(_Step(url, "", above, names[at : at + _NAMES_A_STEP]))
+                steps.append(_Step(url, "", above, real, names[at : at + _NAMES_A_STEP]))
         for name in names[:_NAMES_A_STEP]:
             self.progress += 1
             try:
-                found = os.stat(path + name)
+                found = os.lstat(path + name)
+                if is_link := stat.S_ISLNK(found.st_mode):
+                    found = os.stat(path + name)
             except OSError as error:
                 if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                     continue  # just deleted, or a link to nowhere
@@ -117,7 +122,8 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
             if stat.S_ISREG(found.st_mode):
                 page.append(Info(url + name, found.st_size, local_version(found)))
             elif stat.S_ISDIR(found.st_mode) and self.recursive:
-                steps.append(_Step(f"{url}{name}/", "", above))
+                below = None if is_link else os.path.join(real, name)
+                steps.append(_Step(f"{url}{name}/", "", above, below))
             elif stat.S_ISDIR(found.st_mode):
                 page.append(Info(f"{url}{name}/", 0, None, True))
         return page, steps
@@ -156,7 +162,7 @@ class LocalBackend:
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
     ) -> AsyncIterator[list[Info]]:
         return fan_out(
-            _Step(as_folder(url), prefix, frozenset()),
+            _Step(as_folder(url), prefix, ()),
             lambda step: self._run(step.url, _Scan, step, recursive, skip),
             _LISTING_WIDTH,
         )

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from asyncload._storage import registered
 from asyncload._storage.base import Info, Skip, StorageError
 from asyncload._storage.context import Context, Shared
-from asyncload._storage.fsspec_backend import describe, identity_of, open_filesystem
+from asyncload._storage.fsspec_backend import Identities, describe, open_filesystem
 from asyncload._storage.http.client import Client, failure
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.origin import Endpoint, has_unusual_proxy
@@ -99,6 +99,7 @@ class VendorClient(Client):
     def __init__(self, context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> None:
         super().__init__(context)
         self._pool, self._options = pool, options
+        self._identities = Identities(options)
         self._accounts: dict[str, _Account] = {}
 
     @classmethod
@@ -117,7 +118,7 @@ class VendorClient(Client):
         return True
 
     def identity(self, url: str) -> str:
-        return identity_of(url, self._options)
+        return self._identities.of(url)
 
     async def close(self) -> None:
         for account in self._accounts.values():
@@ -160,7 +161,7 @@ class VendorClient(Client):
         target: str,
         headers: str,
         exchange: Exchange,
-        on_redirect: Callable[[str], None] | None = None,
+        on_redirect: Callable[[str], bool] | None = None,
     ) -> None:
         """Send one request on behalf of `url`, and again if newer credentials turn up.
 

@@ -1,3 +1,4 @@
+import contextlib
 import gzip
 import io
 import os
@@ -14,7 +15,9 @@ import webdataset
 from webdataset import tariterators
 
 from asyncload import DecodeError, Source, archives, decoders
+from asyncload._cache.store import Cache
 from asyncload._sources.archives import index
+from asyncload._storage.versions import local_version
 from tests.formats.helpers import bits, put, read_all, tar_of, zip_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -72,29 +75,32 @@ def test_scattered_members_join_and_litter_is_left_out(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
-def test_links_from_the_tar_program(tmp_path, caplog):
+def test_links_from_the_tar_program(tmp_path):
     (tmp_path / "d").mkdir()
     os.link(put(tmp_path, "d/a.txt", b"same"), tmp_path / "d/b.txt")
     os.symlink("a.txt", tmp_path / "d/c.txt")
     subprocess.run(["tar", "cf", "a.tar", "./d"], cwd=tmp_path, check=True)
     found = {sample["__key__"]: sample["txt"] for sample in read_all(archives(tmp_path / "a.tar"))}
-    assert found == {"./d/a": b"same", "./d/b": b"same"}
-    assert "1 symbolic links" in caplog.text
+    assert found == {"./d/a": b"same", "./d/b": b"same", "./d/c": b"same"}
 
 
-def test_hard_links_may_spell_their_target_otherwise(tmp_path, caplog):
-    with tarfile.open(tmp_path / "a.tar", "w") as archive:
-        for name, kind, target in (
-            ("a.txt", tarfile.REGTYPE, ""),
-            ("b.txt", tarfile.LNKTYPE, "./a.txt"),
-            ("c.txt", tarfile.SYMTYPE, "a.txt"),
-            ("d.txt", tarfile.LNKTYPE, "c.txt"),
-        ):
-            info = tarfile.TarInfo(name)
-            info.type, info.linkname = kind, target
-            archive.addfile(info)
-    assert [sample["__key__"] for sample in archives(tmp_path / "a.tar")] == ["a", "b"]
-    assert "2 symbolic links" in caplog.text
+def link(name, target, kind=tarfile.SYMTYPE):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    return info.tobuf()
+
+
+def test_links_may_point_ahead_to_other_folders_and_to_links(tmp_path):
+    long = "n" * 150
+    data = link("e/ahead.txt", "../a.txt") + link(".#lock.txt", "nowhere")
+    data += tar_of([("a.txt", b"1"), (f"{long}.txt", b"2")])[:3072]
+    data += link("hard.txt", "./a.txt", tarfile.LNKTYPE) + link("chain.txt", "e/ahead.txt")
+    data += link("both.txt", "chain.txt", tarfile.LNKTYPE) + link("far.txt", f"{long}.txt")
+    found = read_all(archives(put(tmp_path, "a.tar", data + bytes(1024))))
+    assert [(sample["__key__"], sample["txt"]) for sample in found] == [
+        *(("e/ahead", b"1"), ("a", b"1"), (long, b"2"), ("hard", b"1")),
+        *(("chain", b"1"), ("both", b"1"), ("far", b"2")),
+    ]
 
 
 def test_a_zip_after_a_script(tmp_path):
@@ -114,11 +120,22 @@ def test_the_sample_archives_of_cpython_are_read_or_refused_with_the_cause():
                 assert sample == {ending: archive.read(f"{key}.{ending}") for ending in sample}
 
 
-def test_data_after_the_end_of_a_tar_is_reported(tmp_path, caplog):
-    archives(put(tmp_path, "one.tar", tar_of(MEMBERS)))
-    assert not caplog.text
-    assert read_all(archives(put(tmp_path, "two.tar", tar_of(MEMBERS) * 2))) == SAMPLES
-    assert "after the end of the archive" in caplog.text
+@pytest.mark.parametrize("padding", [0, 512, 2 << 20])
+def test_tars_joined_by_cat_are_all_read(tmp_path, padding):
+    linked = link("c.txt", "a.txt") + tar_of([("a.txt", b"other")])
+    data = bytes(padding).join([tar_of([]), tar_of(MEMBERS), linked, tar_of(MEMBERS[2:]), b""])
+    others = [{"__key__": key, "txt": b"other"} for key in "ca"]
+    assert read_all(archives(put(tmp_path, "all.tar", data))) == SAMPLES + others + SAMPLES[1:]
+
+
+def test_an_index_that_was_kept_without_the_later_tars_is_not_used(tmp_path):
+    path = put(tmp_path, "a.tar", tar_of(MEMBERS) * 2)
+    with contextlib.closing(Cache([str(tmp_path / "cache")], None, pytest.fail)) as cache:
+        version = f"{path.stat().st_size} {local_version(path.stat())}"
+        cache.put(
+            f"archive index 1 file://{path}", version, (FIXTURES / "index-v1.bin").read_bytes()
+        )
+    assert read_all(archives(path, cache_dir=tmp_path / "cache")) == SAMPLES * 2
 
 
 def test_members_of_every_size_across_chunks(tmp_path):
@@ -127,6 +144,12 @@ def test_members_of_every_size_across_chunks(tmp_path):
     members = [(f"{'n' * 600}{n}.bin", random.bytes(size)) for n, size in enumerate(sizes)]
     found = read_all(archives(put(tmp_path, "a.tar", tar_of(members))))
     assert [(sample["__key__"] + ".bin", sample["bin"]) for sample in found] == members
+
+
+def zipped_link():
+    info = zipfile.ZipInfo("b.txt")
+    info.create_system, info.external_attr = 3, 0o120777 << 16
+    return zip_of([("a.txt", b"1"), (info, b"a.txt")])
 
 
 def special(kind, size=0):
@@ -148,6 +171,17 @@ def special(kind, size=0):
         (tar_of([("README", b"")]), "no samples"),
         (special(tarfile.GNUTYPE_SPARSE), "--sparse"),
         (special(tarfile.XHDTYPE, 1 << 30), "limit"),
+        (tar_of(MEMBERS) + gzip.compress(tar_of(MEMBERS)), "neither padding.*truncate -s 4096"),
+        (tar_of(MEMBERS) + b"\0" + tar_of(MEMBERS), "neither padding"),
+        (tar_of(MEMBERS) + bytes(17 << 20), "partly downloaded"),
+        (tar_of(MEMBERS) + tar_of(MEMBERS)[:1024], "truncated"),
+        (link("c.txt", "/a.txt") + tar_of(MEMBERS), "'c.txt' is a symbolic link.*tar -h"),
+        (link("c.txt", "../a.txt") + tar_of(MEMBERS), "symbolic link"),
+        (link("c.txt", "c.txt") + tar_of(MEMBERS), "symbolic link"),
+        (link("latest", "d") + tar_of(MEMBERS), "symbolic link"),
+        (zipped_link(), "'b.txt' is a symbolic link"),
+        (zip_of(MEMBERS) * 2, "several zips"),
+        (zip_of(MEMBERS) + zip_of(MEMBERS[:1]), "several zips"),
         (b"<html>", "not a tar or zip"),
         (b"", "not a tar or zip"),
     ],

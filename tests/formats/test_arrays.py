@@ -1,5 +1,8 @@
 import argparse
 import asyncio
+import bz2
+import gzip
+import lzma
 import pickle
 from pathlib import Path
 
@@ -8,9 +11,11 @@ import pytest
 import safetensors.torch
 import torch
 
+import asyncload
 from asyncload import DecodeError, ReadError, Source, arrays
 from asyncload._sources.reader import RemoteReader
-from tests.formats.helpers import bits, put, read_all, saved, written
+from tests.formats.helpers import bits, put, read_all, saved, written, zip_of
+from tests.support.stand_ins import ranged
 
 X = np.arange(7 * 6, dtype=np.float32).reshape(7, 2, 3)
 Y = np.arange(7)
@@ -115,21 +120,97 @@ def test_shards_are_opened_together_with_a_request_each(s3, monkeypatch):
     assert s3.stats()["get"] == 20
 
 
+def save_each(folder, names):
+    """A file for each name, whose two rows hold the name's place in the list."""
+    for number, name in enumerate(names.split()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        put(folder, name, written(np.save, np.full(2, number)))
+    return [folder / name for name in names.split()]
+
+
 @pytest.mark.parametrize(
-    ("nest", "names", "warns"),
+    ("patterns", "xs", "ys"),
     [
-        (list, "0 1", True),
-        (tuple, "a0 a1 a2", True),
-        (tuple, "shard0 shard1", True),
-        (tuple, "view1 view2", False),
-        (list, "x y", False),
+        (("x/*", "y/*"), "x/1.npy x/10.npy x/2.npy", "y/1_y.npy y/10_y.npy y/2_y.npy"),
+        (("x*", "y*"), "x-9 x-10 x-11", "y009 y010 y011"),
+        (("x{9..10}", "y{10,09}"), "x9 x10", "y09 y10"),
+        (("x/*", "y/*"), "x/cat.a x/cat-big.a x/dog.a", "y/cat_b y/cat-big_b y/dog_b"),
+        (("*/x*", "*/y*"), "a1/x_2 a2/x_1 a2/x_2", "a1/y_2 a2/y_1 a2/y_2"),
+        (("x/*", "y/*"), "x/resnet50_0 x/resnet50_1", "y/0 y/1"),
+        (("x224_*", "y56_*"), "x224_0 x224_1", "y56_0 y56_1"),
+        (("x/*", "y/*"), "x/images", "y/labels"),
+        (("x1", "y2"), "x1", "y2"),
     ],
 )
-def test_a_list_of_shards_stays_side_by_side_with_a_warning(tmp_path, caplog, nest, names, warns):
-    urls = nest(put(tmp_path, name, written(np.save, X)) for name in names.split())
-    assert len(arrays(urls)) == len(X)
-    assert ("train-*.npy" in caplog.text and "sum(" in caplog.text) == warns
-    assert len(sum(map(arrays, urls))) == len(X) * len(urls)
+def test_shards_side_by_side_are_paired_by_name(tmp_path, patterns, xs, ys):
+    count = len(save_each(tmp_path, xs))
+    save_each(tmp_path, ys)
+    pairs = np.array(read_all(arrays(tuple(tmp_path / pattern for pattern in patterns))))
+    assert sorted(pairs.tolist()) == [[n, n] for n in range(count) for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("xs", "ys"),
+    [
+        ("x/0 x/1 x/2", "y/0_labels y/2_labels y/3_labels"),
+        ("x/0 x/1", "y/1 y/2"),
+        ("x/10 x/11", "y/20 y/21"),
+        ("x/0", "y/1"),
+        ("x/2023-01 x/2023-02", "y/2024-01 y/2024-02"),
+        ("x/cat x/dog", "y/cat y/eel"),
+        ("x/1 x/01", "y/1 y/001"),
+    ],
+)
+def test_a_shard_with_no_partner_is_refused(tmp_path, xs, ys):
+    pairs = zip(save_each(tmp_path, xs), save_each(tmp_path, ys), strict=True)
+    with pytest.raises(ValueError, match="paired by name"):
+        arrays({"x": tmp_path / "x/*", "y": tmp_path / "y/*"})
+    assert len(sum(arrays(pair) for pair in pairs)) == 2 * len(xs.split())
+
+
+@pytest.mark.parametrize(
+    ("nest", "names"),
+    [
+        (list, "a0 a1"),
+        (tuple, "a0 a1 a2"),
+        (tuple, "shard0 shard1"),
+        (tuple, "t-0.npy t-1.npy"),
+        (tuple, "0/x.npy 1/x.npy"),
+        (list, "part_9f86d081.npy part_c3ab8ff1.npy"),
+    ],
+)
+def test_a_list_of_shards_is_refused_with_both_ways_to_read_it(tmp_path, nest, names):
+    urls = nest(save_each(tmp_path, names))
+    with pytest.raises(ValueError, match=r"look like shards.*train-\*.npy.*sum\(.*a dict"):
+        arrays(urls)
+    assert len(sum(map(arrays, urls))) == 2 * len(urls)
+    assert read_all(arrays(dict(enumerate(urls))))[1] == {n: n for n in range(len(urls))}
+
+
+def test_views_and_arrays_of_other_shapes_are_not_taken_for_shards(tmp_path):
+    for nest, names in (tuple, "view1 view2"), (list, "x y"), (list, "x_part0 y_part0"):
+        assert read_all(arrays(nest(save_each(tmp_path, names)))) == [(0, 1)] * 2
+    layers = [put(tmp_path, f"layer-{n}", written(np.save, X[:, :n])) for n in range(3)]
+    assert len(arrays(layers)) == len(X)
+
+
+def test_numbers_that_begin_as_gzip_does_are_read(tmp_path):
+    tokens = np.array([0x8B1F, 8, *range(500, 600)], "<u2")
+    assert read_all(arrays(put(tmp_path, "t", tokens.tobytes()), dtype="<u2")) == tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    ("client", "coding"), [({}, "gzip"), ({}, "br"), ({"block_size": 2**20}, "gzip")]
+)
+def test_tokens_that_are_served_encoded_are_not_read_as_numbers(gcs, client, coding):
+    tokens = np.random.default_rng(0).integers(0, 500, 5000).astype(np.uint16).tobytes()
+    if coding == "gzip":
+        url = gcs.put("train.bin", gzip.compress(tokens), contentEncoding="gzip")
+    else:
+        url = f"{gcs.url}/train.bin"
+        gcs.fault = lambda _, request: ranged(request, tokens, Content_Encoding=coding)
+    with pytest.raises(asyncload.AsyncloadError, match="Content-Encoding"):
+        arrays(url, dtype="uint8", window=100, storage_options=gcs.storage_options | client)
 
 
 def test_windows_of_rows(tmp_path):
@@ -148,6 +229,16 @@ def test_windows_of_rows(tmp_path):
         (saved(T)[:-30], {}, DecodeError, "truncated"),
         (saved(torch.tensor(1)), {}, DecodeError, "no rows"),
         (saved({"n": 1}), {}, DecodeError, "no arrays"),
+        (written(np.save, X) * 3, {}, DecodeError, "several arrays.*np.concatenate"),
+        (written(np.save, X) + X.tobytes(), {}, DecodeError, "168 bytes follow"),
+        (safetensors.torch.save({"a": T}) * 2, {}, DecodeError, "bytes follow"),
+        (saved(T) * 2, {}, DecodeError, "several zips"),
+        (written(np.savez, X) + written(np.savez, Y), {}, DecodeError, "several zips"),
+        (gzip.compress(bytes(99)), {"dtype": "uint8", "offset": 16}, DecodeError, "gunzip"),
+        (bz2.compress(bytes(99)), {"dtype": "uint8"}, DecodeError, "bunzip2"),
+        (lzma.compress(bytes(99)), {"dtype": "uint8"}, DecodeError, "unxz"),
+        (zip_of([("t.bin", bytes(99))]), {"dtype": "uint8"}, DecodeError, "is a zip"),
+        (b"version https://git-lfs.github.com/spec/v1", {"dtype": "u2"}, DecodeError, "lfs pull"),
         (b"", {}, DecodeError, "dtype"),
         (bytes(7), {"dtype": "uint16"}, DecodeError, "whole number"),
         (bytes(8), {"dtype": "uint16", "window": 5}, DecodeError, "fewer than one window"),

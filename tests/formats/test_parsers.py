@@ -57,7 +57,7 @@ def tensors(draw, dtypes=TORCH, views=True):
 
 
 def untar(data):
-    found = finish(tar_members(MemoryReader(data), "test"))
+    found = finish(tar_members(MemoryReader(data)))
     return [(m.name, data[m.start : m.start + m.length]) for m in found]
 
 
@@ -87,7 +87,7 @@ def test_tar_member_too_large_for_octal(form):
             start -= big.size if start >= len(head) else 0
             return (head + tail)[start : start + length]
 
-    found = finish(tar_members(Sparse(), "test"))
+    found = finish(tar_members(Sparse()))
     assert [(m.name, m.length) for m in found] == [("big.bin", 9 << 30), ("small.bin", 0)]
 
 

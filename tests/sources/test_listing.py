@@ -1,6 +1,7 @@
 import asyncio
 import fnmatch
 import logging
+import os
 
 import fsspec
 import pytest
@@ -12,6 +13,8 @@ from asyncload import File, ReadError, Source, files, image_folder, manifest
 from asyncload._sources import listing
 from asyncload._sources.patterns import expand, matcher
 from asyncload._storage import sync
+from tests.storage.helpers import on_loop
+from tests.support.scripted import Scripted, reply
 
 NAMES = ["a.jpg", "b.JPG", "s-08.tar", "s-09.tar", "s-10.tar", "x/1.jpg", "x/2.png", "x/y/3.jpg"]
 NAMES += ["x2/4.jpg", "z [1]/é #?%+.txt", "{q}/5"]
@@ -198,3 +201,56 @@ def test_targets_follow_subsets_sums_and_saving(tmp_path):
     assert sum([images, images]).targets == [0, 1, 1] * 2
     for other in asyncload.files(tmp_path), asyncload.mix([images]), images + ["c"]:  # noqa: RUF005
         assert not hasattr(other, "targets")
+
+
+def test_an_empty_object_named_as_a_folder_is_not_a_sample(gcs):
+    for marker in "train", "train/cat", "train/cat/__MACOSX", "train/dog.jpg", "train/empty.txt":
+        gcs.put(marker, b"")
+    images = [gcs.put(f"train/{name}", b"x") for name in ("cat/0.jpg", "dog.jpg/1.jpg")]
+    root, options = gcs.root + "train", {"storage_options": gcs.storage_options}
+    everything = [*images, f"{root}/empty.txt"]
+    for pattern, expected in {
+        **dict.fromkeys([root, root + "/", root + "/**", gcs.root], everything),
+        **dict.fromkeys([root + "/*", root + "/empty.txt"], everything[2:]),
+        root + "/{cat,dog.jpg}": images,
+    }.items():
+        assert [file.url for file in files(pattern, **options)] == expected
+    assert [file.url for file, _ in image_folder(root, **options)] == images
+    with pytest.raises(ReadError, match="is a folder"):
+        asyncload.arrays(root, dtype="uint8", **options)
+
+
+@pytest.mark.parametrize("folder", ["s3://b/train", "s3://b/train/"])
+@on_loop
+async def test_nor_is_one_on_s3(folder):
+    sizes = {"train": 0, "train/cat": 0, "train/cat/0.jpg": 1, "train/cat/1.jpg": 1}
+
+    def answer(request):
+        if "list-type" not in request.target:
+            return reply(200 if request.target == "/b/train" else 404)
+        keys = list(sizes)[1:]
+        rows = [f"<Contents><Key>{k}</Key><Size>{sizes[k]}</Size></Contents>" for k in keys]
+        return reply(200, f"<ListBucketResult>{''.join(rows)}</ListBucketResult>".encode())
+
+    async with Scripted(answer) as server:
+        found = await asyncio.to_thread(files, folder, storage_options={"endpoint_url": server.url})
+    assert [file.url for file in found] == ["s3://b/train/cat/0.jpg", "s3://b/train/cat/1.jpg"]
+
+
+def test_folders_that_share_an_inode_number_are_no_loop(tmp_path, monkeypatch):
+    def as_on_btrfs(real):
+        def stat(*arguments, **options):
+            found = real(*arguments, **options)
+            fields = found[0], 256, *found[2:]
+            return os.stat_result(fields, found.__reduce__()[1][1])
+
+        return stat
+
+    write(tmp_path, ["set/a/b/1.jpg", "set/2.jpg", "other/3.jpg"])
+    (tmp_path / "set/a/linked").symlink_to("../../other")
+    (tmp_path / "set/a/b/loop").symlink_to("../..")
+    with monkeypatch.context() as patch:
+        for name in "stat", "lstat":
+            patch.setattr(os, name, as_on_btrfs(getattr(os, name)))
+        found = [file.url.removeprefix(f"{tmp_path}/set/") for file in files(tmp_path / "set")]
+    assert found == ["2.jpg", "a/b/1.jpg", "a/linked/3.jpg"]

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import trustme
 
+import asyncload
 from asyncload._storage import fallback
 from asyncload._storage.base import Read, StorageError
 from asyncload._storage.http import download, origin, pool
@@ -577,3 +578,60 @@ async def test_a_deadline_follows_the_watchdogs_clock():
                 now = 1
                 await asyncio.Event().wait()
         assert now == 1
+
+
+def cut_once(cut):
+    """A server whose first GET gets `cut`, and then a closed connection."""
+    cuts = [cut]
+
+    def answer(request):
+        if request.method == "HEAD":
+            return reply(200, length=len(DATA), ETag='"v1"')
+        if not cuts:
+            return serve_object(request, DATA)
+        request.writer.write(cuts.pop())
+        request.writer.close()
+
+    return Scripted(answer)
+
+
+UNSIZED = reply(200, DATA[:40_000], length=None, ETag='"v1"')
+CHUNKED = reply(200, b"1\r\nx\r\n0\r\n\r\n", length=None, Transfer_Encoding="chunked")
+
+
+@pytest.mark.parametrize(
+    ("cut", "known"),
+    [
+        (UNSIZED, {}),
+        (UNSIZED, {"size": len(DATA)}),
+        (UNSIZED, {"start": 50_000, "length": 9}),
+        (CHUNKED, {"size": len(DATA)}),
+        (reply(200, DATA[:9], ETag='"v1"'), {"size": len(DATA), "listed": "v1"}),
+    ],
+    ids=["no size", "a size", "a range", "chunked", "a wrong length"],
+)
+@on_loop
+async def test_a_reply_that_ends_before_the_file_does_is_tried_again(cut, known):
+    async with cut_once(cut) as server, opened() as storage:
+        data = await fetch(storage, server.url, **known)
+        assert data == DATA[known.get("start") :][: known.get("length")]
+        assert storage.counters.retries == 1
+
+
+@on_loop
+async def test_a_cut_reply_is_neither_a_sample_nor_kept_in_the_cache(tmp_path):
+    def sizes(pattern):
+        options = {"batch_size": None, "num_workers": 0, "cache_dir": tmp_path}
+        with asyncload.AsyncDataset(pattern, len, **options) as dataset:
+            return list(dataset)
+
+    async with cut_once(UNSIZED) as server:
+        for _ in range(2):
+            assert await asyncio.to_thread(sizes, server.url + "/s-{0..0}.bin") == [len(DATA)]
+
+
+@on_loop
+async def test_a_size_that_has_changed_is_no_fault_but_ends_offsets_that_have_no_version():
+    async with Scripted(lambda _: reply(200, DATA)) as server, opened() as storage:
+        assert await fetch(storage, server.url, size=500) == DATA
+        assert (await refusal(storage, server.url, 100, 9, size=500)).kind == "changed"

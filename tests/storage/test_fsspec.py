@@ -187,3 +187,17 @@ sync.read_bytes({sftp.root + "a"!r}, {sftp.storage_options | {"password": "wrong
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "/a: access denied" in done.stderr
+
+
+@on_loop
+async def test_a_file_that_is_refused_for_its_size_is_not_fetched(register):
+    Strict.files, Strict.fetched = {"top/a": DATA}, []
+    register("strict", Strict)
+
+    def refuse(size):
+        raise MemoryError(size)
+
+    async with opened() as storage:
+        with pytest.raises(MemoryError, match=str(len(DATA))):
+            await fetch(storage, "strict://top/a", allocate=refuse)
+    assert Strict.fetched == []

@@ -220,6 +220,21 @@ async def test_the_region_is_learnt_once(wrong):
     assert len(server.requests) == 4
 
 
+@pytest.mark.parametrize(
+    "wrong", [s3_error(400, "IllegalLocationConstraintException"), reply(400), reply(301)]
+)
+@on_loop
+async def test_the_bucket_is_asked_once_for_a_region_that_the_error_does_not_name(wrong):
+    def answer(request):
+        if (request.method, request.target) == ("HEAD", "/b"):
+            return reply(403, x_amz_bucket_region="me-south-1")
+        return reply(200, b"ok") if "/me-south-1/" in str(request.headers) else wrong
+
+    async with Scripted(answer) as server, opened({"endpoint_url": server.url}) as storage:
+        assert await asyncio.gather(*(fetch(storage, "s3://b/k") for _ in range(9))) == [b"ok"] * 9
+    assert [request.method for request in server.requests].count("HEAD") == 1
+
+
 @on_loop
 async def test_identity_holds_the_endpoint_and_ignores_signatures():
     async with opened({"endpoint_url": "http://a.test"}) as a, opened() as b:

@@ -6,6 +6,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
+import fsspec
 import pytest
 
 import asyncload
@@ -19,6 +20,7 @@ from asyncload._storage.versions import same_version
 from tests.storage.helpers import fetch, listed, noise, on_loop, opened, refusal
 from tests.support.scripted import reply
 from tests.support.servers import AZURE_ACCOUNT, AZURE_KEY, azure_options
+from tests.support.stand_ins import ranged
 
 DATA = noise(5000)
 
@@ -180,12 +182,73 @@ async def test_40_rows_of_a_hub_file_cost_one_resolve(hub):
 
 
 @on_loop
-async def test_a_url_signed_for_one_range_is_resolved_again_for_all(hub):
+async def test_no_range_is_sent_to_resolve_since_the_url_would_be_signed_for_it(hub):
     url, hub.signs_ranges = hub.put("a", DATA), True
     async with opened(hub.storage_options) as storage:
         rows = await asyncio.gather(*(fetch(storage, url, at, 9) for at in range(40)))
         assert rows == [DATA[at : at + 9] for at in range(40)]
-    assert hub.counts["resolve"] == 2
+    [resolve] = [request for kind, request in hub.seen if kind == "resolve"]
+    assert "range" not in resolve.headers and hub.counts["object"] == 40
+
+
+@on_loop
+async def test_a_mirror_of_the_hub_may_serve_files_itself_but_not_cut_short(hub):
+    url, cuts = hub.put("a", DATA), [100]
+    hub.fault = lambda kind, r: (
+        kind == "resolve" and ranged(r, DATA[: cuts.pop() if cuts else None])
+    )
+    async with opened(hub.storage_options) as storage:
+        assert await fetch(storage, url) == DATA
+        assert [await fetch(storage, url, at, 9) for at in (9, 90)] == [DATA[9:18], DATA[90:99]]
+
+
+@pytest.mark.parametrize("client", [{}, {"block_size": 2**20}], ids=["built-in", "fsspec"])
+@on_loop
+async def test_an_object_that_is_appended_to_gets_a_new_version(gcs, client):
+    url = gcs.put("a", DATA, storageClass="RAPID")
+    async with opened(gcs.storage_options | client) as storage:
+        [info] = await listed(storage, gcs.root)
+        assert await fetch(storage, url, 0, 9, if_match=info.version) == DATA[:9]
+        gcs.objects["a"] = DATA * 2, gcs.objects["a"][1] | {"size": str(2 * len(DATA))}
+        assert (await refusal(storage, url, 0, 9, if_match=info.version)).kind == "changed"
+        read = Read(url, size=info.size, listed=info.version)
+        read.if_none_match = info.version
+        await storage.read(read)
+        assert read.block.view == DATA * 2
+        assert read.version == (await storage.stat(url)).version != info.version
+
+
+@pytest.mark.parametrize(
+    ("url", "setting", "value"),
+    [
+        ("az://box/a", "connection_string", "AccountName={};AccountKey={}"),
+        ("az://box/a", "connection_string", "BlobEndpoint=http://{}.test;SharedAccessSignature={}"),
+        ("az://box/a", "account_host", "{}.test"),
+        ("abfs://box/a", "AZURE_STORAGE_CONNECTION_STRING", "AccountKey={1};AccountName={0}"),
+        ("az://box/a", "AZURE_STORAGE_ACCOUNT_NAME", "{}"),
+        ("az://box/a", "conf:account_name", "{}"),
+        ("zip://a::az://box/a.zip", "nested:account_name", "{}"),
+        ("zip://a::s3://box/a.zip", "AWS_ENDPOINT_URL", "http://{}.test"),
+        ("gs://box/a", "STORAGE_EMULATOR_HOST", "http://{}.test"),
+    ],
+)
+@on_loop
+async def test_accounts_share_no_cache_keys_however_they_are_chosen(
+    monkeypatch, url, setting, value
+):
+    async def identity(account, secret):
+        where, _, name = setting.rpartition(":")
+        options = {name: value.format(account, secret)}
+        if name.isupper():
+            monkeypatch.setenv(name, options.pop(name))
+        elif where == "conf":
+            monkeypatch.setitem(fsspec.config.conf, "az", {name: options.pop(name)})
+        async with opened({"az": options} if where == "nested" else options) as storage:
+            return storage.identity(url)
+
+    first = await identity("one", "s3cret")
+    assert first == await identity("one", "renewed") != await identity("two", "s3cret")
+    assert "s3cret" not in first
 
 
 @on_loop

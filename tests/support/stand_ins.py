@@ -135,6 +135,7 @@ class Gcs(StandIn):
         if query.get("ifGenerationNotMatch") == generation:
             return reply(304)
         headers = {"x_goog_generation": generation, "ETag": about["etag"]}
+        headers["x_goog_storage_class"] = about.get("storageClass", "STANDARD")
         if about.get("contentEncoding") == "gzip":
             if "gzip" not in request.headers.get("accept-encoding", ""):
                 return reply(200, gzip.decompress(data), **headers)  # whatever the range

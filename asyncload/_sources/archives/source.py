@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+# Raised when the parsers come to find other members, so that an index which lacks some is a miss.
+_RULES = 2
 _MAX_SCANS = 8  # tars read at once; each holds up to 20 MB
 _NOTICE_SECONDS = 10
 # Members this large are stepped over: about what could be read in the time of one request.
@@ -112,7 +114,7 @@ class _Indexer:
             advice = ""
 
     async def _index(self, info: Info) -> None:
-        name = f"archive index {VERSION} {self._storage.identity(info.url)}"
+        name = f"archive index {VERSION}.{_RULES} {self._storage.identity(info.url)}"
         # Without a version, nothing could show a kept index to be out of date.
         version = info.version and f"{info.size} {info.version}"
         cached = self._cache.get(name, version) if version else None
@@ -132,7 +134,7 @@ class _Indexer:
             async with self._scans:
                 scan = ScanReader(remote, max_gap)
                 try:
-                    return await tar_members(scan, show(info.url))
+                    return await tar_members(scan)
                 finally:
                     await scan.close()
         if lead.startswith(MAGICS):

@@ -4,19 +4,21 @@
 over a `Reader`.
 """
 
-import logging
 import posixpath
 import zlib
+from typing import NamedTuple
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import ArchiveMember
+from asyncload._sources.listing import is_junk
 from asyncload._sources.reader import Reader, check_limit, check_range
 
 BLOCK = 512
 MAX_EXTENDED = 16 << 20  # a pax header or GNU long name
 
 _ZEROS = bytes(BLOCK)
-_MAX_PADDING = 1 << 20
+_MAX_PADDING = 16 << 20  # over any blocking factor in use
+_MAX_LINKS = 40  # in a chain, as on Linux
 _REGULAR = b"0\x007"
 _EXTENDED = b"xXgLK"
 _WITHOUT_DATA = b"123456"  # links, devices, folders and pipes
@@ -28,13 +30,33 @@ def is_header(block: bytes) -> bool:
     return len(block) == BLOCK and (block == _ZEROS or _checksum_holds(block))
 
 
-async def tar_members(reader: Reader, label: str) -> list[ArchiveMember]:
-    """The regular files and the hard links to them, in order. `label` is for warnings."""
+async def tar_members(reader: Reader, label: str = "") -> list[ArchiveMember]:
+    """The regular files and the links to them, in order, through tars that `cat` has joined."""
     members: list[ArchiveMember] = []
-    by_name: dict[str, ArchiveMember | None] = {}  # None for what is not a regular file
+    at = 0
+    while True:
+        found, at = await _one_archive(reader, at)
+        members += found
+        if (at := await _next_archive(reader, at)) == reader.size:
+            return members
+
+
+class _Symlink(NamedTuple):
+    """A symbolic link, whose target may come later in the archive."""
+
+    name: str
+    target: str
+
+
+_Entry = ArchiveMember | _Symlink | None  # None for a folder, a device or a pipe
+
+
+async def _one_archive(reader: Reader, at: int) -> tuple[list[ArchiveMember], int]:
+    """The members from this header up to the next block of zeros, and where that block is."""
+    entries: list[ArchiveMember | _Symlink] = []
+    by_name: dict[str, _Entry] = {}
     shared: dict[str, str] = {}  # pax fields for all later members
     fields: dict[str, str] = {}  # and for the next one
-    at = symlinks = 0
     while (header := bytes(await reader.read(at, BLOCK))) != _ZEROS:
         if not _checksum_holds(header):
             raise DecodeError(f"it is malformed: there is no tar header at byte {at:,}")
@@ -57,28 +79,67 @@ async def tar_members(reader: Reader, label: str) -> list[ArchiveMember]:
             if kind in _WITHOUT_DATA:
                 size = 0
             check_range(reader.size, at, size)
-            member = None
+            entry: _Entry = None
             if kind in _REGULAR and not name.endswith("/"):
-                member = ArchiveMember(name, at, size)
+                entry = ArchiveMember(name, at, size)
+            elif kind == _SYMLINK:
+                entry = _Symlink(name, _target(header, fields))
             elif kind == _HARD_LINK:
-                target = fields.get("linkpath") or _text(header[157:257])
+                target = _target(header, fields)
                 if _plain_path(target) not in by_name:
                     raise DecodeError(f"member {name!r} links to {target!r}, which it lacks")
                 original = by_name[_plain_path(target)]
-                member = original and original._replace(name=name)
-            by_name[_plain_path(name)] = member
-            if member:
-                members.append(member)
-            symlinks += kind == _SYMLINK or (kind == _HARD_LINK and not member)
+                entry = original and original._replace(name=name)
+            by_name[_plain_path(name)] = entry
+            if entry:
+                entries.append(entry)
             fields = {}
         at += size + -size % BLOCK
-    warn = logging.getLogger("asyncload").warning
-    if symlinks:
-        warn("%s: %d symbolic links are left out. Pack with `tar -h` to keep.", label, symlinks)
-    rest = reader.size - at
-    if rest > _MAX_PADDING or bytes(await reader.read(at, rest)).strip(b"\0"):
-        warn("%s: %d bytes after the end of the archive are ignored.", label, rest)
-    return members
+    return [
+        _followed(entry, by_name) if isinstance(entry, _Symlink) else entry
+        for entry in entries
+        if not (isinstance(entry, _Symlink) and is_junk(entry.name))
+    ], at
+
+
+def _followed(link: _Symlink, by_name: dict[str, _Entry]) -> ArchiveMember:
+    """The file that a link leads to, under the link's name."""
+    entry: _Entry = link
+    for _ in range(_MAX_LINKS):
+        if isinstance(entry, _Symlink):
+            folder = posixpath.dirname(_plain_path(entry.name))
+            entry = by_name.get(posixpath.normpath(posixpath.join(folder, entry.target)))
+        if isinstance(entry, ArchiveMember):
+            return entry._replace(name=link.name)
+    raise DecodeError(
+        f"member {link.name!r} is a symbolic link to {link.target!r}, which is not a file in the "
+        "archive. Pack it again with `tar -h` to store what links point to, or without the link."
+    )
+
+
+async def _next_archive(reader: Reader, end: int) -> int:
+    """Step over the zeros that end an archive, to the next one or the end of the file."""
+    at = end
+    while at < reader.size and at - end <= _MAX_PADDING:
+        data = bytes(await reader.read(at, min(64 << 10, reader.size - at)))
+        rest = len(data.lstrip(b"\0"))
+        at += len(data) - rest
+        if rest:
+            at -= at % BLOCK
+            if is_header(bytes(await reader.read(at, min(BLOCK, reader.size - at)))):
+                return at
+            break
+    if at == reader.size:
+        return at
+    raise DecodeError(
+        f"the archive ends at byte {end:,}, and the {reader.size - end:,} bytes from there are "
+        "neither padding nor another tar, so it may be damaged or partly downloaded. If it is "
+        f"whole, cut them off with `truncate -s {end + 2 * BLOCK}`."
+    )
+
+
+def _target(header: bytes, fields: dict[str, str]) -> str:
+    return fields.get("linkpath") or _text(header[157:257])
 
 
 def _plain_path(name: str) -> str:

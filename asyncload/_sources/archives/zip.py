@@ -14,6 +14,7 @@ import deflate
 
 from asyncload._errors import DecodeError
 from asyncload._sources.archives.member import DEFLATED, STORED, ArchiveMember
+from asyncload._sources.listing import is_junk
 from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -94,6 +95,12 @@ async def _find_directory(reader: Reader) -> tuple[int, int, int, int]:
     if disk:
         raise DecodeError("it is one part of a split zip. Join them: zip -s 0 IN.zip --out ALL.zip")
     prefix = end - length - start
+    moved = prefix > 0 and await reader.read(start + prefix, 4) == _ENTRY_MAGIC
+    if moved and await reader.read(0, 4) == MAGICS[0]:
+        raise DecodeError(
+            "it is several zips one after another, as `cat` or repeated saves to one open file "
+            "leave them. Keep each in a file of its own."
+        )
     if prefix <= 0 or await reader.read(start, 4) == _ENTRY_MAGIC:
         prefix = 0
     return count, start + prefix, length, prefix
@@ -123,7 +130,13 @@ def _entries(directory: bytes) -> Iterator[tuple[ArchiveMember, bool]]:
         at = extra + lengths[1] + lengths[2]
         if _IN_ZIP64 in (size, packed, start):
             size, packed, start = _widen(directory[extra : extra + lengths[1]], size, packed, start)
-        regular = not name.endswith("/") and (system, mode >> 28) != (_UNIX, _SYMLINK)
+        is_link = (system, mode >> 28) == (_UNIX, _SYMLINK)
+        if is_link and not is_junk(name):
+            raise DecodeError(
+                f"member {name!r} is a symbolic link. Repack the zip without `-y`, to store what "
+                "links point to."
+            )
+        regular = not (is_link or name.endswith("/"))
         if regular:
             _check_readable(name, flags, method, packed, size)
         yield ArchiveMember(name, start, 0, method, packed, size, crc), regular

@@ -1,6 +1,6 @@
 """Telling the array formats apart, and finding or loading the arrays in each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from asyncload._errors import DecodeError
@@ -24,7 +24,9 @@ async def describe(reader: Reader) -> Any:
     """The file's nest, with a `StoredArray` for each array, or in a `.npz`, an `ArchiveMember`."""
     lead = bytes(await reader.read(0, min(32, reader.size)))
     if lead.startswith(MAGIC):
-        return StoredArray(*await npy_header(reader, 0, reader.size))
+        array = StoredArray(*await npy_header(reader, 0, reader.size))
+        await _check_nothing_follows(reader, [array])
+        return array
     if lead.startswith(MAGICS):
         members = await zip_members(reader)
         if main := pickle_member(members):
@@ -38,10 +40,28 @@ async def describe(reader: Reader) -> Any:
             "Convert it once: torch.save(torch.load(old, weights_only=True), new)"
         )
     if lead[8:9] == b"{":
-        return await safetensors_header(reader)
+        arrays = await safetensors_header(reader)
+        await _check_nothing_follows(reader, arrays.values())
+        return arrays
     raise DecodeError(
         f"it is not a .npy, .npz, .safetensors or .pt file: it begins with {lead[:12]!r}. "
         "For a raw file of numbers, give arrays() a dtype."
+    )
+
+
+async def _check_nothing_follows(reader: Reader, arrays: Iterable[StoredArray]) -> None:
+    """Refuse a file that holds more than its header tells of, since the rest would be lost."""
+    end = max((array.offset + array.layout.extent for array in arrays), default=reader.size)
+    if end == reader.size:
+        return
+    if await reader.read(end, min(len(MAGIC), reader.size - end)) == MAGIC:
+        raise DecodeError(
+            "it holds several arrays, saved one after another. Call np.load on the open file once "
+            "for each, and save them joined by np.concatenate, or side by side with np.savez."
+        )
+    raise DecodeError(
+        f"{reader.size - end:,} bytes follow the data that its header describes, as when rows or "
+        f"files are appended. Save it again whole, or cut them off with `truncate -s {end}`."
     )
 
 

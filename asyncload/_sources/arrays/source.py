@@ -1,8 +1,9 @@
 """`arrays`: from arguments to a table of rows."""
 
-import logging
+import contextlib
 import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from asyncload._arguments import check_options, whole
 from asyncload._errors import DecodeError, redact, show
-from asyncload._sources.archives.zip import MAGICS
+from asyncload._sources.archives.zip import MAGICS, ends_as_zip
 from asyncload._sources.arrays.contents import describe, locate, named
 from asyncload._sources.arrays.layout import ArrayLayout, Element, torch_element
 from asyncload._sources.arrays.npy import MAGIC
+from asyncload._sources.arrays.pairing import look_like_shards, pair_by_name
 from asyncload._sources.arrays.pt import Unsupported
 from asyncload._sources.arrays.table import ArrayTable, Rows, element_text
 from asyncload._sources.file import url_text
@@ -27,7 +29,20 @@ from asyncload._storage.base import Backend, Info
 Url = str | os.PathLike[str]
 Shard = tuple[list[Rows], int]  # the arrays that are read side by side, and their number of items
 
-_SHARD_WORD = re.compile("shard|part|chunk|-of-", re.IGNORECASE)
+_CODINGS = re.compile(r"\b(?:gzip|deflate|br|zstd|compress)\b", re.IGNORECASE)
+# How files begin that hold no raw numbers. Each is too long for numbers to match by chance.
+_NOT_RAW = {
+    rb"BZh[1-9]1AY&SY": "compressed with bzip2: run `bunzip2` on it",
+    rb"\xfd7zXZ\0": "compressed with xz: run `unxz` on it",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard: run `unzstd` on it",
+    rb"\x04\x22\x4d\x18": "compressed with LZ4: run `unlz4` on it",
+    rb"version https://git-lfs": "a Git LFS pointer: run `git lfs pull`",
+}
+_LEAD = 4096
+_JOIN_ADVICE = (
+    "To join shards end to end, give a pattern, as in arrays('train-*.npy'), or use "
+    "sum(arrays(url) for url in urls)"
+)
 
 # Labels beside wide rows would double the requests, so they are read once and kept.
 _MAX_HELD_ROW = 256
@@ -53,7 +68,8 @@ def arrays(
 
     Args:
         url: A file, or a pattern for shards, which are joined end to end. A tuple, list or dict
-            of them is read side by side, and gives a tuple or dict of rows.
+            of them is read side by side, and gives a tuple or dict of rows. Their shards are
+            paired by name.
         key: The array's name, where a file has several. A tuple or dict of names takes several.
         dtype: The type of a raw file's numbers: one, or one for each URL.
         window: Make each item this many rows. A window never spans two shards.
@@ -70,9 +86,15 @@ def arrays(
         raise ValueError(f"stride={stride!r} needs a window")
     step = (window or 1) if stride is None else whole("stride", stride)
     nest, names, wanted = array_requests(url, key, dtype, offset)
-    if nest == "tuple":
-        _warn_if_shards([one.url for one in wanted], isinstance(url, list))
     shards = sync.run(lambda storage: _open_shards(storage, wanted, window, step), options)
+    if nest == "tuple" and look_like_shards([one.url for one in wanted], isinstance(url, list)):
+        forms = {(one.key, _form(rows)) for one, rows in zip(wanted, shards[0][0], strict=True)}
+        if len(forms) == 1:
+            raise ValueError(
+                f"{show(wanted[0].url)} and {len(wanted) - 1:,} more look like shards of one "
+                f"array, but each item would have a row of every one. {_JOIN_ADVICE}. To read "
+                "them side by side, pass a dict"
+            )
     tables: list[Table] = [ArrayTable(rows, count, nest, names) for rows, count in shards]
     return source_of(tables[0] if len(tables) == 1 else Chain(tables), options)
 
@@ -147,35 +169,18 @@ def _element(dtype: Any) -> Element:
     return Element(parsed)
 
 
-def _warn_if_shards(urls: list[str], in_list: bool) -> None:
-    """Warn of names that differ only in their numbers, except for a pair such as (x1, x2)."""
-    shapes = {re.sub(r"\d+", "0", redact(url)) for url in urls}
-    if len(shapes) > 1 or len(set(urls)) == 1:
-        return
-    if in_list or len(urls) > 2 or _SHARD_WORD.search(shapes.pop().rpartition("/")[2]):
-        logging.getLogger("asyncload").warning(
-            "arrays() reads %s and %d more side by side: each item has a row of every file. To "
-            "join shards end to end, give a pattern, as in arrays('train-*.npy'), or use "
-            "sum(arrays(url) for url in urls). To keep them side by side, pass a dict.",
-            show(urls[0]),
-            len(urls) - 1,
-        )
-
-
 async def _open_shards(
     storage: Backend, wanted: list[ArrayRequest], window: int | None, stride: int
 ) -> list[Shard]:
-    """Open every shard concurrently. The nth files of all the patterns make the nth shard."""
+    """Open every shard concurrently. A shard has one file of each pattern."""
     found: dict[str, list[Info]] = {}
 
     async def search(pattern: str) -> None:
         found[pattern] = await find_shards(storage, pattern)
 
     await for_each(dict.fromkeys(one.url for one in wanted), search)
-    if len({len(infos) for infos in found.values()}) > 1:
-        listing = ", ".join(f"{len(infos):,} for {show(url)}" for url, infos in found.items())
-        raise ValueError(f"the arrays must have the same number of files, but there are {listing}")
-    files = list(zip(*(found[one.url] for one in wanted), strict=True))
+    paired = pair_by_name({one.url: found[one.url] for one in wanted})
+    files = list(zip(*(paired[one.url] for one in wanted), strict=True))
     opened: dict[int, Shard] = {}
 
     async def open_one(number: int) -> None:
@@ -216,7 +221,11 @@ async def _open_shard(
         listing = ", ".join(
             f"{n:,} in {show(c.url)}" for c, n in zip(columns, lengths, strict=True)
         )
-        raise ValueError(f"the arrays must have the same number of rows, but there are {listing}")
+        alike = len(set(map(_form, columns))) == 1
+        raise ValueError(
+            f"the arrays must have the same number of rows, but there are {listing:.1000}"
+            + f". {_JOIN_ADVICE}" * alike
+        )
     count = max(0, (lengths[0] - (window or 1)) // stride + 1)
     widest = max(columns, key=lambda rows: rows.layout.extent)
     for rows, reader in zip(columns, readers, strict=True):
@@ -227,11 +236,15 @@ async def _open_shard(
     return list(columns), count
 
 
+def _form(rows: Rows) -> str:
+    return f"{rows.layout.element}{list(rows.layout.shape)}"
+
+
 def _check_alike(shards: list[Shard]) -> None:
     """Refuse a pattern that has caught files of another kind, such as labels among features."""
     for columns, _ in shards[1:]:
         for pair in zip(shards[0][0], columns, strict=True):
-            forms = [f"{rows.layout.element}{list(rows.layout.shape)}" for rows in pair]
+            forms = [_form(rows) for rows in pair]
             if forms[0] != forms[1]:
                 raise ValueError(
                     f"the shards differ: an item is {forms[0]} in {show(pair[0].url)} and "
@@ -241,6 +254,7 @@ def _check_alike(shards: list[Shard]) -> None:
 
 
 async def _find(reader: RemoteReader, wanted: ArrayRequest) -> tuple[ArrayLayout, int]:
+    await _check_not_encoded(reader)
     if wanted.raw is not None:
         return await _raw(reader, wanted.url, wanted.raw, wanted.offset), wanted.offset
     found = list(named(await describe(reader)))
@@ -257,12 +271,31 @@ async def _find(reader: RemoteReader, wanted: ArrayRequest) -> tuple[ArrayLayout
     return await locate(reader, matches[0][1])
 
 
+async def _check_not_encoded(reader: RemoteReader) -> None:
+    """Refuse compressed bytes, which `dtype` would otherwise turn into plausible numbers."""
+    lead = bytes(await reader.read(0, min(_LEAD, reader.size)))
+    if coding := _CODINGS.search(reader.encoding or ""):
+        raise DecodeError(
+            f"it is served with Content-Encoding: {coding[0]}, so a row cannot be read by range. "
+            "Store it uncompressed, and without that header."
+        )
+    if lead.startswith(b"\x1f\x8b\x08"):  # which two tokens may match, so see that it inflates
+        with contextlib.suppress(zlib.error):
+            zlib.decompressobj(wbits=31).decompress(lead)
+            raise DecodeError("it is compressed with gzip: run `gunzip` on it.")
+    for start, what in _NOT_RAW.items():
+        if re.match(start, lead):
+            raise DecodeError(f"it is {what}.")
+
+
 async def _raw(reader: RemoteReader, url: str, element: Element, offset: int) -> ArrayLayout:
     lead = bytes(await reader.read(0, min(len(MAGIC), reader.size)))
     name = redact(url).lower()
     zipped = name.endswith((".npz", ".pt", ".pth")) and lead.startswith(MAGICS)
     if not offset and (lead == MAGIC or zipped or name.endswith(".safetensors")):
         raise ValueError(f"{show(url)} has a header that states its dtype: leave dtype out")
+    if not offset and lead.startswith(MAGICS) and await ends_as_zip(reader):
+        raise DecodeError("it is a zip. Extract it, or for a .npz or .pt file leave dtype out.")
     if offset > reader.size:
         raise DecodeError(f"it has {reader.size:,} bytes, fewer than offset={offset:,}")
     count, rest = divmod(reader.size - offset, element.dtype.itemsize)

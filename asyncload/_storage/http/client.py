@@ -7,7 +7,7 @@ from functools import partial
 from itertools import pairwise
 
 from asyncload._storage.base import Info, Read, StorageError
-from asyncload._storage.context import Context, changed, out_of_range, wanted_length
+from asyncload._storage.context import Context, changed, check_size, out_of_range, wanted_length
 from asyncload._storage.http import download
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.download import Download, Part, Replaced, extent
@@ -72,6 +72,8 @@ class Client(ABC):
                     await self._remaining_parts(first, first.block.view)
                 read.block, first.block = first.block, None
                 read.version = first.version
+                if b"content-encoding" in first.headers:
+                    read.encoding = first.header(b"content-encoding")
                 return
             except Transient as error:
                 problem = error.with_traceback(None)
@@ -112,6 +114,8 @@ class Client(ABC):
         elif first.status == 200:
             if read.length is None and not first.keep:
                 raise download.too_large(read, len(first.body))
+            if read.length is None or len(first.body) < read.length:
+                await self._check_whole(first)
             if first.skip or len(first.body) < (read.length or 0):
                 raise out_of_range(read, None)
             first.block = read.allocate(len(first.body))
@@ -127,6 +131,26 @@ class Client(ABC):
             first.block, first.version = read.allocate(0), info.version
         else:
             raise self._failure(read.url, first)
+
+    async def _check_whole(self, first: Download) -> None:
+        """Make sure that a reply with no stated length ended where the file does.
+
+        One that ends with its connection looks the same when it is cut, so unless it has the
+        size that we know, the server is asked.
+        """
+        read = first.read
+        size = read.start - first.skip + len(first.body)
+        if size == read.size or (read.size is None and b"transfer-encoding" in first.headers):
+            return
+        head = Exchange(first.retry, "HEAD")
+        await self._send(read.url, "", head)
+        stated = head.header(b"content-length") if head.status == 200 else ""
+        expected = int(stated) if stated else size
+        if not stated and read.size is not None:  # it has told the size before, to a GET
+            expected = (await self._stat(read.url, first.retry)).size
+        if size != expected:
+            raise Transient(f"the reply ended after {size} of the file's {expected} bytes")
+        check_size(read, size, first.version)
 
     async def _remaining_parts(self, first: Download, view: memoryview) -> None:
         """Fetch the rest of a long read in parallel parts, all of the first part's version."""

@@ -264,6 +264,8 @@ class Connection(asyncio.BufferedProtocol):
             self._left = None if stated is None else int(stated)
         exchange.begin(self._left)
         body, view = data[end:], exchange.view
+        if body and exchange.method == "HEAD":  # simple servers answer it as they would a GET
+            body, self._keep_alive = body[:0], False
         if view and len(view) == len(body) == self._left and not exchange.skip:
             view[:] = body  # a small file, whole in one piece
             exchange.advanced(len(body))

@@ -1,10 +1,10 @@
 """Checking a reply against the read that it answers, and choosing where its bytes go."""
 
-import os
 import re
 
+from asyncload._machine import memory
 from asyncload._storage.base import Read, ReadBuffer, StorageError
-from asyncload._storage.context import changed, wanted_length
+from asyncload._storage.context import changed, check_size, wanted_length
 from asyncload._storage.http.connection import MAX_ERROR_BYTES, Exchange, version_of
 from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.versions import same_version
@@ -14,7 +14,7 @@ PARTS_ABOVE = 32 << 20
 PART_BYTES = 8 << 20
 FIRST_PART_BYTES = 1 << 20
 
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+MEMORY = memory()
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)\s*")
 _STRONG = re.compile(r"(?!W/)[!#-~]+")
 
@@ -82,6 +82,8 @@ class Download(Exchange):
         version = self.version = self.version_from(self, size)
         if read.if_match is not None and not same_version(read.if_match, version):
             raise changed(read.url)
+        if size != read.size:
+            check_size(read, size, version)
         if version is not None and version == read.if_none_match:
             self.unchanged, self.keep = True, 0
             return
@@ -99,14 +101,14 @@ class Download(Exchange):
             raise Transient("the reply holds another range than was asked for")
         self.skip = read.start - start  # more than none if the server ignores Range
         if stop is None:
-            self.keep = _MEMORY // 4 if read.length is None else read.length
+            self.keep = MEMORY // 4 if read.length is None else read.length
             return
         if size is None and self.opening and read.length is None:
             raise Transient("the server does not say how large it is", wait=0)
         if size is None:
             size = stop if read.length is None else read.start + read.length
         wanted = self.wanted = wanted_length(read, size)
-        if wanted > _MEMORY:
+        if wanted > MEMORY:
             raise too_large(read, wanted)
         self.expected = min(wanted, stop - read.start)
         if wanted > PARTS_ABOVE and self._can_split():

@@ -109,9 +109,12 @@ async def follow(
     private: str,
     verify: Verify,
     exchange: Exchange,
-    on_redirect: Callable[[str], None] | None = None,
+    on_redirect: Callable[[str], bool] | None = None,
 ) -> None:
-    """Request `at` on behalf of `url`. The `private` header lines go to its own origin only."""
+    """Request `at` on behalf of `url`. The `private` header lines go to its own origin only.
+
+    `on_redirect` hears of each safe redirect, and says whether to stop there.
+    """
     home = None
     for _ in range(MAX_REDIRECTS + 1):
         try:
@@ -140,8 +143,9 @@ async def follow(
         if exchange.status not in REDIRECTS or not exchange.header(b"location"):
             return
         at = redirected(at, exchange)
-        if on_redirect and not (home.scheme == "https" and at.lower().startswith("http:")):
-            on_redirect(at)
+        safe = not (home.scheme == "https" and at.lower().startswith("http:"))
+        if safe and on_redirect and on_redirect(at):
+            return
     raise StorageError("other", url, f"it redirects more than {MAX_REDIRECTS} times")
 
 

@@ -1,5 +1,6 @@
 """S3 on the fast path: GET, HEAD and ListObjectsV2."""
 
+import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -14,7 +15,7 @@ from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import AGENT, follow, redirected
 from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece
-from asyncload._storage.retry import Retry
+from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import Credentials
 from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
@@ -22,6 +23,11 @@ from asyncload._storage.s3.settings import Keys, S3Settings, resolve
 from asyncload._storage.s3.signer import Signer, encode_key, encode_query
 
 _MAX_CORRECTIONS = 4  # of region or keys, in one attempt
+# Errors that a wrong region can cause. The reply to a HEAD has no code.
+_REGION_ERRORS = (
+    *("", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException"),
+    *("PermanentRedirect", "TemporaryRedirect"),
+)
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
@@ -45,7 +51,18 @@ class _Bucket:
         self.region = region
         self.origin = pool.origin(endpoint, settings.verify)
         self.host = endpoint.authority
-        self.signer: Signer | None = None
+        self._signer: Signer | None = None
+        self.true_region: str | None = None  # once HeadBucket has been asked; empty if untold
+        self.asking = asyncio.Lock()
+        self._requester_pays = settings.requester_pays
+
+    def headers(self, keys: Keys | None, method: str, path: str, query: str) -> str:
+        """The header lines that address and sign a request."""
+        if keys is None:
+            return f"Host: {self.host}\r\n"
+        if self._signer is None or self._signer.keys is not keys:
+            self._signer = Signer(keys, self.host, self.region, self._requester_pays)
+        return self._signer.headers(method, path, query, time.time())
 
 
 class S3Backend(Client):
@@ -92,15 +109,9 @@ class S3Backend(Client):
             path = (bucket.path or "/") if query else f"{bucket.path}/{encode_key(key)}"
             target = f"{path}?{query}" if query else path
             keys = None
-            if settings.anonymous:
-                signed = f"Host: {bucket.host}\r\n"
-            else:
+            if not settings.anonymous:
                 keys = self._credentials.current() or await self._credentials.load(url)
-                if bucket.signer is None or bucket.signer.keys is not keys:
-                    bucket.signer = Signer(
-                        keys, bucket.host, bucket.region, settings.requester_pays
-                    )
-                signed = bucket.signer.headers(exchange.method, path, query, time.time())
+            signed = bucket.headers(keys, exchange.method, path, query)
             request = f"{exchange.method} {target} HTTP/1.1\r\n{signed}{headers}{AGENT}\r\n"
             await self._pool.send(url, bucket.origin, request.encode(), exchange)
             if exchange.status < 300 or not await self._correct(url, name, bucket, keys, exchange):
@@ -119,12 +130,29 @@ class S3Backend(Client):
         if reply.status not in (301, 302, 307, 400, 403):
             return False
         region = reply.header(b"x-amz-bucket-region") or field(reply.body, b"Region")
+        code = field(reply.body, b"Code")
+        unexplained = reply.status != 403 and code in _REGION_ERRORS
+        if unexplained and not (region or reply.header(b"location")):
+            region = await self._ask_region(url, bucket, keys, reply.retry)
         if region != bucket.region and _REGION.fullmatch(region):
             self._locate(name, region)
             return True
-        if keys is not None and field(reply.body, b"Code") in STALE_KEYS:
+        if keys is not None and code in STALE_KEYS:
             return await self._credentials.replace(url, keys)
         return False
+
+    async def _ask_region(self, url: str, bucket: _Bucket, keys: Keys | None, retry: Retry) -> str:
+        """The region that HeadBucket gives, which it does even without permission. Asked once."""
+        async with bucket.asking:
+            if bucket.true_region is None:
+                path, reply = bucket.path or "/", Exchange(retry, "HEAD")
+                signed = bucket.headers(keys, "HEAD", path, "")
+                request = f"HEAD {path} HTTP/1.1\r\n{signed}{AGENT}\r\n"
+                await self._pool.send(url, bucket.origin, request.encode(), reply)
+                if isinstance(error := self._failure(url, reply), Transient):
+                    raise error
+                bucket.true_region = reply.header(b"x-amz-bucket-region")
+        return bucket.true_region
 
     def _locate(self, name: str, region: str) -> _Bucket:
         bucket = self._buckets[name] = _Bucket(self._pool, self._settings, name, region)
