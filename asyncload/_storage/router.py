@@ -14,6 +14,7 @@ from asyncload._storage.threads import Stalled
 from asyncload._storage.urls import is_local, path_of, scheme_of
 
 if TYPE_CHECKING:
+    from asyncload._storage.clients import Account
     from asyncload._storage.http.pool import ConnectionPool
 
 _VENDORS = {  # the module and class that serve a scheme
@@ -30,8 +31,14 @@ class Storage:
     It is built and used on one running loop. `timeout` is seconds without progress on one call.
     """
 
-    def __init__(self, options: Mapping[str, Any] | None, *, timeout: float = 300) -> None:
-        self.counters = Counters()
+    def __init__(
+        self,
+        options: Mapping[str, Any] | None,
+        *,
+        timeout: float = 300,
+        counters: Counters | None = None,
+    ) -> None:
+        self.counters = counters or Counters()
         self._options = dict(options or {})
         self._registrations = self._options.pop(registered.OPTION, None)
         self._context = Context(timeout, self.counters)
@@ -46,6 +53,21 @@ class Storage:
     def limit_connections(self, limit: int) -> None:
         """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
         self._context.max_connections = max(1, limit)
+
+    def add_account(self, account_id: str, account: "Account") -> None:
+        """From now on, serve the `client+ID://` URLs of a user's own client."""
+        from asyncload._storage.clients import PATIENCE, FsspecFiles, HttpAccount, HttpReplies
+
+        def connect(options: Mapping[str, Any]) -> Backend:
+            patience = min(PATIENCE, self._context.timeout)
+            return Storage(options, timeout=patience, counters=self.counters)
+
+        if (scheme := f"client+{account_id}") not in self._backends:
+            self._backends[scheme] = (
+                HttpReplies(self._context, self._shared_pool(), account)
+                if isinstance(account, HttpAccount)
+                else FsspecFiles(account, connect)
+            )
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
         """Fill in the read's outcome. It is no coroutine itself, which saves a frame."""

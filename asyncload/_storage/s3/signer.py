@@ -27,8 +27,16 @@ def encode_query(query: Mapping[str, str]) -> str:
 class Signer:
     """Signs for one host. All that does not depend on the path is worked out once a second."""
 
-    def __init__(self, keys: Keys, host: str, region: str, requester_pays: bool = False) -> None:
-        self.keys = keys
+    def __init__(
+        self,
+        keys: Keys,
+        host: str,
+        region: str,
+        requester_pays: bool = False,
+        also: Mapping[str, str] | None = None,
+    ) -> None:
+        """`also` holds more headers to send and sign, with their names in lower case."""
+        self.keys, self._also = keys, dict(also or {})
         self._host, self._region, self._requester_pays = host, region, requester_pays
         self._second = -1
 
@@ -61,6 +69,7 @@ class Signer:
             signed["x-amz-request-payer"] = "requester"
         if self.keys.token:
             signed["x-amz-security-token"] = self.keys.token
+        signed = dict(sorted((signed | self._also).items()))
         names = ";".join(signed)
         self._canonical = (
             "".join(f"{k}:{v}\n" for k, v in signed.items()) + f"\n{names}\n{_NO_BODY}"
