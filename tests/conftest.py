@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from benchmarks.harness import ray_cluster
+from tests.order.drive import new_process
 
 pytest_plugins = [
     f"tests.support.{name}" for name in ("leaks", "s3", "minio", "mount", "servers", "stand_ins")
@@ -51,3 +52,9 @@ def isolated_environment():
         for name, value in _NO_OUTSIDE.items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_datasets():
+    """A default seed does not depend on the tests that ran before."""
+    new_process()

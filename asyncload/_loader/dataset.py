@@ -42,8 +42,9 @@ class AsyncDataset(IterableDataset[Any]):
         collate_fn: Makes a batch from a list of samples. The default gives what torch's does.
         sampler: Yields the indices, in place of `shuffle`.
         batch_sampler: Yields a list of indices for each batch, as `LengthBatches` does.
-        seed: Decides the order and each sample's random draws. The default is torch's seed, or 0
-            with several ranks.
+        seed: Decides the order and each sample's random draws. The default is drawn from torch's
+            generator. With several ranks it is the number of earlier datasets of this source that
+            ran a pass.
         shard: Give each rank its own part of every epoch. False gives each all of it. A sampler
             is followed as it is, unless this is `"sampler"`: then every rank runs it under one
             seed, and takes its own part.
@@ -125,9 +126,10 @@ class AsyncDataset(IterableDataset[Any]):
         self._epochs.schedule.order.recount()  # so that a mistake in the lengths shows now
 
     def __copy__(self) -> Self:
-        """A copy has helpers of its own."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _epochs=copy.copy(self._epochs))
+        """A copy has helpers and a cursor of its own."""
+        twin, epochs = object.__new__(type(self)), copy.copy(self._epochs)
+        epochs.schedule = copy.copy(epochs.schedule)
+        vars(twin).update(vars(self), _epochs=epochs)
         return twin
 
     def __len__(self) -> int:

@@ -1,7 +1,8 @@
-"""Telling ranks that they disagree, through the process group's key-value store.
+"""Giving ranks one default seed, and telling them when they disagree.
 
-A collective would hang if one rank never came, as when only rank 0 peeks at a batch. Here the first
-rank to arrive posts its facts, the others compare, and nobody waits for more than a moment.
+A collective would hang if one rank never came, as when only rank 0 peeks at a batch. So the seed is
+a count that each rank keeps for itself. To compare, the first rank to arrive posts its facts to the
+process group's key-value store, the others read them, and nobody waits for more than a moment.
 """
 
 import collections
@@ -9,6 +10,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Hashable
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -20,6 +22,19 @@ from asyncload._order.ranks import RankInfo, process_group
 _WAIT_SECONDS = 1.0
 
 _built: collections.Counter[str] = collections.Counter()
+# By source, rank and world size: the count at which each dataset ran its first pass.
+_counts: collections.defaultdict[Hashable, dict[Hashable, int]] = collections.defaultdict(dict)
+
+
+def common_seed(shard: Hashable, dataset: Hashable) -> int:
+    """The number of datasets that ran a pass over this shard before this one did."""
+    counts = _counts[shard]
+    return counts.get(dataset, max(len(counts), max(counts.values(), default=-1) + 1))
+
+
+def count_dataset(shard: Hashable, dataset: Hashable, count: int) -> None:
+    """Note that this dataset has run a pass, so that later ones take seeds above `count`."""
+    _counts[shard][dataset] = count
 
 
 def name_dataset() -> str:

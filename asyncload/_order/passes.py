@@ -32,6 +32,7 @@ class Pass(ABC):
     """With a `plan` the batches are known ahead. Without one they come from `draw`."""
 
     plan: Plan | None = None
+    on_under_way: Callable[[], None] | None = None
 
     def __init__(self, start: Checkpoint) -> None:
         self.start = start
@@ -42,6 +43,17 @@ class Pass(ABC):
     def advance(self) -> None:
         """One batch was handed over."""
         self.taken += 1
+        self.notify_if_under_way()
+
+    def notify_if_under_way(self) -> None:
+        """Call `on_under_way` once this rank has had two batches, or all that it is to get."""
+        if (notify := self.on_under_way) and (self.taken > 1 or self._is_used_up()):
+            self.on_under_way = None
+            notify()
+
+    @abstractmethod
+    def _is_used_up(self) -> bool:
+        """Whether this rank has been handed its last batch."""
 
     def finish(self) -> None:  # noqa: B027 - only a plan can leave one rank a step short
         """The caller asked for a batch and there was none."""
@@ -66,7 +78,10 @@ class PlannedPass(Pass):
         self._over = False
 
     def finish(self) -> None:
-        self._over = self._plan.first + self.taken >= self._plan.stop
+        self._over = self._is_used_up()
+
+    def _is_used_up(self) -> bool:
+        return self._plan.first + self.taken >= self._plan.stop
 
     def report_opening(self, report: Callable[[list[int]], None]) -> None:
         batches = (self._plan.batch(step).indices for step in range(self._plan.stop))
@@ -147,8 +162,8 @@ class SampledPass(Pass):
             return found.batch
 
     def advance(self) -> None:
-        super().advance()
         self._hand_over()
+        super().advance()
 
     def checkpoint(self) -> Checkpoint:
         if self._is_used_up():

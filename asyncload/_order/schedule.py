@@ -7,11 +7,12 @@ Three things can decide where the next pass starts, and they bind only in `begin
     neither             the epoch after the last pass, unless that was a first peek
 """
 
+import copy
 import dataclasses
 import functools
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from asyncload._arguments import flag, whole
@@ -32,6 +33,14 @@ __all__ = ["Pass", "Schedule"]
 _log = logging.getLogger("asyncload")
 
 _COMPARED_PASSES = 3  # each leaves a key in the process group's store; the first may be a peek
+
+
+def draw_seed(generator: Any = None) -> int:
+    """Draw a seed from a torch generator, by default the global one, as DataLoader does."""
+    if (torch := sys.modules.get("torch")) is None:
+        return 0
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 class _Request(NamedTuple):
@@ -129,8 +138,7 @@ class Schedule:
         # Set where a wrapper splits our samples among ranks, which then need one order.
         self.split_outside = False
         self._seed = self.options.seed
-        torch = sys.modules.get("torch")
-        self._torch_seed: int = torch.initial_seed() if torch else 0
+        self._torch_seed = draw_seed() if seed is None else 0
         self._name = "" if shard is False else agreement.name_dataset()
         self._intent = _Intent()
         self._pass: Pass | None = None
@@ -145,13 +153,19 @@ class Schedule:
         self._openings = _OpeningCheck()
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle goes on from the next epoch, with a cursor of its own."""
+        kept = vars(self) | {
+            "_predictor": copy.copy(self._predictor),
+            "_openings": copy.copy(self._openings),
+        }
         if self._pass is None:
-            return vars(self)
-        intent = self._pending()
-        intent = intent._replace(
-            loaded=intent.loaded or self._fresh(self._pass.epoch + 1, RankInfo())
-        )
-        return {**vars(self), "_pass": None, "_first": None, "_intent": intent}
+            return kept
+        intent, start = self._pending(), self._pass.start
+        following = Checkpoint(seed=start.seed, epoch=start.epoch + 1, order=start.order)
+        if self._seed is None and start.seed != self._torch_seed and not self._peeked():
+            kept["_seed"] = start.seed  # another process has no count of earlier datasets
+        intent = intent._replace(loaded=intent.loaded or following)
+        return kept | {"_pass": None, "_first": None, "_intent": intent}
 
     def __len__(self) -> int:
         return self.order.steps(self.order.rank_info())
@@ -212,6 +226,7 @@ class Schedule:
         begun = self._open(start, start_batch, rank_info)
         if self.options.given is not None and not self.options.splits_sampler:
             self._openings.watch(begun, self.order, rank_info)
+        self._count_for_later_seeds(begun, rank_info)
         if self._peeked():
             self._predictor = EpochPredictor()
         self._predictor.record(start.epoch, named=intent.request is not None)
@@ -283,18 +298,41 @@ class Schedule:
         return start, request.start_batch
 
     def _fresh(self, epoch: int, rank_info: RankInfo) -> Checkpoint:
-        seed = self._seed
-        if seed is None:
-            seed = 0 if rank_info.world > 1 or self.split_outside else self._torch_seed
-        name = self.order.name
+        seed, name = self._seed_on(rank_info), self.order.name
         return Checkpoint(
             seed=seed, epoch=epoch, order=name, world_size=rank_info.world, nodes=rank_info.nodes
         )
 
+    def _seed_on(self, rank_info: RankInfo) -> int:
+        """A state's seed or the user's, else one that all ranks share, else the one drawn."""
+        if self._seed is not None:
+            return self._seed
+        keys = self._count_keys(rank_info)
+        return agreement.common_seed(*keys) if keys else self._torch_seed
+
+    def _count_keys(self, rank_info: RankInfo) -> tuple[Hashable, Hashable] | None:
+        """Name our shard and this dataset, if ranks need one seed. A copy has the same names."""
+        if rank_info.world == 1 and not self.split_outside:
+            return None
+        shard = self.order.fingerprint, rank_info.rank, rank_info.world
+        return shard, (self._name, self._torch_seed)
+
+    def _count_for_later_seeds(self, begun: Pass, rank_info: RankInfo) -> None:
+        """Count this dataset once it is past a first peek, which one rank may take alone."""
+        if keys := self._count_keys(rank_info):
+            # A loaded seed is the count from before the checkpoint, and counting goes on from it.
+            count = begun.seed if self.options.seed is None else agreement.common_seed(*keys)
+            note = functools.partial(agreement.count_dataset, *keys, count)
+            if self._pass is None:
+                begun.on_under_way = note
+                begun.notify_if_under_way()
+            else:
+                note()
+
     def _next_checkpoint(self) -> Checkpoint:
         intent, rank_info = self._pending(), self.order.rank_info()
         if intent.loaded and not intent.request:
-            return intent.loaded
+            return dataclasses.replace(intent.loaded, seed=self._seed_on(rank_info))
         start, start_batch = self._start(intent, rank_info)
         if not start_batch:
             return start

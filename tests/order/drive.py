@@ -5,6 +5,7 @@ import itertools
 import json
 import pickle
 
+from asyncload._order import agreement
 from asyncload._order.schedule import Schedule
 
 
@@ -14,6 +15,11 @@ class Fingerprint:
 
     def __call__(self, count):
         return self.text
+
+
+def new_process():
+    """Forget the datasets that have run, which decide a sharded one's default seed."""
+    agreement._counts.clear()
 
 
 def make(size, **options):

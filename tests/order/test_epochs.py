@@ -4,7 +4,6 @@ import logging
 import pickle
 
 import pytest
-import torch
 
 from asyncload._order.schedule import Schedule
 from tests.order.drive import Fingerprint, make, saved, take
@@ -103,15 +102,6 @@ def test_start_batch_survives_the_epoch_being_named_again():
     schedule.set_epoch(3, start_batch=6)
     with pytest.raises(ValueError, match="start_batch is 6, but the epoch has 5"):
         schedule.begin()
-
-
-def test_the_seed_defaults_to_torchs_or_to_zero_when_sharded():
-    with torch.random.fork_rng():
-        torch.manual_seed(77)
-        before = torch.get_rng_state()
-        assert make(9, shuffle=True).begin().seed == 77
-        assert make(9, shuffle=True, rank=1, world_size=2).begin().seed == 0
-        assert torch.equal(before, torch.get_rng_state())
 
 
 def test_a_loaded_seed_wins_for_later_epochs_too():

@@ -88,4 +88,6 @@ def test_a_peek_before_the_launch_leaves_ranks_in_step(monkeypatch):
     take(peeked, 1)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
-    assert take(peeked) == take(fresh)
+    first = take(peeked)
+    monkeypatch.setenv("RANK", "1")
+    assert sorted(flat(first + take(fresh))) == list(range(30))

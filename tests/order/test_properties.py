@@ -60,7 +60,7 @@ def check_same_resume(build, stop):
 @given(SIZES, BATCHES, WORLDS, st.booleans(), st.booleans(), st.integers(0, 99))
 @settings(max_examples=200)
 def test_a_resumed_run_equals_an_uninterrupted_one(size, batch, world, drop_last, even, stop):
-    options = {"shuffle": True, "drop_last": drop_last, "even_batches": even}
+    options = {"shuffle": True, "seed": 0, "drop_last": drop_last, "even_batches": even}
     check_same_resume(lambda: make_ranks(size, world, batch_size=batch, **options), stop)
 
 
@@ -131,7 +131,7 @@ def test_length_batches_fit_and_cover(lengths, budget, world, shuffle, even):
 @given(LENGTHS, st.integers(40, 200), WORLDS, st.integers(0, 99))
 def test_length_batches_resume_exactly(lengths, budget, world, stop):
     options = {"batch_sampler": LengthBatches(lengths, budget), "shuffle": True}
-    check_same_resume(lambda: make_ranks(len(lengths), world, **options), stop)
+    check_same_resume(lambda: make_ranks(len(lengths), world, seed=0, **options), stop)
 
 
 @given(LENGTHS, st.integers(40, 200), SHAPES, STOPS, st.sampled_from([False, True, "node"]))

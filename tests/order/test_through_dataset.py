@@ -10,13 +10,6 @@ from torch.utils.data import DataLoader
 import asyncload
 
 
-@pytest.fixture
-def paths(tmp_path):
-    for n in range(30):
-        (tmp_path / f"{n:02}").write_bytes(bytes([n]) * (n + 1))
-    return sorted(tmp_path.iterdir())
-
-
 def pairs(batches):
     return [
         pair for ids, noise in batches for pair in zip(ids.tolist(), noise.tolist(), strict=True)
