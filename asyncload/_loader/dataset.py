@@ -129,6 +129,8 @@ class AsyncDataset(IterableDataset[Any]):
         """A copy has helpers and a cursor of its own."""
         twin, epochs = object.__new__(type(self)), copy.copy(self._epochs)
         epochs.schedule = copy.copy(epochs.schedule)
+        if isinstance(epochs.workload, SourceWorkload):  # with no workers, its producer runs here
+            epochs.workload = copy.copy(epochs.workload)
         vars(twin).update(vars(self), _epochs=epochs)
         return twin
 

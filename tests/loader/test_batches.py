@@ -222,7 +222,7 @@ def test_global_and_private_generators_draw_afresh_for_each_sample(make, paths, 
     draw, private = random.random, np.random.default_rng(0)
     values = ids(make(paths, lambda data: draw(), num_workers=2))
     assert len({value for batch in values for value in batch}) == 40
-    runs = [ids(make(paths, lambda data: private.random(), num_workers=n)) for n in (0, 2)]
+    runs = [ids(make(paths, lambda data: private.random(), num_workers=n, seed=0)) for n in (0, 2)]
     assert runs[0] == runs[1] and len({value for batch in runs[0] for value in batch}) == 40
     assert private.random() == np.random.default_rng(0).random()
     assert not caplog.records
