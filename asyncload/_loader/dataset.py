@@ -20,7 +20,6 @@ from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
 from asyncload._sources.records.table import record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
-from asyncload.decoders._torchvision import warn_if_torchvision_gets_numpy
 
 _Path = str | os.PathLike[str]
 
@@ -63,7 +62,8 @@ class AsyncDataset(IterableDataset[Any]):
         cache_dir: A folder on a local SSD, or several. The default is `ASYNCLOAD_CACHE_DIR`, and
             without that there is no cache.
         cache_size: The most that the cache may hold, in bytes or as in `"500GB"`.
-        cache_validate: Check once a run that a cached file is still current.
+        cache_validate: Check in each pass that what was cached or read ahead is still current.
+            `"run"` checks once a run, and `False` never.
         cache_decoded: A label, such as `"v1"`, under which to cache what `decode` returns in place
             of the files. Change it when `decode` changes.
         storage_options: Credentials and endpoints, as fsspec takes them. The default is the
@@ -101,7 +101,7 @@ class AsyncDataset(IterableDataset[Any]):
         prefetch_bytes: int | str = "auto",
         cache_dir: _Path | Sequence[_Path] | None = None,
         cache_size: int | str | None = None,
-        cache_validate: bool = True,
+        cache_validate: bool | Literal["run"] = True,
         cache_decoded: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         on_error: Literal["raise", "replace", "skip"] = "raise",
@@ -114,7 +114,6 @@ class AsyncDataset(IterableDataset[Any]):
         check_function("decode", decode)
         # A mistake in an option should show before a listing that may take minutes.
         checked, order = split_options(options)
-        warn_if_torchvision_gets_numpy(decode, transform)
         items = as_source(source, checked.storage_options)
         if not len(items):
             raise ValueError(f"the source has no items: {source!r}")

@@ -33,6 +33,7 @@ class Pass(ABC):
 
     plan: Plan | None = None
     on_under_way: Callable[[], None] | None = None
+    free_sampler: Any = None  # the sampler, if this rank may choose how far ahead to run it
 
     def __init__(self, start: Checkpoint) -> None:
         self.start = start
@@ -186,6 +187,7 @@ class SampledPass(Pass):
 
     def _open(self) -> Iterator[Any]:
         given: Iterable[Any] = self._options.given
+        self.free_sampler = given
         return iter(given)
 
     def _hand_over(self) -> None:
@@ -298,11 +300,13 @@ class SplitPass(SampledPass):
         outer = generators.save_generators(self._generators)
         for place, generator in enumerate(generators.global_generators()):
             generators.seed_generator(generator, key ^ place)
-        held.seed(key)
+        for place, generator in held.found.items():  # twins on one rank may not be on another
+            generators.seed_generator(generator, key ^ place)
         self._states = generators.save_generators(self._generators)
         generators.restore_generators(outer)
-        with self._own_generators():
-            return super()._open()
+        with self._own_generators():  # no `free_sampler`: all ranks must hear feedback at one step
+            given: Iterable[Any] = self._options.given
+            return iter(given)
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:

@@ -25,7 +25,7 @@ _TOTALS = (
     *("records", "misjudged"),
     *("bytes_read", "bytes_decoded", "requests", "retries", "throttled", "hedges"),
     *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
-    *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds"),
+    *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds", "check_seconds"),
 )
 
 
@@ -60,6 +60,7 @@ class Meter:
         self.block_bytes = 0  # stored, of the blocks of records that are being fetched or kept
         self._records = self._misjudged = 0  # as counted; left out or repeated for an estimate
         self.peak_held_bytes = 0
+        self.check_seconds = 0.0  # in which some read was waiting to hear of a file's version
         self._cache_use = CacheUse()
         self._in_progress: dict[int, CacheUse] = {}  # of batches, by priority
         self._bytes = 0
@@ -135,6 +136,7 @@ class Meter:
         return {
             "bytes_read": self._bytes,
             "hedges": self.hedges,
+            "check_seconds": self.check_seconds,
             "cache_hits": self._cache_use.hits,
             "cache_misses": self._cache_use.misses,
             "decoded_hits": self._cache_use.decoded_hits,

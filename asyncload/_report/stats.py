@@ -78,7 +78,9 @@ class Stats:
     _bytes_decoded: int = field(default=0, repr=False)
     estimate_error: float = 0.0
     _block_bytes: int = field(default=0, repr=False)
+    _no_scouts: str = field(default="", repr=False)  # under `wrap`, why none runs ahead
     _actors: int = field(default=0, repr=False)  # of `io_processes`, those on other machines
+    _check_seconds: float = field(default=0.0, repr=False)  # asking whether files have changed
 
     @property
     def bottleneck(self) -> Bottleneck:
@@ -138,6 +140,8 @@ class Stats:
         lines.append(f"  workers    {self.workers}, busy {self.worker_use:.0%} of the time")
         if "decode_on" in self._fixed:
             lines.append(f"  actors     {self._actors:d} at work, counted in the two lines above")
+        if self._no_scouts:
+            lines.append(f"  scouts     none, so each worker waits for its reads: {self._no_scouts}")
         if self.estimate_error:
             lines.append(f"  estimate   {self.estimate_error:.1%} of records left out or repeated")
         if self.errors:
@@ -191,6 +195,14 @@ class Stats:
     def _storage_advice(self) -> str:
         if self.throttled > 0.01 * self.requests:
             return "The storage is throttling: set cache_dir, or spread keys over more prefixes."
+        fetches_much = "cache_dir" in self._fixed and self._hit_share <= 0.9
+        if self._check_seconds > self.storage_wait_seconds / 2 and not fetches_much:
+            return (
+                "The time goes in checking, at each pass, that no file has changed. If none does "
+                'during a run, pass cache_validate="run".'
+            )
+        if self._no_scouts:
+            return "Reads do not overlap within a worker: raise num_workers."
         if self._overfetch >= _OVERFETCH:
             return (
                 "Most of what is fetched goes unused. If a sample needs part of a file, give its "
@@ -232,11 +244,14 @@ def make_stats(pipelines: Mapping[str, Any], **trainer: Any) -> Stats:
     figures = dict(pipelines)
     seconds = max(1e-9, trainer["seconds"] - trainer["startup_wait_seconds"])
     busy, blocked = figures.pop("busy_seconds", 0), figures.pop("blocked_seconds", 0)
+    figures.pop("unchecked_batches", None)
     derived = {
+        "_check_seconds": figures.pop("check_seconds", 0.0),
         "worker_use": min(1.0, figures.pop("worker_seconds", 0) / seconds),
         "worker_blocked": blocked / busy if busy else 0.0,
         "_io_use": min(1.0, figures.pop("io_seconds", 0) / seconds),
         "_bytes_decoded": figures.pop("bytes_decoded", 0),
+        "_no_scouts": next(iter(figures.pop("no_scouts", ())), ""),
         "_block_bytes": figures.pop("block_bytes", 0),
         "estimate_error": figures.pop("misjudged", 0) / max(1, figures.pop("records", 0)),
     }
