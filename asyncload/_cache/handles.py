@@ -15,6 +15,7 @@ _mincore = ctypes.PyDLL(None).mincore  # it never waits, so it may keep the GIL
 _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 _FLOCK = struct.Struct("hhqqi4x")
 _OPEN_FILE_LOCKS = os.uname().sysname == "Linux"
+_GET_SEALS = 1034  # Linux's F_GET_SEALS, a name that some builds of Python lack
 _LOCKF = {
     fcntl.F_RDLCK: fcntl.LOCK_SH | fcntl.LOCK_NB,
     fcntl.F_WRLCK: fcntl.LOCK_EX | fcntl.LOCK_NB,
@@ -50,7 +51,7 @@ class Handle:
     def on_tmpfs(self) -> bool:
         """Whether the file lives in memory. Only such files know of seals."""
         try:
-            fcntl.fcntl(self.fd, fcntl.F_GET_SEALS)
+            fcntl.fcntl(self.fd, _GET_SEALS)
         except OSError:
             return False
         return True

@@ -48,7 +48,9 @@ class Cache:
                 directory.warn("is on a network filesystem; point cache_dir at a local SSD")
         self.local = bool(self.directories) and "network" not in self.kinds.values()
         self._no_wait: int = getattr(os, "RWF_NOWAIT", 0)
-        self._ask_first = False  # whether bytes are in memory, where that flag is refused
+        self._ask_first = False  # whether bytes are in memory, where that flag cannot be used
+        if not self._no_wait:  # conda-forge's builds of Python lack it, and so does macOS
+            self._do_without_flag()
 
     def get(self, name: str, version: str | None) -> bytes | None:
         """The bytes stored under a name. `None` takes any version."""
@@ -139,14 +141,17 @@ class Cache:
             index_entry = index.find(key, self._no_wait)
         except OSError as error:
             if error.errno == errno.EOPNOTSUPP:  # as on overlayfs, and tmpfs, where nothing waits
-                self._no_wait = 0
-                self._ask_first = any(d.locks and not d.locks.on_tmpfs() for d in self.directories)
+                self._do_without_flag()
             return True
         if index_entry is None:
             return False
         if version is None or index_entry[1] == layout.tag(version):
             return index_entry
         return layout.may_have_other_tag(version) and index_entry
+
+    def _do_without_flag(self) -> None:
+        self._no_wait = 0
+        self._ask_first = not all(d.locks and d.locks.on_tmpfs() for d in self.directories)
 
     def read_now(self, view: memoryview, key: bytes, index_entry: IndexEntry) -> str | None:
         """As `read_into`, but only from memory. Faults are left for `read_into` to report."""

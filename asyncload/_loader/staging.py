@@ -4,6 +4,7 @@ import array
 import copy
 import dataclasses
 import queue
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
@@ -71,6 +72,13 @@ def own_gpu(current: int, rank: int | None, count: int) -> int:
     return current or (rank or 0) % count
 
 
+def _rank_for_gpu() -> int | None:
+    """The local rank, except in a Ray actor. Ray Train sets the GPU, which workers may share."""
+    ray = sys.modules.get("ray")
+    in_actor = ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id()
+    return None if in_actor else local_rank()
+
+
 class Stager:
     """`submit` starts on a batch, and `collect` finishes it on the training thread."""
 
@@ -92,7 +100,7 @@ class Stager:
             self._gpu = device.index
         elif pin or on_gpu:
             self._gpu = own_gpu(
-                torch.cuda.current_device(), local_rank(), torch.cuda.device_count()
+                torch.cuda.current_device(), _rank_for_gpu(), torch.cuda.device_count()
             )
         if on_gpu:
             device = torch.device("cuda", self._gpu or 0)
@@ -126,17 +134,15 @@ class Stager:
         batch = open_batch()
         if self._pin:
             batch = map_leaves(_pin, batch, "pin_memory")
-        if self._device is None:
+        if self._stream is None:  # `collect` moves it: a second thread on MPS can end the process
             return batch, None
-        if self._stream is None:
-            return map_leaves(self._move_tensor, batch, "to"), None
         with torch.cuda.stream(self._stream):
             return map_leaves(self._move_tensor, batch, "to"), self._stream.record_event()
 
     def _move_tensor(self, leaf: Any) -> Any:
         if not _can_record(leaf):
             return leaf
-        return leaf.to(self._device, non_blocking=self._stream is not None)
+        return leaf.to(self._device, non_blocking=True)
 
     def collect(self, staged: "Future[Any]") -> Any:
         """Make a staged batch safe to use on the caller's stream."""
@@ -151,10 +157,9 @@ class Stager:
             stream.wait_event(copied)
 
         def adopt(leaf: Any) -> Any:
-            if not _can_record(leaf):
+            if stream is None or not _can_record(leaf):
                 return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
-            if stream is not None:
-                leaf.record_stream(stream)  # or its memory could be reused while still being read
+            leaf.record_stream(stream)  # or its memory could be reused while still being read
             return leaf
 
         return map_leaves(adopt, batch, "to")

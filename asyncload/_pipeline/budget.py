@@ -24,7 +24,9 @@ class Budget:
     """
 
     def __init__(self, fixed: int | None, memory: int) -> None:
-        self._fixed = fixed
+        """`memory` is this rank's share of the machine's, for all its pipelines together."""
+        self._fixed, self._rank_memory = fixed, memory
+        self.memory = memory  # this pipeline's part, of which every default is a fraction
         self._total = fixed or memory // 8  # batches in use, and other loaders, need room as well
         self._ceiling = self._total  # this pipeline's part
         self.limit = fixed or min(_MIN_AUTO_LIMIT, self._ceiling)
@@ -48,6 +50,7 @@ class Budget:
         return self.raw + self.decoded
 
     def set_share(self, share: Share) -> None:
+        self.memory = share.of(self._rank_memory)
         self._ceiling, self._one_of_several = share.of(self._total), share.pipelines > 1
         self.limit = self._ceiling if self._fixed else min(self.limit, self._ceiling)
 

@@ -14,7 +14,8 @@ from asyncload._sources.listing import Options, absolute, is_junk, searching
 from asyncload._sources.nests import Records
 from asyncload._sources.source import Source, source_of
 from asyncload._storage import sync
-from asyncload._storage.base import Backend, Info
+from asyncload._storage.base import Info
+from asyncload._storage.router import Storage
 from asyncload._storage.urls import as_folder
 
 # Those of torchvision's ImageFolder, so that both find the same samples.
@@ -65,7 +66,8 @@ def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None
     return source_of(Compact(items, len(found), list(images)), options)
 
 
-async def _images_by_class(storage: Backend, root: str) -> dict[str, list[Info]]:
+async def _images_by_class(storage: Storage, root: str) -> dict[str, list[Info]]:
+    storage.omit_costly_sizes()
     async with searching(storage, root) as search:
         top = await search.entries(root, recursive=False)
         names = sorted(name[:-1] for name, info in top if info.is_folder and not is_junk(name))

@@ -8,13 +8,16 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncload._errors import ReadError, redact, show
 from asyncload._sources.patterns import expand, literal_start, matcher
 from asyncload._sources.strings import common_start
 from asyncload._storage.base import Backend, Info, StorageError
 from asyncload._storage.urls import as_folder, is_local
+
+if TYPE_CHECKING:
+    from asyncload._storage.router import Storage
 
 Options = dict[str, Any] | None
 T = TypeVar("T")
@@ -65,6 +68,12 @@ async def find(storage: Backend, pattern: str) -> list[Info]:
     if not search.found:
         raise ReadError(f"no files match {show(pattern)}: {search.advice()}", url=redact(pattern))
     return [search.found[url] for url in sorted(search.found)]
+
+
+async def find_names(storage: "Storage", pattern: str) -> list[Info]:
+    """As `find`, for files that are read whole, and so can do without sizes and versions."""
+    storage.omit_costly_sizes()
+    return await find(storage, pattern)
 
 
 async def find_each(storage: Backend, patterns: list[str]) -> list[Info]:

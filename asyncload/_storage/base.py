@@ -115,7 +115,7 @@ class Info(NamedTuple):
     """A file or folder. `url` can be given to `read` as it is; a folder's ends in `/`."""
 
     url: str
-    size: int
+    size: int  # or -1 if it is not known
     version: str | None  # equal to what `read` and `stat` report for the same contents
     is_folder: bool = False
 

@@ -54,7 +54,9 @@ Account = HttpAccount | FsspecAccount
 
 def credential_variables() -> str:
     """A digest of the environment variables that may choose a store or an identity."""
-    chosen = sorted(item for item in os.environ.items() if item[0].startswith(_CREDENTIAL_VARIABLES))
+    chosen = sorted(
+        item for item in os.environ.items() if item[0].startswith(_CREDENTIAL_VARIABLES)
+    )
     return hashlib.sha256(ascii(chosen).encode()).hexdigest()
 
 
@@ -73,7 +75,9 @@ class _Reply(Exchange):
     def begin(self, length: int | None) -> None:
         # The time counts too, since S3 keeps an object's ETag when its metadata is replaced.
         etag, modified = self.header(b"etag"), self.header(b"last-modified")
-        self.version = f"{etag}\n{modified or ''}" if etag else modified and f"\n{modified} {length}"
+        self.version = (
+            f"{etag}\n{modified or ''}" if etag else modified and f"\n{modified} {length}"
+        )
         if (length or 0) > _MAX_BODY or self.version == self.read.if_none_match:
             self.keep = 0
 

@@ -87,10 +87,13 @@ class _Step(NamedTuple):
 class _Scan(Call[tuple[list[Info], list[_Step]]]):
     """One step of a listing, on a thread."""
 
-    __slots__ = ("recursive", "skip", "step")
+    __slots__ = ("names_only", "recursive", "skip", "step")
 
-    def __init__(self, step: _Step, recursive: bool, skip: Skip) -> None:
+    def __init__(
+        self, step: _Step, recursive: bool, skip: Skip, names_only: tuple[str, ...]
+    ) -> None:
         super().__init__()
+        self.names_only = names_only
         self.step, self.recursive, self.skip = step, recursive, skip if recursive else None
 
     def run(self) -> tuple[list[Info], list[_Step]]:
@@ -104,9 +107,13 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
                 return page, steps
             above += (real,)
             try:
-                names = self._names(path, prefix)
+                entries = self._entries(path, prefix)
             except (FileNotFoundError, NotADirectoryError):
                 return page, steps
+            if as_folder(real).startswith(self.names_only):
+                page = [Info(url + e.name, -1, None) for e in entries if e.is_file()]
+                entries = [entry for entry in entries if not entry.is_file()]
+            names = [entry.name for entry in entries]
             for at in range(_NAMES_A_STEP, len(names), _NAMES_A_STEP):
                 steps.append(_Step(url, "", above, real, names[at : at + _NAMES_A_STEP]))
         for name in names[:_NAMES_A_STEP]:
@@ -128,15 +135,15 @@ class _Scan(Call[tuple[list[Info], list[_Step]]]):
                 page.append(Info(f"{url}{name}/", 0, None, True))
         return page, steps
 
-    def _names(self, path: str, prefix: str) -> list[str]:
-        names = []
+    def _entries(self, path: str, prefix: str) -> list[os.DirEntry[str]]:
+        kept = []
         with os.scandir(path) as entries:
             for entry in entries:
                 self.progress += 1
                 skipped = self.skip is not None and self.skip(entry.name) and _is_folder(entry)
                 if entry.name.startswith(prefix) and not skipped:
-                    names.append(entry.name)
-        return names
+                    kept.append(entry)
+        return kept
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -151,6 +158,7 @@ class LocalBackend:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self.names_only: tuple[str, ...] = ()  # folders whose files are listed with no `stat`
 
     async def read(self, read: Read) -> None:
         read.block, read.version = await self._run(read.url, _ReadFile, read)
@@ -163,7 +171,7 @@ class LocalBackend:
     ) -> AsyncIterator[list[Info]]:
         return fan_out(
             _Step(as_folder(url), prefix, ()),
-            lambda step: self._run(step.url, _Scan, step, recursive, skip),
+            lambda step: self._run(step.url, _Scan, step, recursive, skip, self.names_only),
             _LISTING_WIDTH,
         )
 

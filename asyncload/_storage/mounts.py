@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +27,14 @@ def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
     path = os.path.abspath(path)
     mounts = _mounts()
     return mounts[path] if path in mounts else _folder_kind(os.path.dirname(path))
+
+
+def bucket_mounts() -> tuple[str, ...]:
+    """The folders where mountpoint-s3 is mounted. It makes two requests for each `stat`."""
+    with contextlib.suppress(OSError):
+        entries = _entries(os.fsdecode(_TABLE.read_bytes()))
+        return tuple(f"{point}/" for point, _, _, source in entries if source == "mountpoint-s3")
+    return ()
 
 
 def forget() -> None:
@@ -56,18 +65,23 @@ def _mounts() -> dict[str, DiskKind]:
 def parse_mountinfo(table: str, devices: str = "/sys/dev/block") -> dict[str, DiskKind]:
     """The kind of disk at each mount point. A later mount hides an earlier one at its point."""
     mounts: dict[str, DiskKind] = {}
-    for line in table.split("\n"):
-        mount, separator, filesystem = line.partition(" - ")
-        if not separator:
-            continue
-        _, _, device, _, escaped, *_ = mount.split(" ")
-        point = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)
-        kind, source, *_ = *filesystem.split(" "), ""
+    for point, device, kind, source in _entries(table):
         if _NETWORK.fullmatch(kind) or _REMOTE_SOURCE.fullmatch(source):
             mounts[point] = "network"
         else:
             mounts[point] = "spinning" if _spins(Path(devices, device)) else "fast"
     return mounts
+
+
+def _entries(table: str) -> Iterator[tuple[str, str, str, str]]:
+    """Each mount's point, device, type and source."""
+    for line in table.split("\n"):
+        mount, separator, filesystem = line.partition(" - ")
+        if separator:
+            _, _, device, _, escaped, *_ = mount.split(" ")
+            point = re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped)
+            kind, source, *_ = *filesystem.split(" "), ""
+            yield point, device, kind, source
 
 
 def _spins(device: Path) -> bool:

@@ -54,6 +54,10 @@ class Storage:
         """Keep at most this many sockets, idle ones included. Further requests wait their turn."""
         self._context.max_connections = max(1, limit)
 
+    def omit_costly_sizes(self) -> None:
+        """From now on, list files with no size or version where each would cost a request."""
+        self._local.names_only = mounts.bucket_mounts()
+
     def add_account(self, account_id: str, account: "Account") -> None:
         """From now on, serve the `client+ID://` URLs of a user's own client."""
         from asyncload._storage.clients import PATIENCE, FsspecFiles, HttpAccount, HttpReplies

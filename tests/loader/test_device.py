@@ -1,5 +1,7 @@
 import collections
 import dataclasses
+import sys
+import threading
 import types
 
 import numpy as np
@@ -37,6 +39,31 @@ def test_each_rank_uses_its_own_gpu():
         0,
         0,
     ]
+
+
+@pytest.mark.parametrize(("actor", "gpu"), [("an id", 0), (None, 1)])
+def test_a_ray_worker_stays_on_the_gpu_that_it_was_given(monkeypatch, actor, gpu):
+    context = types.SimpleNamespace(get_actor_id=lambda: actor)
+    ray = types.SimpleNamespace(is_initialized=lambda: True, get_runtime_context=lambda: context)
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert Stager(True, None)._gpu == gpu
+
+
+def test_only_the_training_thread_touches_a_device_other_than_cuda():
+    threads = []
+
+    class Watched(torch.Tensor):
+        def to(self, *arguments, **options):
+            threads.append(threading.current_thread())
+            return super().to(*arguments, **options)
+
+    stager = Stager(False, torch.device("meta"))
+    [moved] = stager.collect(stager.submit(lambda: [torch.ones(2).as_subclass(Watched)]))
+    stager.close()
+    assert moved.is_meta and threads == [threading.current_thread()]
 
 
 @needs_gpu

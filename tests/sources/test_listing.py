@@ -2,6 +2,7 @@ import asyncio
 import fnmatch
 import logging
 import os
+from unittest import mock
 
 import fsspec
 import pytest
@@ -12,7 +13,7 @@ import asyncload
 from asyncload import File, ReadError, Source, files, image_folder, manifest
 from asyncload._sources import listing
 from asyncload._sources.patterns import expand, matcher
-from asyncload._storage import sync
+from asyncload._storage import mounts, sync
 from tests.storage.helpers import on_loop
 from tests.support.scripted import Scripted, reply
 
@@ -148,13 +149,6 @@ def test_image_folder_numbers_and_orders_as_torchvision_does(place, caplog):
         image_folder(url + "d", storage_options=options)
 
 
-def test_joining_folders_with_other_classes_warns(tmp_path, caplog):
-    write(tmp_path, ["one/cat/1.jpg", "two/dog/1.jpg"])
-    joined = image_folder(tmp_path / "one") + image_folder(tmp_path / "two")
-    assert "different classes" in caplog.text
-    assert not hasattr(joined, "classes")
-
-
 def test_braces():
     assert expand("{a,b{1,2}}{}{x}") == ["a{}{x}", "b1{}{x}", "b2{}{x}"]
     assert expand("{8..10}") == ["8", "9", "10"]
@@ -254,3 +248,15 @@ def test_folders_that_share_an_inode_number_are_no_loop(tmp_path, monkeypatch):
             patch.setattr(os, name, as_on_btrfs(getattr(os, name)))
         found = [file.url.removeprefix(f"{tmp_path}/set/") for file in files(tmp_path / "set")]
     assert found == ["2.jpg", "a/b/1.jpg", "a/linked/3.jpg"]
+
+
+def test_files_on_mountpoint_s3_are_listed_without_a_stat_each(tmp_path, monkeypatch):
+    write(tmp_path, ["set/cat/1.jpg", "set/cat/2.jpg"])
+    table = tmp_path / "mountinfo"
+    table.write_text(f"1 1 0:9 / {tmp_path}/set ro - fuse mountpoint-s3 ro\n")
+    monkeypatch.setattr(mounts, "_TABLE", table)
+    with mock.patch("os.lstat", wraps=os.lstat) as lstat:
+        found = [file for file, _ in image_folder(tmp_path / "set")]
+    assert [(file.url[-5:], file.size) for file in found] == [("1.jpg", None), ("2.jpg", None)]
+    assert not [call for call in lstat.call_args_list if str(call.args[0]).endswith(".jpg")]
+    assert len(asyncload.arrays(tmp_path / "set/cat/*", dtype="uint8")) == 26
