@@ -16,7 +16,7 @@ import enum
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from asyncload._errors import redact, show
@@ -89,6 +89,8 @@ class RecordBlock:
         self.waiting: list[tuple[Sample, int]] = []  # each with its row
         self.inputs: dict[int, Block] = {}  # what has been fetched, by span
         self.fetched_at = 0.0
+        self.fetched_in = 0  # the pass in which its reads began
+        self.version: str | None = None  # of its shard, as they found it
         self.output: Block | SpillFile | None = None
         self.outdated = False  # it is being unpacked by code that has been replaced
         self.crashes = 0
@@ -177,6 +179,7 @@ class RecordBlocks:
         self._stored = dict.fromkeys(BlockState, 0)  # bytes, by state
         self._in_memory = 0  # unpacked bytes
         self._workers = 1
+        self._pass = 0
 
     # Events.
 
@@ -201,6 +204,17 @@ class RecordBlocks:
             holds.dealt.append(steps)
             if steps[-1] < holds.plan.stop:  # or else it was dealt whole, to a lone pipeline
                 self._budget.reserve(min(len(steps), holds.plan.stretch) * holds.plan.batch_size)
+
+    def begin(self) -> list[RecordBlock]:
+        """A pass begins. Returns the blocks that were read before it, and may be out of date."""
+        self._pass += 1
+        return [block for block in self._blocks.values() if block.state is not QUEUED]
+
+    def outdate(self, urls: Container[str]) -> None:
+        """These shards may have changed, so read again what an earlier pass read of them."""
+        for block in [*self._in_state[OPEN], *self._in_state[UNUSABLE]]:
+            if block.fetched_in < self._pass and any(span[0] in urls for span in block.spans):
+                self._move(block, QUEUED if block.holds or block.waiting else FREED)
 
     def code_changed(self) -> None:
         """What the old `read=` made is of no use."""
@@ -239,6 +253,8 @@ class RecordBlocks:
         elif type(event) is ReadFailed:
             self._fail(block, Failure.of(event.error))
         elif type(event) is ReadDone:
+            agree = not block.inputs or block.version == event.version
+            block.version = event.version if agree else None
             [block.inputs[span]] = event.blocks
             if len(block.inputs) == len(block.spans):
                 block.fetched_at = now
@@ -342,6 +358,7 @@ class RecordBlocks:
                 if not (first or stuck or flying + len(self._in_state[OPEN]) < self._workers):
                     return
             self._move(block, FETCHING)
+            block.fetched_in, block.version = self._pass, None
             for number, span in enumerate(block.spans):
                 self._outbox.reads.append(ReadRequest(ExtentRead(block, number), _PRIORITY, [span]))
             capacity -= len(block.spans)

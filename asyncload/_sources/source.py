@@ -246,11 +246,11 @@ def _table_for(items: Any, options: Options) -> Table:
         return Compact(Files.listed_as(found), len(found))
     kind = type(items)
     if kind in (list, tuple):
-        return compact(items)
+        return compact(items).unlisted()  # its files may come from a listing of any age
     if kind.__name__ == "DataFrame":
         raise TypeError("a DataFrame is not a source: use asyncload.manifest(frame, 'path_column')")
     if hasattr(items, "iloc") or (kind is np.ndarray and items.ndim and items.dtype.kind in "OUT"):
-        return compact(items.tolist())
+        return compact(items.tolist()).unlisted()
     indexed = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
     if not indexed or isinstance(items, Mapping | bytes | bytearray):
         raise TypeError(

@@ -61,7 +61,7 @@ class Blocks(RuleBasedStateMachine):
         self.index, self.size = table_of(source).blocks, size
         self.on_error, self.bad = on_error, bad
         options = protocol.Settings(
-            *(None, 2, budget, [], None, True, None, None),
+            *(None, 2, budget, [], None, False, None, None),
             on_error=on_error,
             max_errors=math.inf,
             omit_bad_batches=False,
