@@ -1,6 +1,5 @@
 """`Source`, the sequence of items that a dataset reads."""
 
-import logging
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,8 +14,9 @@ from asyncload._sources.columns import Files
 from asyncload._sources.compact import Compact, compact
 from asyncload._sources.file import url_text
 from asyncload._sources.items import NO_FILE_ADVICE, files_in
+from asyncload._sources.labels import check_classes
 from asyncload._sources.lazy import LazyTable
-from asyncload._sources.listing import Options, find
+from asyncload._sources.listing import Options, find_names
 from asyncload._sources.table import Table, asking_options
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 
@@ -208,11 +208,7 @@ def as_source(items: Any, storage_options: Options) -> Source:
 def tables_of(sources: Sequence[Source]) -> list[Table]:
     """The tables of sources that are to be read as one."""
     tables = [source._table for source in sources]
-    if len({tuple(names) for table in tables if (names := table.class_names())}) > 1:
-        logging.getLogger("asyncload").warning(
-            "These image folders have different classes, so one class index means different "
-            "things in each. Renumber them with .map() if they should agree."
-        )
+    check_classes(tables)
     return tables
 
 
@@ -242,7 +238,7 @@ def _table_for(items: Any, options: Options) -> Table:
         from asyncload._storage import sync
 
         pattern = url_text("pattern", items)
-        found = sync.run(lambda storage: find(storage, pattern), options)
+        found = sync.run(lambda storage: find_names(storage, pattern), options)
         return Compact(Files.listed_as(found), len(found))
     kind = type(items)
     if kind in (list, tuple):
