@@ -160,13 +160,11 @@ class RecordBlocks:
         allocator: Allocator,
         outbox: Outbox,
         meter: Meter,
-        memory: int,
         spill_folders: list[str],
     ) -> None:
-        """`memory` is this rank's share of the machine's."""
         self._spans, self._ledger, self._budget = spans, ledger, budget
         self._allocator, self._outbox, self._meter = allocator, outbox, meter
-        self._memory, self._spill_folders = memory, spill_folders
+        self._spill_folders = spill_folders
         self._blocks: dict[tuple[BlockIndex, int], RecordBlock] = {}
         # Dicts of `None` are sets that keep their order.
         self._in_state: dict[BlockState, dict[RecordBlock, None]] = {s: {} for s in BlockState}
@@ -264,7 +262,7 @@ class RecordBlocks:
         """Answer `PlaceRecords`. Records stay in memory while they take about what was stored."""
         assert worker.unpacking is not None
         block = self._tasks[worker.unpacking]
-        room = min(block.index.window + self._slack(block.stored), self._memory // 4)
+        room = min(block.index.window + self._slack(block.stored), self._budget.memory // 4)
         if self._in_memory + size <= room:
             block.output = self._allocator.allocate(size)
             self._in_memory += size
@@ -384,7 +382,8 @@ class RecordBlocks:
 
     def _slack(self, size: int) -> int:
         """The stored bytes to fetch ahead: with large blocks, one for each worker and one more."""
-        return max(self._budget.limit, size, min((self._workers + 1) * size, self._memory // 8))
+        one_each = min((self._workers + 1) * size, self._budget.memory // 8)
+        return max(self._budget.limit, size, one_each)
 
     def _take_holds(self, *, ahead: bool) -> None:
         """Hold the blocks that are in use, or with `ahead` also the next, as far as they fit."""

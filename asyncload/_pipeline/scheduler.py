@@ -15,7 +15,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from asyncload import _machine
 from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
@@ -142,8 +141,7 @@ class Scheduler:
         self._records: RecordBlocks | None = None
         if tables.has_records and tables.spans:
             shared = self.ledger, budget, allocator, self._outbox, meter
-            memory = _machine.memory(settings.local_ranks)
-            self._records = RecordBlocks(tables.spans, *shared, memory, settings.cache_folders)
+            self._records = RecordBlocks(tables.spans, *shared, settings.cache_folders)
         self._may_start_work = False  # false while the only events are a worker's own reads
         self._now = 0.0  # when the event in hand happened
         self._swept_batch, self._swept_at = 0, 0.0

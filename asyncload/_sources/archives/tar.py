@@ -30,7 +30,7 @@ def is_header(block: bytes) -> bool:
     return len(block) == BLOCK and (block == _ZEROS or _checksum_holds(block))
 
 
-async def tar_members(reader: Reader, label: str = "") -> list[ArchiveMember]:
+async def tar_members(reader: Reader) -> list[ArchiveMember]:
     """The regular files and the links to them, in order, through tars that `cat` has joined."""
     members: list[ArchiveMember] = []
     at = 0

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from asyncload._errors import show
 from asyncload._sources.archives.index import ArchiveIndex, index_of
 from asyncload._sources.archives.tar import BLOCK, tar_members
 from asyncload._sources.reader import MemoryReader, RemoteReader, ScanReader, finish
@@ -24,7 +23,7 @@ class Tar(ShardFormat):
             return None
         scan = ScanReader(reader, _MAX_GAP)
         try:
-            members = await tar_members(scan, show(reader.info.url))
+            members = await tar_members(scan)
         finally:
             await scan.close()
         samples = index_of(members)
@@ -37,7 +36,7 @@ class Tar(ShardFormat):
         data = inflated(block) if block.is_whole else block.data + bytes(BLOCK)
         if not data:
             return
-        samples = index_of(finish(tar_members(MemoryReader(data), show(block.url))))
+        samples = index_of(finish(tar_members(MemoryReader(data))))
         members = iter(samples.records[["extension", "start", "length"]].tolist())
         for key, count in zip(samples.keys, samples.counts.tolist(), strict=True):
             record: dict[str, Any] = {"__key__": key}
