@@ -1,7 +1,7 @@
 """Storage with the cache in front of it, on the I/O loop.
 
 in the index? -- yes --> version known? -- yes --> hit
-     | no                     | no: one conditional request -- unchanged --> hit
+     | no                     | no: a listing or a request -- unchanged --> hit
      v                                                       | changed
 claim it, or wait for whoever has --> fetch --> write queue <+
 """
@@ -11,15 +11,15 @@ import contextlib
 import functools
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncload._cache import old_keys, policy
+from asyncload._cache.checks import OWN_CREDENTIALS, Checks
 from asyncload._cache.claims import Claims
 from asyncload._cache.layout import CacheEntry, file_key, matches, named_key, tag, version_in
 from asyncload._cache.ranges import WholeFiles
 from asyncload._cache.store import SMALL, Cache
-from asyncload._cache.validated import ValidatedVersions
 from asyncload._cache.write_queue import WriteQueue
 from asyncload._storage.base import Counters, HeapBlock, Info, Read, ReadBuffer
 from asyncload._storage.context import Context
@@ -32,8 +32,6 @@ Found = tuple[ReadBuffer, str]  # with the version
 Hit = tuple[ReadBuffer, str | None]  # with the version, if storage gave one
 
 _MAX_THREADS = 32  # reading the cache's disk
-# Files from storage that has no versions get one that is good for this run alone.
-_UNVERSIONED = "\0run "
 _REMOTE = ("s3://", "https://", "http://")  # the commonest, which `covers` need not look into
 _UNCACHED_AFTER = 256  # files in a row that are not copied; looking for more is then waste
 _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to fetch
@@ -58,11 +56,8 @@ class CachedStorage:
         self._whole_files = WholeFiles(cache, self._context.threads)
         self._claims = Claims(cache.directories)
         self.write_queue = WriteQueue(cache, self._context, self._claims)
-        self._run = _UNVERSIONED + os.urandom(8).hex()
         usable = [d.path for d in cache.directories if cache.local and d.locks and not d.refusal]
-        # Seen in this run, where the listing did not say.
-        self._versions = ValidatedVersions(usable[0] if usable else None, warn)
-        self._checking: dict[str, asyncio.Event] = {}
+        self.checks = Checks(storage, usable[0] if usable else None, warn)  # replaced at each pass
         self._behind = False
         self._passed = 0  # files in a row that were not for the cache
         slow = all(kind != "fast" for kind in cache.kinds.values())
@@ -77,10 +72,11 @@ class CachedStorage:
         for `Read.absent`, if it is certainly not here; or `None` if only `read` can tell.
         """
         find, load, identity = self._cache.find_now, self._cache.read_now, self.identity
+        checks = self.checks
         results: list[Hit | bytes | None] = []
         for url, start, length, size, listed, if_match in spans:
             result: Hit | bytes | None = None
-            version = (self._versions.get(url) or listed) if self._validate else if_match
+            version = checks.known(url, listed) if self._validate else if_match
             known = (version is not None or not self._validate) and (
                 if_match in (None, version) or same_version(if_match, version)
             )
@@ -97,6 +93,7 @@ class CachedStorage:
                             version in (None, found) or matches(version, found)
                         ):
                             result, self._passed = (block, _from_storage(found)), 0
+                            checks.reads += 1
                         else:
                             block.release()
                 except Exception:  # `read` meets the same fault, and can report it
@@ -111,13 +108,15 @@ class CachedStorage:
             self._passed += 1
             return await self._storage.read(read)
         absent, read.absent, self._passed = read.absent, None, 0
-        if read.length and await self._serve_from_whole(read):
+        checks = self.checks
+        checks.reads += 1
+        if read.length and await self._serve_from_whole(read, checks):
             return
         keys = [absent] if absent else self._keys(read)
         claim, size = keys[0], read.length or read.size or 0
         claimed, deadline, pause = False, 0.0, 0.004
         try:
-            while absent or not await self._serve(read, keys):
+            while absent or not await self._serve(read, keys, checks):
                 absent = None
                 if claimed or read.racing or not self._cache.accepts(claim, size):
                     break
@@ -135,7 +134,7 @@ class CachedStorage:
             else:
                 return
             await self._storage.read(read)
-            if self._keep(read, keys, claim if claimed else None):
+            if self._keep(read, keys, checks, claim if claimed else None):
                 claimed = False
         finally:
             read.waiting = False
@@ -143,23 +142,16 @@ class CachedStorage:
                 self._claims.release(claim)
 
     async def version(self, url: str, listed: str | None) -> str | None:
-        """The file's version in this run. `None` when not validating, or if it has none."""
-        if not self._validate:
-            return None
-        while (version := self._versions.get(url) or listed) is None:
-            if url in self._checking:
-                await self._checking[url].wait()
-            else:
-                with self._check(url):
-                    version = (await self._storage.stat(url)).version or self._run
-                    self._versions.set(url, version)
-                break
-        return None if version == self._run else version
+        """The file's version in this pass. `None` when not validating, or if it has none."""
+        return _from_storage(await self.checks.version(url, listed)) if self._validate else None
 
-    async def describe(self, url: str, listed: Info | None, stale: bool) -> Info:
-        """A file's size and version for this run. They are kept, for runs that do not validate."""
+    async def describe(
+        self, url: str, listed: Info | None, earlier: Info | None, stale: bool
+    ) -> Info:
+        """A file's size and version in this pass. They are kept, for runs that do not validate."""
+        checks = self.checks
         if not await self.covers(url):
-            return listed or await self._storage.stat(url)
+            return await checks.describe(url, listed, earlier)
         identity = self.identity(url)
         key = named_key(f"size of {identity}")
         if not (listed or stale or self._validate):
@@ -167,9 +159,7 @@ class CachedStorage:
             with contextlib.suppress(Stalled):
                 if info := await self._context.threads.call(recall):
                     return info
-        info = listed or await self._storage.stat(url)
-        if self._validate and not listed:
-            self._versions.set(url, info.version or self._run)
+        info = await checks.describe(url, listed, earlier)
         found = self._cache.find_now(key, info.version)
         if info.version and (isinstance(found, bool) or found[1] != tag(info.version)):
             entry = CacheEntry(key, info.version, [info.size.to_bytes(8, "little")], 8)
@@ -215,7 +205,7 @@ class CachedStorage:
             await self.write_queue.close(seconds)
         finally:
             self._claims.close()
-            self._versions.close()
+            self.checks.close()
             self._context.close()
 
     def _keys(self, read: Read) -> list[bytes]:
@@ -224,44 +214,50 @@ class CachedStorage:
             return [file_key(identity, start, length) for start, length in read.pieces]
         return [file_key(identity, read.start, read.length)]
 
-    def _wanted(self, read: Read) -> str | None:
+    def _wanted(self, read: Read, checks: Checks) -> str | None:
         """The version that an entry must have to serve this read, or `None` if that is open.
 
         When validating, `if_match` does not count: it may come from a saved index.
         """
-        return (self._versions.get(read.url) or read.listed) if self._validate else read.if_match
+        return checks.known(read.url, read.listed) if self._validate else read.if_match
 
-    async def _serve(self, read: Read, keys: list[bytes]) -> bool:
-        """Complete the read if the cache has it, with a request if its version is in doubt."""
+    async def _serve(self, read: Read, keys: list[bytes], checks: Checks) -> bool:
+        """Complete the read if the cache has it, after a check if its version is in doubt."""
+        may_list = not read.racing
         while True:
-            version = self._wanted(read)
+            version = self._wanted(read, checks)
             if version and read.if_match and not same_version(read.if_match, version):
                 return False  # storage will say that it has changed
             doubt = version is None and self._validate
-            if not doubt or read.racing or read.url not in self._checking:
+            if doubt and not read.racing and read.url in checks.running:
+                read.waiting = True
+                await checks.running[read.url].wait()
+            elif self._cache.absent_now(keys[0], version):
+                return False
+            elif doubt and may_list:
+                may_list, read.waiting = False, True
+                await checks.await_listing(read.url)
+            else:
                 break
-            read.waiting = True
-            await self._checking[read.url].wait()
             read.waiting = False
-        if self._cache.absent_now(keys[0], version):
-            return False
         if doubt:
-            with self._check(read.url):
-                return await self._revalidate(read, keys)
+            with checks.checking(read.url):
+                return await self._revalidate(read, keys, checks)
         found = await self._loader.load(read, keys, version)
         if found:
             _deliver(read, found)
         return found is not None
 
-    async def _serve_from_whole(self, read: Read) -> bool:
+    async def _serve_from_whole(self, read: Read, checks: Checks) -> bool:
         """Complete a read of a range if the cache has all of its file."""
-        key, version = file_key(self.identity(read.url), 0, None), self._wanted(read)
+        key, version = file_key(self.identity(read.url), 0, None), self._wanted(read, checks)
         if self._cache.absent_now(key, version):
             return False
         if self._validate and version is None:
-            if self._cache.find_now(key, None) is True:  # a mere maybe is not worth a request
+            maybe = self._cache.find_now(key, None) is True  # which is not worth a request
+            if maybe or read.url.startswith(OWN_CREDENTIALS):
                 return False
-            version = await self.version(read.url, None) or self._run
+            version = await checks.version(read.url, None)
         if read.if_match and not same_version(read.if_match, version):
             return False
         found = await self._whole_files.load(read, key, version)
@@ -269,7 +265,7 @@ class CachedStorage:
             _deliver(read, found)
         return found is not None
 
-    async def _revalidate(self, read: Read, keys: list[bytes]) -> bool:
+    async def _revalidate(self, read: Read, keys: list[bytes], checks: Checks) -> bool:
         """Load the entry and ask storage whether it is current. False if there is no entry."""
         found = await self._loader.load(read, keys, read.if_match)
         if found is None:
@@ -284,34 +280,22 @@ class CachedStorage:
         finally:
             read.if_none_match = None
         if read.block is None:
-            self._versions.set(read.url, read.version or version)
+            checks.saw(read.url, read.version or version)
             _deliver(read, found)
         else:
             block.release()
             claim = keys[0] if self._claims.take(keys[0]) else None
-            if not self._keep(read, keys, claim) and claim:
+            if not self._keep(read, keys, checks, claim) and claim:
                 self._claims.release(claim)
         return True
 
-    @contextlib.contextmanager
-    def _check(self, url: str) -> Iterator[None]:
-        """Hold back other reads of this file, which will know its version afterwards."""
-        event = asyncio.Event()
-        self._checking.setdefault(url, event)
-        try:
-            yield
-        finally:
-            if self._checking.get(url) is event:
-                del self._checking[url]
-            event.set()
-
-    def _keep(self, read: Read, keys: list[bytes], claim: bytes | None) -> bool:
+    def _keep(self, read: Read, keys: list[bytes], checks: Checks, claim: bytes | None) -> bool:
         """Queue what was fetched. True if the write queue now owns the claim."""
-        version, block, cache = read.version or self._run, read.block, self._cache
+        version, block, cache = read.version or checks.stand_in, read.block, self._cache
         if read.length == 0:  # it may have needed no request, so it does not show what is current
-            version = self._wanted(read) or version
-        elif self._validate and (version != read.listed or self._versions.get(read.url)):
-            self._versions.set(read.url, version)
+            version = self._wanted(read, checks) or version
+        elif self._validate:
+            checks.saw(read.url, version, read.listed)
         if block is None:
             return False
         view = block.view

@@ -1,4 +1,4 @@
-"""The version that each file was seen to have in this run, in bounded memory."""
+"""The version that each file was seen to have in one pass, in bounded memory."""
 
 import contextlib
 import os

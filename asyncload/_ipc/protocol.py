@@ -38,7 +38,7 @@ class Settings:
     prefetch_bytes: int | None
     cache_folders: list[str]
     cache_size: int | None
-    cache_validate: bool
+    cache_validate: bool | Literal["run"]  # `True` checks in each pass
     cache_decoded: str | None
     storage_options: dict[str, Any] | None = field(repr=False)
     on_error: str
@@ -141,6 +141,13 @@ class Want(NamedTuple):
     """Work on these runs, in this order, and drop all others. An id stands for a known run."""
 
     runs: list[RunSpec | int]
+
+
+class Begin(NamedTuple):
+    """An iterator has taken this run up, so what was read before now may be out of date."""
+
+    run: int
+    trusts_listing: bool = False  # it is the first pass since its source was listed
 
 
 class Deal(NamedTuple):
@@ -533,7 +540,9 @@ class Swallowed(NamedTuple):
     failure: Failure
 
 
-ToPipeline = LoadCode | Share | Want | Deal | Recall | Feed | Taken | Release | Waiting | Shutdown
+ToPipeline = (
+    LoadCode | Share | Want | Begin | Deal | Recall | Feed | Taken | Release | Waiting | Shutdown
+)
 ToTrainer = Delivery | NeedIndices | Recalled | Usage | Loaded | Broken | Warn
 ToWorker = LookupTask | DecodeTask | CollateTask | UnpackTask | Cancel | Ping | Reply
 FromWorker = Ready | LookedUp | TaskDone | UnpackDone | Request | Copied | Swallowed | Broken | Warn

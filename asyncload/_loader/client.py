@@ -67,6 +67,7 @@ class PipelineClient:
         self._deliveries = 0
         self._code_failed = False  # the failure is of this generation's code, not of the pipeline
         self._runs: dict[int, Run] = {}
+        self._begun: int | None = None  # the run that it was last told has begun
         self._classes: list[Any] = []  # what the numbers in a batch's pickle stand for
         self._inline: worker.Worker | None = None  # with no workers, the trainer acts as one
         self._inline_channels: list[Channel] = []
@@ -123,7 +124,14 @@ class PipelineClient:
         """Be ready for steps of these, in this order, and drop what was read for any other."""
         known, self._runs = self._runs, {run.id: run for run in runs}
         want = protocol.Want([run.id if run.id in known else run.spec() for run in runs])
-        self.send(want, *(feed for run in runs if run.id not in known for feed in run.feeds()))
+        messages: list[protocol.ToPipeline] = [want]
+        for run in runs:
+            if run.begun_at is not None and (run.id != self._begun or run.id not in known):
+                self._begun = run.id
+                messages.append(protocol.Begin(run.id, run.trusts_listing))
+            if run.id not in known:
+                messages += run.feeds()
+        self.send(*messages)
         self.dealt = {run.id: self.dealt.get(run.id, deque()) for run in runs}
         for key in [key for key in self.arrived if key[0] not in self._runs]:
             self._drop(self.arrived.pop(key))

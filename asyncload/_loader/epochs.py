@@ -20,7 +20,7 @@ from asyncload._loader.failures import sample_error, too_many
 from asyncload._loader.options import LoaderOptions
 from asyncload._loader.run import Run
 from asyncload._loader.staging import Stager
-from asyncload._loader.workload import Workload
+from asyncload._loader.workload import SourceWorkload, Workload
 from asyncload._order.passes import Pass
 from asyncload._order.plan import Plan
 from asyncload._order.schedule import Schedule
@@ -29,6 +29,8 @@ from asyncload._report.meter import add_figures
 from asyncload._report.stats import Stats, make_stats
 from asyncload._report.trace import Event, join_traces
 from asyncload._report.waits import Waits
+from asyncload._sources.table import Table
+from asyncload._sources.views import Lazy
 from asyncload._workers.producer import WorkerConfig
 
 _log = logging.getLogger("asyncload")
@@ -36,6 +38,8 @@ _log = logging.getLogger("asyncload")
 _ERRORS_KEPT = 10_000
 _CLOSE_WAIT = 1.0  # seconds for another thread's `next()` to notice a close
 _LASTING = ("workload", "options", "schedule")  # the attributes that a pickle or a copy keeps
+
+_passed_over: weakref.WeakSet[Table] = weakref.WeakSet()  # by any dataset of this process
 
 
 class ReentryError(AsyncloadError):
@@ -178,8 +182,9 @@ class Epochs:
             dealer = self._running()
             run = _guessed(dealer, cursor.plan) or Run(cursor.seed, cursor.epoch, cursor.plan)
             run.begun_at = time.monotonic()
+            run.trusts_listing = _spend_listings(self.workload)
             self._current = run
-            self._look_ahead(dealer, guess)
+            self._look_ahead(dealer, guess, begins=True)
         return Progress(cursor, run)
 
     def next(self, progress: Progress, began: float) -> BoxedBatch | None:
@@ -227,7 +232,7 @@ class Epochs:
             if not delivery.error:
                 self._note_errors(progress, delivery)
             if past_error or not delivery.error:
-                run.advance()
+                run.advance(delivery)
                 progress.cursor.advance()
         if delivery.error and not past_error:
             progress.failed = self.workload.goes_on_after_error
@@ -268,7 +273,7 @@ class Epochs:
             if locked and (dealer := self._live()):
                 self._look_ahead(dealer, guess)
 
-    def _look_ahead(self, dealer: Dealer, guess: Plan | None) -> None:
+    def _look_ahead(self, dealer: Dealer, guess: Plan | None, *, begins: bool = False) -> None:
         """Have the pipeline work on the current run, then on the likeliest next one."""
         current = self._current
         wanted = [current] if current else []
@@ -276,7 +281,7 @@ class Epochs:
             # Earlier work can be kept only if it is still in the order in which it is needed.
             kept = _guessed(dealer, guess) if not current or current in dealer.runs else None
             wanted.append(kept or Run(guess.seed, guess.epoch, guess))
-        if wanted != dealer.runs:
+        if begins or wanted != dealer.runs:
             dealer.want(wanted)
 
     # The lock.
@@ -448,6 +453,18 @@ def _guessed(dealer: Dealer, plan: Plan | None) -> Run | None:
     """The run that has been reading ahead for this plan, if any."""
     guesses = (run for run in dealer.runs if run.begun_at is None and run.plan)
     return next((run for run in guesses if plan and run.plan and run.plan.key == plan.key), None)
+
+
+def _spend_listings(workload: Workload) -> bool:
+    """Whether this is the first pass over every table that the source stands on."""
+    tables = [workload.producer.table] if isinstance(workload, SourceWorkload) else []
+    for table in tables:
+        parts = [getattr(table, "base", None), *getattr(table, "parts", ())]
+        tables += [part for part in parts if isinstance(part, Table)]
+    # The items of a user's sequence may come from a listing of any age.
+    first = not any(table in _passed_over or isinstance(table, Lazy) for table in tables)
+    _passed_over.update(tables)
+    return first
 
 
 def _draw(dealer: Dealer, progress: Progress, *, force: bool) -> None:

@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -53,6 +53,14 @@ def _auto_count(name: str, value: Any, least: int, most: float = math.inf) -> in
 
 def _is_auto(value: Any) -> bool:
     return isinstance(value, str) and value == "auto"
+
+
+def _validation(value: Any) -> bool | Literal["run"]:
+    if not isinstance(value, str):
+        return flag("cache_validate", value)
+    if value != "run":
+        raise ValueError(f'cache_validate must be True, "run" or False, got {value!r:.80}')
+    return "run"
 
 
 def _device(value: Any) -> torch.device | None:
@@ -108,7 +116,7 @@ class LoaderOptions:
         )
         self.cache_folders = cache_folders(cache_dir)
         self.cache_size = None if cache_size is None else parse_size("cache_size", cache_size)
-        self.cache_validate = flag("cache_validate", cache_validate)
+        self.cache_validate = _validation(cache_validate)
         if cache_decoded is not None and not (isinstance(cache_decoded, str) and cache_decoded):
             raise TypeError(f"cache_decoded must be a label such as 'v1', got {cache_decoded!r}")
         if cache_decoded and not self.cache_folders:

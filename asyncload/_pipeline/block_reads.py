@@ -31,7 +31,7 @@ _MAX_END_BYTES = 128 << 20  # the headers of 2,000 files
 _MAX_OTHER_BYTES = 16 << 20  # for samples that overlap, and the inner nodes of an index
 _MAX_FILES = 100_000  # whose size and version are remembered, at about 300 bytes each
 
-BlockName = tuple[str, str | None, int]  # URL, version and number
+BlockName = tuple[str, str | int, int]  # URL; version, or with none, the pass; and number
 
 
 class _RecentBlocks:
@@ -71,25 +71,35 @@ class _Answer:
 class SharedRead:
     """A read service's key: one block, or one file's description, and the answers that need it."""
 
-    __slots__ = ("answers", "at_end", "name")
+    __slots__ = ("answers", "at_end", "name", "outdated")
 
     def __init__(self, name: BlockName | str, at_end: bool = False) -> None:
         self.name = name
         self.at_end = at_end
         self.answers: list[_Answer] = []
+        self.outdated = False  # a description that was asked for in an earlier pass
 
 
 class BlockReads:
-    """The files and blocks of one pipeline. A file keeps the version that it was first seen at."""
+    """The files and blocks of one pipeline. A file keeps one version through a pass."""
 
     def __init__(self, allocator: Allocator, outbox: Outbox) -> None:
         self._allocator = allocator
         self._outbox = outbox
         self._files: OrderedDict[str, Info | None] = OrderedDict()  # `None` once it has changed
+        self._earlier: dict[str, Info | None] = {}  # those of the pass before
+        self._pass = 0
         self._ends = _RecentBlocks(_MAX_END_BYTES)  # apart, or the rest would soon push them out
         self._others = _RecentBlocks(_MAX_OTHER_BYTES)
         self._reading: dict[BlockName | str, SharedRead] = {}
         self._now = 0.0
+
+    def begin(self) -> None:
+        """A pass begins, so each file is described again. Blocks serve on if it is unchanged."""
+        self._pass += 1
+        self._earlier, self._files = self._files, OrderedDict()
+        for read in self._reading.values():
+            read.outdated = isinstance(read.name, str)
 
     def start(self, request: WorkerRequest, call: ReadBlocks, priority: int, now: float) -> None:
         self._now = now
@@ -100,7 +110,10 @@ class BlockReads:
         self._now, read = now, event.key
         if isinstance(event, ReadDone | ReadFailed | Answered):
             del self._reading[read.name]
-        if isinstance(event, Answered):
+        if read.outdated:
+            for answer in read.answers:
+                self._describe(answer)
+        elif isinstance(event, Answered):
             self._described(read, event.value)
         elif isinstance(event, ReadDone):
             data = event.blocks[0].view.tobytes()
@@ -122,7 +135,8 @@ class BlockReads:
             read = self._reading[url] = SharedRead(url)
             stale = url in self._files
             known = None if stale or size is None or listed is None else Info(url, size, listed)
-            self._outbox.add(StartQuery(read, DescribeFile(url, known, stale)))
+            earlier = self._earlier.pop(url, None)
+            self._outbox.add(StartQuery(read, DescribeFile(url, known, earlier, stale)))
         self._reading[url].answers.append(answer)
 
     def _described(self, read: SharedRead, info: Info) -> None:
@@ -148,13 +162,15 @@ class BlockReads:
         except StorageError as error:
             self._reply(answer, error)
             return
+        if (task := answer.request.task) and task.batch.run.early:
+            task.batch.note_early([answer.call.span], [info.version])
         first = numbers.start * BLOCK_BYTES
         offsets = range(first, min(numbers.stop * BLOCK_BYTES, info.size), BLOCK_BYTES)
         answer.info, answer.output = info, self._allocator.allocate(offsets.stop - first)
         answer.missing = len(offsets) + 1
         margin = max(BLOCK_BYTES, length * _END_SHARE)
         for offset in offsets:
-            name = url, info.version, offset // BLOCK_BYTES
+            name = url, info.version or self._pass, offset // BLOCK_BYTES
             if data := self._ends.get(name) or self._others.get(name):
                 self._put(answer, name[2], data)
                 continue

@@ -35,8 +35,25 @@ class DescribeFile(NamedTuple):
     """As `StatFile`, but the cache remembers the answer, and may give it."""
 
     url: str
-    listed: Info | None  # what this run's listing saw, which needs no request
+    listed: Info | None  # what the source's listing saw
+    earlier: Info | None  # the answer in the pass before
     stale: bool  # it has changed since it was last described, so only storage can tell
+
+
+class CheckFile(NamedTuple):
+    """Does the file have this version in this pass? Without validation, it is taken to."""
+
+    url: str
+    version: str | None
+
+
+class FindVersions(NamedTuple):
+    """The answer maps each URL to its version in this pass, but for any that cannot be told."""
+
+    files: dict[str, str | None]  # each with its version in the source's listing
+
+
+Query = StatFile | DescribeFile | ListFolder | CheckFile | FindVersions
 
 
 # Commands.
@@ -56,10 +73,18 @@ class StartReads(NamedTuple):
 
 
 class StartQuery(NamedTuple):
-    """Stat or list. It ends in one `Answered` or `ReadFailed`."""
+    """Stat, list or check. It ends in one `Answered` or `ReadFailed`."""
 
     key: Any
-    call: StatFile | DescribeFile | ListFolder
+    call: Query
+
+
+class ForgetVersions(NamedTuple):
+    """A pass begins, so every file needs a new check. See `Checks.next_pass`."""
+
+    trusts_listing: bool
+    reads: int
+    first_files: int | None
 
 
 class CancelReads(NamedTuple):
@@ -86,6 +111,7 @@ Command = (
     | TellWorker
     | StartReads
     | StartQuery
+    | ForgetVersions
     | CancelReads
     | PaceReads
     | ReleaseClaims
@@ -133,6 +159,7 @@ class ReadDone(NamedTuple):
     version: str | None = None  # of the file that came last
     entry: DecodedEntry | None = None
     claim: bytes | None = None
+    versions: Sequence[str | None] = ()  # of each file, if there are several
 
 
 class ReadFailed(NamedTuple):

@@ -180,6 +180,8 @@ class Fetcher:
             if not self.concurrency.sized:
                 self.concurrency.expect(size)
             self.concurrency.record(now, now - lane.began, size, self._counters.throttled)
+        elif isinstance(outcome, Read):  # a check, which has no body
+            self._hedging.record(0, now - lane.began)
         transfer.done(transfer.wants, outcome)
 
     def _sweep_in(self, seconds: float) -> None:

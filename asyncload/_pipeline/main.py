@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import uvloop
 
 from asyncload import _machine
+from asyncload._cache.checks import MAX_REQUESTS, Checks
 from asyncload._errors import show
 from asyncload._ipc import code_transfer, protocol
 from asyncload._ipc.arena import Allocator, Arena
@@ -22,6 +23,7 @@ from asyncload._ipc.mapping import keep_freed_memory
 from asyncload._ipc.protocol import Failure, Settings
 from asyncload._pipeline import commands
 from asyncload._pipeline.budget import Budget
+from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import Tables
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.fetcher import Fetcher
@@ -80,7 +82,17 @@ class Shell:
             settings.io_concurrency, connections - for_races, _machine.seconds_worked
         )
         self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_races)
-        self._reads = ReadService(storage, caches, self._fetcher, allocator, meter, turns.wake)
+        most_checks = min(settings.io_concurrency or MAX_REQUESTS, MAX_REQUESTS, connections // 2)
+        self._checker = Checker(
+            storage,
+            caches.files.checks if caches else Checks(storage, None, self._warn),
+            Concurrency(most_checks, most_checks, _machine.seconds_worked),
+            turns.wake,
+            validate=bool(settings.cache_validate),
+        )
+        self._reads = ReadService(
+            storage, caches, self._fetcher, self._checker, allocator, meter, turns.wake
+        )
 
     async def serve(self) -> None:
         """Run until the trainer says to stop, or goes away."""
@@ -114,6 +126,8 @@ class Shell:
                     self._report_usage(now)
                 case commands.StartQuery():
                     reads.query(command.key, command.call)
+                case commands.ForgetVersions():
+                    reads.forget_versions(command)
                 case commands.CancelReads():
                     reads.cancel(command.keys)
                 case commands.ReleaseClaims():
@@ -139,6 +153,8 @@ class Shell:
                 scheduler.feed(message)
             case protocol.Want():
                 scheduler.want(message)
+            case protocol.Begin():
+                scheduler.begin(message)
             case protocol.Recall():
                 scheduler.recall(message)
             case protocol.Share():
@@ -159,6 +175,10 @@ class Shell:
                 return
             self._warned.add(message.text)
         self._trainer.send(message)
+
+    def _warn(self, text: str) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(self._tell_trainer, protocol.Warn(text))
 
     def _report_usage(self, now: float) -> None:
         """Ask for half of what the budget holds. Batches leave in order, and wait in the rest."""
@@ -188,16 +208,14 @@ class Shell:
         from asyncload._cache.reader import CachedStorage
         from asyncload._cache.store import Cache
 
-        def warn(text: str) -> None:
-            self._loop.call_soon_threadsafe(self._tell_trainer, protocol.Warn(text))
-
+        warn, validate = self._warn, bool(settings.cache_validate)
         cache = Cache(settings.cache_folders, settings.cache_size, warn)
-        files = CachedStorage(self._storage, cache, validate=settings.cache_validate, warn=warn)
+        files = CachedStorage(self._storage, cache, validate=validate, warn=warn)
         if settings.reads_on_demand:  # workers ask only for what they know to be remote
             files.cover_everything()
         label = settings.cache_decoded
         decoded = None if label is None else DecodedCache(cache, label, "", warn)
-        return Caches(files, decoded, settings.cache_validate)
+        return Caches(files, decoded, validate)
 
     # Questions.
 
@@ -208,12 +226,14 @@ class Shell:
         self._questions.send(protocol.Answer(question.token, answers[question.topic]()))
 
     def _stats(self) -> dict[str, Any]:
+        self._meter.check_seconds = self._checker.checks.seconds
         figures = self._meter.figures()
         if not self._caches:
             figures["cache_misses"] = 0
         return figures | {
             **vars(self._storage.counters),
             "bytes_decoded": self._budget.ever_decoded,
+            "unchecked_batches": self._scheduler.unchecked(),
             "io_processes": 1,
             "workers": self._sizing.wanted,
             "worker_restarts": self._pool.restarts,
@@ -229,7 +249,7 @@ class Shell:
             return f"storage: {len(unread)} samples are unread, among them {show(url)}"
         if work := self._pool.describe_work():
             return work
-        url = self._fetcher.oldest_url()
+        url = self._fetcher.oldest_url() or self._checker.fetcher.oldest_url()
         return f"storage: {show(url)}" if url else "the workers"
 
 

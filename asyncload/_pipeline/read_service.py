@@ -16,11 +16,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from asyncload._ipc.arena import Allocator, Block
-from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, TooLarge
+from asyncload._ipc.protocol import DecodedEntry, StatFile, TooLarge
+from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import (
     Answered,
+    CheckFile,
     DescribeFile,
+    FindVersions,
+    ForgetVersions,
     PaceReads,
+    Query,
     ReadDone,
     ReadEvent,
     ReadFailed,
@@ -110,6 +115,7 @@ class ReadService:
         storage: Backend,
         caches: Caches | None,
         fetcher: Fetcher,
+        checker: Checker,
         allocator: Allocator,
         meter: Meter,
         wake: Callable[[], None],
@@ -118,6 +124,7 @@ class ReadService:
         self._caches = caches
         self._file_cache = caches.files if caches and not caches.decoded else None
         self._fetcher = fetcher
+        self._checker = checker
         self._allocator = allocator
         self._allocate_plainly = allocator.allocate
         self._meter = meter
@@ -146,9 +153,14 @@ class ReadService:
         else:
             self._fetch_all(misses, itertools.repeat(None))
 
-    def query(self, key: Any, call: StatFile | DescribeFile | ListFolder) -> None:
+    def query(self, key: Any, call: Query) -> None:
         pending = self._register(ReadRequest(key, -1, ()))
         self._spawn(pending, self._query(pending, call))
+
+    def forget_versions(self, command: ForgetVersions) -> None:
+        checks = self._checker.checks = self._checker.checks.next_pass(*command)
+        if self._caches:
+            self._caches.files.checks = checks
 
     def cancel(self, keys: list[Any]) -> None:
         """A transfer goes on for as long as any request wants it."""
@@ -169,7 +181,8 @@ class ReadService:
 
     def start_queued(self) -> None:
         was_full = self._fetcher.capacity <= 0
-        if self._fetcher.fill() or (was_full and self._fetcher.capacity > 0):
+        more = self._checker.fetcher.fill()
+        if self._fetcher.fill() or more or (was_full and self._fetcher.capacity > 0):
             self._wake()
 
     def take_events(self) -> list[ReadEvent]:
@@ -360,7 +373,9 @@ class ReadService:
         del self._pending[key]
         pending.work.clear()  # a cycle would wait for the garbage collector
         last = versions[-1] if versions else None
-        self._emit(ReadDone(key, pending.blocks, pending.size, last, entry, pending.claim))
+        self._emit(
+            ReadDone(key, pending.blocks, pending.size, last, entry, pending.claim, versions)
+        )
 
     def _abandon(self, pending: _Pending) -> None:
         del self._pending[pending.request.key]
@@ -384,7 +399,7 @@ class ReadService:
 
     # Coroutines.
 
-    async def _query(self, pending: _Pending, call: StatFile | DescribeFile | ListFolder) -> None:
+    async def _query(self, pending: _Pending, call: Query) -> None:
         key = pending.request.key
         event: ReadEvent
         try:
@@ -393,12 +408,16 @@ class ReadService:
             elif isinstance(call, DescribeFile) and self._caches:
                 event = Answered(key, await self._caches.files.describe(*call))
             elif isinstance(call, DescribeFile):
-                event = Answered(key, call.listed or await self._storage.stat(call.url))
+                event = Answered(key, await self._checker.checks.describe(*call[:3]))
+            elif isinstance(call, CheckFile):
+                event = Answered(key, await self._checker.check_file(call))
+            elif isinstance(call, FindVersions):
+                event = Answered(key, await self._checker.find_versions(call))
             else:
                 pages = self._storage.list(call.url, recursive=False)
                 event = Answered(key, [info async for page in pages for info in page])
         except Exception as error:
-            event = ReadFailed(key, as_storage_error(error, call.url))
+            event = ReadFailed(key, as_storage_error(error, getattr(call, "url", "")))
         if self._is_wanted(pending):
             del self._pending[key]
             self._emit(event)
@@ -427,7 +446,7 @@ class ReadService:
         async with self._version_checks:
             checks = [cache.version(url, listed) for url, _, _, _, listed, _ in request.spans]
             versions = [await checks[0]] if len(checks) == 1 else await asyncio.gather(*checks)
-        version = _joint_version(versions) if validate else None
+        version, pending.versions = _joint_version(versions) if validate else None, list(versions)
         if request.refill or (validate and version is None):
             return DecodedEntry(key, version, False)
         exists = functools.partial(self._caches.decoded.contains, key, version)

@@ -23,7 +23,9 @@ from asyncload._pipeline.block_reads import BlockReads, SharedRead
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import (
     AdvanceAgain,
+    Answered,
     Command,
+    ForgetVersions,
     Outbox,
     PaceReads,
     ReadDone,
@@ -71,6 +73,7 @@ from asyncload._pipeline.state import (
     TaskKind,
     WorkerLoad,
 )
+from asyncload._pipeline.unchecked import BatchCheck, UncheckedBatches
 from asyncload._pipeline.worker_requests import WorkerRequest
 from asyncload._report.meter import Meter
 from asyncload._sources.table import Span
@@ -136,12 +139,14 @@ class Scheduler:
 
         self._outbox = Outbox()
         self._blocks = BlockReads(allocator, self._outbox)
+        self._validates = bool(settings.cache_validate)  # at the next `Begin`
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
         self._records: RecordBlocks | None = None
         if tables.has_records and tables.spans:
             shared = self.ledger, budget, allocator, self._outbox, meter
             self._records = RecordBlocks(tables.spans, *shared, settings.cache_folders)
+        self._unchecked = UncheckedBatches(self._outbox, self._records)
         self._may_start_work = False  # false while the only events are a worker's own reads
         self._now = 0.0  # when the event in hand happened
         self._swept_batch, self._swept_at = 0, 0.0
@@ -157,6 +162,28 @@ class Scheduler:
             self._close(batch)
         if self._records:
             self._records.want(runs)
+
+    def begin(self, message: protocol.Begin) -> None:
+        self._may_start_work = True
+        run = self._runs[message.run]
+        run.begun, run.early = True, False
+        if not self._validates:
+            return
+        if self._settings.cache_validate == "run":
+            self._validates = False
+            for later in self._runs.values():
+                later.early = False
+        self._outbox.add(ForgetVersions(message.trusts_listing, *self._files_ahead(run)))
+        self._blocks.begin()
+        self._unchecked.begin(self._batches.values())
+
+    def _files_ahead(self, run: RunQueue) -> tuple[int, int | None]:
+        """About how many cached files a pass has, and how many its first batch has, if known."""
+        if self._settings.reads_on_demand or not (run.plan and run.plan.stop):
+            return 0, None
+        size, first = len(run.plan.batch(0).indices), self._oldest()
+        samples = run.plan.stop * size if self._settings.cache_folders and not self._records else 0
+        return samples, max(size, len(first.early_files) if first else 0)
 
     def deal(self, message: protocol.Deal) -> None:
         self._may_start_work = True
@@ -283,13 +310,17 @@ class Scheduler:
                     self._discard(event)
             elif type(sample) is SharedRead:
                 self._blocks.finish(event, now)
+            elif type(sample) is BatchCheck:
+                self._checked(sample, event.value if type(event) is Answered else {})
             elif self._records and type(sample) is ExtentRead:
                 self._may_start_work = True
                 self._records.read_ended(event, now)
             elif sample.state is not READING:  # dropped since
                 self._discard(event)
             elif type(event) is ReadDone:
-                _, sample.inputs, size, _, sample.entry, claim = event
+                _, sample.inputs, size, version, sample.entry, claim, versions = event
+                if sample.early:
+                    sample.batch.note_early(sample.spans, versions or [version] * len(sample.spans))
                 sample.claim = claim or sample.claim
                 if size != sample.charge:
                     self.ledger.charge_sample(sample, size)
@@ -363,7 +394,7 @@ class Scheduler:
     def _new_run(self, spec: protocol.RunSpec) -> RunQueue:
         if spec.plan is not None:
             spec.plan.bind(self._tables.for_plans)
-        return RunQueue(spec)
+        return RunQueue(spec, early=self._validates and not self._settings.reads_on_demand)
 
     def _admit(self) -> int:
         """Take NEW samples into the pipeline, and say how many."""
@@ -417,6 +448,7 @@ class Scheduler:
         """Ask for the files of samples that have just entered READING."""
         budget, requests = self._budget, self._outbox.reads
         for sample in samples:
+            sample.early = sample.batch.run.early
             if self._keeps_decoded:  # the files may not be needed, so the estimate stands
                 request = ReadRequest(
                     sample, sample.batch.priority, sample.spans, sample.packed_item, refill
@@ -723,15 +755,33 @@ class Scheduler:
             busy=batch.busy,
             workers=self._sizing.wanted,
         )
-        self._outbox.add(TellTrainer(delivery))
+        self._unchecked.deliver(batch, delivery)
         self._move(batch, SENT)
         if block:
             self._delivered[block.offset] = block
             self.ledger.charge_batch(batch, block.size)
 
+    def _checked(self, check: BatchCheck, versions: dict[str, str]) -> None:
+        """If what was read ahead for a batch is in doubt, make it again, in the same place."""
+        if not (old := self._unchecked.finish(check, versions, self._now)):
+            return
+        self._may_start_work = True
+        self._retire(old, handed_over=False)
+        indices = old.run.indices(old.step)
+        assert indices
+        batch = Batch(old.priority, old.run, old.step, indices, self._now)
+        self._batches[old.run.id, old.step] = batch
+        self._meter.batch_admitted(batch.priority)
+        self._start(batch.samples.copy())
+
     def _close(self, batch: Batch, handed_over: bool = False) -> None:
-        self._meter.batch_closed(batch.priority, handed_over)
         del self._batches[batch.run.id, batch.step]
+        self._retire(batch, handed_over)
+
+    def _retire(self, batch: Batch, handed_over: bool) -> None:
+        self._meter.batch_closed(batch.priority, handed_over)
+        if (held := self._unchecked.drop(batch)) and held.batch:
+            self._delivered.pop(held.batch.offset).release()
         self._move(batch, CLOSED)
 
     def _move(self, batch: Batch, state: BatchState) -> None:
@@ -786,6 +836,10 @@ class Scheduler:
         if worker.requests:
             return Activity.AWAITING_STORAGE
         return Activity.WORKING if worker.tasks or worker.unpacking is not None else Activity.IDLE
+
+    def unchecked(self) -> int:
+        """How many batches are finished, and held back until their files have been checked."""
+        return len(self._unchecked)
 
     def unread(self) -> list[Sample]:
         """The samples of the oldest batch that are with the read service."""

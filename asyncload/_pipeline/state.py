@@ -65,8 +65,10 @@ BATCH_TRANSITIONS = {
 class RunQueue:
     """The steps of one run that are still to be admitted, and the indices of any of its steps."""
 
-    def __init__(self, spec: RunSpec) -> None:
+    def __init__(self, spec: RunSpec, *, early: bool = False) -> None:
         self.id = spec.id
+        self.begun = False  # until then it is only a guess
+        self.early = early  # what is read for it now must be checked once it has begun
         self.seed = spec.seed
         self.epoch = spec.epoch
         self.plan: Plan | None = spec.plan
@@ -121,6 +123,7 @@ class Sample:
         "charge",
         "claim",
         "crashes",
+        "early",
         "entry",
         "failure",
         "index",
@@ -143,6 +146,7 @@ class Sample:
         self.index = index  # in the source
         self.state = NEW
         self.spans: Sequence[Span] = ()
+        self.early = False  # its files were asked for while its run was `early`
         self.packed_item: bytes | None = None  # if a worker looked it up
         self.inputs: Sequence[Block] = ()  # its files, from READY until it leaves DECODING
         self.entry: DecodedEntry | None = None
@@ -181,6 +185,19 @@ class Batch:
         self.steps_searched = 0  # for a substitute, by leaps over a bad block of records
         self.admitted_at = now
         self.read_at: float | None = None  # when all of its own samples had been read
+        self.early = run.early
+        # Files that were read before its pass began, by URL: the versions as listed and as read.
+        self.early_files: dict[str, tuple[str | None, str | None]] = {}
+
+    def note_early(self, spans: Sequence[Span], versions: Sequence[str | None]) -> None:
+        """These were read before its pass began. A file that had two versions counts as changed."""
+        for (url, _, length, _, listed, _), version in zip(spans, versions, strict=True):
+            if length != 0:
+                listed, before = self.early_files.get(url) or (listed, version)
+                self.early_files[url] = listed, version if version == before else None
+
+    def listed_versions(self) -> dict[str, str | None]:
+        return {url: listed for url, (listed, _) in self.early_files.items()}
 
     @property
     def ended(self) -> bool:

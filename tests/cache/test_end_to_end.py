@@ -69,7 +69,8 @@ def test_each_file_is_fetched_once_and_an_overwrite_is_seen(dataset, s3, urls):
     with dataset(urls) as loader:
         assert epoch(loader) == epoch(loader) == changed
     assert s3.stats()["bytes"] in (3000, 6000)  # a late read is raced by a second
-    assert COUNT <= s3.stats()["get"] + s3.stats()["head"] < 1.5 * COUNT  # a few may be raced
+    assert s3.stats()["list"] == 2  # one a pass
+    assert s3.stats()["get"] + s3.stats()["head"] < COUNT
 
 
 def test_a_saved_source_is_validated_or_trains_offline(dataset, tmp_path):

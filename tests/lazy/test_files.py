@@ -261,6 +261,7 @@ def test_a_repeat_of_the_same_clips_fetches_nothing(make, load, s3, folder, tmp_
     with make(source, decode, batch_size=16, num_workers=1, collate_fn=list, **options) as dataset:
         (cold,) = dataset
         list(dataset)  # the repeat reads ahead into this epoch, which has other clips
+    source = asyncload.files("s3://data/").lazy().subset([0] * 8)  # a listing serves one pass
     s3.reset()
     assert np.array_equal(cold, load(source, decode, num_workers=2, **options))
     assert s3.stats()["connections"] == 0

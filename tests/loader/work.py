@@ -88,7 +88,8 @@ def ready(dataset):
     """How many batches are finished and waiting."""
     for each in dealer(dataset).clients:
         each.receive_all()
-    return sum(len(each.arrived) for each in dealer(dataset).clients)
+    unchecked = sum(figures["unchecked_batches"] for figures in dealer(dataset).figures(10))
+    return unchecked + sum(len(each.arrived) for each in dealer(dataset).clients)
 
 
 def io_process(dataset, number=0):

@@ -5,8 +5,10 @@ import asyncio
 import pytest
 import uvloop
 
+from asyncload._cache.checks import Checks
 from asyncload._ipc import arena
 from asyncload._ipc.protocol import StatFile
+from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import Answered, ReadDone, ReadFailed, ReadGrew, ReadRequest
 from asyncload._pipeline.concurrency import Concurrency
 from asyncload._pipeline.fetcher import Fetcher
@@ -21,8 +23,10 @@ class Reads:
             self.allocator = arena.Allocator(arena.Arena(memory.fileno()))
         self.meter, self._woken = Meter(), asyncio.Event()
         fetcher = Fetcher(storage.read, storage.counters, Concurrency(8, 8, float), self.meter, 4)
+        checks, wake = Checks(storage, None, pytest.fail), self._woken.set
+        checker = Checker(storage, checks, Concurrency(8, 8, float), wake, validate=True)
         self.service = ReadService(
-            storage, None, fetcher, self.allocator, self.meter, self._woken.set
+            storage, None, fetcher, checker, self.allocator, self.meter, wake
         )
 
     async def finish(self, count):

@@ -71,6 +71,7 @@ class Run:
         self.fed = STEPS if planned else 0
         self.dealt_to = first
         self.delivered = {}
+        self.edition = None  # of the files when it began
 
 
 class Worker:
@@ -96,9 +97,19 @@ class Pipeline(RuleBasedStateMachine):
         seconds=st.sampled_from([1e-4, 0.005, 1]),
         default_collate=st.booleans(),
         planned=st.booleans(),
+        changing=st.sets(st.integers(0, ITEMS - 1), max_size=4),
     )
     def build(
-        self, mode, on_error, budget, missing, undecodable, seconds, default_collate, planned
+        self,
+        mode,
+        on_error,
+        budget,
+        missing,
+        undecodable,
+        seconds,
+        default_collate,
+        planned,
+        changing=(),
     ):
         self.mode, self.on_error, self.seconds = mode, on_error, seconds
         self.missing = {n for n in missing if spans_of(n) and mode != "on demand"}
@@ -126,6 +137,7 @@ class Pipeline(RuleBasedStateMachine):
         self.runs, self.workers, self.held = {}, {}, {}
         self.reads, self.cancelled_reads, self.claims = {}, {}, set()
         self.crashes = {}  # by epoch and index, or by epoch and `None`
+        self.queries, self.edition, self.changing = {}, 0, changing
         self.horizon, self.hot, self.alone = math.inf, False, True
         self.want(1, 0, 0, planned)
         if not planned:
@@ -147,6 +159,10 @@ class Pipeline(RuleBasedStateMachine):
                     case commands.StartReads(requests):
                         assert not any(request.key in self.reads for request in requests)
                         self.reads |= {request.key: request for request in requests}
+                    case commands.StartQuery(key, commands.FindVersions(files)):
+                        self.queries[key] = files
+                    case commands.ForgetVersions():
+                        pass
                     case commands.CancelReads(keys):
                         running = [key for key in keys if key in self.reads]
                         self.cancelled_reads |= {key: self.reads.pop(key) for key in running}
@@ -188,6 +204,19 @@ class Pipeline(RuleBasedStateMachine):
             new.dealt_to = STEPS
             self.scheduler.deal(protocol.Deal(new.id, range(first, 10**9)))
             self.turn()
+
+    def unbegun(self):
+        run = next((run for run in self.runs.values() if run.step < STEPS), None)
+        return run if run and run.edition is None else None
+
+    @precondition(unbegun)
+    @rule()
+    def begin(self):
+        """The trainer rewrites some files, and takes up the next run."""
+        run = self.unbegun()
+        run.edition = self.edition = self.edition + 1
+        self.scheduler.begin(protocol.Begin(run.id))
+        self.turn()
 
     @precondition(lambda self: self.alone)
     @rule()
@@ -241,7 +270,7 @@ class Pipeline(RuleBasedStateMachine):
 
     def next_run(self):
         run = next((run for run in self.runs.values() if run.step < STEPS), None)
-        return run if run and run.step in run.delivered else None
+        return run if run and run.edition and run.step in run.delivered else None
 
     @precondition(next_run)
     @rule()
@@ -249,9 +278,10 @@ class Pipeline(RuleBasedStateMachine):
         run = self.next_run()
         delivery, run.delivered[run.step] = run.delivered[run.step], None
         batch = delivery.batch and self.read(*delivery.batch)
-        self.check(run.epoch, run.step, delivery, batch)
         if delivery.batch:
             self.held[delivery.batch] = batch
+            assert all(v == self.version(url) for *_, files in batch for url, v in files)
+        self.check(run.epoch, run.step, delivery, batch and [sample[:2] for sample in batch])
         self.scheduler.taken(protocol.Taken(run.id, run.step, False), self.now)
         run.step += 1
         self.turn()
@@ -295,6 +325,17 @@ class Pipeline(RuleBasedStateMachine):
 
     # The read service.
 
+    def version(self, url):
+        return f"v{self.edition if int(url.split('/')[0]) in self.changing else 0}"
+
+    @precondition(lambda self: self.queries)
+    @rule(pick=PICK)
+    def answer_query(self, pick):
+        key = take(self.queries, pick)
+        versions = {url: self.version(url) for url in self.queries.pop(key)}
+        self.scheduler.from_reads([commands.Answered(key, versions)], self.now)
+        self.turn()
+
     def may_start(self):
         return [key for key, request in self.reads.items() if request.priority <= self.horizon]
 
@@ -336,8 +377,10 @@ class Pipeline(RuleBasedStateMachine):
         blocks = []
         for url, *_ in () if entry and entry.exists else request.spans:
             blocks.append(self.allocator.allocate(40))
-            self.write(blocks[-1].offset, url)
-        return commands.ReadDone(request.key, blocks, 40 * len(blocks), None, entry, claim)
+            self.write(blocks[-1].offset, (url, self.version(url)))
+        versions = [self.version(url) for url, *_ in request.spans]
+        size = 40 * len(blocks)
+        return commands.ReadDone(request.key, blocks, size, None, entry, claim, versions)
 
     # The workers.
 
@@ -409,13 +452,13 @@ class Pipeline(RuleBasedStateMachine):
             cached = entry and entry.exists
             files = [self.read(offsets[n], sizes[n]) for n in range(ends[at], ends[at + 1])]
             wanted = [] if cached or self.mode == "on demand" else spans_of(index)
-            assert files == [url for url, *_ in wanted]
+            assert [url for url, _ in files] == [url for url, *_ in wanted]
             if cached and gone:
                 failures[at] = ENTRY_GONE
             elif index in self.bad:
                 failures[at] = Failure("decode", "bad")
             else:
-                samples[at] = task.epoch, index
+                samples[at] = task.epoch, index, files
         whole = task.collate and not failures
         size = self.write(task.output.offset, list(samples.values()) if whole else samples)
         return failures, Written(whole, size)
@@ -440,7 +483,7 @@ class Pipeline(RuleBasedStateMachine):
         slot, token = take(self.lent(), pick)
         worker = self.workers[slot]
         file = worker.lent.pop(token)
-        assert self.read(file.offset, file.size) == worker.asked[token]
+        assert self.read(file.offset, file.size)[0] == worker.asked[token]
         self.says(slot, protocol.Copied([token]))
 
     @precondition(lambda self: self.workers)
@@ -476,6 +519,10 @@ class Pipeline(RuleBasedStateMachine):
                 self.finish_reads(pick, 2, coin)
             elif self.tasks():
                 self.finish_task(pick, coin)
+            elif self.queries:
+                self.answer_query(pick)
+            elif self.unbegun():
+                self.begin()
             elif self.undealt():
                 self.deal()
             elif self.unfed():
