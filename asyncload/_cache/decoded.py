@@ -14,8 +14,7 @@ from asyncload._cache.layout import Buffer, CacheEntry, IndexEntry
 from asyncload._cache.store import Cache
 from asyncload._ipc.mapping import map_file
 
-# The top bits of an entry's digest of `decode`. One made another way, as by 0.1.0, is not compared.
-_DIGEST_KIND = 0xC0D2
+_DIGEST_KIND = 0xC0D2  # the top bits of an entry's digest of `decode`, since 0.1.0
 _MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings
 _REMEMBERED = 1 << 20  # from this size, a checksum is checked again only if the segment changes
 _MAX_REMEMBERED = 1 << 21
@@ -54,10 +53,14 @@ class DecodedCache:
         code_digest: str,
         warn: Callable[[str], None],
         checked: Checked | None = None,
+        old_digests: Sequence[str] = (),
     ) -> None:
+        """An entry is a miss unless code with `code_digest`, or one of `old_digests`, made it."""
         self._cache = cache
         self._label = label
-        self._code = _DIGEST_KIND << 48 | xxh3_64_intdigest(layout.encode(code_digest)) >> 16
+        codes = [xxh3_64_intdigest(layout.encode(text)) for text in (code_digest, *old_digests)]
+        self._code = _DIGEST_KIND << 48 | codes[0] >> 16
+        self._accepted = {*codes, *(_DIGEST_KIND << 48 | code >> 16 for code in codes)}
         self._warn = warn
         self._warned = False
         self._checked = checked or Checked()
@@ -83,12 +86,15 @@ class DecodedCache:
         if found is None or not layout.matches(version, found):
             return None
         code, count = struct.unpack_from("<QQ", payload)
-        if code >> 48 == _DIGEST_KIND and code != self._code and not self._warned:
-            self._warned = True
-            self._warn(
-                f"decode has changed since samples were cached as cache_decoded={self._label!r},"
-                " and the old results are being used; choose a new label if they should differ"
-            )
+        if code not in self._accepted:
+            if not self._warned:
+                self._warned = True
+                self._warn(
+                    "decode, or something that it uses, has changed since samples were cached as "
+                    f"cache_decoded={self._label!r}, so they are decoded again. To keep the "
+                    "results of two functions, give each a label of its own."
+                )
+            return None
         views, offset = [], layout.aligned(16 + 8 * count)
         for size in struct.unpack_from(f"<{count}Q", payload, 16):
             views.append(payload[offset : offset + size])

@@ -199,6 +199,8 @@ def warn_of_costs(grouping: Grouping, *, shuffle: bool, sampled: bool) -> None:
         f"reads records at random. Each may cost its whole block, about {format_size(each)}, as "
         f"only shuffle_bytes ({format_size(window)}) of the {format_size(total)} are kept."
     )
+    if total <= window:  # every block is kept
+        return
     if sampled:
         _log.warning(
             "A sampler %s For reads that keep to blocks use shuffle=True, with mix or subset.", cost

@@ -64,7 +64,8 @@ BLOCK_TRANSITIONS = {
     QUEUED: {FETCHING, FREED},
     FETCHING: {NEEDS_UNPACK, UNUSABLE, FREED},
     NEEDS_UNPACK: {UNPACKING, FREED},
-    UNPACKING: {OPEN, UNUSABLE, NEEDS_UNPACK},  # the last if its worker died, or the code changed
+    # NEEDS_UNPACK if its worker died or the code changed, and QUEUED to fetch a stand-in.
+    UNPACKING: {OPEN, UNUSABLE, NEEDS_UNPACK, QUEUED},
     OPEN: {FREED, QUEUED},  # the last if the code changed
     UNUSABLE: {FREED, QUEUED},
     FREED: set(),
@@ -80,8 +81,8 @@ class RecordBlock:
 
     def __init__(self, ref: RecordRef, run: RunQueue, item_index: int) -> None:
         self.index, self.number = ref.blocks, ref.block
-        self.lookup = run.seed, run.epoch, item_index  # by which a worker finds it
-        self.spans = ref.blocks.reads(ref.block)
+        self._found_by = run.seed, run.epoch, item_index
+        self.use_stand_in(False)
         self.stored: int = ref.blocks.stored.item(ref.block)
         self.promised: int = ref.blocks.counts.item(ref.block)
         self.state = QUEUED
@@ -95,6 +96,12 @@ class RecordBlock:
         self.outdated = False  # it is being unpacked by code that has been replaced
         self.crashes = 0
         self.failure: Failure | None = None
+
+    def use_stand_in(self, wanted: bool) -> None:
+        """Choose what to fetch: an estimated block with no records is filled from another."""
+        seed, epoch, item_index = self._found_by
+        self.lookup = seed, epoch, ~item_index if wanted else item_index  # for a worker
+        self.spans = self.index.reads(self.index.stand_in(self.number) if wanted else self.number)
 
     @property
     def url(self) -> str:
@@ -218,6 +225,7 @@ class RecordBlocks:
         """What the old `read=` made is of no use."""
         for block in [*self._in_state[OPEN], *self._in_state[UNUSABLE]]:
             self._move(block, QUEUED if block.holds or block.waiting else FREED)
+            block.use_stand_in(False)
         for block in self._in_state[UNPACKING]:
             block.outdated = True
 
@@ -276,8 +284,12 @@ class RecordBlocks:
     def unpacked(self, worker: WorkerLoad, done: protocol.UnpackDone) -> int:
         """Returns the number of records that the block was to have."""
         block, worker.unpacking = self._tasks.pop(done.task), None
-        if block.outdated:
+        stands_in = block.lookup[2] < 0
+        if block.outdated and not stands_in:
             self._move(block, NEEDS_UNPACK)
+        elif block.outdated or done.outcome == 0:
+            block.use_stand_in(not block.outdated)
+            self._move(block, QUEUED)
         elif isinstance(done.outcome, Failure):
             self._fail(block, done.outcome)
         else:
@@ -285,7 +297,7 @@ class RecordBlocks:
             assert output
             block.records = output.view if isinstance(output, Block) else output.finish()
             block.offsets = block.records[: 8 * (done.outcome + 1)].cast("q")
-            self._meter.unpacked(block.promised, done.outcome)
+            self._meter.unpacked(block.promised, 0 if stands_in else done.outcome)
             self._move(block, OPEN)
         return block.promised
 

@@ -150,6 +150,11 @@ class Source(Sequence[Any]):
 
     def subset(self, indices: ArrayLike) -> "Source":
         """The items at `indices`, in that order, or those where a boolean mask is true."""
+        if self._table.is_estimated():
+            raise TypeError(
+                "estimated records have no subsets or slices, because an index names another "
+                "record each epoch. Split them by shard, with a pattern each, or leave counts= out"
+            )
         table = Subset([self._table], _checked_indices(indices, len(self)))
         return Source._of(table, self._storage_options)
 

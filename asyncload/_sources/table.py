@@ -65,6 +65,10 @@ class Table(Storable, ABC):
         """The same items without listed versions, which hold only for the run that saw them."""
         return self
 
+    def is_estimated(self) -> bool:
+        """Whether some counts of records are estimates, so that an index names no one record."""
+        return False
+
     def class_names(self) -> list[str] | None:
         """What the items' class indices stand for, if they have any."""
         return None

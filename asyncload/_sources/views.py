@@ -117,6 +117,9 @@ class Routed(Table):
         first, *others = (part.class_names() for part in self.parts)
         return first if all(other == first for other in others) else None
 
+    def is_estimated(self) -> bool:
+        return any(part.is_estimated() for part in self.parts)
+
 
 class _RoutedSpans:
     """The span table of a `Routed`, which asks each part once for a batch of indices."""

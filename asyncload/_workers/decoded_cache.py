@@ -1,9 +1,11 @@
 """A worker's side of `cache_decoded`."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 from asyncload._cache.code_digest import code_digest
+from asyncload._cache.old_digests import old_digests
 from asyncload._ipc.protocol import DecodedEntry
 from asyncload._ipc.serialization import Packer, loads
 from asyncload._workers.io_client import IOClient
@@ -20,7 +22,11 @@ class DecodedSamples:
         from asyncload._cache.decoded import Checked
 
         self._decode = decode or (lambda item: item)
-        self._digest = code_digest(decode)
+        found = code_digest(decode)
+        self._unknown = found.unknown
+        # What cannot be told apart from other code serves only the workers that fork from here.
+        self._digest = os.urandom(16).hex() if found.unknown else found.whole
+        self._old_digests = old_digests(decode) if found.simple and not found.unknown else []
         self._checked = Checked()
         self._calls = 0
 
@@ -32,7 +38,15 @@ class DecodedSamples:
         settings, warn = client.settings, client.warn
         self._cache = Cache(settings.cache_folders, settings.cache_size, warn)
         label = settings.cache_decoded or ""
-        self._entries = DecodedCache(self._cache, label, self._digest, warn, self._checked)
+        self._entries = DecodedCache(
+            self._cache, label, self._digest, warn, self._checked, self._old_digests
+        )
+        if self._unknown:
+            warn(
+                f"decode uses a {self._unknown}, in which a change could not be noticed, so "
+                "cache_decoded decodes again in every run. To keep its results, use that only in "
+                "transform, or make it picklable."
+            )
         self._warn = warn
         self._classes = classes
         # What can be imported goes by its import path, and so opens whatever else was sent.

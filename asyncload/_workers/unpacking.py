@@ -1,22 +1,19 @@
 """A worker's side of records: a block's stored bytes become records that any worker can load."""
 
+import contextlib
 import functools
 import pickle
-import sys
 from typing import Any
-
-from xxhash import xxh3_64_intdigest
 
 from asyncload._errors import DecodeError
 from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.protocol import Failure, PlaceRecords, Region, UnpackTask
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._sources.records import index
-from asyncload._sources.records.formats import too_large
+from asyncload._sources.records.formats import too_large, with_torch_seeded
 from asyncload._sources.records.table import RecordTable, block_of, usable
 from asyncload._sources.strings import offsets_of
 from asyncload._sources.table import Table
-from asyncload._workers import seeding
 from asyncload._workers.io_client import IOClient
 
 _PACKED = b"P"  # ends what `Packer` wrote; a plain pickle ends in a full stop
@@ -33,12 +30,14 @@ class Unpacker:
         self._classes, self._names = classes, names
 
     def unpack(self, task: UnpackTask) -> int | Failure:
-        table, block = block_of(self._table, task.item_index, (task.seed, task.epoch))
-        had_torch = "torch" in sys.modules
+        """Unpack the block of the task's item. The complement of an index asks for its stand-in."""
+        item = max(task.item_index, ~task.item_index)
+        table, own = block_of(self._table, item, (task.seed, task.epoch))
+        block = own if item == task.item_index else table.blocks.stand_in(own)
         try:
-            records = self._records(task, table, block)
-            if table.read and not had_torch and "torch" in sys.modules:
-                records = self._records(task, table, block)  # now that torch can be seeded
+            records = with_torch_seeded(lambda: self._records(task, table, block))
+            if item != task.item_index:
+                table.check_stand_in(own, len(records))
         except BaseException as error:
             if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
                 raise
@@ -48,7 +47,7 @@ class Unpacker:
         except OSError as error:
             summary = (
                 f"its records do not fit in memory, and cannot be kept on disk ({error.strerror}). "
-                "Make room in the cache's folder, or without one in $TMPDIR, or lower shuffle_bytes"
+                "Make room in the cache's folder or in $TMPDIR, or lower shuffle_bytes"
             )
             return Failure("unpacking", summary, tolerable=False)
         return len(records)
@@ -60,19 +59,27 @@ class Unpacker:
         return usable(pickle.loads(data))
 
     def _records(self, task: UnpackTask, table: RecordTable, block: int) -> list[Any]:
+        """Serialize a block's records. One that looks like passing the limit is measured first."""
         beat = functools.partial(self._client.beat, task.id, WHOLE_TASK)
         beat()
-        # The shard alone seeds `read=`, so that a block is the same whenever it is unpacked.
-        name = table.blocks.shard(block).url.partition("?")[0].rpartition("/")[2]
-        seeding.seed_sample(0, 0, xxh3_64_intdigest(ascii(name).encode()), seeding.FROZEN)
-        view, records, size = self._client.arena.view, [], 0
+        view, promised = self._client.arena.view, table.blocks.counts.item(block)
         data = b"".join(view[at : at + length] for at, length in task.inputs)
-        for record in table.unpack(block, data, beat):
-            records.append(self._pack(record) if table.read else pickle.dumps(record, 5))
-            size += len(records[-1])
-            if size > index.MAX_BLOCK:
-                raise too_large(f"unpacked as far as its record {len(records):,}")
-            beat()
+        records: list[Any] = []
+        for may_measure in True, False:
+            size, kept = 0, True
+            with contextlib.closing(table.unpack(block, data, lambda _: beat())) as made:
+                for count, record in enumerate(made, 1):
+                    records.append(self._pack(record) if table.read else pickle.dumps(record, 5))
+                    size += len(records[-1])
+                    if size > index.MAX_BLOCK:
+                        raise too_large(f"unpacked as far as its record {count:,}")
+                    if may_measure and size > index.MAX_BLOCK // 8:
+                        kept &= size * promised <= index.MAX_BLOCK * count
+                        if not kept:
+                            records.clear()
+                    beat()
+            if kept:
+                break
         return records
 
     def _pack(self, record: Any) -> bytearray:

@@ -71,11 +71,14 @@ def test_another_version_or_label_is_a_miss(open_decoded):
     assert not open_decoded("v2").contains(b"item", None) and load(open_decoded("v2")) is None
 
 
-def test_changed_code_warns_once(open_decoded, warned):
+def test_changed_code_is_a_miss_and_its_result_replaces_the_old(open_decoded, warned):
     store(open_decoded(), "sample")
     decoded = open_decoded(code="edited")
-    assert load(decoded) == load(decoded) == "sample"
-    assert len(warned) == 1 and "new label" in warned[0]
+    assert load(decoded) is load(decoded) is None
+    assert len(warned) == 1 and "decoded again" in warned[0]
+    store(decoded, "new sample")
+    assert load(decoded) == load(open_decoded(code="edited")) == "new sample"
+    assert load(open_decoded()) is None
 
 
 @SIZES

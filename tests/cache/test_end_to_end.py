@@ -226,7 +226,7 @@ class TestDecoded:
             with clouds(num_workers=workers) as loader:
                 assert epoch(loader) == epoch(loader) == expected
             assert clouds.calls() == s3.stats()["get"] == 0
-        assert "new label" not in caplog.text
+        assert "decoded again" not in caplog.text
         assert all(
             index_entry[5] > 4 * self.SIZE
             for index_entry in open_cache().directories[0].index.entries()
@@ -241,8 +241,10 @@ class TestDecoded:
         def doubled(data):
             return np.load(io.BytesIO(data))["points"] * 2
 
-        assert once(clouds(decode=doubled, num_workers=2))[1] == (2, 2)
-        assert caplog.text.count("new label") == 1
+        assert once(clouds(decode=doubled, num_workers=2))[1] == (3, 3)
+        assert caplog.text.count("decoded again") == 1
+        s3.reset()
+        assert once(clouds(decode=doubled))[1] == (3, 3) and s3.stats()["get"] == 0
         assert once(clouds("v2", doubled))[1] == (3, 3)
 
     def test_damaged_entries_are_decoded_again(self, clouds, folder, caplog):

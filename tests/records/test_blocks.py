@@ -29,6 +29,7 @@ from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.scheduler import Scheduler
 from asyncload._pipeline.sizing import Sizing
 from asyncload._report.meter import Meter
+from asyncload._sources.records.index import actual_row
 from asyncload._sources.source import table_of
 from asyncload._storage.base import StorageError
 from tests.pipeline.test_scheduler import PICK, take
@@ -59,7 +60,7 @@ class Blocks(RuleBasedStateMachine):
         source = imagined(counts, window, size)
         self.schedule = make(source, batch_size=batch, shuffle=shuffle)
         self.index, self.size = table_of(source).blocks, size
-        self.on_error, self.bad = on_error, bad
+        self.on_error, self.bad, self.empty = on_error, bad, set()
         options = protocol.Settings(
             *(None, 2, budget, [], None, False, None, None),
             on_error=on_error,
@@ -116,6 +117,14 @@ class Blocks(RuleBasedStateMachine):
     def block_of(self, index):
         return self.index.spans([index], (0, 0))[0].block
 
+    def served(self, index, epoch):
+        """The record that fills a place. An estimated block that is empty has a stand-in."""
+        [(_, block, row)] = self.index.spans([index], (0, 0))
+        if block not in self.empty:
+            return index
+        counts, other = self.index.counts, self.index.stand_in(block)
+        return self.index.starts[other] + actual_row(row, counts[block], counts[other], epoch)
+
     # The trainer.
 
     @rule(
@@ -149,7 +158,7 @@ class Blocks(RuleBasedStateMachine):
             assert {n for n in own if self.block_of(n) in self.bad} <= failed
             assert {self.block_of(n) for n in failed} <= suspects
             good, batch = (
-                [(n, self.code) for n in own if n not in failed],
+                [(self.served(n, plan.epoch), self.code) for n in own if n not in failed],
                 self.read(*delivery.batch),
             )
             assert batch == good if good else self.block_of(batch[0][0]) not in self.bad
@@ -219,7 +228,7 @@ class Blocks(RuleBasedStateMachine):
                 made = [self.read(*task.parts[part])[n] for part, n in pairs]
             else:
                 made = [self.read(*pair) for pair in zip(*task.inputs[:2], strict=True)]
-                assert [index for index, _ in made] == task.indices
+                assert [n for n, _ in made] == [self.served(n, task.epoch) for n in task.indices]
                 whole = task.collate
             size = self.write(task.output.offset, pickle.dumps(made))
             message = TaskDone(task.id, {}, Written(whole, size), TIMES)
@@ -229,7 +238,13 @@ class Blocks(RuleBasedStateMachine):
         self.turn()
 
     def unpack(self, task, code):
-        block, start = self.block_of(task.item_index), task.inputs[0].offset
+        block = self.block_of(max(task.item_index, ~task.item_index))
+        block, start = (
+            block if task.item_index >= 0 else self.index.stand_in(block),
+            task.inputs[0].offset,
+        )
+        if block in self.empty:
+            return UnpackDone(task.id, 0, TIMES)
         if self.bad.get(block) == "corrupt":
             return UnpackDone(task.id, Failure("unpacking", "corrupt"), TIMES)
         first, count = int.from_bytes(self.view[start : start + 4]), self.index.counts[block]
@@ -309,6 +324,13 @@ def test_any_order_of_events_gives_the_right_records_and_frees_everything(monkey
     machine.work(12, eager=False)
     machine.want(True, 2, 0, 1, True)
     machine.teardown()
+    for steps in range(0, 40, 4):  # the code changes at each stage of fetching a stand-in
+        machine = Blocks()
+        machine.build([4, 4, 5], 100, 10**9, True, "raise", {})
+        machine.empty = {1}
+        machine.work(steps)
+        machine.change_code(late=True)
+        machine.teardown()
     assert not untried
 
 

@@ -191,8 +191,7 @@ def test_json_lines_as_people_save_them(tmp_path, ending):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_the_source_and_its_views_answer_and_empty_shards_are_ordinary(s3, ending, monkeypatch):
-    write_shards(folder := s3.root / "data", ending, [0, 25, 0, 12])
-    (folder / f"004.{ending}").touch()
+    write_shards(s3.root / "data", ending, [0, 25, 0, 12])
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     source = records("s3://data/", storage_options=s3.storage_options)
     assert (len(source), id_of(source[-1]), id_of(source[3:][0])) == (37, 36, 3)

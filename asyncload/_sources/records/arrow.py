@@ -1,23 +1,40 @@
 """Arrow IPC, as a stream or a file. A block is a run of record batches."""
 
 import contextlib
+import copyreg
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from asyncload._errors import DecodeError
-from asyncload._sources.reader import RemoteReader, check_range
+from asyncload._sources.reader import RemoteReader, ScanReader, check_range
 from asyncload._sources.records import index
 from asyncload._sources.records.features import media_features, with_cells
 from asyncload._sources.records.formats import ShardFormat, StoredBlock, too_large
 from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
 
-ROWS_AT_ONCE = 256  # as Python objects, which take several times the memory
+_ROWS_AT_ONCE = 256  # as Python objects, which take several times the memory
+_BYTES_AT_ONCE = 256_000_000  # that so many rows could grow to, by repeating a dictionary's value
+_MAX_GAP = 512 << 10  # a larger batch is stepped over, which is quicker than reading it
+_TAIL = 64 << 10  # enough for most footers
 
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+
+
+def _interval(*parts: int) -> Any:
+    return pa.MonthDayNano(parts)
+
+
+copyreg.pickle(pa.MonthDayNano, lambda value: (_interval, tuple(value)))  # pyarrow's does not
+
+
+def rows_at_once(shared: int) -> int:
+    """How many rows to expand together, if each may hold a copy of a value of `shared` bytes."""
+    return max(1, min(_ROWS_AT_ONCE, _BYTES_AT_ONCE // max(1, shared)))
 
 
 class Columnar(ShardFormat):
@@ -30,20 +47,39 @@ class Columnar(ShardFormat):
 
     def _check_columns(self, names: list[str]) -> None:
         for name in names if self.columns is None else self.columns:
-            if name not in names:
+            if name not in names and name not in self._in_path:
                 raise DecodeError(f"there is no column {name!r}; the columns are {names!r:.500}")
             if names.count(name) > 1:
                 raise DecodeError(f"it has two columns named {name!r}. Choose others with columns=")
 
     def _rows(self, batches: Iterable[Any]) -> Iterator[Any]:
+        features = None
         for batch in batches:
-            features = media_features(batch.schema)
-            batch = batch if self.columns is None else batch.select(self.columns)
-            if batch.nbytes > index.MAX_BLOCK:
-                raise too_large("inflated")
+            if not batch.num_rows:  # pyarrow crashes on measuring an empty union
+                continue
+            features = media_features(batch.schema) if features is None else features
+            if self.columns is not None:
+                batch = batch.select([name for name in self.columns if name in batch.schema.names])
             batch.validate(full=True)  # bad offsets would crash the worker
-            for at in range(0, batch.num_rows, ROWS_AT_ONCE):
-                yield from with_cells(batch.slice(at, ROWS_AT_ONCE).to_pylist(), features)
+            if batch.get_total_buffer_size() > index.MAX_BLOCK:
+                raise too_large("inflated")
+            step = rows_at_once(max(map(_longest_shared, batch.columns), default=0))
+            for at in range(0, batch.num_rows, step):
+                yield from with_cells(batch.slice(at, step).to_pylist(), features)
+
+
+def _longest_shared(array: Any) -> int:
+    """The size of the largest value that is stored once, for any number of rows."""
+    if isinstance(array, pa.DictionaryArray | pa.RunEndEncodedArray):
+        values = array.dictionary if isinstance(array, pa.DictionaryArray) else array.values
+        if (size := values.get_total_buffer_size()) > _BYTES_AT_ONCE // _ROWS_AT_ONCE:
+            with contextlib.suppress(pa.ArrowNotImplementedError):  # they are not text
+                size = pc.max(pc.binary_length(values)).as_py() or 0
+        return int(size)
+    if isinstance(array, pa.StructArray):
+        return max(map(_longest_shared, map(array.field, range(array.type.num_fields))), default=0)
+    inner = getattr(array, "storage", getattr(array, "values", None))
+    return 0 if inner is None else _longest_shared(inner)
 
 
 @contextlib.contextmanager
@@ -56,32 +92,19 @@ def as_corrupt() -> Iterator[None]:
 
 
 class ArrowIpc(Columnar):
-    """A stream has no footer, so `scan` steps from each message's header to the next."""
+    """Only a batch's own header says how many rows it has, so `scan` reads every one."""
 
     async def scan(self, reader: RemoteReader, block_size: int) -> ShardIndex:
-        is_file = await reader.read(0, len(_FILE_MAGIC)) == _FILE_MAGIC
-        at, head, rows = 8 * is_file, b"", 0
-        dictionaries: list[Extent] = []
-        runs: list[BlockEntry] = []
-        while at < reader.size and (header := await _header(reader, at, rows)):
-            with as_corrupt():
-                kind, count, body = _describe(header[8:])
-            message = Extent(at, len(header) + body)
-            check_range(reader.size, at, message.length)
-            if kind == _SCHEMA:
-                head = header
-            elif kind == _DICTIONARY:
-                dictionaries.append(message)
-            elif kind == _BATCH:
-                _add_batch(runs, BlockEntry(count, rows, [*dictionaries, message]), block_size)
-                rows += count
-            at += message.length
-        if is_file:  # whose dictionaries hold for every batch, wherever they are
-            runs = [run._replace(extents=[*dictionaries, run.extents[-1]]) for run in runs]
+        scan = ScanReader(reader, _MAX_GAP)
+        try:
+            is_file = await reader.read(0, min(reader.size, len(_FILE_MAGIC))) == _FILE_MAGIC
+            head, messages = await (_read_file(reader, scan) if is_file else _read_stream(scan))
+        finally:
+            await scan.close()
         with as_corrupt():
             names = pa.ipc.open_stream(head).schema.names
         self._check_columns(names)
-        return ShardIndex(runs, head.hex(), names)
+        return ShardIndex(_runs(messages, block_size), head.hex(), names)
 
     def unpack(self, block: StoredBlock) -> Iterator[Any]:
         options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -90,39 +113,139 @@ class ArrowIpc(Columnar):
             yield from self._rows(pa.ipc.open_stream(stream, options=options))
 
 
-async def _header(reader: RemoteReader, at: int, rows: int) -> bytes | None:
-    """The message that starts here, less its body. `None` at the end of the stream."""
-    mark, length = struct.unpack("<4sI", await reader.read(at, 8))
-    if mark != _CONTINUATION:
+class _IpcMessage(NamedTuple):
+    """What a message's header says. pyarrow would need the body too."""
+
+    kind: int
+    extent: Extent
+    number: int  # a batch's rows, or a dictionary's id
+    is_delta: bool  # it adds to that dictionary, and does not replace it
+
+
+class _FlatTable(NamedTuple):
+    """A table in a FlatBuffer, whose fields go by their position in Arrow's .fbs files."""
+
+    data: bytes
+    at: int
+
+    @classmethod
+    def root(cls, data: bytes) -> "_FlatTable":
+        return cls(data, struct.unpack_from("<I", data)[0])
+
+    def number(self, position: int, code: str) -> int:
+        at = self._field(position)
+        return int(struct.unpack_from(code, self.data, at)[0]) if at else 0
+
+    def child(self, position: int) -> "_FlatTable":
+        """The table or vector that a field points to."""
+        return self._replace(at=self._field(position) + self.number(position, "<I"))
+
+    def blocks(self, position: int) -> slice:
+        """Where a footer's vector of `Block`s is."""
+        at = self.child(position).at
+        return slice(at + 4, at + 4 + 24 * (at and struct.unpack_from("<I", self.data, at)[0]))
+
+    def _field(self, position: int) -> int:
+        fields, at = self.at - struct.unpack_from("<i", self.data, self.at)[0], 4 + 2 * position
+        if at >= struct.unpack_from("<H", self.data, fields)[0]:
+            return 0
+        offset: int = struct.unpack_from("<H", self.data, fields + at)[0]
+        return offset and self.at + offset
+
+
+async def _read_stream(scan: ScanReader) -> tuple[bytes, list[_IpcMessage]]:
+    """A stream's schema and other messages. It has no footer, so each leads to the next."""
+    head, at, rows = b"", 0, 0
+    messages: list[_IpcMessage] = []
+    while at < scan.size:
+        header, message = await _message_at(scan, at, rows)
+        if message is None:
+            if at + len(header) < scan.size:
+                raise DecodeError(
+                    f"its stream ends at row {rows:,}, and more follows. Keep each stream in a "
+                    "file of its own"
+                )
+            break
+        if (message.kind == _SCHEMA) == bool(head):
+            raise DecodeError(f"it is corrupt at row {rows:,}: its schema is out of place")
+        head, at = head or header, at + message.extent.length
+        rows += message.number * (message.kind == _BATCH)
+        messages.append(message)
+    return head, messages
+
+
+async def _read_file(reader: RemoteReader, scan: ScanReader) -> tuple[bytes, list[_IpcMessage]]:
+    """A file's schema and messages, as its footer lists them. What lies between is not read."""
+    tail = bytes(await reader.read(max(0, reader.size - _TAIL), min(reader.size, _TAIL)))
+    if len(tail) < 18 or not tail.endswith(_FILE_MAGIC):
+        raise DecodeError("it is truncated: it has no footer, as when its writer was not closed")
+    length = int.from_bytes(tail[-10:-6], "little") + 10
+    tail = bytes(await reader.read(reader.size - length, length))
+    with as_corrupt():
+        pa.ipc.open_file(_FILE_MAGIC + bytes(2) + tail)  # which verifies the footer
+        footer = _FlatTable.root(tail[:-10])
+        lists = [footer.blocks(2), footer.blocks(3)]  # dictionaries hold for every batch
+        places = [at for part in lists for at, _ in struct.iter_unpack("<q16s", footer.data[part])]
+    found = {at: (await _message_at(scan, at, 0))[1] for at in sorted(places)}
+    if not all(message and message.kind != _SCHEMA for message in found.values()):
+        raise DecodeError("it is corrupt: its footer lists a batch that is not there")
+    return _schema_message(footer, lists), [m for at in places if (m := found[at])]
+
+
+def _schema_message(footer: _FlatTable, unused: list[slice]) -> bytes:
+    """A `Message` that points to the schema inside a copy of the footer.
+
+    Not every writer's file starts with one, and pyarrow's own would renumber the dictionaries.
+    """
+    copy = bytearray(footer.data) + bytes(-len(footer.data) % 8)
+    for part in unused:  # so that the shards of one dataset share their head
+        copy[part] = bytes(len(copy[part]))
+    fields = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
+    table = struct.pack("<ihBxI4x", 12, footer.number(0, "<h"), _SCHEMA, 8 + footer.child(1).at)
+    return _CONTINUATION + struct.pack("<I", 32 + len(copy)) + fields + table + copy
+
+
+async def _message_at(scan: ScanReader, at: int, rows: int) -> tuple[bytes, _IpcMessage | None]:
+    """The header that starts here, and what it says. That is `None` at the end of a stream."""
+    prefix = bytes(await scan.read(at, 4))
+    if prefix == _CONTINUATION:  # which Arrow has written since 0.15
+        prefix += await scan.read(at + 4, 4)
+    length = int.from_bytes(prefix[-4:], "little")
+    if not length:
+        return prefix, None
+    if len(prefix) == 4 and (length % 4 or at + length > scan.size):
         raise DecodeError(
-            f"it is corrupt at row {rows:,}, or is not Arrow: byte {at:,} is {mark!r}"
+            f"it is corrupt at row {rows:,}, or is not Arrow: byte {at:,} is {prefix!r}"
         )
-    return bytes(await reader.read(at, 8 + length)) if length else None
+    flat = bytes(await scan.read(at + len(prefix), length))
+    with as_corrupt():
+        message = _FlatTable.root(flat)
+        kind, inner = message.number(1, "<B"), message.child(2)
+        number = inner.number(0, "<Q") if kind in (_DICTIONARY, _BATCH) else 0
+        is_delta = kind == _DICTIONARY and bool(inner.number(2, "<B"))
+        extent = Extent(at, len(prefix) + length + message.number(3, "<Q"))
+    check_range(scan.size, at, extent.length)
+    return prefix + flat, _IpcMessage(kind, extent, number, is_delta)
 
 
-def _add_batch(runs: list[BlockEntry], batch: BlockEntry, block_size: int) -> None:
-    """Join a batch to the last run, if that is short and no dictionary has come between them."""
-    if runs and runs[-1].extents[:-1] == batch.extents[:-1]:
-        records, before, (*dictionaries, run) = runs[-1]
-        if run.length < block_size:
-            longer = Extent(run.start, run.length + batch.extents[-1].length)
-            runs[-1] = BlockEntry(records + batch.records, before, [*dictionaries, longer])
-            return
-    runs.append(batch)
-
-
-def _describe(flatbuffer: bytes) -> tuple[int, int, int]:
-    """A message's type, its rows and the size of its body. pyarrow would need the body to say."""
-
-    def number(code: str, at: int | None) -> int:
-        return 0 if at is None else int(struct.unpack_from(code, flatbuffer, at)[0])
-
-    def field(table: int, position: int) -> int | None:
-        fields, at = table - number("<i", table), 4 + 2 * position
-        offset = number("<H", fields + at) if at < number("<H", fields) else 0
-        return table + offset if offset else None
-
-    message = number("<I", 0)
-    kind, pointer = number("<B", field(message, 1)), field(message, 2) or 0
-    rows = number("<Q", field(pointer + number("<I", pointer), 0)) if kind == _BATCH else 0
-    return kind, rows, number("<Q", field(message, 3))
+def _runs(messages: list[_IpcMessage], block_size: int) -> list[BlockEntry]:
+    """Join adjacent batches into blocks, each with the dictionaries that are then in force."""
+    dictionaries: list[_IpcMessage] = []
+    runs: list[BlockEntry] = []
+    rows = 0
+    for message in messages:
+        kind, extent, number, is_delta = message
+        if kind == _DICTIONARY:
+            dictionaries = [d for d in dictionaries if is_delta or d.number != number] + [message]
+        elif kind == _BATCH:
+            run = BlockEntry(number, rows, [*(d.extent for d in dictionaries), extent])
+            if runs and runs[-1].extents[:-1] == run.extents[:-1]:
+                start, length, *_ = runs[-1].extents[-1]
+                if length < block_size and start + length == extent.start:
+                    last, joined = runs.pop(), Extent(start, length + extent.length)
+                    run = BlockEntry(
+                        last.records + number, last.before, [*run.extents[:-1], joined]
+                    )
+            runs.append(run)
+            rows += number
+    return runs

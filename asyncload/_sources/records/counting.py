@@ -1,192 +1,344 @@
 """Finding each shard's blocks and how many records they hold, in the cheapest way that is open."""
 
 import asyncio
-import json
+import contextlib
 import logging
+import re
 import statistics
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from asyncload._errors import DecodeError, redact
+from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.listing import for_each
 from asyncload._sources.reader import RemoteReader, naming
 from asyncload._sources.records import index
-from asyncload._sources.records.formats import ShardFormat, StoredBlock, too_large
-from asyncload._sources.records.index import Extent, ShardIndex, spans_of
+from asyncload._sources.records.formats import (
+    ShardFormat,
+    StoredBlock,
+    UserFormat,
+    endings_of,
+    too_large,
+    with_torch_seeded,
+)
+from asyncload._sources.records.index import Extent, ShardIndex, is_near, spans_of
+from asyncload._sources.records.shards import FORMATS, sidecar
 from asyncload._sources.records.table import fetch
-from asyncload._storage.base import Info, Read, StorageError
+from asyncload._storage.base import Info
 from asyncload._units import format_size
 
 if TYPE_CHECKING:
     from asyncload._cache.store import Cache
     from asyncload._storage.router import Storage
 
-Counts = list[int] | Literal["estimate"] | None
+# A dict is from saved records: by URL, a count and whether it is an estimate.
+Counts = int | list[int] | dict[str, tuple[int, bool]] | Literal["estimate"] | None
+WithStorage = Callable[[Callable[["Storage"], Awaitable[Any]]], Any]  # runs a coroutine to its end
+
+MAX_COUNT = 10**12
 
 _MAX_SHARDS = 8  # read in full at once
-_MAX_BYTES = 1_000_000_000  # stored, in those; they are inflated in memory
+_MAX_STREAMS = 16  # of Arrow, each of which may have 20 MB fetched ahead
+_MAX_BYTES = 1_000_000_000  # stored, in those
+_MAX_INFLATED = 32_000_000  # or twice its size: only one shard at a time may inflate further
+_BYTES_FOR_READ = 256_000_000  # fetched together, for the user's `read` to go through
 _SAMPLED_SHARDS = 4
 _MAYBE_EMPTY = 65_536  # an empty tar has 10 kB
 _NOTICE_SECONDS = 10
+_MEDIA_NAME = re.compile(rb"\.(mp4|webm|mkv|m4a|mp3|wav|flac)\0")
 
 _log = logging.getLogger("asyncload")
 
 
 class ShardCounter:
-    """Gives each shard its index. `recipe` tells apart the indexes that the cache keeps of one."""
+    """Gives each shard its index: `start` on the storage's loop, and then `finish` off it.
+
+    The user's `read` runs in `finish`, on the caller's thread and one shard at a time. There
+    Ctrl-C reaches it, and no other shard draws from the generators that were seeded for it.
+    """
 
     def __init__(
-        self, storage: "Storage", cache: "Cache", form: ShardFormat, block_size: int, recipe: str
+        self,
+        shards: list[Info],
+        form: ShardFormat,
+        cache: "Cache",
+        block_size: int,
+        recipe: str | None,
     ) -> None:
-        self._storage, self._cache, self._form = storage, cache, form
-        self._block_size, self._recipe = block_size, recipe
+        """`recipe` tells apart the indexes that the cache keeps of a shard. `None` keeps none."""
+        self.shards, self._distinct = shards, list({info.url: info for info in shards}.values())
+        self._form, self._cache, self._block_size, self._recipe = form, cache, block_size, recipe
         self._indexes: dict[str, ShardIndex] = {}
+        self._stated: list[tuple[Info, int, str]] = []  # a shard's count, and who says so
+        self._sampled: list[Info] = []  # those that an estimate goes by
+        self._for_read: list[Info] = []  # left to `finish`
+        self._names: dict[str, str] = {}  # in the cache, by URL
+        self._large = threading.Lock()
+        self._stopped = False
+        self._noticed, self._advised = time.monotonic(), False
 
-    async def run(self, shards: list[Info], counts: Counts, *, sidecars: bool) -> list[ShardIndex]:
-        distinct = list({info.url: info for info in shards}.values())
-        self._indexes = {info.url: ShardIndex([]) for info in distinct if not info.size}
-        if self._form.has_metadata:
-            await self._count(distinct)
-        elif isinstance(counts, list):
-            self._trust(shards, counts)
-        elif counts == "estimate":
-            await self._estimate(distinct)
-        else:
-            if sidecars:
-                await self._read_sidecars(distinct)
-            await self._count(distinct)
-        found = [self._indexes[info.url] for info in shards]
-        for number, (info, shard) in enumerate(zip(shards, found, strict=True)):
-            with naming(info.url):
-                if isinstance(counts, list) and shard.records != counts[number]:
-                    raise DecodeError(
-                        f"it holds {shard.records:,} records, and counts= says {counts[number]:,}"
-                    )
-                if any(sum(e.length for e in b.extents) > index.MAX_BLOCK for b in shard.blocks):
+    async def start(self, storage: "Storage", counts: Counts) -> None:
+        """Count what can be counted without the user's code."""
+        if counts is None:
+            if not (self._form.has_metadata or isinstance(self._form, UserFormat)):
+                await self._read_sidecars(storage)
+        elif counts != "estimate":
+            self._take_given(counts)
+        said_empty = {info.url for info, count, _ in self._stated if not count}
+        for info in self._distinct:
+            if not info.size:
+                self._indexes[info.url] = ShardIndex([])
+                if info.url not in said_empty:
+                    _check_may_have_no_bytes(info)
+        wanted = self._distinct
+        if counts == "estimate" and not self._form.has_metadata:
+            wanted = self._sample()
+        await self._count(storage, wanted)
+
+    def finish(self, with_storage: WithStorage) -> list[ShardIndex]:
+        """Count the rest, and check the counts that can be checked by now."""
+        self._count_with_read(with_storage)
+        if self._sampled and not self._estimate():
+            with_storage(lambda storage: self._count(storage, self._distinct))
+            self._count_with_read(with_storage)
+        for info, count, who in self._stated:
+            if (held := self._indexes[info.url].records) != count:
+                with naming(info.url):
+                    raise DecodeError(f"it holds {held:,} records, and {who} says {count:,}")
+        for info in self._distinct:
+            sizes = (sum(e.length for e in b.extents) for b in self._indexes[info.url].blocks)
+            if max(sizes, default=0) > index.MAX_BLOCK:
+                with naming(info.url):
                     raise too_large("as it is stored")
-        return found
-
-    def _trust(self, shards: list[Info], counts: list[int]) -> None:
-        for info, count in zip(shards, counts, strict=True):
-            self._indexes.setdefault(info.url, ShardIndex.single(info.size, count))
+        return [self._indexes[info.url] for info in self.shards]
 
     def _uncounted(self, shards: list[Info]) -> list[Info]:
         return [info for info in shards if info.url not in self._indexes]
 
-    # Sidecars.
+    # Counts that the user or a sidecar file gives.
 
-    async def _read_sidecars(self, shards: list[Info]) -> None:
+    def _state(self, info: Info, count: int, who: str, *, estimated: bool = False) -> None:
+        """Trust a count until its shard is read. Zero is checked now, as it leads to no read."""
+        self._stated.append((info, count, who))
+        if count and info.size and not self._form.has_metadata:
+            single = ShardIndex.single(info.size, count, estimated=estimated)
+            self._indexes.setdefault(info.url, single)
+
+    def _take_given(self, counts: int | list[int] | dict[str, tuple[int, bool]]) -> None:
+        if isinstance(counts, list) and len(counts) != len(self.shards):
+            raise ValueError(
+                f"counts has {len(counts)} numbers, and there are {len(self.shards)} shards. Give "
+                "one for each, in the order of their names"
+            )
+        for number, info in enumerate(self.shards):
+            if not isinstance(counts, dict):
+                self._state(info, counts[number] if isinstance(counts, list) else counts, "counts=")
+            elif saved := counts.get(redact(info.url)):
+                self._state(info, saved[0], "counts=", estimated=saved[1])
+            else:
+                raise ValueError(f"the records given as counts= do not have {show(info.url)}")
+
+    async def _read_sidecars(self, storage: "Storage") -> None:
         """WebDataset users keep a `sizes.json` in each folder, and img2dataset a file a shard."""
         folders: dict[str, list[Info]] = {}
-        for info in self._uncounted(shards):
+        for info in self._distinct:
             if redact(info.url) == info.url:  # a signature holds for its own file alone
                 folders.setdefault(info.url.rpartition("/")[0], []).append(info)
 
-        async def read_stats(info: Info) -> None:
+        async def read_stats(info: Info, *, is_first: bool = False) -> bool:
             folder, _, name = info.url.rpartition("/")
-            url = f"{folder}/{name.partition('.')[0]}_stats.json"
-            self._take(info, await self._sidecar(url), "successes", url)
+            stats = await sidecar(storage, url := f"{folder}/{name.partition('.')[0]}_stats.json")
+            if is_first and stats and await _is_video2dataset(storage, info, stats):
+                return False
+            return self._take(info, stats, "successes", url)
 
         async def read_folder(folder: str) -> None:
-            sizes = await self._sidecar(url := f"{folder}/sizes.json")
-            for info in folders[folder]:
-                self._take(info, sizes, info.url.rpartition("/")[2], url)
-            if rest := self._uncounted(folders[folder]):
-                await read_stats(rest[0])
-                if rest[0].url in self._indexes:
-                    await for_each(rest[1:], read_stats)
+            sizes = await sidecar(storage, url := f"{folder}/sizes.json")
+            rest = [
+                i
+                for i in folders[folder]
+                if not self._take(i, sizes, i.url.rpartition("/")[2], url)
+            ]
+            if rest and await read_stats(rest[0], is_first=True):
+                await for_each(rest[1:], read_stats)  # type: ignore[arg-type]
 
         await for_each(folders, read_folder)
 
-    async def _sidecar(self, url: str) -> Mapping[str, Any]:
-        try:
-            await self._storage.read(read := Read(url))
-        except StorageError as error:
-            if error.kind not in ("missing", "denied"):  # as S3 says when it may not be listed
-                raise
-            return {}
-        assert read.block
-        with naming(url):
-            try:
-                return dict(json.loads(bytes(read.block.view)))
-            except (ValueError, TypeError) as error:
-                raise DecodeError(f"it is not a JSON object ({error}). Mend or remove it") from None
-
-    def _take(self, info: Info, sidecar: Mapping[str, Any], key: str, url: str) -> None:
-        if key in sidecar:
-            if not (text := str(sidecar[key])).isdecimal():
-                with naming(url):
-                    raise DecodeError(f"{key!r} is {sidecar[key]!r:.80}, which is not a count")
-            if info.size <= index.MAX_BLOCK:  # or else only a scan can cut it up
-                self._trust([info], [int(text)])
+    def _take(self, info: Info, counts: Mapping[str, Any], key: str, url: str) -> bool:
+        """Take a shard's count from a sidecar file. Returns whether that has one."""
+        if key not in counts:
+            return False
+        if not re.fullmatch("[0-9]{1,12}", text := str(counts[key])):
+            with naming(url):
+                raise DecodeError(f"{key!r} is {counts[key]!r:.80}, which is not a count")
+        if info.size <= index.MAX_BLOCK:  # or else only a scan can cut it up
+            self._state(info, int(text), show(url))
+        return True
 
     # Estimates.
 
-    async def _estimate(self, shards: list[Info]) -> None:
-        """Count a few shards, and any that is so small that it may have nothing to repeat."""
-        if not (filled := self._uncounted(shards)):
-            return
+    def _sample(self) -> list[Info]:
+        """Choose a few shards to go by, and any that is so small that it may have no records."""
+        if not (filled := self._uncounted(self._distinct)):
+            return []
         small = min(_MAYBE_EMPTY, statistics.median(info.size for info in filled) / 2)
         usual = [info for info in filled if info.size > small]
         step = len(usual) / _SAMPLED_SHARDS
-        sampled = [
-            usual[n] for n in sorted({int((n + 0.5) * step) for n in range(_SAMPLED_SHARDS)})
-        ]
-        await self._count([*sampled, *(info for info in filled if info.size <= small)])
-        records = sum(self._indexes[info.url].records for info in sampled)
-        size = sum(info.size for info in sampled)
-        if not records:
-            await self._count(filled)
-        for info in self._uncounted(filled):
-            estimate = max(1, (records * info.size + size // 2) // size)
-            self._indexes[info.url] = ShardIndex.single(info.size, estimate, estimated=True)
+        places = sorted({int((n + 0.5) * step) for n in range(_SAMPLED_SHARDS)})
+        self._sampled = [usual[n] for n in places]
+        return [*self._sampled, *(info for info in filled if info.size <= small)]
+
+    def _estimate(self) -> bool:
+        """Estimate the other shards by their sizes, if that holds for the sampled ones."""
+        counted = [(info.size, self._indexes[info.url].records) for info in self._sampled]
+        filled = [(size, count) for size, count in counted if count]
+        total, records = sum(size for size, _ in filled), sum(count for _, count in filled)
+
+        def estimate(size: int) -> int:
+            return max(1, (records * size + total // 2) // total)
+
+        if not (rest := self._uncounted(self._distinct)):
+            return True
+        if len(filled) < len(counted) - 1 or not all(is_near(n, estimate(s)) for s, n in filled):
+            _log.warning(
+                "The shards' sizes do not predict their counts (%s), so all are counted.",
+                ", ".join(f"{count:,} in {format_size(size)}" for size, count in counted),
+            )
+            return False
+        for info in rest:
+            single = ShardIndex.single(info.size, estimate(info.size), estimated=True)
+            self._indexes[info.url] = single
+        return True
 
     # Metadata, or a pass over the contents.
 
-    async def _count(self, shards: list[Info]) -> None:
-        if not (shards := self._uncounted(shards)):
+    async def _count(self, storage: "Storage", shards: list[Info]) -> None:
+        for info in self._uncounted(shards):
+            # Without a version, nothing could show a kept index to be out of date.
+            if self._recipe and info.version:
+                name = f"record index {index.VERSION} {self._recipe} {storage.identity(info.url)}"
+                self._names[info.url] = name
+                kept = self._cache.get(name, f"{info.size} {info.version}")
+                if kept and (found := ShardIndex.loads(kept)):
+                    self._indexes[info.url] = found
+        if not (shards := self._uncounted(shards)) or isinstance(self._form, UserFormat):
+            self._for_read = shards
             return
-        fit = _MAX_BYTES // max(info.size for info in shards)
-        turns = asyncio.Semaphore(
-            len(shards) if self._form.has_metadata else min(_MAX_SHARDS, max(2, fit))
-        )
+        fit = min(_MAX_SHARDS, max(2, _MAX_BYTES // max(info.size for info in shards)))
+        if self._form.has_metadata:
+            is_arrow = FORMATS.get(endings_of(shards[0].url).kind) == "arrow"
+            fit = _MAX_STREAMS if is_arrow else len(shards)
+        turns = asyncio.Semaphore(fit)
 
         async def count(info: Info) -> None:
-            name = f"record index {index.VERSION} {self._recipe} {self._storage.identity(info.url)}"
-            # Without a version, nothing could show a kept index to be out of date.
-            version = info.version and f"{info.size} {info.version}"
-            kept = self._cache.get(name, version) if version else None
-            if not (found := ShardIndex.loads(kept) if kept else None):
-                async with turns:
-                    with naming(info.url):
-                        found = await self._read(info)
-                if version:
-                    self._cache.put(name, version, found.dumps())
-            self._indexes[info.url] = found
+            async with turns:
+                with naming(info.url):
+                    found = await self._form.scan(RemoteReader(storage, info), self._block_size)
+                    if not found:
+                        data = await _fetch_whole(storage, info)
+                        found = await asyncio.to_thread(self._count_fetched, info, data)
+            self._keep(info, found)
 
-        progress = asyncio.create_task(self._report(shards))
+        async def report() -> None:
+            while True:
+                await asyncio.sleep(1)
+                self._report(shards)
+
+        progress = asyncio.create_task(report())
         try:
             await for_each(shards, count)
+        except BaseException:
+            self._stopped = True  # or the threads would go on, and the process could not exit
+            raise
         finally:
             progress.cancel()
 
-    async def _read(self, info: Info) -> ShardIndex:
-        if found := await self._form.scan(RemoteReader(self._storage, info), self._block_size):
-            return found
-        if info.size > index.MAX_BLOCK:
-            raise too_large("as it is stored")
-        url, size, version, _ = info
-        data = await fetch(self._storage, spans_of(url, size, version, version, [Extent(0, size)]))
-        block = StoredBlock(url, ShardIndex.single(size, 0).blocks[0], "", data, True, lambda: None)
-        return ShardIndex.single(size, await asyncio.to_thread(self._form.count, block))
+    def _count_with_read(self, with_storage: WithStorage) -> None:
+        shards, self._for_read = self._for_read, []
+        for group in _groups(shards):
+            fetched: dict[str, bytes] = {}
+            with_storage(lambda storage: _fetch_into(fetched, storage, group))  # noqa: B023
+            for info in group:
+                with naming(info.url):
+                    self._keep(info, self._count_fetched(info, fetched.pop(info.url)))
+                self._report(shards)
 
-    async def _report(self, shards: list[Info]) -> None:
+    def _count_fetched(self, info: Info, data: bytes) -> ShardIndex:
+        with contextlib.ExitStack() as held:
+            allowed = max(_MAX_INFLATED, 2 * info.size) if self._form.counts_in_memory else None
+
+            def progress(inflated: int) -> None:
+                nonlocal allowed
+                if allowed and inflated > allowed:
+                    held.enter_context(self._large)
+                    allowed = None
+                if self._stopped:
+                    raise asyncio.CancelledError
+
+            entry = ShardIndex.single(info.size, 0).blocks[0]
+            block = StoredBlock(info.url, entry, "", data, True, progress)
+            return ShardIndex.single(info.size, with_torch_seeded(lambda: self._form.count(block)))
+
+    def _keep(self, info: Info, found: ShardIndex) -> None:
+        self._indexes[info.url] = found
+        if name := self._names.get(info.url):
+            self._cache.put(name, f"{info.size} {info.version}", found.dumps())
+
+    def _report(self, shards: list[Info]) -> None:
+        """Show the progress of a count that proves slow."""
+        if time.monotonic() < self._noticed + _NOTICE_SECONDS:
+            return
         advice = "" if self._cache.directories else " Give records() a cache_dir to do it once."
-        if not self._form.has_metadata and len(shards) > _MAX_SHARDS:
+        if not self._form.has_metadata and len(shards) > _MAX_SHARDS and not self._sampled:
             advice += ' To start sooner, pass counts= or counts="estimate".'
         size = format_size(sum(info.size for info in shards))
-        while True:
-            await asyncio.sleep(_NOTICE_SECONDS)
-            done = len(shards) - len(self._uncounted(shards))
-            _log.warning("Counted %d of %d shards (%s in all).%s", done, len(shards), size, advice)
-            advice = ""
+        done, advice = len(shards) - len(self._uncounted(shards)), "" if self._advised else advice
+        _log.warning("Counted %d of %d shards (%s in all).%s", done, len(shards), size, advice)
+        self._noticed, self._advised = time.monotonic(), True
+
+
+def _check_may_have_no_bytes(info: Info) -> None:
+    """Only plain text can be empty. Any other format has a header, even with no records."""
+    kind, codec = endings_of(info.url)
+    if codec or FORMATS.get(kind, "jsonl") != "jsonl":
+        with naming(info.url):
+            raise DecodeError(
+                "it has no bytes at all, as after a failed upload. Replace or remove it"
+            )
+
+
+async def _is_video2dataset(storage: "Storage", shard: Info, stats: Mapping[str, Any]) -> bool:
+    """Its statistics look like img2dataset's, but its tars also keep the failed downloads."""
+    if "failed_to_resize" in stats or "failed_to_subsample" in stats:
+        return "failed_to_subsample" in stats
+    return bool(_MEDIA_NAME.search(await RemoteReader(storage, shard).fetch(0, 2048)))
+
+
+def _groups(shards: list[Info]) -> Iterator[list[Info]]:
+    """Runs of shards that are small enough to fetch together."""
+    group: list[Info] = []
+    size = 0
+    for info in shards:
+        if group and size + info.size > _BYTES_FOR_READ:
+            yield group
+            group, size = [], 0
+        group.append(info)
+        size += info.size
+    if group:
+        yield group
+
+
+async def _fetch_into(fetched: dict[str, bytes], storage: "Storage", shards: list[Info]) -> None:
+    async def fetch_one(info: Info) -> None:
+        with naming(info.url):
+            fetched[info.url] = await _fetch_whole(storage, info)
+
+    await for_each(shards, fetch_one)
+
+
+async def _fetch_whole(storage: "Storage", info: Info) -> bytes:
+    if info.size > index.MAX_BLOCK:
+        raise too_large("as it is stored")
+    url, size, version, _ = info
+    return await fetch(storage, spans_of(url, size, version, version, [Extent(0, size)]))

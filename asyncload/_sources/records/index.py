@@ -13,9 +13,11 @@ from asyncload._sources.strings import fingerprint_of, offsets_of, scalars
 from asyncload._sources.table import EpochKey, Span
 from asyncload._storage.base import Info
 
-VERSION = 1  # of a shard's index in the cache, and of the saved form of `BlockIndex`
+VERSION = 1  # of a shard's index in the cache
+_SAVED_VERSION = 2  # of records in a saved source. The second has Hive's partitions.
 
 MAX_BLOCK = 4_000_000_000  # bytes, stored or unpacked; a worker holds a whole block at once
+ESTIMATE_BOUND = 1.5  # the factor by which a shard's count may differ from its estimate
 _MAX_READ = 8_000_000  # a longer range is fetched over several connections
 
 
@@ -101,9 +103,9 @@ class BlockIndex(Rebuilt):
         heads: list[str],
         arrays: dict[str, NDArray[np.int64]],
         window: int,
-        version: int = VERSION,
+        version: int = _SAVED_VERSION,
     ) -> None:
-        if version > VERSION:
+        if version > _SAVED_VERSION:
             raise ValueError(f"its records are of version {version}: upgrade asyncload")
         self._shards, self.heads, self._arrays, self.window = shards, heads, arrays, window
         self.counts, self.starts, self.stored = arrays["counts"], arrays["starts"], arrays["stored"]
@@ -128,7 +130,7 @@ class BlockIndex(Rebuilt):
 
     def state(self) -> dict[str, Any]:
         fields = {"shards": self._shards, "heads": self.heads, "arrays": self._arrays}
-        return fields | {"window": self.window, "version": VERSION}
+        return fields | {"window": self.window, "version": _SAVED_VERSION}
 
     def unlisted(self) -> "BlockIndex":
         shards = [(url, size, None, *rest) for url, size, _, *rest in self._shards]
@@ -139,6 +141,11 @@ class BlockIndex(Rebuilt):
         urls = [redact(url) for url, *_ in self._shards]
         return fingerprint_of("records", urls, self._arrays["homes"], self.counts, self.stored)
 
+    def contents(self) -> str:
+        """A fingerprint that is the same however the shards are cut into blocks."""
+        shards = [(redact(url), size) for url, size, *_ in self._shards]
+        return fingerprint_of("records", shards, self._totals())
+
     def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Any]:
         wanted = np.array(indices, np.int64)
         blocks = self.starts.searchsorted(wanted, "right") - 1
@@ -147,6 +154,19 @@ class BlockIndex(Rebuilt):
 
     def shard(self, block: int) -> ShardFile:
         return ShardFile(*self._shards[self._homes[block]])
+
+    def home(self, block: int) -> int:
+        """The number of a block's shard."""
+        return int(self._homes[block])
+
+    def stand_in(self, block: int) -> int:
+        """The block that fills the places of an estimated one that proves to have no records.
+
+        It is the next that is expected to have enough.
+        """
+        following = np.roll(np.arange(len(self.counts)), -block)[1:]
+        enough = following[self.counts[following] * ESTIMATE_BOUND >= self.counts[block]]
+        return int([*enough[:1], *following[:1], block][0])
 
     def entry(self, block: int) -> BlockEntry:
         extents = self._arrays["extents"][self._firsts[block] : self._firsts[block + 1]].tolist()
@@ -158,10 +178,15 @@ class BlockIndex(Rebuilt):
         url, size, listed, if_match, *_ = self.shard(block)
         return spans_of(url, size, listed, if_match, extents or self.entry(block).extents)
 
-    def counts_by_url(self) -> dict[str, int]:
+    def counts_by_url(self) -> dict[str, tuple[int, bool]]:
+        """Each shard's count, and whether that is an estimate."""
+        shards = zip((ShardFile(*s) for s in self._shards), self._totals().tolist(), strict=True)
+        return {redact(shard.url): (total, shard.estimated) for shard, total in shards}
+
+    def _totals(self) -> NDArray[np.int64]:
         totals = np.zeros(len(self._shards), np.int64)
         np.add.at(totals, self._arrays["homes"], self.counts)
-        return {redact(s[0]): total for s, total in zip(self._shards, totals.tolist(), strict=True)}
+        return totals
 
     @property
     def any_estimated(self) -> bool:
@@ -176,6 +201,12 @@ def spans_of(
         for start, length, *_ in extents
         for at in range(start, start + length, _MAX_READ)
     ]
+
+
+def is_near(count: int, estimate: int) -> bool:
+    """Whether an estimate is within its bound. Being out by one record always is."""
+    low, high = sorted((count, estimate))
+    return high <= max(low + 1, low * ESTIMATE_BOUND)
 
 
 def actual_row(row: int, promised: int, held: int, epoch: int) -> int:

@@ -5,6 +5,7 @@ To unpack one, they are given a footer of their own, and pyarrow reads that as a
 
 import asyncio
 import base64
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 from asyncload._errors import DecodeError
 from asyncload._sources.reader import RemoteReader, check_range
 from asyncload._sources.records import index, thrift
-from asyncload._sources.records.arrow import ROWS_AT_ONCE, Columnar, as_corrupt
+from asyncload._sources.records.arrow import Columnar, as_corrupt, rows_at_once
 from asyncload._sources.records.features import with_only_media_features
 from asyncload._sources.records.formats import StoredBlock, too_large
 from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
@@ -23,6 +24,8 @@ from asyncload._sources.records.thrift import BINARY, I32, I64, LIST, STRUCT, En
 
 _MAGIC = b"PAR1"
 _ARROW_SCHEMA = b"ARROW:schema"
+_NO_COLUMNS = [Extent(0, len(_MAGIC), leaf=-1)]  # a block must have something to fetch
+_DICTIONARY_PAGE = 2
 # pyarrow's names, in the order of their numbers in parquet.thrift.
 _TYPES = ("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY")
 _CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "LZO", "BROTLI", "UNKNOWN", "ZSTD", "LZ4")
@@ -55,9 +58,14 @@ class Parquet(Columnar):
         self._check_columns(names)
         head = _head(file, footer)
         blocks, rows, leaves = [], 0, self._leaves(head)
+        if locked := _encrypted_leaves(footer) & {*leaves}:  # pyarrow would abort the process
+            raise DecodeError(
+                f"its column {head.owners[min(locked)]!r} is encrypted. Leave it out with columns="
+            )
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             chunks = {leaf: group.column(leaf) for leaf in leaves if group.num_rows}
-            entry = BlockEntry(group.num_rows, rows, [_extent(*pair) for pair in chunks.items()])
+            extents = [_extent(*pair) for pair in chunks.items()]
+            entry = BlockEntry(group.num_rows, rows, extents if leaves else _NO_COLUMNS)
             for extent in entry.extents:
                 check_range(size, extent.start, extent.length)
             if sum(chunk.total_uncompressed_size for chunk in chunks.values()) > index.MAX_BLOCK:
@@ -69,12 +77,19 @@ class Parquet(Columnar):
     def _leaves(self, head: ParquetHead) -> list[int]:
         return [n for n, name in enumerate(head.owners) if name in (self.columns or head.owners)]
 
+    def writer(self, head: str) -> str:
+        return ParquetHead(*json.loads(head)).writer
+
     def narrowed(self, entry: BlockEntry, head: str) -> BlockEntry:
         leaves = self._leaves(ParquetHead(*json.loads(head)))
-        return entry._replace(extents=[e for e in entry.extents if e.leaf in leaves])
+        return entry._replace(extents=[e for e in entry.extents if e.leaf in leaves] or _NO_COLUMNS)
 
     def unpack(self, block: StoredBlock) -> Iterator[Any]:
-        footer = _footer(ParquetHead(*json.loads(block.head)), block.entry)
+        head = ParquetHead(*json.loads(block.head))
+        if not (leaves := self._leaves(head)):
+            yield from ({} for _ in range(block.entry.records))
+            return
+        footer = _footer(head, block.entry)
         tail = pa.BufferReader(footer + len(footer).to_bytes(4, "little") + _MAGIC)
         with as_corrupt():
             file = pq.ParquetFile(
@@ -83,20 +98,43 @@ class Parquet(Columnar):
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            batches = file.iter_batches(ROWS_AT_ONCE, columns=self.columns, use_threads=False)
-            yield from self._rows(batches)
+            # By leaf, since to `file.iter_batches` the name "a.b" is also a field of a struct "a".
+            rows = rows_at_once(_largest_dictionary(head, block))
+            yield from self._rows(file.reader.iter_batches(rows, [0], leaves, use_threads=False))
+
+
+def _encrypted_leaves(footer: bytes) -> set[int]:
+    """Those whose `ColumnChunk` has `crypto_metadata`, which is alike in all row groups."""
+    for group in thrift.structs_at(footer, thrift.start_of(footer, 4)):
+        chunks = enumerate(thrift.structs_at(footer, thrift.start_of(footer, 1, group)))
+        return {leaf for leaf, at in chunks if 8 in dict(thrift.fields(footer, at))}
+    return set()
+
+
+def _largest_dictionary(head: ParquetHead, block: StoredBlock) -> int:
+    """The bytes in the largest dictionary page of text, all of which any row could repeat."""
+    largest = at = 0
+    for extent in block.entry.extents:
+        with contextlib.suppress(LookupError, ValueError, RecursionError):  # pyarrow will report it
+            if head.types[extent.leaf] >= _TYPES.index("BYTE_ARRAY"):
+                starts = (thrift.start_of(block.data, field, at) for field in (1, 2))
+                kind, size = (thrift.integer_at(block.data, start) for start in starts)
+                largest = max(largest, size if kind == _DICTIONARY_PAGE else 0)
+        at += extent.length
+    return largest
 
 
 def _head(file: Any, footer: bytes) -> ParquetHead:
     arrow_schema = (file.metadata.metadata or {}).get(_ARROW_SCHEMA)
     if arrow_schema:  # pandas' own notes differ from shard to shard, and are not needed
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(arrow_schema)))
-        arrow_schema = base64.b64encode(with_only_media_features(schema).serialize()).decode()
+        stored = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(arrow_schema)))
+        arrow_schema = base64.b64encode(with_only_media_features(stored).serialize()).decode()
     paths = file.reader.column_paths
     kinds = [file.schema.column(leaf).physical_type for leaf in range(len(paths))]
     types = [_TYPES.index(kind) if kind in _TYPES else len(_TYPES) for kind in kinds]
     writer, owners = file.metadata.created_by or "", [path[0] for path in paths]
-    return ParquetHead(thrift.field_of(footer, 2).hex(), arrow_schema, writer, types, owners)
+    schema = thrift.list_at(footer, thrift.start_of(footer, 2))
+    return ParquetHead(schema.hex(), arrow_schema, writer, types, owners)
 
 
 def _extent(leaf: int, chunk: Any) -> Extent:

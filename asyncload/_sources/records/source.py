@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
@@ -15,32 +14,23 @@ from asyncload._cache.code_digest import code_digest
 from asyncload._cache.options import cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, find_each
+from asyncload._sources.listing import Options
 from asyncload._sources.reader import RemoteReader, naming
-from asyncload._sources.records.counting import Counts, ShardCounter
-from asyncload._sources.records.formats import endings_of
+from asyncload._sources.records.counting import MAX_COUNT, Counts, ShardCounter
+from asyncload._sources.records.formats import ShardFormat
 from asyncload._sources.records.index import BlockIndex, ShardIndex
+from asyncload._sources.records.partitions import partition_texts, typed
+from asyncload._sources.records.shards import Shard, find_shards_of
 from asyncload._sources.records.table import OWN_FORMAT, RecordTable, format_of
 from asyncload._sources.source import Source, source_of, table_of
 from asyncload._storage.base import Info
 from asyncload._units import parse_size
 
 if TYPE_CHECKING:
-    from asyncload._cache.store import Cache
     from asyncload._storage.router import Storage
 
 Path = str | os.PathLike[str]
 
-_FORMATS = {
-    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
-    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
-    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
-    "tar": "tar",
-}
-# What `datasets`, img2dataset, Spark and WebDataset's users leave beside their shards.
-_NOT_A_SHARD = re.compile(
-    r"/((sizes|state|dataset_(info|infos|dict)|\d+_stats)\.json|README\.md|_(common_)?metadata)\Z"
-)
 # Where a format leaves the choice: the default window then holds four for each row of a batch of
 # 128, and a request's latency is still small beside its transfer.
 _BLOCK_SIZE = 2_000_000
@@ -63,7 +53,8 @@ def records(
     """The rows of Parquet or Arrow shards, the lines of JSON Lines, or the samples of tars.
 
     Args:
-        pattern: A folder or glob as for `files`, or a list of such, whose shards are joined.
+        pattern: A folder or glob as for `files`, or a list of such, whose shards are joined. Hidden
+            and temporary files are left out, and `key=value` folders give columns.
         columns: The columns, keys or extensions to keep. Of Parquet, no others are fetched.
         read: Yields the records of one shard, given it as a decompressed binary file. It may
             filter, tokenise and pack, and must yield the same records every time.
@@ -84,32 +75,36 @@ def records(
         raise TypeError(f"read must be a function of a binary file, got {read!r:.100}")
     names, window = _checked_columns(columns, read), parse_size("shuffle_bytes", shuffle_bytes)
     options, folders = check_options(storage_options), cache_folders(cache_dir)
-    build = functools.partial(_build, patterns, names, read, _checked_counts(counts), window)
-    with contextlib.closing(Cache(folders, None, _log.warning)) as cache:
-        return source_of(sync.run(lambda storage: build(cache, storage), options), options)
-
-
-async def _build(
-    patterns: list[str],
-    columns: list[str] | None,
-    read: Any,
-    counts: Counts | int | dict[str, int],
-    window: int,
-    cache: "Cache",
-    storage: "Storage",
-) -> RecordTable:
-    found = await find_each(storage, patterns)
-    shards = [info for info in found if not _NOT_A_SHARD.search(info.url)] or found
-    name = OWN_FORMAT if read else await _format_name(storage, shards)
+    given_counts, digest = _checked_counts(counts), code_digest(read)
     block_size = min(_BLOCK_SIZE, max(1024, window // _MIN_BLOCKS))
-    recipe = code_digest(read) if read else ascii((name, columns, block_size, _RULES))
-    counter = ShardCounter(storage, cache, format_of(name, columns, read), block_size, recipe)
-    indexes = await counter.run(shards, _counts_for(shards, counts), sidecars=not read)
-    if not any(index.records for index in indexes):
+
+    async def start(storage: "Storage") -> tuple[str, dict[str, Any], ShardFormat, ShardCounter]:
+        shards = await find_shards_of(storage, patterns, own_format=bool(read))
+        name = OWN_FORMAT if read else await _format_name(storage, shards)
+        texts = {} if name in (OWN_FORMAT, "tar") else partition_texts(shards, names)
+        recipe = digest.whole if read else ascii((name, names, block_size, _RULES, *texts))
+        form, infos = format_of(name, names, read, texts), [shard.info for shard in shards]
+        counter = ShardCounter(infos, form, cache, block_size, None if digest.unknown else recipe)
+        await counter.start(storage, given_counts)
+        return name, texts, form, counter
+
+    with contextlib.closing(Cache(folders, None, _log.warning)) as cache:
+        if digest.unknown and folders and given_counts in (None, "estimate"):
+            _log.warning(
+                "read= uses a %s, in which a change could not be noticed, so its counts are not "
+                "kept. Save the source, and pass it as counts=.",
+                digest.unknown,
+            )
+        name, texts, form, counter = sync.run(start, options)
+        indexes = counter.finish(functools.partial(sync.run, options=options))
+    if not (filled := [index for index in indexes if index.records]):
         raise DecodeError(f"there are no records in {show(patterns[0])}", url=redact(patterns[0]))
-    if columns is None:
-        _check_same_columns(shards, indexes)
-    return RecordTable(BlockIndex.of(shards, indexes, window), name, columns, read)
+    if names is None:
+        _check_same_columns(counter.shards, indexes)
+    blocks = BlockIndex.of(counter.shards, indexes, window)
+    partitions = typed(texts, form.writer(filled[0].head))
+    table = RecordTable(blocks, name, names, read, partitions, digest.code if read else "")
+    return source_of(table, options)
 
 
 def _checked_columns(columns: Any, read: Any) -> list[str] | None:
@@ -123,42 +118,29 @@ def _checked_columns(columns: Any, read: Any) -> list[str] | None:
     return list(dict.fromkeys(map(str, names)))
 
 
-def _checked_counts(counts: Any) -> Counts | int | dict[str, int]:
+def _checked_counts(counts: Any) -> Counts:
     if counts is None or (isinstance(counts, str) and counts == "estimate"):
         return None if counts is None else "estimate"
     if isinstance(counts, Source) and isinstance(table := table_of(counts), RecordTable):
-        if table.blocks.any_estimated:
-            return "estimate"
         return table.blocks.counts_by_url()
     if isinstance(counts, str | bytes | Source | dict):
         raise ValueError(
             f"counts must be an integer, a list, 'estimate' or saved records, got {counts!r:.100}"
         )
-    if np.iterable(counts):
-        return [whole("each of counts", count, least=0) for count in counts]
-    return whole("counts", counts)
+    many = np.iterable(counts)
+    numbers = (
+        [whole("each of counts", n, least=0) for n in counts] if many else [whole("counts", counts)]
+    )
+    if max(numbers, default=0) > MAX_COUNT:
+        raise ValueError(f"counts must be at most {MAX_COUNT:,} for a shard, got {max(numbers):,}")
+    return numbers if many else numbers[0]
 
 
-def _counts_for(shards: list[Info], counts: Counts | int | dict[str, int]) -> Counts:
-    if isinstance(counts, int):
-        return [counts if info.size else 0 for info in shards]
-    if isinstance(counts, dict):
-        if unknown := [info.url for info in shards if redact(info.url) not in counts]:
-            raise ValueError(f"the records given as counts= do not have {show(unknown[0])}")
-        return [counts[redact(info.url)] for info in shards]
-    if isinstance(counts, list) and len(counts) != len(shards):
-        raise ValueError(
-            f"counts has {len(counts)} numbers, and there are {len(shards)} shards. Give one for "
-            "each, in the order of their names"
-        )
-    return counts
-
-
-async def _format_name(storage: "Storage", shards: list[Info]) -> str:
+async def _format_name(storage: "Storage", shards: list[Shard]) -> str:
     """The one format that the shards' names give. Parquet from Hive or Athena has no ending."""
     examples: dict[str | None, Info] = {}
-    for info in [info for info in shards if info.size] or shards:
-        examples.setdefault(_FORMATS.get(endings_of(info.url).kind), info)
+    for shard in [shard for shard in shards if shard.info.size] or shards:
+        examples.setdefault(shard.format, shard.info)
     (name, first), *others = examples.items()
     if others:
         raise ValueError(

@@ -1,7 +1,8 @@
 """The records of many shards as items."""
 
+import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,24 @@ from asyncload._sources.compact import column_of
 from asyncload._sources.grouping import ConsecutiveGroups
 from asyncload._sources.listing import for_each
 from asyncload._sources.reader import naming
-from asyncload._sources.records.formats import BadRecord, ShardFormat, StoredBlock, UserFormat
-from asyncload._sources.records.index import BlockEntry, BlockIndex, RecordRef
+from asyncload._sources.records.formats import (
+    BadRecord,
+    ShardFormat,
+    StoredBlock,
+    UserFormat,
+    with_torch_seeded,
+)
+from asyncload._sources.records.index import (
+    ESTIMATE_BOUND,
+    BlockEntry,
+    BlockIndex,
+    RecordRef,
+    is_near,
+)
 from asyncload._sources.records.lines import JsonLines
+from asyncload._sources.records.partitions import Partitions, values_at
 from asyncload._sources.records.tar import Tar
+from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
 from asyncload._sources.views import Routed
 from asyncload._storage.base import Backend, Read
@@ -25,7 +40,9 @@ OWN_FORMAT = "read="
 _COLUMN_BYTES = 256_000_000  # stored bytes that `column` fetches at once
 
 
-def format_of(name: str, columns: list[str] | None, read: Any = None) -> ShardFormat:
+def format_of(
+    name: str, columns: list[str] | None, read: Any = None, in_path: Collection[str] = ()
+) -> ShardFormat:
     if name == OWN_FORMAT:
         if read is None:
             raise TypeError(
@@ -34,12 +51,12 @@ def format_of(name: str, columns: list[str] | None, read: Any = None) -> ShardFo
             )
         return UserFormat(read)
     if name in ("jsonl", "tar"):
-        return (Tar if name == "tar" else JsonLines)(columns)
+        return (Tar if name == "tar" else JsonLines)(columns, in_path)
     try:
         from asyncload._sources.records import arrow, parquet
     except ImportError as error:
         raise ImportError("Parquet and Arrow shards need pyarrow: pip install pyarrow") from error
-    return (parquet.Parquet if name == "parquet" else arrow.ArrowIpc)(columns)
+    return (parquet.Parquet if name == "parquet" else arrow.ArrowIpc)(columns, in_path)
 
 
 class RecordTable(Table):
@@ -53,15 +70,21 @@ class RecordTable(Table):
         format: str,
         columns: list[str] | None,
         read: Callable[[Any], Any] | None = None,
+        partitions: Partitions | None = None,
+        read_digest: str = "",
     ) -> None:
+        """`read_digest` is taken before `read` has run, as that may change the objects it holds."""
         self.blocks, self.format, self.columns, self.read = blocks, format, columns, read
+        self.partitions, self.read_digest = partitions or {}, read_digest
         self._latest: tuple[int, list[Any]] = -1, []  # a block's number and its records
 
     def state(self) -> dict[str, Any]:
-        return {"blocks": self.blocks, "format": self.format, "columns": self.columns}
+        fields = {"blocks": self.blocks, "format": self.format, "columns": self.columns}
+        return fields | {"partitions": self.partitions}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RecordTable, (self.blocks, self.format, self.columns, self.read)
+        fields = self.blocks, self.format, self.columns, self.read
+        return RecordTable, (*fields, self.partitions, self.read_digest)
 
     def __len__(self) -> int:
         return int(self.blocks.starts[-1])
@@ -70,7 +93,12 @@ class RecordTable(Table):
         return self.blocks.fingerprint()
 
     def unlisted(self) -> Table:
-        return RecordTable(self.blocks.unlisted(), self.format, self.columns, self.read)
+        twin = copy.copy(self)
+        twin.blocks = self.blocks.unlisted()
+        return twin
+
+    def is_estimated(self) -> bool:
+        return self.blocks.any_estimated
 
     def span_table(self) -> SpanTable:
         return self.blocks
@@ -83,6 +111,10 @@ class RecordTable(Table):
         number, held = self._latest
         if number != block:
             [held] = self._read_blocks([block], self.columns)
+            if not held:
+                [held] = self._read_blocks([self.blocks.stand_in(block)], self.columns)
+                with naming(self.blocks.shard(block).url):
+                    self.check_stand_in(block, len(held))
             self._latest = block, held
         with naming(self.blocks.shard(block).url):
             return usable(held[row % len(held)])
@@ -112,10 +144,18 @@ class RecordTable(Table):
                 "block. Leave it out: cache_dir alone keeps the blocks"
             )
 
-    def unpack(self, block: int, data: bytes, progress: Callable[[], None]) -> Iterator[Any]:
+    def unpack(
+        self, block: int, data: bytes, progress: Callable[[int], None]
+    ) -> Generator[Any, None, None]:
         """The records in a block's fetched bytes. A `DecodeError` says where it is in its shard."""
-        form = format_of(self.format, self.columns, self.read)
+        form = format_of(self.format, self.columns, self.read, self.partitions)
         return self._unpack(form, block, self.blocks.entry(block), data, progress)
+
+    def check_stand_in(self, block: int, held: int) -> None:
+        """Refuse to fill the places of an empty block from one that has too few records."""
+        promised = self.blocks.counts.item(block)
+        if not held or (held < promised and not is_near(held, promised)):
+            raise DecodeError(self._miscount(0, promised, estimated=True))
 
     def _unpack(
         self,
@@ -123,17 +163,23 @@ class RecordTable(Table):
         block: int,
         entry: BlockEntry,
         data: bytes,
-        progress: Callable[[], None] = lambda: None,
-    ) -> Iterator[Any]:
+        progress: Callable[[int], None] = lambda size: None,
+    ) -> Generator[Any, None, None]:
         shard, held = self.blocks.shard(block), 0
         head, is_whole = self.blocks.heads[shard.head], len(data) == shard.size
+        in_path = values_at(self.partitions, self.blocks.home(block))
         try:
             for record in form.unpack(
                 StoredBlock(shard.url, entry, head, data, is_whole, progress)
             ):
                 held += 1
+                if in_path and isinstance(record, dict):
+                    record |= {name: value for name, value in in_path.items() if name not in record}
+                    record = {name: record[name] for name in form.columns or record}
                 yield record
-            if held != entry.records and not (shard.estimated and held):
+            if held != entry.records and not (
+                shard.estimated and (not held or is_near(held, entry.records))
+            ):
                 raise DecodeError(self._miscount(held, entry.records, shard.estimated))
         except DecodeError as error:
             raise DecodeError(f"{form.where(entry)}: {error}") from error
@@ -141,7 +187,11 @@ class RecordTable(Table):
     def _miscount(self, held: int, promised: int, estimated: bool) -> str:
         fix = "Correct counts= or the sidecar file that gave the count"
         if estimated:
-            fix = "An estimate needs one: leave the shard out, or do not estimate"
+            fix = (
+                f"An estimate may be out by a factor of {ESTIMATE_BOUND} at most, since records "
+                "are not streamed: each shard must fill the steps that were planned for it. Leave "
+                "counts= out, so that every shard is counted"
+            )
         elif self.read:
             fix = (
                 "read= must yield the same records every time. If it has changed, correct counts=, "
@@ -153,13 +203,13 @@ class RecordTable(Table):
         """Fetch some blocks at once, outside any pipeline, and unpack them in turn."""
         from asyncload._storage import sync
 
-        form, index = format_of(self.format, columns, self.read), self.blocks
+        form, index = format_of(self.format, columns, self.read, self.partitions), self.blocks
         entries = [form.narrowed(index.entry(n), index.heads[index.shard(n).head]) for n in blocks]
         spans = [index.reads(n, entry.extents) for n, entry in zip(blocks, entries, strict=True)]
         fetched = sync.run(lambda storage: _fetch_all(storage, spans), asking_options.get())
         for block, entry, data in zip(blocks, entries, fetched, strict=True):
             with naming(index.shard(block).url):
-                held = list(self._unpack(form, block, entry, data))
+                held = with_torch_seeded(lambda: list(self._unpack(form, block, entry, data)))  # noqa: B023
             yield held
 
 
@@ -202,6 +252,21 @@ def record_tables(table: Table) -> list[RecordTable]:
     if isinstance(table, Routed):
         return [found for part in table.parts for found in record_tables(part)]
     return [table] if isinstance(table, RecordTable) else []
+
+
+def record_marks(table: Table) -> str:
+    """What a checkpoint holds of a source with records, besides its fingerprint.
+
+    The first word is a fingerprint that leaves out the blocks, and the second a digest of `read`.
+    """
+
+    def contents(part: Table) -> str:
+        if isinstance(part, Routed):
+            return fingerprint_of(part.route.fingerprint(), [*map(contents, part.parts)])
+        return part.blocks.contents() if isinstance(part, RecordTable) else part.fingerprint()
+
+    digests = [part.read_digest for part in record_tables(table)]
+    return f"{contents(table)} {fingerprint_of(digests)}" if digests else ""
 
 
 def reads_of(table: Table) -> Iterator[Span]:
