@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import asyncload
 from asyncload import DecodeError, File, ReadError, manifest
 from asyncload._sources.manifest import delimited, text
+from tests.records.shards import CODECS
 from tests.sources.test_source import assert_paths_agree
 
 CLEAN = 'path,label,seconds,caption\n007,0,1.5,"café, noir"\nb.jpg,12,2.25,x\n'
@@ -55,7 +56,7 @@ SPELLINGS = {
     "tabs": SEMICOLONS.replace(";", "\t"),
     "excel sep line": "sep=;\n" + SEMICOLONS,
     "quoted decimal commas": CLEAN.replace("1.5", '"1,5"').replace("2.25", '"2,25"'),
-    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last newline": CLEAN.strip(),
@@ -70,6 +71,9 @@ SPELLINGS = {
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
+    "padded xz": lzma.compress(CLEAN[:30].encode()) + bytes(4) + lzma.compress(CLEAN[30:].encode()),
+    "zstd": CODECS["zst"](CLEAN.encode()),
+    "pzstd": b"P*M\x18\4\0\0\0size" + CODECS["zst"](JSON_LINES.encode()),
     "json lines": JSON_LINES,
     "json lines from windows": JSON_LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
     "json list": json.dumps(PLAIN, indent=1),
@@ -161,9 +165,12 @@ def test_one_word_among_numbers_is_reported(read, caplog):
         ("path;n;s\nb;1.200;0,5\n", "line 2, column 'n': '1.200'"),
         ("path,n\na.jpg,1\nTotal,1\n", "line 3 is a total"),
         ("path,n,n\na,1,2\n", "two columns"),
-        ("path\né\n".encode() + b"\xe9\n", "line 3 is not UTF-8"),
+        ("path\né\n".encode() + b"\xe9\n", "line 3 is not UTF-8.*encoding="),
         (CLEAN.encode("utf-16")[:-1], "cut short"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
+        (SPELLINGS["xz"] + b"?" + SPELLINGS["xz"][1:], "damaged"),
+        (SPELLINGS["zstd"][:-3], "cut short"),
+        ("path;n\na;1 234\nb;56\n", "line 2, column 'n': '1 234' may be one number or a list"),
         (SPELLINGS["parquet"][:-9], "cut short"),
         (b"PK\x03\x04", "Excel"),
         (b"\x89PNG\n\0\0\0", "not text"),
@@ -302,18 +309,16 @@ def test_what_the_csv_module_writes_comes_back(read, rows, delimiter, quoting):
     assert found == [(File("/r/" + row[0]), *row[1:], row[0]) for row in rows]
 
 
-@pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("小狗", "gb18030")])
-def test_a_legacy_encoding_is_never_guessed_in_silence(read, caplog, word, encoding):
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("café", "cp1252"), ("кошка", "cp1251"), ("小狗", "gb18030"), ("cat", "utf-16-be")],
+)
+def test_an_encoding_is_never_guessed(read, caplog, word, encoding):
     data = f"path,label\na.jpg,{word}\n".encode(encoding)
-    assert read(data, encoding=encoding)[0]["label"] == word
-    assert not caplog.text
-    try:
+    assert read(data, encoding=encoding)[0]["label"] == word and not caplog.text
+    with pytest.raises(DecodeError, match=r"m\.csv: line \d .*encoding="):
         read(data)
-    except DecodeError as error:
-        assert "encoding=" in str(error)
-    else:
-        assert "m.csv" in caplog.text and "encoding=" in caplog.text
-    with pytest.raises(DecodeError, match="not in utf-8"):
+    with pytest.raises(DecodeError, match="in utf-8"):
         read(data, encoding="utf-8")
 
 
@@ -325,12 +330,14 @@ def test_rows_between_two_stray_quotes_are_kept(read, delimiter, last):
     assert list(read("\n".join(map(delimiter.join, rows))).column("text")) == texts
 
 
-def test_a_csv_cell_that_may_have_swallowed_rows_is_reported(read, caplog):
+def test_a_csv_cell_that_may_have_swallowed_rows_is_refused(read, caplog):
     assert len(read('path,text,n\na,"one\ntwo",1\n')) == 1
     assert read('path | text\na | "b"\n')[0]["text"] == "b"
+    assert read('path,text\na.jpg,"one\ntwo, three"\n')[0]["text"] == "one\ntwo, three"
     assert not caplog.text
-    assert len(read('path,text,n\na,"It began,1\nb,x,2\nc,ended",3\n')) == 1
-    assert "spans lines" in caplog.text
+    for end in "", ".jpg":
+        with pytest.raises(DecodeError, match="line 3 may be a row, or part of a quoted cell"):
+            read(f'path,text,n\na{end},"It began,1\nb{end},x,2\nc{end},ended",3\n')
 
 
 @pytest.mark.parametrize(
@@ -339,7 +346,6 @@ def test_a_csv_cell_that_may_have_swallowed_rows_is_reported(read, caplog):
         ("640 480|800 600", ["640 480", "800 600"], True),
         ("100,200,300|110,210,310", ["100,200,300", "110,210,310"], True),
         ("192.168.100.200", ["192.168.100.200"], True),
-        ("1 234|56", [1234, 56], True),
         ("1 234,5|2 000", [1234.5, 2000.0], False),
         ("640\xa0480", [640480], False),
         ("1,234,567|8", [1234567, 8], False),
@@ -378,8 +384,8 @@ def test_paths_with_spaces(read, caplog):
     assert list(read("\n".join(paths), "m.txt").column("path")) == [f"/r/{p}" for p in paths]
     assert read("a.jpg copy\n", "m.txt", names=["path"])[0]["path"].url == "/r/a.jpg copy"
     assert not caplog.text
-    assert read("clips/a 7\nclips/b 8\n", "m.txt")[0]["path"].url == "/r/clips/a 7"
-    assert "names=" in caplog.text
+    with pytest.raises(DecodeError, match=r"names=\['path', 'label'\].*names=\['path'\]"):
+        read("clips/a 7\nclips/b 8\n", "m.txt")
 
 
 @pytest.mark.parametrize(
@@ -439,11 +445,11 @@ def test_names_in_the_wrong_order_are_reported(read, caplog):
     assert "order of names=" in caplog.text
 
 
-def test_a_point_that_may_separate_thousands_is_reported(read, caplog):
+def test_a_point_that_may_separate_thousands_is_refused(read, caplog):
     read("path\tn\tm\na\t2\t1.200\nb\t1.25\t3.125\n")
     assert not caplog.text
-    assert read("path\tn\na\t2\nb\t1.200\n")[1]["n"] == 1.2
-    assert "'1.200' on line 3" in caplog.text
+    with pytest.raises(DecodeError, match=r"line 3, column 'n': '1\.200'.*thousands="):
+        read("path\tn\na\t2\nb\t1.200\n")
 
 
 def test_dotted_names_reach_nested_paths(read):
@@ -503,7 +509,8 @@ def test_a_name_that_looks_like_a_pattern_is_that_file(read):
     assert list(read(CLEAN, "m[1].csv")) == ROWS
 
 
-def test_a_list_of_shards_is_rows_with_a_warning(caplog):
+def test_a_list_of_shards_is_refused(caplog):
     assert len(manifest(["a.jpg", "b.csv"])) == 2 and not caplog.text
-    assert manifest(["/0.parquet", "/1.parquet"])[1] == {"path": File("/1.parquet")}
-    assert "train-*.parquet" in caplog.text and "sum(" in caplog.text
+    assert manifest([{"path": "/1.parquet"}])[0] == {"path": File("/1.parquet")}
+    with pytest.raises(ValueError, match=r"train-\*\.parquet.*sum\(.*pass dicts"):
+        manifest(["/0.parquet", "/1.parquet"])

@@ -11,6 +11,7 @@ from asyncload._errors import DecodeError, redact, show
 from asyncload._ipc.mapping import unfilled
 from asyncload._sources.columns import Column
 from asyncload._sources.compact import Compact, column_of
+from asyncload._sources.compression import CODEC_ENDING
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find_shards, for_each, is_pattern, is_web
 from asyncload._sources.manifest.paths import EMBEDDED, Root, files_of, is_embedded, nested_files_of
@@ -23,7 +24,7 @@ from asyncload._sources.views import Chain
 from asyncload._storage import sync
 from asyncload._storage.base import Backend, HeapBlock, Read
 
-_SHARD_NAME = re.compile(r"\.([ct]sv|jsonl|ndjson|parquet)(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
+_SHARD_NAME = re.compile(rf"\.([ct]sv|jsonl|ndjson|parquet){CODEC_ENDING}", re.IGNORECASE)
 
 
 def manifest(
@@ -38,7 +39,7 @@ def manifest(
     """A dict for each row of a table, in which each of `file_columns` is a `File`.
 
     Args:
-        url: A CSV, TSV, JSON Lines or Parquet file or a list of paths, gzipped or not, or a
+        url: A CSV, TSV, JSON Lines or Parquet file or a list of paths, compressed or not, or a
             pattern for several, which are joined. It may also be a DataFrame, an Arrow table, or
             a list whose members are the rows: paths, or dicts.
         file_columns: The column that holds paths, or a list of them. A dotted name such as
@@ -46,8 +47,8 @@ def manifest(
         root: Where relative paths start. By default it is the manifest's folder, or else the
             working directory.
         names: The columns of a file that has no header, such as lines of `a.jpg 0`.
-        encoding: The file's text encoding, as Python names it. By default it is Unicode, or
-            failing that, Windows-1252 with a warning.
+        encoding: The file's text encoding, as Python names it. By default it is UTF-8, or what
+            a byte order mark says.
         storage_options: Credentials and settings, as fsspec spells them.
     """
     options = check_options(storage_options)
@@ -59,8 +60,8 @@ def manifest(
     if names is not None or encoding is not None:
         raise ValueError(f"names= and encoding= are for a file, not a {type(url).__name__}")
     if isinstance(url, list | tuple) and url and all(map(_is_shard_name, url)):
-        request.warn(
-            "this list of table files is taken as the rows themselves, each a path. To join the "
+        raise ValueError(
+            "this list may be the rows themselves, each a path, or table files. To join the "
             "files' rows, give a pattern, as in manifest('train-*.parquet'), or use "
             "sum(manifest(url) for url in urls). To keep one row a file, pass dicts."
         )

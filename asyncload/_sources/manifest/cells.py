@@ -27,6 +27,7 @@ def _number(point: str, group: str) -> str:
 _WITH_POINT = _number(".", "," + _SPACES)
 _WITH_COMMA = _number(",", "." + _SPACES)
 _THOUSANDS = r"^(?:[^.]*|-?[1-9]\d{0,2}\.\d{3})$"  # no point, or one as in 1.200
+_THOUSANDS_OR_NOT = "a fraction or a number of thousands"
 _ANY_NUMBER = f"{_WITH_POINT}|{_WITH_COMMA}"
 
 
@@ -45,7 +46,7 @@ def typed(cells: Any, name: str, style: NumberStyle, where: Where) -> Any:
     doubtful = like_thousands and any(style)
     if like_thousands and not doubtful and _all(cells, _THOUSANDS) and not _all(sample, r"\."):
         row = _first(_match(cells, r"\."))
-        _warn_of_reading(name, "fractions", cells[row].as_py(), where(row), "a number of thousands")
+        raise _two_readings(name, cells[row].as_py(), where(row), _THOUSANDS_OR_NOT)
     if not doubtful and (plain := plain_numbers(cells)) is not None:
         return plain
     values = _less_gaps(cells)
@@ -68,11 +69,7 @@ def typed(cells: Any, name: str, style: NumberStyle, where: Where) -> Any:
         else:
             doubtful = not style.semicolons
         if doubtful:
-            raise Malformed(
-                f"{where(row)}, column {name!r}: {cells[row].as_py()!r} may be a fraction or a "
-                "number of thousands. Save numbers with a decimal point and no separators, or "
-                "open the file with pandas and pass the DataFrame"
-            )
+            raise _two_readings(name, cells[row].as_py(), where(row), _THOUSANDS_OR_NOT)
     values = pc.replace_substring_regex(values, rf"^\+|[{',' if point else '.'}{_SPACES}]", "")
     values = pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-")
     numbers = plain_numbers(values)
@@ -80,7 +77,7 @@ def typed(cells: Any, name: str, style: NumberStyle, where: Where) -> Any:
 
 
 def _may_be_lists(values: Any, name: str, where: Where) -> bool:
-    """Whether cells such as `640 480` are to stay text. Either reading is reported.
+    """Whether cells such as `640 480` are to stay text. Beside plain numbers they are refused.
 
     Real thousands vary in their number of groups, or have a fraction somewhere.
     """
@@ -88,18 +85,21 @@ def _may_be_lists(values: Any, name: str, where: Where) -> bool:
     spaced = _first(_match(values, " ")) >= 0 and _first(_match(values, "[.,]")) < 0
     if not (triples or spaced):
         return False
-    lists = triples or _all(values, " ")
     row = _first(_match(values, "[ .,]"))
-    chosen, other = ("text", "one number") if lists else ("numbers", "a list of numbers")
-    _warn_of_reading(name, chosen, values[row].as_py(), where(row), other)
-    return lists
-
-
-def _warn_of_reading(name: str, chosen: str, cell: str, line: str, other: str) -> None:
+    if not (triples or _all(values, " ")):
+        raise _two_readings(name, values[row].as_py(), where(row), "one number or a list of them")
     logging.getLogger("asyncload").warning(
-        "The manifest's column %r is read as %s, though %r on %s may be %s. To choose, open the "
-        "file with pandas.read_csv, with thousands= or dtype=, and pass the DataFrame.",
-        *(name, chosen, cell, line, other),
+        "The manifest's column %r is kept as text, though %r on %s may be one number. To read it "
+        "so, open the file with pandas.read_csv, with thousands=, and pass the DataFrame.",
+        *(name, values[row].as_py(), where(row)),
+    )
+    return True
+
+
+def _two_readings(name: str, cell: str, line: str, readings: str) -> Malformed:
+    return Malformed(
+        f"{line}, column {name!r}: {cell!r} may be {readings}. To choose, open the file with "
+        "pandas.read_csv, with thousands=, decimal= or dtype=, and pass the DataFrame"
     )
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from bisect import bisect_right
 from collections import deque
@@ -109,11 +110,26 @@ def _quoting(data: Data, header: Header, request: ManifestRequest) -> tuple[bool
     if (regular or delimiter == "|") and _each_line_is_a_row(data, header):
         if delimiter in "\t|":
             return False, True
-        request.warn(
-            "a quoted cell spans lines that would each make a whole row, and is read as one cell. "
-            'If its quotation marks are text, put the cells in quotes and write each mark as "".'
-        )
+        _check_no_row_is_swallowed(data, header, request)
     return (False, True) if delimiter == "\t" and not regular else (True, regular)
+
+
+def _check_no_row_is_swallowed(data: Data, header: Header, request: ManifestRequest) -> None:
+    """Refuse a line inside quotes that has a path like its row's, as well as a row's width."""
+    names = _path_columns(header.names, request)
+    column, starts = header.names.index(names[0]) if names else 0, dict(_rows(data, header, True))
+    ending = None
+    for line, cells in _rows(data, header, quoted=False):
+        if line in starts:
+            ending = os.path.splitext(starts[line][column])[1].lower()
+        elif os.path.splitext(cells[column])[1].lower() == ending and (
+            ending or not re.search(r'[ "]', cells[column])
+        ):
+            raise Malformed(
+                f"line {line} may be a row, or part of a quoted cell that starts above it. If the "
+                'quotation marks are text, put those cells in quotes and write each mark as "". '
+                "If not, open the file with pandas.read_csv and pass the DataFrame"
+            )
 
 
 def _each_line_is_a_row(data: Data, header: Header) -> bool:

@@ -98,9 +98,9 @@ def path_list(data: Data, request: ManifestRequest) -> list[str]:
     """The path on each line that is not blank."""
     paths = [path for line in lines_of(data) if (path := line.strip())]
     if request.names is None and all(" " in p and not _FILE_NAME.search(p) for p in paths[:100]):
-        request.warn(
-            "each line is taken for one path, spaces and all. If the lines have columns, name "
-            "them, as in names=['path', 'label']; if not, say so with names=['path']."
+        raise Malformed(
+            "each line may be one path with spaces, or several columns. If it is columns, name "
+            "them, as in names=['path', 'label']; if not, say so with names=['path']"
         )
     return paths
 

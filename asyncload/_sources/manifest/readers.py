@@ -7,22 +7,22 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from asyncload._sources.compression import CODEC_ENDING
 from asyncload._sources.file import File
 from asyncload._sources.manifest.header import check_first_path, find_header, header_for, path_list
 from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet, import_arrow
 from asyncload._sources.manifest.text import as_utf8, inflated
 from asyncload._sources.nests import column_name
 
-_TABLE_NAME = re.compile(r"\.[ct]sv(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
-_JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
+_TABLE_NAME = re.compile(rf"\.[ct]sv{CODEC_ENDING}", re.IGNORECASE)
+_JSON_NAME = re.compile(rf"\.(jsonl?|ndjson){CODEC_ENDING}", re.IGNORECASE)
 _JSON_START = re.compile(rb'\s*(?:(\{\s*")|\[\s*[{"\]])')
-_JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.(gz|bz2|xz))?\Z", re.IGNORECASE)
+_JSON_LINES_NAME = re.compile(rf"\.(jsonl|ndjson){CODEC_ENDING}", re.IGNORECASE)
 _PATH_KEY = re.compile("file|path", re.IGNORECASE)
 _JSON_VALUE = re.compile(r"[^ \t\r\n]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
 
 
