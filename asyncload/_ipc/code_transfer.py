@@ -1,19 +1,21 @@
-"""Sends the user's code and data to a fresh interpreter, in one anonymous file."""
+"""Sends the user's code and data to a fresh interpreter, in one anonymous file.
 
-import functools
-import mmap
+The file holds two pickles, and then where the second starts. The first is the value. The second,
+which is loaded first, has the globals and class attributes that it uses from the user's modules.
+"""
+
 import os
-import random
-import sys
-import types
+import struct
+from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from asyncload._ipc import user_globals
+from asyncload._ipc.code_packer import CodePacker, Met
 from asyncload._ipc.mapping import anonymous_file, map_file
 from asyncload._ipc.serialization import Packer, unpack
 
-_LRU_CACHE = type(functools.lru_cache(len))
+_OFFSET = struct.Struct("Q")
 
 
 class Unpacked(NamedTuple):
@@ -26,94 +28,45 @@ class PackedCode(NamedTuple):
 
     fd: int
     classes: list[Any]  # every class and function inside, in the order that `load` gives them
-
-
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _memmap(path: str, mode: Any, offset: int, layout: tuple[Any, ...], kind: type) -> Any:
-    shape, dtype, strides = layout
-    whole = np.memmap(path, np.uint8, mode)
-    return np.ndarray(shape, dtype, whole, offset, strides).view(kind)
-
-
-def _reduce_memmap(array: np.ndarray) -> Any:
-    """Name the file, where a pickle would hold its whole contents."""
-    root = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
-        return NotImplemented
-    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
-        return NotImplemented  # the file may not hold what the array does
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    layout = array.shape, array.dtype, array.strides
-    mode = "r" if root.mode == "r" else "r+"
-    return _memmap, (os.fspath(root.filename), mode, offset, layout, type(array))
-
-
-def _global_numpy_generator() -> Any:
-    return np.random.mtrand._rand
-
-
-def _global_python_generator() -> Any:
-    return random.random.__self__  # type: ignore[attr-defined]
-
-
-def _global_torch_generator() -> Any:
-    import torch
-
-    return torch.default_generator
+    met: Sequence[Met] = ()  # where a `Survey` of it starts
 
 
 class _Roster:
     """Pickled last, it lists the classes met so far. They are in the memo, so cost nothing."""
 
 
-class _CodePacker(Packer):
-    def __init__(self) -> None:
-        super().__init__({})
-        self.classes: dict[int, Any] = {}
-        self.roster: list[Any] = []
-        # `from random import random` binds the global generator, which must not travel as a copy.
-        getters = [_global_numpy_generator, _global_python_generator]
-        if "torch" in sys.modules:
-            getters.append(_global_torch_generator)
-        self._globals = {id(getter()): getter for getter in getters}
-
+class _RosterPacker(CodePacker):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            if (reduced := _reduce_memmap(value)) is not NotImplemented:
-                return reduced
-        elif isinstance(value, type | types.FunctionType):
-            self.classes[id(value)] = value
-        elif type(value) is _Roster:
-            self.roster = list(self.classes.values())
-            return list, (self.roster,)
-        elif type(value) is _LRU_CACHE:
-            if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
-                return _cached, (value.__wrapped__, value.cache_parameters())
-        elif id(value) in self._globals:
-            return self._globals[id(value)], ()
-        return super().reducer_override(value)
+        if type(value) is not _Roster:
+            return super().reducer_override(value)
+        self.roots = list(self.met.values())
+        self.carried, copied = user_globals.Survey(self.roots).pack()
+        found = {id(code): code for code in [*(met.code for met in self.roots), *copied]}
+        self.roster = [code for code in found.values() if isinstance(code, type | FunctionType)]
+        return list, (self.roster,)
 
 
 def pack(value: Any) -> PackedCode:
     """Raises `TypeError` if something in `value` cannot be pickled."""
-    packer = _CodePacker()
+    packer = _RosterPacker()
     try:
         packer.pack((value, _Roster()))
+        carried = Packer({}).pack(packer.carried)
     except Exception as error:
         raise TypeError(f"{type(error).__name__}: {error}") from error
+    offset = packer.size + -packer.size % 64
+    size = offset + carried.size + _OFFSET.size
     fd = anonymous_file("asyncload-code")
     try:
-        os.ftruncate(fd, packer.size)
-        packer.write(map_file(fd, packer.size, private=False))
+        os.ftruncate(fd, size)
+        view = map_file(fd, size, private=False)
+        packer.write(view)
+        carried.write(view[offset:])
+        _OFFSET.pack_into(view, size - _OFFSET.size, offset)
     except BaseException:
         os.close(fd)
         raise
-    return PackedCode(fd, packer.roster)
+    return PackedCode(fd, packer.roster, packer.roots)
 
 
 def load(fd: int) -> Unpacked:
@@ -122,4 +75,6 @@ def load(fd: int) -> Unpacked:
         view = map_file(fd, os.fstat(fd).st_size, private=True)
     finally:
         os.close(fd)
+    [offset] = _OFFSET.unpack_from(view, len(view) - _OFFSET.size)
+    user_globals.apply(unpack(view[offset:], ()))
     return Unpacked(*unpack(view, ()))

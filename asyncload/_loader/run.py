@@ -106,7 +106,7 @@ class Run:
     def draw(self, source: Pass, *, force: bool = False) -> Feed | None:
         """Run the sampler a little further; with `force`, by one batch however far ahead it is."""
         first, ended = self.next_to_draw, self._ended
-        if not first and (sampler := getattr(source, "free_sampler", None)) is not None:
+        if not first and (sampler := source.free_sampler) is not None:
             self._hears_feedback = not all(map(_is_torchs_own, layers(sampler)))
             if not self._hears_feedback:  # no need to search its dataset
                 sampler = [getattr(layer, "generator", None) for layer in layers(sampler)]

@@ -1,13 +1,27 @@
 """What is to be loaded, as the training process sees it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from asyncload._ipc import code_transfer
+from asyncload._ipc.code_packer import Met
+from asyncload._ipc.code_transfer import PackedCode
+from asyncload._ipc.user_globals import Survey
 from asyncload._order.groups import Grouping
 from asyncload._sources.records.table import record_tables
 from asyncload._sources.table import SpanTable, Table
-from asyncload._workers.producer import SampleProducer
+from asyncload._sources.views import Lazy, Mapped
+from asyncload._workers.process_settings import ProcessSettings
+from asyncload._workers.producer import SampleProducer, WorkerConfig
 from asyncload._workers.source_producer import SourceProducer
+
+
+class _Packed(NamedTuple):
+    """What the workers were last sent."""
+
+    config: WorkerConfig
+    met: Sequence[Met]
+    survey: Survey
 
 
 class Workload:
@@ -20,6 +34,11 @@ class Workload:
     # `False` if each pipeline would fetch the same bytes, so that "auto" is to stay at one.
     splits_cheaply = True
     has_records = False
+    seeds_generators = False  # workers seed all that user code holds, so their states do not matter
+    _packed: _Packed | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_packed"}
 
     def count(self) -> int:
         """The number of samples."""
@@ -41,9 +60,35 @@ class Workload:
         """The user's code that makes a sample, by name, for advice on what to make cheaper."""
         return ("the dataset's __getitem__",)
 
+    def user_code(self) -> Any:
+        """The part of the producer that the user may change between passes."""
+        return self.producer
+
+    def record_readers(self) -> list[Any]:
+        """The user's functions that turn a shard into records."""
+        return []
+
+    def pack(self, config: WorkerConfig) -> PackedCode | WorkerConfig:
+        """Pickle it if there are workers, and note what `has_changed` is to compare with."""
+        inline = config.settings.num_workers == 0
+        code = config if inline else code_transfer.pack(config)
+        met = code.met if isinstance(code, PackedCode) else ()
+        self._packed = _Packed(config, met, self._survey(config, met))
+        return code
+
     def has_changed(self) -> bool:
-        """Whether the workers' copy is out of date. It stays so until `sent`."""
-        return False
+        """Whether the workers' copy is out of date. It stays so until the next `pack`."""
+        if not (packed := self._packed):
+            return False
+        survey = self._survey(packed.config, packed.met)
+        return survey.differs_from(packed.survey, draws=not self.seeds_generators)
+
+    def _survey(self, config: WorkerConfig, met: Sequence[Met]) -> Survey:
+        value: Any = self.record_readers()  # with no workers, nothing else runs ahead of its pass
+        if config.settings.num_workers != 0:
+            functions = config.collate_fn, config.worker_init_fn
+            value = value, self.user_code(), functions, ProcessSettings.current()
+        return Survey(met, value).forget_values()
 
     def sent(self) -> None:
         """The producer has just been packed for the workers."""
@@ -62,6 +107,7 @@ class SourceWorkload(Workload):
     """A source and the functions that decode its items."""
 
     producer: SourceProducer
+    seeds_generators = True
 
     def __init__(
         self,
@@ -84,6 +130,20 @@ class SourceWorkload(Workload):
 
     def fingerprint(self, count: int) -> str:
         return self.producer.table.fingerprint()
+
+    def user_code(self) -> Any:
+        """A table never changes, and may be large. Only the user's objects in it can."""
+        found: list[Any] = [self.producer.decode, self.producer.transform]
+        tables = [self.producer.table]
+        for table in tables:
+            inner = [getattr(table, "base", None), *getattr(table, "parts", ())]
+            tables += [part for part in inner if isinstance(part, Table)]
+            found += [table.fn] if isinstance(table, Mapped) else []
+            found += [table.items] if isinstance(table, Lazy) else []
+        return found
+
+    def record_readers(self) -> list[Any]:
+        return [table.read for table in record_tables(self.producer.table)]
 
     def span_table(self) -> SpanTable | None:
         return self.producer.table.span_table()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.objects import ATOMS, attributes
+from asyncload._ipc.objects import ATOMS, as_bytes, attributes, is_generator, state_bytes, state_of
 
 T = TypeVar("T")
 
@@ -149,7 +149,7 @@ class SamplerStreams:
 
 def _jump(generator: Any) -> None:
     """Move to an unrelated state that depends only on the present one."""
-    old = _state_of(generator)
+    old = state_of(generator)
     seed_generator(generator, xxh3_64_intdigest(state_bytes(generator)))
     if hasattr(generator, "initial_seed") and generator.device.type == "cpu":
         new = generator.get_state()
@@ -158,7 +158,7 @@ def _jump(generator: Any) -> None:
 
 
 def _same_state(one: Any, other: Any) -> bool:
-    return one == other if type(one) is tuple else _as_bytes(one) == _as_bytes(other)
+    return one == other if type(one) is tuple else as_bytes(one) == as_bytes(other)
 
 
 def global_generators() -> list[Any]:
@@ -184,7 +184,7 @@ def seed_generator(generator: Any, key: int) -> None:
 
 def save_generators(generators: Iterable[Any]) -> list[tuple[Any, Any]]:
     """Each generator with its state, for `restore_generators`."""
-    return [(generator, _state_of(generator)) for generator in generators]
+    return [(generator, state_of(generator)) for generator in generators]
 
 
 def restore_generators(saved: Iterable[tuple[Any, Any]]) -> None:
@@ -195,28 +195,6 @@ def restore_generators(saved: Iterable[tuple[Any, Any]]) -> None:
             generator.state = state
         else:
             generator.set_state(state)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.BitGenerator):
-        return generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.get_state()
-
-
-def state_bytes(generator: Any) -> bytes:
-    """Its state, in a form that can be compared."""
-    return _as_bytes(_state_of(generator))
-
-
-def _as_bytes(state: Any) -> bytes:
-    if isinstance(state, dict):
-        return b",".join(map(_as_bytes, state.values()))
-    state = state.numpy() if hasattr(state, "numpy") else state
-    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()
 
 
 def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[int, _Held]:
@@ -231,7 +209,7 @@ def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[
             continue
         seen[id(value)] = value  # kept alive, so that the id stays its own
         place = xxh3_64_intdigest(ascii(path[-1]).encode(), parent)
-        if _is_generator(type(value)):
+        if is_generator(type(value)):
             found[place] = value, path
             continue
         with contextlib.suppress(Exception):  # a proxy may refuse even this much
@@ -246,13 +224,6 @@ def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[
 def _comes_from(library: str, holder: Any) -> bool:
     kind = holder if issubclass(type(holder), type) else type(holder)
     return any(base.__module__.partition(".")[0] == library for base in kind.__mro__)
-
-
-def _is_generator(kind: type) -> bool:
-    if issubclass(kind, random.Random):
-        return not issubclass(kind, random.SystemRandom)
-    theirs = getattr(sys.modules.get("torch"), "Generator", random.Random)
-    return issubclass(kind, (np.random.RandomState, np.random.BitGenerator, theirs))
 
 
 def _parts(value: Any, probing: bool) -> Iterator[tuple[Any, Any]]:
@@ -282,7 +253,7 @@ def _parts(value: Any, probing: bool) -> Iterator[tuple[Any, Any]]:
 def _items(container: Any, base: Any, probing: bool) -> Iterable[tuple[int, Any]]:
     """Of a table of samples only the ends are looked at: a forked worker copies what it touches."""
     count = base.__len__(container)
-    items = dict.values(container) if base is dict else container
+    items: Any = dict.values(container) if base is dict else container
     items_type = type(items) if base is dict else base
     if count <= _MAX_ITEMS:
         return enumerate(items_type.__iter__(items))

@@ -1,5 +1,6 @@
 """Process-wide settings that scripts change, and that a forked worker would have inherited."""
 
+import contextlib
 import importlib
 import sys
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ _GLOBALS = (
     ("PIL.PngImagePlugin", "MAX_TEXT_MEMORY", 64 * 2**20),
 )
 _COLLATE = "torch.utils.data._utils.collate"
+
+_applied = contextlib.ExitStack()  # closing it undoes the last `apply`
 
 
 class ProcessSettings(NamedTuple):
@@ -39,12 +42,21 @@ class ProcessSettings(NamedTuple):
         return cls(changed, dtype if torch and dtype != torch.float32 else None, added)
 
     def apply(self) -> None:
-        for module, name, value in self.module_globals:
-            setattr(importlib.import_module(module), name, value)
+        """Set these, and put back any that an earlier call set."""
+        _applied.close()
+        for name, attribute, value in self.module_globals:
+            module = importlib.import_module(name)
+            _applied.callback(setattr, module, attribute, getattr(module, attribute))
+            setattr(module, attribute, value)
         if self.default_dtype is not None:
-            importlib.import_module("torch").set_default_dtype(self.default_dtype)
+            torch = importlib.import_module("torch")
+            _applied.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.default_dtype)
         if self.collate_types:
-            importlib.import_module(_COLLATE).default_collate_fn_map.update(self.collate_types)
+            known = importlib.import_module(_COLLATE).default_collate_fn_map
+            _applied.callback(known.update, dict(known))
+            _applied.callback(known.clear)
+            known.update(self.collate_types)
 
 
 def _is_torchs_own(kind: Any) -> bool:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from asyncload._order.generators import HeldGenerators, restore_generators, state_bytes
+from asyncload._ipc.objects import state_bytes
+from asyncload._order.generators import HeldGenerators, restore_generators
 
 # Saved states rely on these numbers and on the hash below to reproduce their augmentation.
 LOOKUP, DECODE, TRANSFORM, COLLATE, FROZEN, START = range(6)

@@ -1,0 +1,232 @@
+"""Pickling the user's code and values for a fresh interpreter, and digests to compare them by."""
+
+import contextlib
+import functools
+import importlib
+import io
+import mmap
+import os
+import random
+import sys
+from collections.abc import Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128
+
+from asyncload._ipc.bytecode import is_importable, is_users, uses_of
+from asyncload._ipc.objects import is_generator, state_bytes
+from asyncload._ipc.serialization import Packer
+
+LRU_CACHE = type(functools.lru_cache(len))
+
+
+class Met(NamedTuple):
+    """A function, class or module inside a pickle."""
+
+    code: Any
+    copied: bool  # it travels by value, with copies of its globals or class attributes
+
+
+class Digest(NamedTuple):
+    """Equal for equal values. Equal values may still differ here, as sets do between processes."""
+
+    value: bytes
+    draws: bytes  # the states of the random generators in it, which `value` leaves out
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _memmap(path: str, mode: Any, offset: int, layout: tuple[Any, ...], kind: type) -> Any:
+    shape, dtype, strides = layout
+    whole = np.memmap(path, np.uint8, mode)
+    return np.ndarray(shape, dtype, whole, offset, strides).view(kind)
+
+
+def _reduce_memmap(array: np.ndarray) -> Any:
+    """Name the file, where a pickle would hold its whole contents."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and array.size):
+        return NotImplemented
+    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
+        return NotImplemented  # the file may not hold what the array does
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    layout = array.shape, array.dtype, array.strides
+    mode = "r" if root.mode == "r" else "r+"
+    return _memmap, (os.fspath(root.filename), mode, offset, layout, type(array))
+
+
+def _global_numpy_generator() -> Any:
+    return np.random.mtrand._rand
+
+
+def _global_python_generator() -> Any:
+    return random.random.__self__  # type: ignore[attr-defined]
+
+
+def _global_torch_generator() -> Any:
+    import torch
+
+    return torch.default_generator
+
+
+def module_of(code: Any) -> Any:
+    """The module that a function or class claims to be from, if that is loaded."""
+    return sys.modules.get(code.__module__) if isinstance(code.__module__, str) else None
+
+
+def home_of(function: FunctionType) -> Any:
+    """The importable module whose globals a function uses, if there is one."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module if is_importable(module) and vars(module) is function.__globals__ else None
+
+
+def is_library_code(function: FunctionType) -> bool:
+    return (home := home_of(function)) is not None and not is_users(home)
+
+
+def settings_of(function: FunctionType) -> dict[str, Any]:
+    """A function's default arguments, closure and attributes, by name."""
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount]
+    found = dict(zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False))
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not yet assigned
+            found[name] = cell.cell_contents
+    return found | (function.__kwdefaults__ or {}) | vars(function)
+
+
+def is_bookkeeping(name: str, member: Any) -> bool:
+    """Whether Python or a metaclass keeps this in a class or module for its own use."""
+    special = name == "_abc_impl" or (name[:1] == name[-1:] == "_" and len(name) > 2)
+    return special and type(member) not in (FunctionType, classmethod, staticmethod, LRU_CACHE)
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
+
+
+class _GlobalsOf:
+    def __init__(self, module: str) -> None:
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self.module,)
+
+
+class CodePacker(Packer):
+    """Pickles as cloudpickle does, and notes the code that it meets."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.met: dict[int, Met] = {}
+        # `from random import random` binds the global generator, which must not travel as a copy.
+        getters = [_global_numpy_generator, _global_python_generator]
+        if "torch" in sys.modules:
+            getters.append(_global_torch_generator)
+        self.by_name: dict[int, Any] = {id(getter()): (getter, ()) for getter in getters}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self.by_name:
+            return self.by_name[id(value)]
+        if issubclass(kind, type | FunctionType | LRU_CACHE):
+            reduced = self.reduce_code(value)
+            self.met.setdefault(id(value), Met(value, reduced is not NotImplemented))
+            return reduced
+        if issubclass(kind, ModuleType):
+            self.met[id(value)] = Met(value, not is_importable(value))
+        reduced = _reduce_memmap(value) if issubclass(kind, np.ndarray) else NotImplemented
+        return reduced if reduced is not NotImplemented else super().reducer_override(value)
+
+    def reduce_code(self, code: Any) -> Any:
+        """How a function or class is rebuilt, or `NotImplemented` if it goes by name."""
+        if type(code) is not LRU_CACHE:
+            return Packer.reducer_override(self, code)
+        if is_importable(module_of(code)) and "<locals>" not in code.__qualname__:
+            return NotImplemented
+        return _cached, (code.__wrapped__, code.cache_parameters())
+
+
+class GlobalPacker(CodePacker):
+    """Pickles a value that is to replace one in a module of the user's.
+
+    The user's functions go by value, since their names may stand for others in a fresh import.
+    They still use their modules' own globals.
+    """
+
+    def __init__(self, by_name: Mapping[int, Any]) -> None:
+        super().__init__()
+        self.by_name |= by_name
+
+    def reduce_code(self, code: Any) -> Any:
+        if type(code) is LRU_CACHE and is_users(module_of(code)):
+            return _cached, (code.__wrapped__, code.cache_parameters())
+        if type(code) is not FunctionType or not is_users(module_of(code) or home_of(code)):
+            return super().reduce_code(code)
+        make, arguments, state, *rest = self._dynamic_function_reduce(code)
+        if home := home_of(code):
+            arguments = (arguments[0], _GlobalsOf(home.__name__), *arguments[2:])
+            state[1].update(__globals__={}, _cloudpickle_submodules=[])
+        return make, arguments, state, *rest
+
+
+class Hasher(CodePacker):
+    """Makes a pickle that is only hashed, so it leaves out what differs from one run to the next.
+
+    It reads all of a value, however large, and fails where pickling would.
+    """
+
+    def __init__(self, *, in_module: bool) -> None:
+        """With `in_module` it describes what a `GlobalPacker` would send."""
+        super().__init__()
+        self._in_module = in_module
+        self._draws = xxh3_128()
+
+    def digest(self, value: Any) -> Digest:
+        digest = xxh3_128(self.pack(value).pickled)
+        for buffer in self.buffers:
+            assert isinstance(buffer, memoryview)
+            digest.update(buffer)
+        return Digest(digest.digest(), self._draws.digest())
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is CodeType:
+            return str, (uses_of(value).digest,)
+        if kind is io.TextIOWrapper:  # cloudpickle would read it, and send its text
+            raise TypeError("it is an open file")
+        if id(kind) not in self.met and not issubclass(kind, type):  # its pickle may not name it
+            self.met[id(kind)] = Met(kind, self.reduce_code(kind) is not NotImplemented)
+        if is_generator(kind) and id(value) not in self.by_name:
+            self._draws.update(state_bytes(value))
+            return str, (kind.__name__,)
+        return super().reducer_override(value)
+
+    def reduce_code(self, code: Any) -> Any:
+        if issubclass(type(code), type):
+            if (reduced := super().reduce_code(code)) is NotImplemented or len(reduced) < 3:
+                return reduced
+            members = {k: v for k, v in reduced[2][0].items() if not is_bookkeeping(k, v)}
+            return str, (code.__qualname__,), (code.__bases__, sorted(members.items()))
+        home = home_of(code) if type(code) is FunctionType else None
+        in_module = self._in_module and is_users(module_of(code) or home)
+        if not in_module and super().reduce_code(code) is NotImplemented:
+            return NotImplemented
+        if type(code) is LRU_CACHE:
+            return str, ("lru_cache",), [code.__wrapped__]
+        parts = settings_of(code)
+        if is_library_code(code):
+            if "__wrapped__" in parts:  # the rest of a library's decorator is its own business
+                parts = {name: parts.get(name) for name in ("__wrapped__", "registry")}
+        elif in_module and home:
+            self.met[id(code)] = Met(code, False)
+        else:
+            used = sorted(uses_of(code.__code__).globals & code.__globals__.keys())
+            parts["__globals__"] = {name: code.__globals__[name] for name in used}
+        return str, (uses_of(code.__code__).digest,), [parts]
