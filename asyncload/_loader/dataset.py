@@ -46,7 +46,8 @@ class AsyncDataset(IterableDataset[Any]):
             ran a pass.
         shard: Give each rank its own part of every epoch. False gives each all of it. A sampler
             is followed as it is, unless this is `"sampler"`: then every rank runs it under one
-            seed, and takes its own part.
+            seed, and takes its own part. The default acts as True, but raises where it finds that
+            several processes would read the same samples.
         rank: This process's rank, in place of the process group's or the launcher's.
         world_size: The number of ranks. It goes with `rank`.
         even_batches: Give every rank the same number of steps. False gives each sample exactly
@@ -89,7 +90,7 @@ class AsyncDataset(IterableDataset[Any]):
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Sequence[int]] | None = None,
         seed: int | None = None,
-        shard: bool | Literal["sampler"] = True,
+        shard: bool | Literal["sampler"] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         even_batches: bool = True,
@@ -121,6 +122,7 @@ class AsyncDataset(IterableDataset[Any]):
             table.check_usable(cache_decoded=checked.cache_decoded)
         if storage_options is None:
             checked.storage_options = storage_options_of(items)
+        order["shards_unasked"] = True
         self._epochs = Epochs(SourceWorkload(table_of(items), decode, transform), checked, order)
         self._epochs.schedule.order.recount()  # so that a mistake in the lengths shows now
 

@@ -22,6 +22,7 @@ class OrderOptions:
     world_size: int | None
     even_batches: bool
     any_key: bool = False  # a sampler may give whatever the dataset takes, not only indices
+    shards_unasked: bool = False  # `shard=None` then shards, where otherwise it is an error
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:

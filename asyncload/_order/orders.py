@@ -95,7 +95,8 @@ class Order:
             rank_info = RankInfo(options.rank, options.world_size)
         else:
             rank_info = ranks.launched_rank()
-            if options.shard is None and options.given is None and rank_info.world > 1:
+            undecided = options.shard is None and not options.shards_unasked
+            if undecided and options.given is None and rank_info.world > 1:
                 raise ValueError(
                     f"there are {rank_info.world} ranks and no sampler, so say who splits the "
                     "data: pass shard=True to give each rank its own part, as DistributedSampler "
@@ -116,6 +117,18 @@ class Order:
         each = options.batch_size or 1  # 1 with a batch sampler, whose length counts batches
         whole, rest = divmod(len(options.given), each * world)
         return whole + (rest > (0 if options.even_batches else rank) and not options.drop_last)
+
+    def repeats(self, rank_info: RankInfo) -> int:
+        """The samples, or a batch sampler's batches, that an epoch repeats to keep ranks even."""
+        options = self.options
+        if rank_info.world == 1 or not options.even_batches or options.drop_last:
+            return 0
+        if options.given is None:
+            return max(0, self.steps(rank_info) * rank_info.world - self.size)
+        try:
+            return -len(options.given) % rank_info.world if options.splits_sampler else 0
+        except (TypeError, NotImplementedError):
+            return 0
 
     def plan(
         self, checkpoint: Checkpoint, rank_info: RankInfo, start_batch: int | None

@@ -5,6 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError
+from asyncload._machine import slurm_tasks_here
 
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -77,16 +78,28 @@ def count_nodes(world: int) -> int:
     return nodes
 
 
-def unranked_slurm_tasks() -> int:
-    """SLURM's task count where nothing else names a rank. It may count launchers, not ranks."""
-    if process_group() or _number("WORLD_SIZE") is not None:
+def unranked_tasks() -> int:
+    """How many copies of this program srun or mpirun started, if nothing gives this one a rank."""
+    if _is_ranked():
+        return 1
+    names = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+    return max(_number(name) or 1 for name in names)
+
+
+def unranked_slurm_slots() -> int:
+    """The tasks that SLURM has set aside, if nothing gives a rank. A batch script uses just one."""
+    if _is_ranked() or _number("SLURM_STEP_NUM_TASKS"):
         return 1
     return _number("SLURM_NTASKS") or 1
 
 
+def _is_ranked() -> bool:
+    return bool(process_group()) or _number("WORLD_SIZE") is not None
+
+
 def _stated_local_ranks() -> int | None:
-    names = [*_LOCAL_SIZES, *(["SLURM_NTASKS_PER_NODE"] if _launched_by_slurm() else [])]
-    return next((n for name in names if (n := _number(name))), None)
+    stated = next((n for name in _LOCAL_SIZES if (n := _number(name))), None)
+    return stated or (slurm_tasks_here() if _launched_by_slurm() else None)
 
 
 def _launched_by_slurm() -> bool:

@@ -39,9 +39,15 @@ def own_epoch(sampler: Any) -> int | None:
     return int(epoch) if isinstance(epoch, int | np.integer) and epoch >= 0 else None
 
 
+def replicas(sampler: Any) -> int:
+    """How many parts it cuts the data into, as `DistributedSampler` does; else 1."""
+    counts = (getattr(layer, "num_replicas", 1) for layer in layers(sampler))
+    return next((count for count in counts if count != 1), 1)
+
+
 def shards_itself(sampler: Any) -> bool:
-    """Whether it gives each rank a part, as `DistributedSampler` does."""
-    return any(getattr(layer, "num_replicas", 1) != 1 for layer in layers(sampler))
+    """Whether it gives each rank a part."""
+    return replicas(sampler) != 1
 
 
 def _epoch_layer(sampler: Any) -> Any:

@@ -76,26 +76,33 @@ class EpochPredictor:
 
 
 class _OpeningCheck:
-    """Warns when another rank's sampler opens an epoch with the same indices as this one's."""
+    """Notices when another rank's sampler opens an epoch with the same indices as this one's."""
 
     def __init__(self) -> None:
         self._passes_left = _COMPARED_PASSES
 
     def watch(self, begun: Pass, order: Order, rank_info: RankInfo) -> None:
-        if self._passes_left and rank_info.world > 1 and ranks.process_group():
+        if not self._passes_left or rank_info.world == 1 or not ranks.process_group():
+            return
+        # Ranks are meant to draw alike under tensor parallelism, or with fewer samples than ranks.
+        parts = samplers.replicas(order.options.given)
+        if parts == 1 or parts == rank_info.world <= order.size:
             self._passes_left -= 1
-            about = order.fingerprint, begun.epoch
-            begun.report_opening(functools.partial(self._compare, about, rank_info.rank))
+            about, refuse = (order.fingerprint, begun.epoch), order.options.shard is None
+            begun.report_opening(functools.partial(self._compare, about, rank_info.rank, refuse))
 
-    def _compare(self, about: object, rank: int, indices: list[int]) -> None:
-        if indices and (other := agreement.first_to_draw([about, indices], rank)) != rank:
-            self._passes_left = 0
-            _log.warning(
-                "RANKS %d AND %d ARE GETTING THE SAME SAMPLES: their samplers give the same "
-                'indices, and nothing splits them. Pass shard="sampler" to give each rank its own '
-                "part, or shard=False if every rank is meant to see them all.",
-                *sorted((rank, other)),
-            )
+    def _compare(self, about: object, rank: int, refuse: bool, indices: list[int]) -> None:
+        if not indices or (other := agreement.first_to_draw([about, indices], rank)) == rank:
+            return
+        message = (
+            f"ranks {min(rank, other)} and {max(rank, other)} are getting the same samples: their "
+            'samplers give the same indices, and nothing splits them. Pass shard="sampler" to give '
+            "each rank its own part, or shard=False if each is to follow its sampler as it is."
+        )
+        self._passes_left = _COMPARED_PASSES if refuse else 0
+        if refuse:
+            raise AsyncloadError(message)
+        _log.warning("With shard=True, %s", message)
 
 
 class Schedule:
@@ -117,6 +124,7 @@ class Schedule:
         world_size: int | None = None,
         even_batches: bool = True,
         any_key: bool = False,
+        shards_unasked: bool = False,
         grouping: Grouping | None = None,
     ) -> None:
         self.options = OrderOptions(
@@ -131,6 +139,7 @@ class Schedule:
             world_size=world_size,
             even_batches=even_batches,
             any_key=any_key,
+            shards_unasked=shards_unasked,
         )
         self.order = Order(count, fingerprint, self.options, grouping)
         self.batched = batch_size is not None or batch_sampler is not None
@@ -379,20 +388,41 @@ class Schedule:
             )
         if rank_info == self._announced or self.options.shard is False:
             return
-        self._announced = rank_info
-        if rank_info.world > 1 and self.options.given is None:
+        if rank_info.world == 1:
+            self._check_unranked()
+        elif self.options.given is None:
             _log.info(
                 "Sharding %d items: rank %d of %d.",
                 self.order.size,
                 rank_info.rank,
                 rank_info.world,
             )
-        elif self.options.rank is None and (tasks := ranks.unranked_slurm_tasks()) > 1:
+        if repeats := self.order.repeats(rank_info):
             _log.warning(
-                "SLURM started %d tasks, but there is no process group, RANK or WORLD_SIZE, so "
-                "this process reads all the data. Pass rank= and world_size=, or shard=False.",
-                tasks,
+                "To give all %d ranks the same number of steps, each epoch repeats %d of its %s. "
+                "For evaluation, pass even_batches=False, which gives each sample once.",
+                rank_info.world,
+                repeats,
+                "samples" if self.options.given is self.options.sampler else "batches",
             )
+        self._announced = rank_info
+
+    def _check_unranked(self) -> None:
+        """Tasks with no rank may be the ranks of one job, or jobs of their own, as in a sweep."""
+        if self.options.rank is not None or samplers.shards_itself(self.options.given):
+            return
+        started = ranks.unranked_tasks()
+        if (tasks := max(started, ranks.unranked_slurm_slots())) == 1:
+            return
+        message = (
+            f"{'srun or mpirun' if started > 1 else 'SLURM'} started {tasks} tasks, but there is "
+            "no process group, RANK or WORLD_SIZE, so this process would read all the data. Use "
+            "the dataset after init_process_group() (under Lightning, once fit() has begun), pass "
+            "rank= and world_size=, or pass shard=False to read it all."
+        )
+        if started > 1 and self.options.shard is None:
+            raise AsyncloadError(message)
+        _log.warning("%s", message)
 
     def _compare(self, rank_info: RankInfo, seed: int) -> None:
         options = self.options

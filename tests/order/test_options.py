@@ -1,9 +1,10 @@
 """Arguments, and ranks found in the environment."""
 
 import pytest
+from torch.utils.data import DistributedSampler
 
-from asyncload import AsyncloadError, LengthBatches
-from asyncload._order.ranks import local_rank, local_ranks
+from asyncload import AsyncDataset, AsyncloadError, LengthBatches
+from asyncload._order.ranks import count_nodes, local_rank, local_ranks
 from tests.order.drive import flat, make, take
 
 
@@ -70,11 +71,41 @@ def test_slurm_alone_warns_and_does_not_shard(monkeypatch, caplog):
     assert "SLURM started 8 tasks" in caplog.text
 
 
+@pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_tasks_with_no_rank_are_refused_unless_told_what_to_read(monkeypatch, paths, variable):
+    def count(**options):
+        with AsyncDataset(paths, len, batch_size=None, num_workers=0, **options) as data:
+            return len(list(data))
+
+    monkeypatch.setenv(variable, "2")
+    for options in {}, {"sampler": range(30)}:
+        with pytest.raises(AsyncloadError, match=r"started 2 tasks.*shard=False"):
+            count(**options)
+    assert count(shard=False) == 30
+    assert count(rank=1, world_size=2) == count(sampler=DistributedSampler(paths, 2, 1)) == 15
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert count() == 15
+
+
+def test_a_step_of_one_task_reads_everything_in_silence(monkeypatch, caplog):
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    assert len(take(make(6, shard=None))) == 6 and not caplog.text
+
+
 def test_local_ranks(monkeypatch):
     assert (local_rank(), local_ranks()) == (None, 1)
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert (local_rank(), local_ranks()) == (1, 4)
+
+
+def test_srun_with_a_gpu_for_each_task_is_not_taken_for_a_machine_each(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    for name, value in {"WORLD_SIZE": 8, "RANK": 5, "SLURM_NTASKS": 8, "SLURM_NNODES": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    assert (local_ranks(), count_nodes(8)) == (4, 2)
 
 
 def test_node_shuffle_refuses_unequal_machines(monkeypatch):

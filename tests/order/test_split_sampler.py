@@ -7,8 +7,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
+from asyncload import AsyncDataset, AsyncloadError, wrap
 from asyncload._order import agreement
 from tests.order.drive import draws, flat, make, make_ranks, saved, take
 
@@ -99,24 +105,54 @@ def test_bad_options(options, message):
         make(8, **options)
 
 
-@pytest.mark.parametrize(
-    ("build", "options", "warned"),
-    [
-        (lambda rank: range(96), {}, True),
-        (lambda rank: range(96), {"shard": "sampler"}, False),
-        (lambda rank: range(96), {"shard": False}, False),
-        (lambda rank: DistributedSampler(range(192), 2, rank), {}, False),
-    ],
-    ids=["same", "split", "meant", "distributed"],
-)
-def test_ranks_that_draw_alike_are_warned(build, options, warned, monkeypatch, caplog):
-    """The ranks run one after the other, so neither can be waiting for its peer."""
+@pytest.fixture
+def on_two_ranks(monkeypatch):
+    """Runs a pass on each rank, one after the other, so neither can be waiting for its peer."""
     store = torch.distributed.HashStore()
     monkeypatch.setattr(agreement, "_store", lambda: store)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0)
-    for rank in range(2):
-        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
-        take(make(192, sampler=build(rank), batch_size=8, **options))
-    assert caplog.text.count('Pass shard="sampler" to give each') == warned
+
+    def run(action):
+        for rank in range(2):
+            monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+            action(rank)
+
+    return run
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    "sampler",
+    [range(30), SequentialSampler(range(30)), DistributedSampler(range(30), 2, 0)],
+    ids=["drawn", "planned", "the same rank"],
+)
+def test_ranks_that_draw_alike_are_refused(on_two_ranks, paths, sampler, wrapped):
+    def epoch(rank):
+        build, source = (wrap, range(30)) if wrapped else (AsyncDataset, paths)
+        with build(source, sampler=sampler, batch_size=8, num_workers=0) as train:
+            if rank == 0:
+                assert len(list(train)) == len(train)
+                return
+            with pytest.raises(AsyncloadError, match=r'ranks 0 and 1 .* shard="sampler"'):
+                list(train)
+
+    on_two_ranks(epoch)
+
+
+@pytest.mark.parametrize(
+    ("size", "build", "shard"),
+    [
+        (96, lambda rank: range(96), True),
+        (96, lambda rank: range(96), "sampler"),
+        (96, lambda rank: range(96), False),
+        (96, lambda rank: DistributedSampler(range(96), 2, rank), None),
+        (96, lambda rank: DistributedSampler(range(96), 4, 0), None),
+        (1, lambda rank: DistributedSampler(range(1), 2, rank), None),
+    ],
+    ids=["told", "split", "meant", "distributed", "tensor parallel", "one sample"],
+)
+def test_ranks_that_were_told_what_to_draw_go_on(on_two_ranks, size, build, shard, caplog):
+    on_two_ranks(lambda rank: take(make(size, sampler=build(rank), batch_size=8, shard=shard)))
+    assert caplog.text.count("are getting the same samples") == (shard is True)

@@ -81,3 +81,22 @@ def test_a_real_dataloader_worker_is_refused(paths):
         with pytest.raises(asyncload.AsyncloadError, match="DataLoader workers"):
             next(batches)
         batches._shutdown_workers()
+
+
+@pytest.mark.parametrize(
+    ("options", "repeats"),
+    [
+        ({}, 1),
+        ({"batch_sampler": asyncload.LengthBatches([1] * 5, 1)}, 1),
+        ({"sampler": range(5), "shard": "sampler", "batch_size": 2}, 1),
+        ({"even_batches": False}, 0),
+        ({"batch_size": 2}, 0),
+    ],
+)
+def test_validation_counts_each_sample_once_or_warns(paths, caplog, options, repeats):
+    seen, options = [], {"world_size": 2, "num_workers": 0, **options}
+    for rank in range(2):
+        with asyncload.AsyncDataset(paths[:5], len, rank=rank, **options) as validation:
+            seen += [n for batch in validation for n in batch.tolist()]
+    assert set(seen) == {1, 2, 3, 4, 5} and len(seen) == 5 + repeats
+    assert caplog.text.count("repeats 1 of its samples") == len(caplog.records) == 2 * repeats
