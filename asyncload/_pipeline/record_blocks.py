@@ -319,7 +319,10 @@ class RecordBlocks:
         failed, arrived, size = [], dict[Batch, list[Sample]](), 0
         fetched_at = max((block.fetched_at for block in self._servable), default=0.0)
         for block in list(self._servable):
+            old = block.fetched_in < self._pass
             for sample, row in block.waiting:
+                if sample.state is READING and (old or sample.batch.run.early):
+                    sample.batch.note_early(block.spans[:1], [block.version])
                 if sample.state is READING and block.failure:
                     failed.append((sample, block.failure))
                 elif sample.state is READING:

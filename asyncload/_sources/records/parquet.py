@@ -100,7 +100,9 @@ class Parquet(Columnar):
             )
             # By leaf, since to `file.iter_batches` the name "a.b" is also a field of a struct "a".
             rows = rows_at_once(_largest_dictionary(head, block))
-            yield from self._rows(file.reader.iter_batches(rows, [0], leaves, use_threads=False))
+            batches = file.reader.iter_batches(rows, [0], leaves, use_threads=False)
+            features = file.schema_arrow.metadata  # which pyarrow leaves off the batches
+            yield from self._rows(batch.replace_schema_metadata(features) for batch in batches)
 
 
 def _encrypted_leaves(footer: bytes) -> set[int]:
