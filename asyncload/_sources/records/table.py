@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
 from asyncload._order.groups import Grouping, Groups
+from asyncload._order.samplers import is_torch, layers
 from asyncload._sources.compact import column_of
 from asyncload._sources.grouping import ConsecutiveGroups
 from asyncload._sources.listing import for_each
@@ -252,6 +253,18 @@ def record_tables(table: Table) -> list[RecordTable]:
     if isinstance(table, Routed):
         return [found for part in table.parts for found in record_tables(part)]
     return [table] if isinstance(table, RecordTable) else []
+
+
+def check_sampler(table: Table, sampler: Any) -> None:
+    """Refuse a sampler that tells records apart by index, if their counts are estimates."""
+    blind = "BatchSampler", "SequentialSampler", "RandomSampler", "DistributedSampler"
+    if sampler is None or not table.is_estimated():
+        return
+    if not all(any(is_torch(layer, name) for name in blind) for layer in layers(sampler)):
+        raise TypeError(
+            "this sampler cannot be used with estimated records, because an index names another "
+            "record each epoch. Use shuffle=True, or leave counts= out"
+        )
 
 
 def record_marks(table: Table) -> str:
