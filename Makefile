@@ -13,13 +13,22 @@ NEWEST_PYTEST := LD_LIBRARY_PATH=$(CURDIR)/$(NEWEST)/lib ASYNCLOAD_REQUIRE_TORCH
 # A short run. For all of it: make test-newest NEWEST_TESTS=tests
 NEWEST_TESTS ?= tests/formats/test_torchvision.py tests/formats/test_loading.py \
 	tests/sources/test_saving.py tests/loader/test_batches.py tests/loader/test_scripts.py \
-	tests/wrap/test_files.py tests/wrap/test_like_dataloader.py tests/cache/test_decoded.py
+	tests/wrap/test_files.py tests/wrap/test_like_dataloader.py tests/cache/test_decoded.py \
+	tests/cache/test_builds.py
+
+# Every lower bound in pyproject.toml. torch comes from conda-forge, which has old CPU builds.
+OLDEST := .venv-oldest
+OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\(.*\)",/\1/p' pyproject.toml)
+# A short run. For more: make test-oldest OLDEST_TESTS=tests/loader
+OLDEST_TESTS ?= tests/test_versions.py tests/formats/test_decoders.py tests/formats/test_loading.py \
+	tests/formats/test_archives.py tests/storage/test_s3.py tests/sources/test_saving.py \
+	tests/loader/test_collate.py tests/cache/test_builds.py
 
 # Real Dataset classes and C libraries, for `wrap`. torchvision does not import beside .venv's torch.
 DATASETS := .venv-datasets
 DATASETS_PIP := $(DATASETS)/bin/pip install --quiet --no-compile
 
-.PHONY: demo test test-slow test-datasets test-newest lint bench
+.PHONY: demo test test-slow test-datasets test-newest test-oldest lint bench
 
 demo: .venv/.core
 	$(BIN)/asyncload demo
@@ -36,6 +45,10 @@ test-datasets: $(DATASETS)/.dev
 test-newest: $(NEWEST)/.dev
 	$(NEWEST_PYTEST) -n 3 --dist loadfile $(NEWEST_TESTS)
 	$(NEWEST_PYTEST) -m slow 'tests/docs/test_examples.py::test_page_runs[decoders.md]'
+
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/pytest -n 3 --dist loadfile $(OLDEST_TESTS)
+	$(OLDEST)/bin/pytest -m slow tests/frameworks/test_lightning.py::test_resume_is_exact
 
 lint: .venv/.frameworks
 	$(BIN)/ruff check .
@@ -66,6 +79,16 @@ $(NEWEST)/conda-meta/history:
 $(NEWEST)/.dev: pyproject.toml constraints-dev.txt | $(NEWEST)/conda-meta/history
 	grep -v '^torch==' constraints-dev.txt > $(NEWEST)/constraints.txt
 	$(NEWEST)/bin/pip install --quiet -c $(NEWEST)/constraints.txt -e ".[dev]"
+	touch $@
+
+$(OLDEST)/.dev: pyproject.toml requirements-oldest.txt
+	rm -rf $(OLDEST)
+	micromamba create -y -q -p $(CURDIR)/$(OLDEST) --override-channels -c conda-forge \
+		python=3.11 pytorch-cpu=$(OLDEST_TORCH) 'numpy<2' pip
+	grep -oE '"[a-z0-9._-]+>=[0-9.]+' pyproject.toml | sed -E 's/"//; s/>=/==/; /^(torch|setuptools)=/d' \
+		> $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --no-compile -c $(OLDEST)/constraints.txt \
+		-r requirements-oldest.txt -e ".[image,audio,video,manifest,records,s3fs,plot,ray]"
 	touch $@
 
 $(DATASETS)/conda-meta/history:
