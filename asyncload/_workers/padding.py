@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,10 +11,11 @@ import numpy as np
 from asyncload._workers.collate import default_collate, deferred_collate
 
 Padding = float | Mapping[Any, float]
+Axes = int | Mapping[Any, int] | None
 Keys = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
 
 
-def pad_collate(samples: Sequence[Any], *, value: Padding = 0, dim: int = 0) -> tuple[Any, Any]:
+def pad_collate(samples: Sequence[Any], *, value: Padding = 0, dim: Axes = None) -> tuple[Any, Any]:
     """Collate as torch does, but pad arrays at their ends. Returns `(batch, lengths)`.
 
     Every array, tensor and list of numbers is padded to the largest size in each dimension.
@@ -26,8 +26,9 @@ def pad_collate(samples: Sequence[Any], *, value: Padding = 0, dim: int = 0) -> 
         samples: The samples of one batch.
         value: What to pad with. A dict such as `{"labels": -100}` gives it for the parts under
             each key or tuple position, at any depth, and leaves 0 for the others.
-        dim: The axis of each sample's array that `lengths` measures. Arrays that differ only
-            along other axes cause a warning.
+        dim: The axis of each sample's array that `lengths` measures, or a dict of them as for
+            `value`. `None` is 0. If arrays differ only along other axes it is an error, unless
+            the axis was given for that very array.
     """
     return _Padder(value, dim, deferred=False)(samples)
 
@@ -48,18 +49,21 @@ class _Padder:
     """`pad_collate` with its options. If `deferred`, tensors are made when a batch is unpickled."""
 
     value: Padding = 0
-    dim: int = 0
+    dim: Axes = None
     deferred: bool = True
 
     def __call__(self, samples: Sequence[Any]) -> tuple[Any, Any]:
         if not len(samples):
             raise ValueError("pad_collate needs at least one sample")
-        if isinstance(self.value, Mapping):
-            if not all(isinstance(value, numbers.Number) for value in self.value.values()):
-                raise TypeError(f"value must give a number for each key, got {self.value!r:.200}")
-            for key in self.value:
+        for name, option in ("value", self.value), ("dim", self.dim):
+            for key, number in option.items() if isinstance(option, Mapping) else ():
+                if not isinstance(number, numbers.Number):
+                    raise TypeError(f"{name} must give a number for each key, got {option!r:.200}")
                 if not _has_key(samples[0], key):
-                    _warn_once(f"pad_collate has a value= for {key!r}, which the samples lack.")
+                    raise ValueError(
+                        f"pad_collate has a {name}= for {key!r}, which the samples lack. Correct "
+                        "the key, or leave it out"
+                    )
         return self._collate(samples, ())
 
     def _collate(self, column: Sequence[Any], keys: Keys) -> tuple[Any, Any]:
@@ -112,21 +116,36 @@ class _Padder:
             import torch
 
             batch = torch.from_numpy(batch)
-        if not -rank <= self.dim < rank:
-            return batch, None
         ragged = [axis for axis in range(rank) if any(s[axis] != full[axis] for s in shapes)]
-        if ragged and self.dim % rank not in ragged:
-            _warn_once(
-                f"pad_collate gives lengths of {where} along dim={self.dim}, where all are "
-                f"{full[self.dim]}, but the arrays differ along axis {ragged[-1]}. For those "
-                f"lengths, use functools.partial(pad_collate, dim={ragged[-1]})."
+        axis = self._axis_for(keys, rank, ragged)
+        return batch, None if axis is None else self._plain([shape[axis] for shape in shapes])
+
+    def _axis_for(self, keys: Keys, rank: int, ragged: list[int]) -> int | None:
+        """The axis to measure, if the arrays have it. They differ along those that are `ragged`."""
+        if isinstance(self.dim, Mapping):
+            axis = _under(keys, self.dim)
+            is_chosen = axis is not None
+        else:
+            axis, is_chosen = self.dim, self.dim is not None and not keys
+        axis = axis or 0
+        if not -rank <= axis < rank:
+            return None
+        if ragged and axis % rank not in ragged and not is_chosen:
+            choice = {keys[-1]: ragged[-1]} if keys else ragged[-1]
+            raise ValueError(
+                f"cannot give the lengths of {_name(keys)}: the arrays differ along axis "
+                f"{ragged[-1]}, and not along axis {axis}. Say which to measure, as in "
+                f"functools.partial(pad_collate, dim={choice!r})"
             )
-        return batch, self._plain([shape[self.dim] for shape in shapes])
+        return axis
 
     def _value_for(self, keys: Keys) -> float:
-        if not isinstance(self.value, Mapping):
-            return self.value
-        return next((self.value[key] for key in reversed(keys) if key in self.value), 0)
+        return (_under(keys, self.value) or 0) if isinstance(self.value, Mapping) else self.value
+
+
+def _under(keys: Keys, option: Mapping[Any, Any]) -> Any:
+    """What an option gives for the innermost of these keys that it has, or `None`."""
+    return next((option[key] for key in reversed(keys) if key in option), None)
 
 
 def _name(keys: Keys) -> str:
@@ -142,11 +161,6 @@ def _has_key(part: Any, key: Any) -> bool:
     return key in list(part) or any(_has_key(inner, key) for inner in part.values())
 
 
-@functools.lru_cache(maxsize=1024)
-def _warn_once(message: str) -> None:
-    logging.getLogger("asyncload").warning("%s", message)
-
-
 def _is_array(leaf: Any) -> bool:
     if isinstance(leaf, list):
         return all(isinstance(member, numbers.Real) for member in leaf)
@@ -155,9 +169,13 @@ def _is_array(leaf: Any) -> bool:
 
 def _numpy_rows(column: Sequence[Any], shape: tuple[int, ...]) -> tuple[list[Any], Any]:
     rows = [np.asarray(x) for x in column]
-    # An empty list says nothing of its type.
-    dtypes = {row.dtype for row, x in zip(rows, column, strict=True) if row.size or row is x}
-    return rows, np.empty(shape, np.result_type(*dtypes or [np.int64]).newbyteorder("="))
+    # An empty array says little of its type, as `np.array([])` is of floats, and a list nothing.
+    dtypes = {row.dtype for row in rows if row.size}
+    dtypes = dtypes or {x.dtype for x in column if isinstance(x, np.ndarray)} or {np.dtype("i8")}
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):
+        raise ValueError("cannot pad uint64 beside signed integers: convert them to one type")
+    return rows, np.empty(shape, dtype.newbyteorder("="))
 
 
 def _torch_rows(column: Sequence[Any], shape: tuple[int, ...]) -> tuple[list[Any], Any]:

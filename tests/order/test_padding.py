@@ -8,7 +8,6 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from asyncload import pad_collate
-from asyncload._workers import padding
 
 
 def test_arrays_are_padded_as_torch_pads_them():
@@ -51,6 +50,7 @@ def test_arrays_that_happen_to_match_still_get_lengths():
         ([{"a": 1}, {"b": 1}], 0, "keys"),
         ([["a"], ["a", "b"]], 0, "1 parts"),
         ([np.ones(1, np.uint8), np.ones(2, np.uint8)], -100, "does not fit"),
+        ([np.ones(1, np.uint64), np.ones(2, np.int64)], 0, "uint64 beside signed"),
         ([], 0, "at least one"),
     ],
 )
@@ -71,24 +71,36 @@ print(batch["a"].rows.tolist(), lengths["a"].rows.tolist(), "torch" in sys.modul
     assert printed == "[[1, 9], [1, 1]] [1, 2] False\n"
 
 
-@pytest.fixture
-def warnings(caplog):
-    padding._warn_once.cache_clear()
-    return caplog
-
-
-def test_lengths_along_an_axis_that_is_not_ragged_are_reported_once(warnings):
+def test_lengths_along_an_axis_that_is_not_ragged_are_refused():
     sounds = [np.zeros((1, 16000)), np.zeros((1, 8000))]
+    with pytest.raises(ValueError, match=r"differ along axis 1.*dim=1\)"):
+        pad_collate(sounds)
     assert pad_collate(sounds, dim=-1)[1].tolist() == [16000, 8000]
-    pad_collate([np.zeros((2, 3)), np.zeros((4, 5))])
-    pad_collate([sounds[0]] * 2)
-    assert not warnings.text
-    for _ in range(2):
-        assert pad_collate(sounds)[1].tolist() == [1, 1]
-    assert warnings.text.count("dim=1") == 1
+    assert pad_collate(sounds, dim=0)[1].tolist() == [1, 1]
+    assert pad_collate([np.zeros((2, 3)), np.zeros((4, 5))])[1].tolist() == [2, 4]
 
 
-def test_a_value_for_each_key(warnings):
+def test_an_axis_for_each_key():
+    samples = [{"wave": np.zeros((2, 9 * n)), "mel": np.zeros((n, 80))} for n in (1, 2)]
+    for dim, key in (None, "wave"), (0, "wave"), (-1, "mel"), ({"mel": 0}, "wave"):
+        with pytest.raises(ValueError, match=f"dim={{'{key}': "):
+            pad_collate(samples, dim=dim)
+    _, lengths = pad_collate(samples, dim={"wave": -1})
+    assert (lengths["wave"].tolist(), lengths["mel"].tolist()) == ([9, 18], [1, 2])
+    assert pad_collate(samples, dim={"wave": 0})[1]["wave"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor, list])
+def test_an_empty_array_does_not_turn_a_batch_of_ids_into_floats(make):
+    batch, _ = pad_collate([make(ids) for ids in ([], [5, 6])])
+    assert batch.dtype == torch.int64 and batch.tolist() == [[0, 0], [5, 6]]
+
+
+def test_a_batch_of_empty_arrays_keeps_their_type():
+    assert pad_collate([np.empty(0, np.int16)] * 2)[0].dtype == torch.int16
+
+
+def test_a_value_for_each_key():
     Pair = collections.namedtuple("Pair", "ids labels")
     samples = [{"ids": [1] * n, "labels": [2] * n, "in": Pair([3] * n, [4] * n)} for n in (1, 2)]
     batch, _ = pad_collate(samples, value={"labels": -100, "in": 9})
@@ -96,8 +108,8 @@ def test_a_value_for_each_key(warnings):
     assert firsts == [[1, 0], [2, -100], [3, 9], [4, -100]]
     batch, _ = pad_collate([([1] * n, [2] * n) for n in (1, 2)], value={1: -1})
     assert [part[0].tolist() for part in batch] == [[1, 0], [2, -1]]
-    assert not warnings.text
-    pad_collate(samples, value={"label": -100})
-    assert "'label', which the samples lack" in warnings.text
+    for option in "value", "dim":
+        with pytest.raises(ValueError, match=f"{option}= for 'label', which the samples lack"):
+            pad_collate(samples, **{option: {"label": -1}})
     with pytest.raises(TypeError, match="a number for each key"):
         pad_collate(samples, value={"in": {"ids": 1}})
