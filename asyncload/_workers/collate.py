@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncload._ipc.serialization import Stack, dtype_name, is_plain_tensor, tensor_bytes
+from asyncload.decoders._torchvision import ChannelsFirst
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 "
@@ -29,9 +30,12 @@ def deferred_collate(samples: Sequence[Any], path: str = "") -> Any:
     Anything irregular is left to torch itself, so promotions and errors are torch's. An error
     names the `path` of the part of a sample that is at fault.
     """
+    kinds = {*map(type, samples)}
+    if ChannelsFirst in kinds and kinds <= {ChannelsFirst, np.ndarray}:
+        return deferred_collate([*map(np.asarray, samples)], path)
     first = samples[0]
     kind = type(first)
-    if {*map(type, samples)} != {kind}:
+    if kinds != {kind}:
         return _left_to_torch(samples, path)
     if kind is np.ndarray:
         if first.dtype in _DTYPES and _alike(samples):

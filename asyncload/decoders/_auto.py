@@ -1,5 +1,6 @@
 """Choosing a decoder for each member of an archive's sample, or each cell of a row."""
 
+import contextlib
 import functools
 import gzip
 import io
@@ -10,12 +11,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from asyncload._errors import DecodeError, show
+from asyncload._errors import DecodeError
 from asyncload._sources.reader import MAX_INFLATED, check_inflated
 from asyncload.decoders._array import array
 from asyncload.decoders._audio import audio
-from asyncload.decoders._checks import PictureDecoder
-from asyncload.decoders._image import image
+from asyncload.decoders._checks import cell_bytes, installed, is_cell
+from asyncload.decoders._ffmpeg import best_stream, open_container
+from asyncload.decoders._image import MASK_ADVICE, image, loses_palette
 from asyncload.decoders._video import video
 
 Decoder = Callable[[bytes], Any]
@@ -30,6 +32,8 @@ _EXTENSIONS = {
     "json": "json jsn",
 }
 _KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
+# Extensions of sound that count only in a cell. A member of an archive stays bytes.
+_CELL_SOUNDS = ("m4a", "m4b", "aac", "mka", "weba", "oga", "wma", "amr", "ac3", "au", "caf", "sph")
 # `datasets` writes no path for what it has encoded itself.
 _STARTS = {
     rb"\xff\xd8\xff": "jpg",
@@ -43,7 +47,9 @@ _STARTS = {
     rb"fLaC": "flac",
     rb"OggS": "ogg",
     rb"ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]": "mp3",
-    rb"(?s)....ftyp(?!M4A|hei|mif)": "mp4",
+    rb"(?s)FORM....AIF[FC]": "aiff",
+    rb"(?s)....ftyp(?!hei|mif)": "mp4",
+    rb"(?s)RIFF....AVI ": "avi",
     rb"\x1a\x45\xdf\xa3": "mkv",
 }
 _FACTORIES: dict[str, Callable[[], Decoder]] = {
@@ -61,7 +67,8 @@ def auto(**decoders: Decoder) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
     """Make a function that decodes each member of a sample from `archives` by its extension.
 
     Members of unknown extensions, pickles among them, stay bytes. In a row from `records`, it
-    decodes the Hugging Face Hub's `{bytes, path}` cells, by their path or else their first bytes.
+    decodes the Hugging Face Hub's `{bytes, path}` cells as `datasets` does, by their column's
+    feature. If the table gives none, it goes by their path or else their first bytes.
 
     Args:
         decoders: Each replaces the decoder of a kind, as in `image=image(224)`, or of one
@@ -74,13 +81,10 @@ def auto(**decoders: Decoder) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
 
 
 @dataclass(frozen=True, eq=False)
-class _Auto(PictureDecoder):
+class _Auto:
     """The function that `auto` returns."""
 
     chosen: dict[str, Decoder]
-
-    def gives_numpy(self) -> bool:
-        return not any(_KINDS.get(name, name) in ("image", "video") for name in self.chosen)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(sample, Mapping):
@@ -92,14 +96,16 @@ class _Auto(PictureDecoder):
         decoded = dict(sample)
         for name, value in sample.items():
             if isinstance(value, io.IOBase) and not _is_recording(name):  # a lazy file
-                value = value.read()
+                decoded[name] = value.read()
+        pictures = [name for name, value in decoded.items() if _is_picture(name, value)]
+        for name, value in decoded.items():
             try:
+                if len(pictures) > 1 and name in pictures:
+                    self._check_is_no_mask(name, value)
                 if isinstance(value, bytes | io.IOBase):
                     decoded[name] = self._member(name.lower(), value)
-                elif _is_cell(value):
-                    decoded[name] = self._cell(name.lower(), value)
-                elif isinstance(value, list) and any(map(_is_cell, value[:1] + value[-1:])):
-                    decoded[name] = [cell and self._cell(name.lower(), cell) for cell in value]
+                elif isinstance(value, dict | list):
+                    decoded[name] = self._cells(str(name).lower(), value)
             except (DecodeError, ValueError, RecursionError) as error:
                 member = f"{sample.get('__key__', '')}.{name}"
                 what = (
@@ -108,21 +114,54 @@ class _Auto(PictureDecoder):
                 raise DecodeError(f"{what}: {error}") from error
         return decoded
 
-    def _cell(self, column: str, cell: dict[str, Any]) -> Any:
-        data, path = cell["bytes"], (cell["path"] or "").lower()
-        if data is None and path:
+    def _check_is_no_mask(self, name: str, value: Any) -> None:
+        """Refuse a palette beside another picture, unless the user or its feature has chosen."""
+        key = name.lower()
+        if key == "image" or key in self.chosen or key.rpartition(".")[2] in self.chosen:
+            return
+        feature = getattr(value, "feature", {})
+        if feature.get("mode") not in (None, "P") or feature.get("decode") is False:
+            return
+        decoder = self.chosen.get("image") or _default("image")
+        if loses_palette(decoder, value["bytes"] if is_cell(value) else value):
             raise DecodeError(
-                f"it holds only the path {show(cell['path'])!r}. To read the files that a table "
-                "names, use asyncload.manifest()"
+                f"it has a palette and is beside another image, so it may be a mask. {MASK_ADVICE}."
+                f" For its colours, name it: auto(**{{{name!r}: decoders.image()}})"
             )
-        if data is None:
+
+    def _cells(self, column: str, value: Any) -> Any:
+        """Decode the cells in a column's value, at any depth."""
+        if is_cell(value):
+            return self._cell(column, value)
+        if type(value) is dict:
+            return {key: self._cells(column, inner) for key, inner in value.items()}
+        if type(value) is list:  # its members have one type, and it may be a long one of tokens
+            first = next((member for member in value if member is not None), None)
+            if isinstance(first, dict | list):
+                return [self._cells(column, member) for member in value]
+        return value
+
+    def _cell(self, column: str, cell: dict[str, Any]) -> Any:
+        feature = getattr(cell, "feature", {})
+        kind, by_column = feature.get("_type", "").lower(), column not in _FACTORIES
+        by_column &= column in self.chosen
+        if feature.get("decode") is False and not by_column and kind not in self.chosen:
+            return cell
+        if cell["bytes"] is None and not cell["path"]:
             return None
-        if column in self.chosen and column not in _FACTORIES:
+        data, path = cell_bytes(cell), (cell["path"] or "").lower()
+        if by_column:
             return self.chosen[column](data)
         extension = path.rpartition(".")[2]
-        if extension not in _KINDS and extension not in (*self.chosen, "gz"):
-            path = next((name for start, name in _STARTS.items() if re.match(start, data)), "")
-        return self._member(path, data)
+        if extension not in (*_KINDS, *_CELL_SOUNDS, *self.chosen, "gz"):
+            path = extension = _extension_by_contents(data)
+        if extension == "gz":
+            return self._member(path, data)
+        kind = kind or _kind_of_cell(column, extension, data)
+        for choice in (path, extension, kind):
+            if choice in self.chosen:
+                return self.chosen[choice](data)
+        return _default(kind)(data) if kind else cell["bytes"]
 
     def _member(self, name: str, data: Any) -> Any:
         stem, _, extension = name.rpartition(".")
@@ -139,8 +178,27 @@ def _is_recording(name: str) -> bool:
     return _KINDS.get(name.rpartition(".")[2].lower()) in ("audio", "video")
 
 
-def _is_cell(value: Any) -> bool:
-    return type(value) is dict and value.keys() == {"bytes", "path"}
+def _is_picture(name: Any, value: Any) -> bool:
+    if is_cell(value):
+        return _KINDS.get(_extension_by_contents(value["bytes"] or b"")) == "image"
+    return isinstance(value, bytes) and _KINDS.get(name.rpartition(".")[2].lower()) == "image"
+
+
+def _extension_by_contents(data: bytes) -> str:
+    return next((name for start, name in _STARTS.items() if re.match(start, data)), "")
+
+
+def _kind_of_cell(column: str, extension: str, data: bytes) -> str | None:
+    """Guess the feature that a table does not give. An .mp4 or .webm may be there for its sound."""
+    kind = "audio" if extension in _CELL_SOUNDS else _KINDS.get(extension)
+    if kind in ("audio", "video") and column in ("audio", "video"):
+        return column
+    if kind == "video" and installed("av"):
+        import av
+
+        with contextlib.suppress(av.FFmpegError), open_container(io.BytesIO(data)) as container:
+            return "video" if best_stream(container, "video") else "audio"
+    return kind
 
 
 @functools.cache

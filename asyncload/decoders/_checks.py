@@ -6,27 +6,50 @@ import math
 import numbers
 import random
 import types
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, BinaryIO, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._arguments import whole
-from asyncload._errors import DecodeError
+from asyncload._errors import DecodeError, show
 
 MAX_PIXELS = 178_956_970  # where Pillow stops too
 
 Size = tuple[int, int]  # height, width
 Clip = Literal["center", "random"]
-Media = bytes | BinaryIO  # a file's bytes, or a lazy file
+Media = bytes | BinaryIO | dict[str, Any]  # a file's bytes, a lazy file, or a Hub cell
+Samples = NDArray[np.float32]  # [samples, channels]
+Locate = Callable[[int, int], range]  # from a sound's length and rate to the samples to read
+Part = tuple[Samples, int, int]  # some samples, then the whole sound's rate and length
 
 
-class PictureDecoder(ABC):
-    """A decoder whose results may be given to torchvision."""
+class CellBytes(bytes):
+    """The bytes of a Hub cell. They take its feature through a user's function to a decoder."""
 
-    @abstractmethod
-    def gives_numpy(self) -> bool:
-        """Whether its pictures are NumPy arrays, which torchvision mishandles."""
+    feature: dict[str, Any]
+
+
+def is_cell(value: Any) -> bool:
+    """Whether it is one of the cells in which Hugging Face `datasets` keeps a file."""
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
+
+
+def cell_bytes(cell: dict[str, Any]) -> CellBytes:
+    if cell["bytes"] is None and cell["path"]:
+        raise DecodeError(
+            f"it holds only the path {show(cell['path'])!r}. To read the files that a table "
+            "names, use asyncload.manifest()"
+        )
+    data = CellBytes(cell["bytes"] or b"")
+    data.feature = getattr(cell, "feature", {})
+    return data
+
+
+def feature_of(data: Any) -> dict[str, Any] | None:
+    """A Hub cell's feature, which is empty if its table gives none. `None` for any other file."""
+    return getattr(data, "feature", {}) if isinstance(data, CellBytes) or is_cell(data) else None
 
 
 def as_output(array: NDArray[Any], tensor: bool) -> Any:
@@ -58,11 +81,13 @@ def require(decoder: str, library: str) -> None:
         raise ImportError(f"decoders.{decoder}() needs {library}: pip install {library}")
 
 
-def contents(decoder: str, data: object) -> bytes:
+def contents(decoder: str, data: Any) -> bytes:
     """All the bytes of `data`, which is one file. An item of several is the usual mistake."""
     if isinstance(data, io.IOBase):
         data.seek(0)
         data = data.read()
+    elif is_cell(data):
+        data = data["bytes"] or cell_bytes(data)
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(
             f"decoders.{decoder}() decodes the bytes of one file, but got a {type(data).__name__}. "

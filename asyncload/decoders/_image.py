@@ -1,29 +1,33 @@
 """Pictures: libjpeg-turbo for ordinary JPEGs, Pillow for everything else."""
 
+import contextlib
 import functools
 import io
 import logging
 import random
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncload._arguments import flag
 from asyncload._errors import DecodeError
 from asyncload.decoders._checks import (
     Media,
-    PictureDecoder,
     Size,
     as_output,
     check_pixels,
     contents,
+    feature_of,
     height_and_width,
     installed,
     placement,
 )
 from asyncload.decoders._resize import Box, Pixels, choose_box, resize
+from asyncload.decoders._torchvision import as_picture
 
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale only while that leaves the resizer this many pixels
 # for each one it makes. With fewer, the result drifts from a resize of the full picture.
@@ -31,8 +35,13 @@ _OVERSAMPLING = 1.5
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+_PNG_ORIENTATION = re.compile(rb"tiff:Orientation|Raw profile type exif")
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TIFF_BITS_PER_SAMPLE = 258
+_EXIF_ORIENTATION = 0x0112
+# How the palette of PASCAL VOC's masks begins. DAVIS, LabelMe and many others use it too.
+_CLASS_PALETTE = bytes.fromhex("000000 800000 008000 808000 000080 800080 008080 808080 400000")
+MASK_ADVICE = "For its class numbers, decode it with its image: decoders.image()(data, mask=mask)"
 
 
 def image(
@@ -41,8 +50,12 @@ def image(
     *,
     flip: bool = False,
     tensor: bool = False,
-) -> Callable[[Media], Any]:
+) -> Callable[..., Any]:
     """Make a function from an image file's bytes to uint8 RGB of shape [3, height, width].
+
+    It also takes a Hub cell, which it turns by its EXIF tag as `datasets` does. Called with
+    `mask=`, another file of the same height and width, it returns `(image, mask)` with one crop
+    and flip. The mask is [height, width], and its class numbers are as they were stored.
 
     Random choices come from the `random` module, which a dataset seeds for each sample.
 
@@ -69,8 +82,15 @@ def _warn_slow() -> None:
     )
 
 
+class _Decoded(NamedTuple):
+    shape: Size
+    box: Box  # the part to keep
+    pixels: Pixels
+    shrink: int  # how many times smaller than `shape` the pixels are
+
+
 @dataclass(frozen=True)
-class _Image(PictureDecoder):
+class _Image:
     """The function that `image` returns. The defaults fill in what older pickles lack."""
 
     size: Size | None
@@ -78,19 +98,29 @@ class _Image(PictureDecoder):
     flip: bool = False
     tensor: bool = False
 
-    def gives_numpy(self) -> bool:
-        return not self.tensor
-
-    def __call__(self, data: Media) -> Any:
-        data = contents("image", data)
-        pixels, box = self._turbo(data) or self._pillow(data)
+    def __call__(self, data: Media, *, mask: Media | None = None) -> Any:
+        feature, data = feature_of(data), contents("image", data)
+        classes = None if mask is None else _class_numbers(mask)
+        shape, box, pixels, shrink = self._turbo(data, feature) or self._pillow(
+            data, feature, may_be_a_mask=mask is None
+        )
         if self.size is not None:
-            pixels = resize(pixels, box, self.size)
-        if self.flip and random.random() < 0.5:
-            pixels = pixels[:, ::-1]
-        return as_output(pixels.transpose(2, 0, 1).copy(), self.tensor)
+            left, top, across, down = (edge / shrink for edge in box)
+            pixels = resize(pixels, (left, top, across, down), self.size)
+        step = -1 if self.flip and random.random() < 0.5 else 1
+        picture = as_picture(pixels[:, ::step].transpose(2, 0, 1).copy(), self.tensor)
+        if classes is None:
+            return picture
+        if classes.shape != shape:
+            raise DecodeError(
+                f"the image is {shape[1]}x{shape[0]} pixels, but its mask is "
+                f"{classes.shape[1]}x{classes.shape[0]}"
+            )
+        if self.size is not None:
+            classes = _nearest(classes, box, self.size)
+        return picture, as_output(classes[:, ::step].copy(), self.tensor)
 
-    def _turbo(self, data: bytes) -> tuple[Pixels, Box] | None:
+    def _turbo(self, data: bytes, feature: dict[str, Any] | None) -> _Decoded | None:
         """Decode a JPEG with libjpeg-turbo, and choose the part to keep.
 
         `None` leaves it to Pillow, which forgives harmless flaws and reports the others.
@@ -106,7 +136,9 @@ class _Image(PictureDecoder):
         if colours in ("CMYK", "YCCK"):
             return None
         check_pixels(height, width)
-        left, top, across, down = choose_box(height, width, self.size, self.crop)
+        if feature is not None and not _is_shown_as_stored(data, feature):
+            return None
+        _, _, across, down = box = choose_box(height, width, self.size, self.crop)
         shrink = 1
         if self.size is not None and min(height, width) >= 64:  # below, scales round alike
             spare = min(down / self.size[0], across / self.size[1]) / _OVERSAMPLING
@@ -116,36 +148,136 @@ class _Image(PictureDecoder):
             pixels = simplejpeg.decode_jpeg(data, **(smallest if shrink > 1 else {}))
         except ValueError:
             return None
-        return pixels, (left / shrink, top / shrink, across / shrink, down / shrink)
+        return _Decoded((height, width), box, pixels, shrink)
 
-    def _pillow(self, data: bytes) -> tuple[Pixels, Box]:
-        from PIL import Image, UnidentifiedImageError
+    def _pillow(self, data: bytes, feature: dict[str, Any] | None, may_be_a_mask: bool) -> _Decoded:
+        with _opened(data) as picture:
+            picture = _as_datasets_gives_it(picture, feature)
+            if picture.mode in ("I", "F") or picture.mode.startswith("I;16"):
+                pixels = np.repeat(_grey_bytes(picture)[:, :, None], 3, axis=2)
+            else:
+                picture.load()
+                if may_be_a_mask and _has_palette(picture):
+                    _report_palette(picture.getpalette())
+                picture.info.pop("transparency", None)
+                pixels = np.asarray(picture.convert("RGB"))
+        shape = pixels.shape[0], pixels.shape[1]
+        return _Decoded(shape, choose_box(*shape, self.size, self.crop), pixels, 1)
 
-        try:
-            with Image.open(io.BytesIO(_without_png_metadata(data))) as picture:
-                check_pixels(picture.height, picture.width)
-                if picture.format == "EPS":
-                    raise DecodeError("it is a PostScript program, which is not run")
-                if picture.mode in ("I", "F") or picture.mode.startswith("I;16"):
-                    pixels = np.repeat(_grey_bytes(picture)[:, :, None], 3, axis=2)
-                else:
-                    picture.load()
-                    picture.info.pop("transparency", None)
-                    pixels = np.asarray(picture.convert("RGB"))
-        except UnidentifiedImageError:
-            if data.startswith(_TIFF):
-                raise DecodeError(
-                    "the TIFF is damaged, or of a kind that Pillow does not read, such as float "
-                    "colour or many bands. Read those with tifffile.imread(io.BytesIO(data))"
-                ) from None
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
+    """The file in Pillow, whose errors become `DecodeError`s until it is closed."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with Image.open(io.BytesIO(_without_png_metadata(data))) as picture:
+            check_pixels(picture.height, picture.width)
+            if picture.format == "EPS":
+                raise DecodeError("it is a PostScript program, which is not run")
+            yield picture
+    except UnidentifiedImageError:
+        if data.startswith(_TIFF):
             raise DecodeError(
-                f"not an image that Pillow reads: the file begins with {data[:16]!r}"
+                "the TIFF is damaged, or of a kind that Pillow does not read, such as float "
+                "colour or many bands. Read those with tifffile.imread(io.BytesIO(data))"
             ) from None
-        except Image.DecompressionBombError as error:
-            raise DecodeError(f"the image is over the limit on pixels: {error}") from error
-        except (OSError, SyntaxError, ValueError, EOFError) as error:
-            raise DecodeError(f"the image is truncated or malformed: {error}") from error
-        return pixels, choose_box(pixels.shape[0], pixels.shape[1], self.size, self.crop)
+        raise DecodeError(
+            f"not an image that Pillow reads: the file begins with {data[:16]!r}"
+        ) from None
+    except Image.DecompressionBombError as error:
+        raise DecodeError(f"the image is over the limit on pixels: {error}") from error
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise DecodeError(f"the image is truncated or malformed: {error}") from error
+
+
+# Hub cells.
+
+
+def _is_shown_as_stored(jpeg: bytes, feature: dict[str, Any]) -> bool:
+    """Whether `datasets` would neither turn it nor take its colours away."""
+    if feature.get("mode") not in (None, "RGB"):
+        return False
+    if b"Exif\0\0" not in jpeg and b"tiff:Orientation" not in jpeg:  # the second is XMP's
+        return True
+    with _opened(jpeg) as picture:
+        return bool(picture.getexif().get(_EXIF_ORIENTATION, 1) == 1)
+
+
+def _as_datasets_gives_it(picture: Any, feature: dict[str, Any] | None) -> Any:
+    """Turn a Hub cell's picture by its EXIF tag, and convert it to its feature's mode."""
+    from PIL import ImageOps
+
+    if feature is None:
+        return picture
+    ImageOps.exif_transpose(picture, in_place=True)
+    if feature.get("mode") in (None, picture.mode):
+        return picture
+    picture.info.pop("transparency", None)
+    return picture.convert(feature["mode"])
+
+
+# Masks.
+
+
+def loses_palette(decoder: object, data: bytes) -> bool:
+    """Whether this is `image`'s decoder, and would give colours for numbers in a palette."""
+    if not isinstance(decoder, _Image) or not data.startswith((_PNG, b"BM", *_TIFF)):
+        return False
+    with _opened(data) as picture:
+        return _has_palette(picture)
+
+
+def _has_palette(picture: Any) -> bool:
+    return picture.mode == "P" and picture.format in ("PNG", "BMP", "TIFF")
+
+
+def _report_palette(palette: list[int] | None) -> None:
+    """Refuse what is surely a mask. Any other palette is likely to be an ordinary picture's."""
+    used = bytes(palette or ())[: len(_CLASS_PALETTE)].rstrip(b"\0")
+    if len(used) > 3 and _CLASS_PALETTE.startswith(used):
+        raise DecodeError(
+            f"the image has the palette of a segmentation mask. {MASK_ADVICE}. For its colours, "
+            'use PIL.Image.open(io.BytesIO(mask)).convert("RGB")'
+        )
+    _warn_palette()
+
+
+@functools.cache
+def _warn_palette() -> None:
+    logging.getLogger("asyncload").warning(
+        "decoders.image() gave the colours of an image with a palette. Is it a mask? %s",
+        MASK_ADVICE,
+    )
+
+
+def _class_numbers(mask: Media) -> NDArray[Any]:
+    """A mask's pixels as they are stored: uint8, or if they are deeper, int32 or float32."""
+    feature, data = feature_of(mask), contents("image", mask)
+    with _opened(data) as picture:
+        # Pillow stretches grey of 2 or 4 bits to the range of 8.
+        stretch = {"L;2": 85, "L;4": 17}.get(str(picture.tile and picture.tile[0][3]), 1)
+        values = np.asarray(_as_datasets_gives_it(picture, None if feature is None else {}))
+        if values.ndim == 3:
+            colours = values[:, :, : 1 if picture.mode in ("LA", "PA") else 3]
+            if (colours != colours[:, :, :1]).any():
+                raise DecodeError(
+                    "the mask holds colours, and nothing says which class each is. Save it as "
+                    "class numbers, in grey or with a palette"
+                )
+            values = values[:, :, 0]
+    if values.dtype.kind == "f":
+        return values
+    numbers: NDArray[Any] = values.astype(np.uint8 if values.itemsize == 1 else np.int32)
+    return numbers // stretch
+
+
+def _nearest(classes: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
+    """Resize `box` by taking the pixel under the centre of each new one."""
+    left, top, across, down = box
+    rows = top + (np.arange(size[0]) + 0.5) * down / size[0]
+    columns = left + (np.arange(size[1]) + 0.5) * across / size[1]
+    return classes[np.ix_(rows.astype(int), columns.astype(int))]
 
 
 def _without_png_metadata(data: bytes) -> bytes:
@@ -155,7 +287,7 @@ def _without_png_metadata(data: bytes) -> bytes:
     kept, start, at = [], 0, len(_PNG)
     while at + 12 <= len(data):
         end = at + 12 + int.from_bytes(data[at : at + 4])
-        if data[at + 4 : at + 8] in _PNG_METADATA:
+        if data[at + 4 : at + 8] in _PNG_METADATA and not _PNG_ORIENTATION.search(data, at, end):
             kept.append(data[start:at])
             start = end
         at = end

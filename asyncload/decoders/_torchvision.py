@@ -1,115 +1,79 @@
-"""A warning for code that hands our NumPy pictures to torchvision's transforms.
+"""Pictures that refuse to be given to torchvision's transforms as NumPy arrays.
 
 Most v2 transforms return a NumPy array untouched, and `ToImage` and `ToTensor` take its axes for
-height, width and channels. Neither raises, so the pairing is looked for in the user's code.
+height, width and channels. Neither raises, and torchvision has no hook. But each first asks whether
+the array is a tensor or a PIL image, or hands it to NumPy, and both of those ask the array itself.
 """
 
 import functools
-import logging
 import sys
-import types
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from types import FrameType
 from typing import Any
 
-from asyncload.decoders._auto import auto
-from asyncload.decoders._checks import PictureDecoder
-from asyncload.decoders._image import image
-from asyncload.decoders._video import video
+import numpy as np
+from numpy.typing import NDArray
 
-_MAX_VALUES = 10_000  # visited in all, since user code may refer to a whole model or dataset
-_MAX_MEMBERS = 100  # visited in one container
-_LIBRARIES = {"asyncload", "numpy", "PIL", "torch", "torchvision", *sys.stdlib_module_names}
-# Code that names one of these is taken to convert the array itself. `torch.tensor` is left out,
-# because it is more often for the label.
-_CONVERSIONS = {"from_numpy", "as_tensor", "tv_tensors", "fromarray", "transpose", "moveaxis"}
+from asyncload.decoders._checks import as_output, installed
 
 
-def warn_if_torchvision_gets_numpy(decode: object, transform: object) -> None:
-    """Warn if these functions use a NumPy picture decoder and torchvision, and never convert."""
-    if "torchvision.transforms" not in sys.modules:
+def as_picture(pixels: NDArray[Any], tensor: bool) -> Any:
+    """What a decoder returns for pixels of shape [..., 3, height, width]."""
+    return as_output(pixels, tensor) if tensor else _guarded(pixels)
+
+
+class ChannelsFirst(np.ndarray[Any, Any]):
+    """An array that raises when torchvision looks at it, for as long as its channels come first."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` reads this before it answers no."""
+        _check_caller(self, sys._getframe(1))
+        return type(self)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        _check_caller(self, sys._getframe(1))
+        return super().__array_function__(func, types, args, kwargs)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """Keep guarding a picture through arithmetic, and let a sum or a mean be plain."""
+        if _has_channels_first(array):
+            return array.view(ChannelsFirst)
+        return np.asarray(array)[()]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """NumPy would copy a subclass into the pickle, and not put it in shared memory."""
+        return _guarded, (np.asarray(self),)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _guarded(pixels: NDArray[Any]) -> NDArray[Any]:
+    return pixels.view(ChannelsFirst) if _has_torchvision() else pixels
+
+
+def _has_channels_first(array: NDArray[Any]) -> bool:
+    return array.ndim >= 3 and array.shape[-3] == 3 and array.shape[-1] != 3
+
+
+def _check_caller(array: NDArray[Any], frame: FrameType | None) -> None:
+    if not _is_in_transforms(frame) or not _has_channels_first(array):
         return
-    try:
-        paired = _are_paired(decode, transform)
-    except Exception:  # the user's objects, such as dead proxies, may raise when merely looked at
-        return
-    if paired:
-        logging.getLogger("asyncload").warning(
-            "decode or transform uses torchvision's transforms, and an asyncload decoder that "
-            "gives NumPy arrays. Most of those transforms silently leave a NumPy array as it is, "
-            "and ToImage and ToTensor scramble its axes. Give the decoder tensor=True, as in "
-            "decoders.image(224, tensor=True)."
-        )
+    while frame is not None and _is_in_transforms(frame):
+        if type(frame.f_locals.get("self")).__name__ == "Lambda":  # it runs the user's function
+            return
+        frame = frame.f_back
+    raise TypeError(
+        "a torchvision transform got a decoder's NumPy array, which it would leave as it is or "
+        "scramble. Give the decoder tensor=True, as in decoders.image(224, tensor=True)"
+    )
 
 
-def _are_paired(decode: object, transform: object) -> bool:
-    decoder = factory = asks_for_tensors = torchvision = False
-    for value in islice(_reachable(decode, transform), _MAX_VALUES):
-        if isinstance(value, types.CodeType):
-            if _CONVERSIONS.intersection(value.co_names):
-                return False
-            asks_for_tensors |= any(type(c) is tuple and "tensor" in c for c in value.co_consts)
-        elif isinstance(value, types.BuiltinFunctionType) and value.__name__ in _CONVERSIONS:
-            return False
-        decoder |= isinstance(value, PictureDecoder) and value.gives_numpy()
-        factory |= any(value is maker for maker in (image, video, auto))
-        torchvision |= any(name.startswith("torchvision.transforms") for name in _modules_of(value))
-    return torchvision and (decoder or (factory and not asks_for_tensors))
+def _is_in_transforms(frame: FrameType | None) -> bool:
+    module = frame.f_globals.get("__name__") if frame else None
+    return isinstance(module, str) and module.startswith("torchvision.transforms")
 
 
-def _modules_of(value: Any) -> list[str]:
-    """The modules that define a function or class, or an object's class and its bases."""
-    if isinstance(value, types.ModuleType):
-        return [value.__name__]
-    owners = [value] if isinstance(value, types.FunctionType | type) else type(value).__mro__
-    return [str(owner.__module__) for owner in owners]
-
-
-def _reachable(*roots: object) -> Iterator[Any]:
-    """What the roots hold or refer to, nearest first, without entering libraries' code."""
-    queue, seen = deque(roots), {}
-    while queue:
-        value = queue.popleft()
-        if id(value) not in seen:
-            seen[id(value)] = value  # keeps the id from being used again
-            yield value
-            queue.extend(_referents(value))
-
-
-def _referents(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return list(islice(dict.values(value), _MAX_MEMBERS))
-    if type(value) in (list, tuple):
-        return list(value[:_MAX_MEMBERS])
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    if isinstance(value, types.ModuleType):
-        return []
-    if not isinstance(value, types.FunctionType | type):
-        return [type(value), vars(value)] if type(value).__dictoffset__ else []
-    if _modules_of(value)[0].partition(".")[0] in _LIBRARIES:
-        return []
-    if isinstance(value, type):
-        return [*vars(value).values(), *value.__bases__]
-    return _used_by(value)
-
-
-def _used_by(function: types.FunctionType) -> list[Any]:
-    """A function's code, defaults, closure and globals, and the attributes of modules it names."""
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    names = {name for code in codes for name in code.co_names}
-    empty = types.CellType()
-    used = [cell.cell_contents for cell in function.__closure__ or () if cell != empty]
-    used += [function.__globals__[name] for name in names & function.__globals__.keys()]
-    modules = [value for value in used if isinstance(value, types.ModuleType)]
-    for module in modules:
-        for name in names & vars(module).keys():
-            used.append(member := vars(module)[name])
-            if isinstance(member, types.ModuleType) and member not in modules:
-                modules.append(member)
-    return [*codes, *used, function.__defaults__, function.__kwdefaults__]
+@functools.cache
+def _has_torchvision() -> bool:
+    return installed("torchvision")

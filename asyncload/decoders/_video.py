@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,21 +17,28 @@ from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import (
     Clip,
     Media,
-    PictureDecoder,
     Size,
     as_file,
-    as_output,
     check_pixels,
     clip_start,
     contents,
+    feature_of,
     height_and_width,
     past_the_end,
     placement,
     require,
     seconds,
 )
-from asyncload.decoders._ffmpeg import open_container, stated_seconds
+from asyncload.decoders._ffmpeg import (
+    clock_zero,
+    is_clock_reset,
+    open_container,
+    start_of,
+    stated_seconds,
+    stream_to_decode,
+)
 from asyncload.decoders._resize import Box, Pixels, choose_box, resize
+from asyncload.decoders._torchvision import as_picture
 from asyncload.decoders._video_clip import (
     TOLERANCE,
     decode_excerpt,
@@ -40,7 +48,8 @@ from asyncload.decoders._video_clip import (
 )
 
 # Demuxer options to try. The first spares FFmpeg reading and decoding the video's first frames to
-# learn about it, which takes 6 ms. The second is for streams whose headers say too little.
+# learn about it, which takes 6 ms. The second is for streams whose headers say too little,
+# as Matroska's do of when each starts.
 _SEEK_OPTIONS: list[dict[str, str]] = [{"codec_whitelist": "none", "max_ts_probe": "1"}, {}]
 
 
@@ -55,8 +64,9 @@ def video(
 ) -> Callable[..., Any]:
     """Make a function from a video to uint8 RGB of shape [frames, 3, height, width].
 
-    It takes bytes or a lazy file, and `offset=` in seconds. With `stride`, `clip` or an offset it
-    gives a clip, in which the video's last frame repeats if the clip runs past the end.
+    It takes bytes, a lazy file or a Hub cell, and `offset=` in seconds, on the same clock as
+    `audio`. With `stride`, `clip` or an offset it gives a clip, in which the video's last frame
+    repeats if the clip runs past the end. Frames are turned upright, as a player shows them.
 
     Args:
         frames: How many frames to keep. Outside a clip they are evenly spaced from the first to
@@ -79,7 +89,7 @@ def video(
 
 
 @dataclass(frozen=True)
-class _Video(PictureDecoder):
+class _Video:
     """The function that `video` returns. The defaults fill in what older pickles lack."""
 
     frames: int | None
@@ -89,30 +99,28 @@ class _Video(PictureDecoder):
     clip: Clip | None = None
     crop: str | None = None
 
-    def gives_numpy(self) -> bool:
-        return not self.tensor
-
     def __call__(self, data: Media, *, offset: float | None = None) -> Any:
         import av
 
         offset, clip = seconds("offset", offset, may_be_zero=True), None
+        index = (feature_of(data) or {}).get("stream_index")
         if self._is_clip(offset):
             for options in _SEEK_OPTIONS:
                 with contextlib.suppress(av.FFmpegError):
-                    clip = self._by_seeking(as_file("video", data), offset, options)
+                    clip = self._by_seeking(as_file("video", data), index, offset, options)
                 if clip is not None:
-                    return as_output(clip, self.tensor)
+                    return as_picture(clip, self.tensor)
         data = contents("video", data)
         try:
-            found = self._from_start(data, offset, None)
+            found = self._from_start(data, index, offset, None)
             if isinstance(found, int) and found:
                 # A clip cut from a longer video may begin with packets that give no frame.
-                found = self._from_start(data, offset, found)
+                found = self._from_start(data, index, offset, found)
         except av.FFmpegError as error:
             raise DecodeError(f"the video is truncated or malformed: {error.strerror}") from error
         if isinstance(found, int):
             raise DecodeError("the video is truncated or malformed: its frames do not decode")
-        return as_output(found, self.tensor)
+        return as_picture(found, self.tensor)
 
     def _is_clip(self, offset: float | None) -> bool:
         return offset is not None or self.stride is not None or self.clip is not None
@@ -127,57 +135,78 @@ class _Video(PictureDecoder):
         return range(first, first + self._span if self._span else count, self.stride or 1)
 
     def _by_seeking(
-        self, file: Any, offset: float | None, options: dict[str, str]
+        self, file: Any, index: int | None, offset: float | None, options: dict[str, str]
     ) -> Pixels | None:
         with open_container(file, **options) as container:
-            stream, span = _video_stream(container), self._span
+            if options and not container.format.name.startswith("mov"):
+                return None
+            stream, span = _video_stream(container, index), self._span
             if not (timeline := timeline_of(container, stream)) or not stream.width:
                 return None
             if (time := offset) is None:
                 first = clip_start(self.clip, timeline.frames - (span or 0))
-                time = first * timeline.seconds / timeline.frames
+                time = timeline.delay + first * timeline.seconds / timeline.frames
+            elif time < timeline.delay - timeline.seconds / timeline.frames:
+                return None  # the first frame is held until the pictures start
 
             def choose(first: int, count: int) -> list[int]:
                 if offset is None and span:  # where the rate varies, fewer frames may be left
                     first = min(first, count - span)
                 return list(self._places(first, count))
 
-            excerpt = find_excerpt(container, file, timeline, time, span, choose)
+            excerpt = find_excerpt(stream, file, timeline, time, span, choose)
             if excerpt is None:
                 return None
-            return self._pixels(stream, decode_excerpt(stream, excerpt), len(excerpt.times))
+            return self._pixels(decode_excerpt(stream, excerpt), len(excerpt.times))
 
-    def _from_start(self, data: bytes, offset: float | None, count: int | None) -> Pixels | int:
+    def _from_start(
+        self, data: bytes, index: int | None, offset: float | None, count: int | None
+    ) -> Pixels | int:
         """The result, or else how many frames there proved to be."""
         with open_container(io.BytesIO(data)) as container:
-            stream = _video_stream(container)
+            stream = _video_stream(container, index)
             packets = list(container.demux(stream))
             count = count or _count_frames(container, stream, packets)
+            decoded = _decoded(stream, packets)
             if offset is not None:
-                wanted: Any = self._places(_frame_on_show(stream, packets, count, offset), count)
+                if (first := next(decoded, None)) is None:
+                    return 0
+                decoded = itertools.chain([first], decoded)
+                times, each = _frame_times(stream, packets, first), _frame_seconds(stream)
+                count = min(count, len(times))
+                wanted: Any = self._places(_frame_on_show(times[:count], each, offset), count)
+                check_inflated("the video", len(wanted))
             elif self._is_clip(offset):
                 wanted = self._places(clip_start(self.clip, count - (self._span or 0)), count)
             else:
                 wanted = np.linspace(0, count - 1, self.frames or count).round()
-            numbers = np.minimum(wanted, count - 1).astype(int).tolist()
+            numbers = np.clip(wanted, 0, count - 1).astype(int).tolist()
             counter = itertools.count()
-            decoded = (frame for packet in packets for frame in packet.decode())
             picked = _picked(zip(decoded, counter, strict=False), numbers)
-            clip = self._pixels(stream, picked, len(numbers))
+            clip = self._pixels(picked, len(numbers))
             return next(counter) if clip is None else clip
 
-    def _pixels(self, stream: Any, frames: Iterable[Any], count: int) -> Pixels | None:
-        """Crop and resize this many frames. `None` if there are fewer."""
-        size = self.size or (stream.height, stream.width)
-        check_inflated("the video", count * 3 * size[0] * size[1])
-        clip = np.empty((count, 3, *size), np.uint8)
+    def _pixels(self, frames: Iterable[Any], count: int) -> Pixels | None:
+        """Turn, crop and resize this many frames. `None` if there are fewer."""
+        from av.video.reformatter import VideoReformatter
+
+        converter: Any = VideoReformatter()
         boxes: dict[Size, Box] = {}
         last = None
         for place, frame in enumerate(frames):
             if frame is not last:
-                last, shape = frame, (frame.height, frame.width)
-                check_pixels(*shape)
-                pixels = frame.to_ndarray(format="rgb24")
+                last = frame
+                check_pixels(frame.height, frame.width)
+                if not place:
+                    matrix = _display_matrix(frame)
+                # By default each conversion would start a pool of threads.
+                pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                pixels = _upright(pixels, matrix)
+                shape = pixels.shape[0], pixels.shape[1]
+                if not place:
+                    size = self.size or shape
+                    check_inflated("the video", count * 3 * size[0] * size[1])
+                    clip = np.empty((count, 3, *size), np.uint8)
                 if shape not in boxes:
                     boxes[shape] = choose_box(*shape, size, self.crop)
                 if shape != size or boxes[shape] != (0, 0, *shape[::-1]):
@@ -188,13 +217,41 @@ class _Video(PictureDecoder):
         return None
 
 
-def _video_stream(container: Any) -> Any:
-    if not container.streams.video:
-        raise DecodeError("the file has no video stream")
-    stream = container.streams.video[0]
+def _video_stream(container: Any, index: int | None) -> Any:
+    stream = stream_to_decode(container, "video", index)
     check_pixels(stream.height, stream.width)
-    stream.codec_context.thread_count = 1  # the workers are the parallelism
     return stream
+
+
+def _display_matrix(frame: Any) -> tuple[int, int, int, int]:
+    """`a, b, c, d`, by which a player shows the pixel at `x, y` at `ax + cy, bx + dy`."""
+    if (data := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = struct.unpack_from("5i", data)
+    return a, b, c, d
+
+
+def _upright(pixels: Pixels, matrix: tuple[int, int, int, int]) -> Pixels:
+    """Mirror a frame and turn it, to the nearest right angle, as its display matrix says."""
+    across, b, c, down = matrix
+    if abs(b) > abs(across):
+        pixels, across, down = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
+
+
+def _decoded(stream: Any, packets: list[Any]) -> Iterator[Any]:
+    """All the frames. A broadcast may begin with packets that depend on some before the file."""
+    import av
+
+    begun = False
+    for packet in [*(packet for packet in packets if packet.size), None]:
+        try:
+            for frame in stream.codec_context.decode(packet):
+                begun = True
+                yield frame
+        except av.InvalidDataError:
+            if begun or (packet and packet.is_keyframe):
+                raise
 
 
 def _picked(numbered: Iterable[tuple[Any, int]], numbers: list[int]) -> Iterator[Any]:
@@ -204,17 +261,37 @@ def _picked(numbered: Iterable[tuple[Any, int]], numbers: list[int]) -> Iterator
         yield from itertools.repeat(frame, times[number])
 
 
-def _frame_on_show(stream: Any, packets: list[Any], count: int, offset: float) -> int:
-    """The number of the frame at this offset: by the packets' times, or else the stated rate."""
-    ticks = [packet.pts for packet in packets if packet.size and not packet.is_discard]
-    each = 1 / float(stream.average_rate or stream.guessed_rate or 25)
-    if None in ticks:
-        times = [number * each for number in range(count)]
-    else:
-        ticks = sorted(ticks)[-count:]
-        times = [float((tick - ticks[0]) * stream.time_base) for tick in ticks]
+def _frame_seconds(stream: Any) -> float:
+    """How long a frame lasts, by the stated rate."""
+    return 1 / float(stream.average_rate or stream.guessed_rate or 25)
+
+
+def _frame_times(stream: Any, packets: list[Any], first: Any) -> list[float]:
+    """When each frame is shown, on the file's clock, from the `first` that decodes."""
+    container, each = stream.container, _frame_seconds(stream)
+    packets = [packet for packet in packets if packet.size and not packet.is_discard]
+    has_pts = all(packet.pts is not None for packet in packets)
+    tick, times, last, shift = float(stream.time_base or 0), [], None, 0.0
+    for packet in packets:
+        step = each if last is None or packet.dts is None else (packet.dts - last) * tick
+        if is_clock_reset(container, step):
+            shift, step = shift + each - step, each
+        last = packet.dts
+        if has_pts:
+            times.append(packet.pts * tick + shift)
+        else:  # frames are shown at the pace at which they are decoded
+            times.append(times[-1] + step if times else start_of(stream))
+    start = first.pts * tick if has_pts and first.pts is not None else min(times)
+    zero = clock_zero(container)
+    return sorted(time - zero for time in times if time >= start) or [0.0]
+
+
+def _frame_on_show(times: list[float], each: float, offset: float) -> int:
+    """The number of the frame at this offset. Before the pictures start, it counts back from 0."""
     if offset >= times[-1] + each:
         raise past_the_end("video", offset, times[-1] + each)
+    if offset < times[0]:
+        return -int((times[0] - offset + TOLERANCE) / each)
     return frame_at(times, offset + TOLERANCE)
 
 
@@ -224,13 +301,20 @@ def _count_frames(container: Any, stream: Any, packets: list[Any]) -> int:
     shown = sum(not packet.is_discard for packet in filled)
     if not shown:
         raise DecodeError("the video is truncated or has no frames")
-    if any(packet.is_corrupt for packet in filled):
+    if any(p.is_corrupt and not _is_at_a_join(filled, at) for at, p in enumerate(filled)):
         raise DecodeError("the video is truncated or malformed: a frame is incomplete")
     # An edit list hides frames and a variable rate drops them, so only lost time is sure.
     promised = stated_seconds(container, stream)
-    ends = [p.pts + (p.duration or 0) for p in filled if p.pts is not None]
-    if promised and len(ends) == len(filled) and len(filled) != stream.frames:
+    ends = [p.pts + (p.duration or 0) for p in packets if p.pts is not None]
+    if promised and len(ends) >= len(filled) and len(filled) != stream.frames:
         found = float(max(ends) * stream.time_base)
         if found < promised - max(0.25, 3 * found / len(filled)):
             raise DecodeError(f"the video is truncated: it has {found:.1f} s of {promised:.1f} s")
     return shown
+
+
+def _is_at_a_join(packets: list[Any], at: int) -> bool:
+    """Whether the clock is reset just after this packet. MPEG-TS takes such a join for a loss."""
+    times = [float(p.dts * p.time_base) for p in packets[at : at + 3] if p.dts is not None]
+    container = packets[at].stream.container
+    return any(is_clock_reset(container, b - a) for a, b in itertools.pairwise(times))

@@ -8,13 +8,17 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from asyncload.decoders._checks import past_the_end, prefetch
-from asyncload.decoders._ffmpeg import stated_seconds
+from asyncload.decoders._checks import past_the_end
+from asyncload.decoders._ffmpeg import (
+    SEEKABLE,
+    clock_zero,
+    prefetch_between,
+    start_of,
+    stated_seconds,
+)
 
 TOLERANCE = 0.001  # seconds; Matroska rounds a frame's time to this
-_SEEKABLE = ("mov", "matroska")  # their times are exact, and they have an index
 _MAX_REORDER = 16  # packets that may come before a frame and be shown after it, in H.264 and HEVC
-_READ_BUFFER = 32 << 10  # PyAV reads this much at a time
 _SEEKS = 6  # each goes back twice as far as the last
 
 
@@ -23,6 +27,7 @@ class Timeline(NamedTuple):
 
     frames: int  # an estimate, if the rate varies
     seconds: float
+    delay: float  # seconds from the file's start to the first frame
 
 
 class Excerpt(NamedTuple):
@@ -35,12 +40,16 @@ class Excerpt(NamedTuple):
 def timeline_of(container: Any, stream: Any) -> Timeline | None:
     """`None` unless the stream can be sought in."""
     seconds = stated_seconds(container, stream)
-    if not container.format.name.startswith(_SEEKABLE) or not seconds or stream.start_time is None:
+    if not container.format.name.startswith(SEEKABLE) or not seconds or stream.start_time is None:
         return None
-    if not stream.duration:  # Matroska gives the time of the end
-        seconds -= float(stream.start_time * stream.time_base)
+    if not container.format.name.startswith("mov"):  # Matroska gives the time of the end
+        seconds -= start_of(stream)
+    elif not stream.frames and stream.index_entries:  # and so does a fragmented mp4
+        seconds -= max(0, float(stream.index_entries[0].timestamp * stream.time_base))
     rate = stream.average_rate or stream.guessed_rate
-    return Timeline(round(seconds * rate), seconds) if rate and seconds * rate >= 1 else None
+    if not rate or seconds * rate < 1:
+        return None
+    return Timeline(round(seconds * rate), seconds, start_of(stream) - clock_zero(container))
 
 
 def frame_at(times: list[Any], time: float) -> int:
@@ -49,28 +58,29 @@ def frame_at(times: list[Any], time: float) -> int:
 
 
 def find_excerpt(
-    container: Any,
+    stream: Any,
     file: Any,
     timeline: Timeline,
     offset: float,
     span: int | None,
     choose: Callable[[int, int], list[int]],
 ) -> Excerpt | None:
-    """The `span` frames from `offset` seconds on, of which `choose` picks some.
+    """The `span` frames from `offset` seconds into the file, of which `choose` picks some.
 
     `choose(first, count)` gives places among `count` frames, of which `first` is the one at the
     offset. It may go below 0 to ask for earlier frames.
     """
-    stream = container.streams.video[0]
-    second = float(1 / stream.time_base)
+    container, second = stream.container, float(1 / stream.time_base)
     origin, back = stream.start_time, 0.0
-    target, end = origin + (offset + TOLERANCE) * second, origin + timeline.seconds * second
+    target = origin + (offset - timeline.delay + TOLERANCE) * second
+    end = origin + timeline.seconds * second
     ticks_each = timeline.seconds / timeline.frames * second
     for _ in range(_SEEKS):
         start = max(origin, int(min(target, end) - back))
         container.seek(start, stream=stream)
         if span is not None and target < end:
-            _prefetch(stream, file, start, int(target + (span + _MAX_REORDER + 2) * ticks_each))
+            stop = int(target + (span + _MAX_REORDER + 2) * ticks_each)
+            prefetch_between(stream, file, start, stop)
         packets, ended = _packets(container, stream, target, span)
         if not packets or any(packet.pts is None or packet.is_corrupt for packet in packets):
             return None
@@ -82,8 +92,8 @@ def find_excerpt(
         if ended and end - times[-1] > max(0.25 * second, longest):
             return None  # it may be truncated
         last_end = max(end, times[-1] + ticks_each)  # a header may understate a varying rate's
-        if ended and offset >= round((last_end - origin) / second, 6):
-            raise past_the_end("video", offset, (last_end - origin) / second)
+        if ended and offset >= (lasts := round((last_end - origin) / second + timeline.delay, 6)):
+            raise past_the_end("video", offset, lasts)
         places = choose(frame_at(times, target), len(times))
         if times[0] <= origin or (times[0] <= target and places[0] >= 0):
             if places[0] < 0:
@@ -108,15 +118,6 @@ def decode_excerpt(stream: Any, excerpt: Excerpt) -> Iterator[Any]:
             while exact and time is not None and frame.pts == time and not frame.is_corrupt:
                 yield frame
                 time = next(times, None)
-
-
-def _prefetch(stream: Any, file: Any, start: int, stop: int) -> None:
-    """Ask for the bytes between two times at once, if PyAV is new enough to show the index."""
-    if index := getattr(stream, "index_entries", None):
-        first = index[max(0, index.search_timestamp(start))]
-        last = index.search_timestamp(stop, backward=False, any_frame=True)
-        end = index[last] if last >= 0 else index[len(index) - 1]
-        prefetch(file, first.pos, end.pos + end.size - first.pos + _READ_BUFFER)
 
 
 def _packets(

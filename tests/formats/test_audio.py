@@ -113,6 +113,27 @@ def test_a_false_length_that_ffmpeg_also_believes_is_refused():
         decoders.audio()(aiff[:at] + (1008).to_bytes(4) + aiff[at + 4 :])
 
 
+@pytest.mark.parametrize("overstated", [36, 44])
+def test_a_wav_that_states_the_files_size_for_its_samples_is_read(overstated):
+    data = wav_stating(2 * len(SIGNAL) + overstated)
+    assert decoders.audio()(data).shape == (1, len(SIGNAL))
+
+
+def test_an_mp3_that_counts_one_frame_too_many_is_read():
+    mp3 = by_ffmpeg("mp3", "libmp3lame")
+    at = mp3.index(b"Info") + 8
+    data = mp3[:at] + (int.from_bytes(mp3[at : at + 4]) + 1).to_bytes(4) + mp3[at + 4 :]
+    assert 0 <= decoders.audio()(data).shape[1] - len(SIGNAL) <= 1152
+
+
+@pytest.mark.parametrize("name", ["wav understated", "flac understated", "joined mp3s", "m4a"])
+def test_a_clip_is_placed_by_the_true_length(name):
+    data = NEED_FFMPEG[name][0]()
+    whole = decoders.audio(mono=True)(data)
+    found = decoders.audio(mono=True, duration=0.005, clip="center")(data)
+    assert np.array_equal(found, whole[(len(whole) - 240) // 2 :][:240])
+
+
 def test_a_codec_that_cannot_seek():
     assert decoders.audio()(by_libsndfile("WAV", subtype="GSM610")).shape == (1, len(SIGNAL))
 

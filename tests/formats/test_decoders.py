@@ -16,7 +16,9 @@ import torch
 from PIL import Image, PngImagePlugin
 
 from asyncload import DecodeError, decoders
-from asyncload.decoders import _image, _resize
+from asyncload._ipc.serialization import Packer, Stack
+from asyncload._workers.collate import deferred_collate
+from asyncload.decoders import _image, _resize, _torchvision
 from tests.formats.helpers import put, written
 
 PHOTOS = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets" / "images"
@@ -142,6 +144,19 @@ def test_tensors_hold_what_the_arrays_do(tmp_path):
         (decoders.video, clip(tmp_path / "a.mp4", "h264")),
     ):
         assert torch.equal(factory(tensor=True)(data), torch.from_numpy(factory()(data)))
+
+
+def test_a_picture_that_is_guarded_against_torchvision_is_an_ordinary_array(monkeypatch):
+    plain = np.asarray(decoders.image(32)(encoded(photo())))
+    monkeypatch.setattr(_torchvision, "_has_torchvision", lambda: True)
+    guarded = decoders.image(32)(encoded(photo()))
+    assert type(guarded) is type(guarded / 2) is type(pickle.loads(pickle.dumps(guarded)))
+    assert type(guarded) is not np.ndarray and repr(guarded) == repr(plain)
+    assert type(guarded.mean()) is np.float64 and type(guarded.sum(0)) is np.ndarray
+    assert np.array_equal(np.stack([guarded, guarded // 2]), [plain, plain // 2])
+    assert type(deferred_collate([guarded, plain])) is Stack
+    assert [buffer.nbytes for buffer in Packer({}).pack(guarded).buffers] == [plain.nbytes]
+    assert torch.equal(torch.utils.data.default_collate([guarded])[0], torch.from_numpy(plain))
 
 
 @pytest.mark.parametrize("side", [224, 48])

@@ -1,26 +1,27 @@
 """Our decoders beside the real torchvision, which `make test-newest` installs."""
 
-import functools
 import os
-import weakref
+import pickle
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import asyncload
 from asyncload import decoders
-from asyncload.decoders._torchvision import warn_if_torchvision_gets_numpy
 from tests.formats.helpers import written
 
 if not os.environ.get("ASYNCLOAD_REQUIRE_TORCHVISION"):
     pytest.importorskip("torchvision")
 
 import torchvision
+from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 ARRAY, TENSOR = decoders.image(), decoders.image(tensor=True)
 CROP = v2.CenterCrop(8)
+PNG = written(Image.radial_gradient("L").resize((30, 20)).save, "PNG")
 
 
 def test_transforms_work_on_tensors():
@@ -38,57 +39,47 @@ def test_image_folders_agree(tmp_path):
     assert (ours.classes, ours.targets) == (theirs.classes, theirs.targets)
 
 
-class Pipeline:
-    def __init__(self, read):
-        self.read, self.steps = read, v2.Compose([CROP])
-
-    def __call__(self, data):
-        return self.steps(self.read(data))
-
-
-def helper(data):
-    return ARRAY(data)
-
-
-def closure(read):
-    return lambda items: [CROP(read(item)) for item in items]
-
-
-PAIRED = {
-    "as the two arguments": (ARRAY, CROP),
-    "globals": (lambda item: (CROP(ARRAY(item[0])), item[1]), None),
-    "label as a tensor": (lambda item: (CROP(ARRAY(item[0])), torch.tensor(item[1])), None),
-    "closure": (closure(ARRAY), None),
-    "object": (Pipeline(ARRAY), None),
-    "method": (Pipeline(ARRAY).__call__, None),
-    "helper": (lambda data: helper(data), v2.ToImage()),
-    "partial": (functools.partial(lambda read, data: read(data), ARRAY), CROP),
-    "compose": (torchvision.transforms.Compose([ARRAY, torchvision.transforms.ToTensor()]), None),
-    "functional": (ARRAY, lambda x: torchvision.transforms.v2.functional.to_image(x)),
-    "made in place": (lambda data: asyncload.decoders.image(8)(data), CROP),
-    "video": (decoders.video(), CROP),
-    "auto": (decoders.auto(), CROP),
-    "inside auto": (decoders.auto(image=ARRAY), CROP),
+MISTAKES = {
+    "a transform": CROP,
+    "composed": v2.Compose([v2.RandomApply([v2.RandomHorizontalFlip(1)], 1)]),
+    "to image": v2.ToImage(),
+    "to image, as a function": v2.functional.to_image,
+    "to tensor": transforms.ToTensor(),
+    "to tensor, as a function": transforms.functional.to_tensor,
+    "in a sample": lambda x: CROP({"image": x, "label": torch.ones(1)}),
+    "after arithmetic": lambda x: CROP(x.astype(np.float32) / 255),
+    "after slicing": lambda x: CROP(x[:, 2:, ::-1]),
+    "as a video": lambda x: CROP(x[None]),
+    "after pickling": lambda x: CROP(pickle.loads(pickle.dumps(x))),
 }
-SOUND = {
-    "tensors": (TENSOR, CROP),
-    "tensors in an object": (Pipeline(TENSOR), None),
-    "tensors inside auto": (decoders.auto(image=TENSOR), CROP),
-    "tensors made in place": (lambda data: decoders.image(8, tensor=True)(data), CROP),
-    "converted": (lambda data: torch.from_numpy(ARRAY(data)), CROP),
-    "converted in compose": (ARRAY, v2.Compose([torch.from_numpy, CROP])),
-    "dead proxy": (closure(weakref.proxy(Pipeline(TENSOR))), None),
-    "no torchvision": (ARRAY, None),
-    "no decoder of ours": (Image.open, CROP),
+CONVERSIONS = {
+    "from numpy": lambda x: CROP(torch.from_numpy(x)),
+    "composed": v2.Compose([torch.from_numpy, CROP]),
+    "in a lambda": v2.Compose([v2.Lambda(torch.from_numpy), CROP]),
+    "a tv tensor": lambda x: CROP(tv_tensors.Image(x)),
+    "channels last": lambda x: CROP(v2.ToImage()(x.transpose(1, 2, 0))),
+    "through Pillow": lambda x: CROP(v2.ToImage()(Image.fromarray(np.moveaxis(x, 0, 2)))),
 }
 
 
-@pytest.mark.parametrize("name", [*PAIRED, *SOUND])
-def test_numpy_pictures_beside_torchvision_are_reported(name, caplog):
-    warn_if_torchvision_gets_numpy(*(PAIRED | SOUND)[name])
-    assert ("tensor=True" in caplog.text) == (name in PAIRED)
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_transform_that_would_mishandle_a_decoders_array_fails(name):
+    with pytest.raises(TypeError, match="tensor=True"):
+        MISTAKES[name](ARRAY(PNG))
 
 
-def test_a_dataset_gives_the_warning(caplog):
-    asyncload.AsyncDataset(["a.jpg"], ARRAY, transform=CROP).close()
-    assert "tensor=True" in caplog.text
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_an_array_that_is_converted_first_is_transformed(name):
+    assert torch.equal(CONVERSIONS[name](ARRAY(PNG)), CROP(TENSOR(PNG)))
+
+
+def test_the_mistake_stops_a_dataset_even_if_its_samples_were_cached(tmp_path):
+    (tmp_path / "a.png").write_bytes(PNG)
+    files, options = [tmp_path / "a.png"], {"cache_dir": tmp_path / "cache", "cache_decoded": "v1"}
+    with asyncload.AsyncDataset(files, ARRAY, num_workers=0, **options) as train:
+        assert torch.equal(next(iter(train))[0], TENSOR(PNG))
+    with (
+        asyncload.AsyncDataset(files, ARRAY, transform=CROP, num_workers=1, **options) as train,
+        pytest.raises(asyncload.AsyncloadError, match="tensor=True"),
+    ):
+        next(iter(train))

@@ -9,6 +9,7 @@ import numpy as np
 import soundfile
 
 FPS = 30
+RATE = 48000  # of a `recording`
 SOUNDS = {
     "wav": {"format": "WAV"},
     "flac": {"format": "FLAC"},
@@ -22,6 +23,7 @@ X264 = {"preset": "ultrafast", "x264-params": "keyint=20:scenecut=0:bframes=3:b-
 OPEN_GOP = X264 | {"x264-params": X264["x264-params"] + ":open-gop=1"}
 REFRESH = {"preset": "ultrafast", "x264-params": "keyint=20:intra-refresh=1"}
 VP9 = {"g": "20", "deadline": "realtime", "cpu-used": "8"}
+QUICK = {"aac": {"aac_coder": "fast"}, "libopus": {"compression_level": "0"}}
 VIDEOS = {  # the container, its options, the encoder, its options, and whether the rate varies
     "h264.mp4": ("mp4", {}, "libx264", X264, False),
     "faststart.mp4": ("mp4", {"movflags": "faststart"}, "libx264", X264, False),
@@ -77,3 +79,56 @@ def frames_of(data):
         frames = list(container.decode(video=0))
     pixels = np.stack([frame.to_ndarray(format="rgb24").transpose(2, 0, 1) for frame in frames])
     return pixels, [frame.time - frames[0].time for frame in frames]
+
+
+def sweep(seconds):
+    """A quiet sound of which no two stretches are alike."""
+    time = np.arange(seconds * RATE) / RATE
+    noise = np.random.default_rng(0).standard_normal(len(time))
+    return (0.1 * np.sin(2 * np.pi * (200 + 60 * time) * time) + 0.01 * noise).astype(np.float32)
+
+
+def shades(count, height=32, width=48):
+    return [np.full((height, width, 3), 5 * n, np.uint8) for n in range(count)]
+
+
+def sound_packets(stream, signal):
+    packets = []
+    for at in range(0, len(signal), 4800):
+        frame = av.AudioFrame.from_ndarray(signal[None, at : at + 4800], "flt", "mono")
+        frame.sample_rate, frame.pts, frame.time_base = RATE, at, Fraction(1, RATE)
+        packets += stream.encode(frame)
+    return packets + stream.encode(None)
+
+
+def picture_packets(stream, pictures):
+    frames = [av.VideoFrame.from_ndarray(pixels) for pixels in pictures]
+    return [packet for frame in [*frames, None] for packet in stream.encode(frame)]
+
+
+def recording(container, codec, signal, pictures=(), moved=None, pictures_at=0, bit_rate=64000):
+    """Sound, and pictures at 10 a second that start at `pictures_at`.
+
+    `moved` gives each packet of sound another time, or `None` to lose it.
+    """
+    sink, packets = io.BytesIO(), []
+    with av.open(sink, "w", format=container) as out:
+        if len(pictures):
+            height, width, _ = pictures[0].shape
+            name, options = ("libvpx-vp9", VP9) if container == "webm" else ("libx264", X264)
+            options = options | {"qp": "5"}
+            film = out.add_stream(name, 10, options, width=width, height=height)
+        if codec:
+            track = out.add_stream(codec, RATE, layout="mono", bit_rate=bit_rate)
+            track.options = QUICK.get(codec, {})
+            for packet in sound_packets(track, signal):
+                time = packet.pts * packet.time_base
+                if (time := moved(time) if moved else time) is not None:
+                    packet.pts = packet.dts = round(time / packet.time_base)
+                    packets.append(packet)
+        for packet in picture_packets(film, pictures) if len(pictures) else ():
+            packet.pts += round(pictures_at / packet.time_base)
+            packet.dts += round(pictures_at / packet.time_base)
+            packets.append(packet)
+        out.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return sink.getvalue()

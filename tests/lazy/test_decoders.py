@@ -11,7 +11,7 @@ from asyncload import DecodeError, decoders
 from asyncload.decoders import _audio, _video
 from tests.lazy.media import FPS, SOUNDS, VIDEOS, film, frames_of, sound
 
-OPUS, LOSSY, RESAMPLED = 1e-2, 1e-4, 1e-4  # the tolerances that docs/lazy.md states
+OPUS, LOSSY, RESAMPLED = 1e-2, 1e-4, 1e-4  # within what docs/lazy.md states
 
 
 @pytest.fixture
