@@ -152,15 +152,19 @@ class LazyRunner:
 
     def _attempt(self, job: _OpenTask, place: int, sample: _LazySample | None) -> None:
         self._running, self._sample = (job, place), sample
+        if self._client.inline:
+            self._hook_unraisable()
         try:
             result = None if sample and sample.error else self._make(job.task, place)
         finally:
             sample, self._running, self._sample = self._sample, None, None
             if sample:
                 self._expire(sample)
-                sys.unraisablehook = self._outer_hook or sys.unraisablehook
-                self._outer_hook = None
+            if self._outer_hook:
+                sys.unraisablehook, self._outer_hook = self._outer_hook, None
         if sample:
+            if self._client.inline and isinstance(sample.error, KeyboardInterrupt | SystemExit):
+                raise sample.error
             if sample.error:
                 result = Failure.of(sample.error)
             elif sample.awaited:
@@ -204,9 +208,19 @@ class LazyRunner:
             self._sample = self._sample or _LazySample()
             self._sample.error = self._sample.error or ValueError(_EXPIRED)
 
+    def _hook_unraisable(self) -> None:
+        if self._outer_hook is None:
+            self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._unraisable
+
     def _unraisable(self, report: Any) -> None:
-        """soundfile reads through a callback, which can only print the exception that ends it."""
-        if self._outer_hook and not self.is_void():
+        """soundfile reads through a callback, which can only print the exception that ends it.
+
+        It takes that for the end of the file, lazy or in memory, so Ctrl-C is kept for later.
+        """
+        if self._running and isinstance(report.exc_value, KeyboardInterrupt | SystemExit):
+            self._sample = self._sample or _LazySample()
+            self._sample.error = report.exc_value
+        elif self._outer_hook and not self.is_void():
             self._outer_hook(report)
 
     # Files.
@@ -214,8 +228,7 @@ class LazyRunner:
     def _open(self, file: File) -> Any:
         """What `decode` gets for a lazy file. If that is not here yet, `check` will raise."""
         sample = self._sample = self._sample or _LazySample()
-        if self._outer_hook is None:
-            self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._unraisable
+        self._hook_unraisable()
         if not sample.files:
             sample.began, sample.short_reads = time.thread_time(), 0
             self._thread = threading.get_ident()
@@ -250,6 +263,9 @@ class LazyRunner:
                     answer = self._client.call(ReadBlocks(stored.span, numbers), job.task.id)
                 except StorageError as error:
                     answer = error
+                except BaseException as error:  # such as Ctrl-C, which a library may swallow
+                    sample.error = error
+                    raise
                 self._client.beat(job.task.id, place)
                 self._accept(sample, stored, numbers.start, answer)
             if sample.error:

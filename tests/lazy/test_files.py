@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import random
+import signal
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +21,10 @@ import asyncload
 from asyncload import DecodeError, File, ReadError, Source, decoders
 from asyncload._cli import main
 from asyncload._ipc.protocol import BLOCK_BYTES
+from asyncload._workers import lazy_files
+from asyncload._workers.io_client import IOClient
 from tests.formats.helpers import tar_of, written, zip_of
-from tests.lazy.media import film, frames_of, sound
+from tests.lazy.media import RATE, film, frames_of, recording, sound, sweep
 
 DATA = random.Random(0).randbytes(40 * BLOCK_BYTES + 123)
 FIXTURE = Path(__file__).parent / "lazy-source.index"
@@ -114,6 +117,71 @@ def test_libraries_accept_it_and_print_nothing(load, s3, folder, capfd):
     assert capfd.readouterr().err == ""
     for sample, (kind, at) in zip(found, cases, strict=True):
         assert np.array_equal(sample, decode((io.BytesIO(files[kind]), kind, at)))
+
+
+@pytest.fixture
+def press_ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def read_with_soundfile(file):
+    with soundfile.SoundFile(file) as opened:
+        opened.seek(16000 * 50)
+        return len(opened.read(16000))
+
+
+def read_with_av(file):
+    with av.open(file) as container:
+        return min(16000, sum(frame.samples for frame in container.decode()))
+
+
+@pytest.mark.parametrize("decode", [read_with_soundfile, read_with_av])
+def test_ctrl_c_while_a_library_waits_for_a_lazy_block_is_not_lost(
+    decode, make, s3, monkeypatch, press_ctrl_c
+):
+    def wait(client, event):
+        monkeypatch.setattr(IOClient, "_wait", real_wait)
+        press_ctrl_c()
+
+    real_wait = IOClient._wait
+    monkeypatch.setattr(lazy_files, "_MAX_VOID_BYTES", 0)  # so that a read waits
+    monkeypatch.setattr(IOClient, "_wait", wait)
+    files = [File(s3.put("a.wav", sound("wav", 60)), lazy=True)]
+    with make(files, decode, batch_size=None, num_workers=0) as train:
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(train))
+        assert list(train) == [16000]
+
+
+def test_ctrl_c_while_soundfile_reads_from_memory_is_not_lost(make, s3, press_ctrl_c):
+    class Interrupted(io.BytesIO):
+        def readinto(self, buffer):
+            if self.tell() > 16000:
+                press_ctrl_c()
+            return super().readinto(buffer)
+
+    def decode(data):
+        return read_with_soundfile(Interrupted(data))
+
+    files = [s3.put("a.wav", sound("wav", 60))]
+    with make(files, decode, num_workers=0) as train, pytest.raises(KeyboardInterrupt):
+        next(iter(train))
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("mp4", "aac"), ("matroska", "libopus"), ("ogg", "libopus")]
+)
+def test_the_sound_of_a_clip_fetches_only_its_part(container, codec, load, s3, capfd):
+    noise = np.random.default_rng(0).integers(0, 255, (1200, 64, 64, 3), "u1")
+    pictures = () if container == "ogg" else noise
+    data = recording(container, codec, np.tile(sweep(1), 120), pictures, bit_rate=192_000)
+    read = decoders.audio()
+    capfd.readouterr()
+    [found] = load([File(s3.put("v", data), lazy=True)], lambda f: read(f, offset=60, duration=1))
+    assert s3.stats()["bytes"] < len(data) / 3 and capfd.readouterr().err == ""
+    assert found.shape == (1, RATE) and np.array_equal(found, read(data, offset=60, duration=1))
 
 
 def test_items_may_mix_lazy_and_ordinary_files(load, s3):
