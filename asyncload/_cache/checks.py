@@ -75,7 +75,7 @@ class Checks:
         self._scopes: dict[str, _Scope] = {}  # by prefix
         self._listings: dict[asyncio.Task[None], asyncio.Event] = {}
         self._room = asyncio.Semaphore(2 * MAX_REQUESTS)
-        self._turn = asyncio.Lock()
+        self._arrival, self._turn = asyncio.Lock(), asyncio.Lock()
         self._awaited, self._timed_to = 0, 0.0
         self._closed = False
 
@@ -151,6 +151,8 @@ class Checks:
         self.reads += len(files)
         found = {url: self.known(url, listed) for url, listed in files.items()}
         if unknown := [url for url, version in found.items() if version is None]:
+            async with self._arrival:  # one call a turn, or thousands would hold up the first
+                await asyncio.sleep(0)
             await self.await_listing(*unknown)
             found |= {url: self._versions.get(url) for url in unknown}
 

@@ -14,10 +14,11 @@ from asyncload._storage.versions import same_version
 
 
 class BatchCheck:
-    """A read service's key: the check of a batch's files, or with none, one that only prepares."""
+    """A read service's key. With no batch, the answers only have to be known for later."""
 
-    def __init__(self, batch: Batch | None) -> None:
+    def __init__(self, batch: Batch | None, *, at_begin: bool) -> None:
         self.batch = batch
+        self.at_begin = at_begin  # any later one finds its answers waiting
 
 
 class UncheckedBatches:
@@ -39,7 +40,7 @@ class UncheckedBatches:
             return
         self._held[batch] = delivery
         if not batch.run.early:
-            self._check(batch)
+            self._check(batch, at_begin=False)
 
     def begin(self, batches: Iterable[Batch]) -> None:
         """Check these, oldest first. Unfinished ones will then find the answers waiting."""
@@ -50,7 +51,7 @@ class UncheckedBatches:
             if batch.run.early or batch in self._checks:
                 continue
             if batch in self._held:
-                self._check(batch)
+                self._check(batch, at_begin=True)
             else:
                 reading = [s for s in batch.samples if s.early and s.state is READING]
                 files = {url: listed for s in reading for url, _, _, _, listed, _ in s.spans}
@@ -71,7 +72,9 @@ class UncheckedBatches:
                 self._records.outdate(changed)
             return batch
         del self._held[batch]
-        self._outbox.add(TellTrainer(delivery._replace(read_at=now)))
+        self._outbox.add(
+            TellTrainer(delivery._replace(read_at=now) if check.at_begin else delivery)
+        )
         return None
 
     def drop(self, batch: Batch) -> Delivery | None:
@@ -80,14 +83,14 @@ class UncheckedBatches:
             self._outbox.cancel_reads([check])
         return self._held.pop(batch, None)
 
-    def _check(self, batch: Batch) -> None:
-        check = self._checks[batch] = BatchCheck(batch)
+    def _check(self, batch: Batch, *, at_begin: bool) -> None:
+        check = self._checks[batch] = BatchCheck(batch, at_begin=at_begin)
         files = {} if _failed_early(batch, self._held[batch]) else batch.listed_versions()
         self._outbox.add(StartQuery(check, FindVersions(files)))
 
     def _prepare(self, files: dict[str, str | None]) -> None:
         if files:
-            self._outbox.add(StartQuery(BatchCheck(None), FindVersions(files)))
+            self._outbox.add(StartQuery(BatchCheck(None, at_begin=True), FindVersions(files)))
 
 
 def _failed_early(batch: Batch, delivery: Delivery) -> bool:

@@ -7,7 +7,10 @@ import uvloop
 
 from asyncload._cache import checks as module
 from asyncload._cache.checks import Checks
-from asyncload._storage.base import StorageError
+from asyncload._pipeline.checker import Checker
+from asyncload._pipeline.commands import CheckFile
+from asyncload._pipeline.concurrency import Concurrency
+from asyncload._storage.base import HeapBlock, StorageError
 from asyncload._storage.router import Storage
 
 
@@ -120,6 +123,43 @@ def test_the_first_batch_is_asked_for_at_once_and_does_not_wait_for_the_listing(
 
     monkeypatch.setattr(Storage, "list", endless)
     monkeypatch.setattr(module, "_PATIENCE", 1000)
+    run(test)
+
+
+def test_whether_a_file_still_has_a_version(run, s3, monkeypatch):
+    url, real_stat = s3.put("a", b"old"), Storage.stat
+    own, allowed = url.replace("s3", "client+1"), [True]
+
+    async def read_for_client(storage, read):
+        assert read.url == own and read.if_none_match
+        if not allowed:
+            raise StorageError("denied", own, "no leave to read")
+        version = (await real_stat(storage, url)).version
+        read.version, read.block = version, None if version == read.if_none_match else HeapBlock(1)
+
+    async def test(checks):
+        old = await checks.stat(url)
+        checker = Checker(
+            checks._storage,
+            checks,
+            Concurrency(8, 8, float),
+            lambda: checker.fetcher.fill(),
+            validate=True,
+        )
+
+        async def in_a_new_pass(*files):
+            checker.checks = checker.checks.next_pass(False, 0, None)
+            return [await checker.check_file(CheckFile(*file)) for file in files]
+
+        files = [(url, old), (own, old), (url, None), (url + "x", old)]
+        assert await in_a_new_pass(*files) == [True, True, False, False]
+        allowed.clear()
+        assert await in_a_new_pass(*files[:2]) == [True, False]
+        allowed.append(True)
+        s3.put("a", b"new")
+        assert await in_a_new_pass(*files[:2]) == [False, False]
+
+    monkeypatch.setattr(Storage, "read", read_for_client)
     run(test)
 
 

@@ -28,6 +28,16 @@ def requests(s3):
     return sum(s3.stats()[kind] for kind in ("get", "head", "list"))
 
 
+class Repeated:
+    """A sampler whose next pass cannot be guessed."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
 @pytest.fixture
 def load(make):
     def build(source=PATTERN, decode=bytes, **options):
@@ -75,6 +85,22 @@ def test_a_rewritten_file_is_seen_however_it_was_read_ahead(load, s3, tmp_path, 
     assert epoch(dataset) == expected
     expected = rewrite(s3, urls, [1, 2, 39])  # in the middle of reading ahead
     assert epoch(dataset) == expected
+
+
+@pytest.mark.parametrize("guessed", [True, False], ids=["read ahead", "kept"])
+def test_records_of_a_shard_that_has_been_rewritten_are_not_served(load, s3, cache, guessed):
+    s3.put("train/0.jsonl", b'{"label": "cat"}\n' * 20)
+    options = {} if guessed else {"sampler": Repeated(20)}
+    dataset = load(asyncload.records(PATTERN + "*.jsonl"), None, **options | cache)
+    assert epoch(dataset) == [{"label": "cat"}] * 20
+    settled(lambda: ready(dataset))
+    s3.reset()
+    assert epoch(dataset) == [{"label": "cat"}] * 20
+    settled(lambda: ready(dataset))
+    assert not cache or s3.stats()["bytes"] == 0
+    s3.put("train/0.jsonl", b'{"label": "dog"}\n' * 20)
+    with pytest.raises(asyncload.ReadError, match="build the source again"):
+        next(iter(dataset))
 
 
 def test_a_local_file_that_is_rewritten_after_prefetch_is_seen(load, tmp_path):
@@ -134,6 +160,26 @@ def test_later_passes_make_no_request_if_told_not_to_check(load, s3, tmp_path, v
     settled(lambda: requests(s3))
     s3.reset()
     assert epoch(dataset) == (new if validate else old) and requests(s3) == 0
+
+
+def test_the_report_says_when_checks_are_the_limit(load, s3):
+    dataset = load(upload(s3, 10))
+    s3.set(latency_ms=300)
+    for _ in range(3):
+        dataset.prefetch()
+        eventually(lambda: ready(dataset))
+        epoch(dataset)
+    assert 'cache_validate="run"' in str(dataset.stats())
+
+
+def test_a_second_pass_fetches_no_bytes_and_asks_singly_only_for_its_start(load, s3, tmp_path):
+    upload(s3, 400)
+    dataset = load(cache_dir=tmp_path / "cache", shuffle=True)
+    first = epoch(dataset)
+    eventually(lambda: ready(dataset) == 40)
+    s3.reset()
+    assert sorted(epoch(dataset)) == sorted(first)
+    assert (s3.stats()["bytes"], s3.stats()["list"]) == (0, 1) and requests(s3) <= 35
 
 
 def test_an_unknown_way_to_validate_is_refused(load, paths):
