@@ -14,7 +14,7 @@ from asyncload._loader.cluster import Cluster
 from asyncload._loader.epochs import Batches, Epochs
 from asyncload._loader.options import check_function, split_options
 from asyncload._loader.workload import SourceWorkload
-from asyncload._order.guards import check_caller
+from asyncload._order import guards
 from asyncload._order.schedule import Schedule
 from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
@@ -144,9 +144,9 @@ class AsyncDataset(IterableDataset[Any]):
         return self._epochs.steps()
 
     def __iter__(self) -> Iterator[Any]:
-        check = functools.partial(check_caller, self._epochs.schedule, self)
-        check()
-        return Batches(self._epochs, check)
+        schedule = self._epochs.schedule
+        guards.check_caller(schedule, self)
+        return Batches(self._epochs, functools.partial(guards.before_pass, schedule, self))
 
     def __enter__(self) -> Self:
         return self
@@ -180,11 +180,12 @@ class AsyncDataset(IterableDataset[Any]):
             n: The epoch, from 0.
             start_batch: How many of its batches to leave out, without reading them.
         """
-        check_caller(self._epochs.schedule, self)
+        guards.check_caller(self._epochs.schedule, self)
         self._epochs.set_epoch(n, start_batch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the batches handed over end. It is JSON-safe and the same on every rank."""
+        guards.check_saving(self._epochs.schedule)
         return self._epochs.schedule.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -194,7 +195,12 @@ class AsyncDataset(IterableDataset[Any]):
             state: What `state_dict` returned, on any rank and at any world size.
             strict: False accepts a mid-epoch state though the `read` of `records` has changed.
         """
-        self._epochs.load_state_dict(state, strict)
+        try:
+            self._epochs.load_state_dict(state, strict)
+        except ValueError:
+            # No place is lost then, so training may go on with other data.
+            if not guards.lightning_resumes_between_epochs():
+                raise
 
     def prefetch(self) -> None:
         """Start reading the next pass now. It waits only for a wrapped factory to return."""

@@ -108,6 +108,11 @@ class _OpeningCheck:
 class Schedule:
     """The cursor of one dataset. It does no I/O, and takes no lock."""
 
+    last_round = -1  # the number that `rounds` gave the latest of Lightning's training passes
+    # Gives the loader that Accelerate prepared, if that began the latest pass and is still alive.
+    prepared_loader: Callable[[], Any] | None = None
+    _suggested_seed: int | None = None
+
     def __init__(
         self,
         count: Callable[[], int],
@@ -166,6 +171,7 @@ class Schedule:
         kept = vars(self) | {
             "_predictor": copy.copy(self._predictor),
             "_openings": copy.copy(self._openings),
+            "prepared_loader": None,
         }
         if self._pass is None:
             return kept
@@ -193,6 +199,34 @@ class Schedule:
     def started(self) -> bool:
         """Whether any pass but a first peek has begun, since any state was loaded."""
         return self._pass is not None and not self._intent.loaded and not self._peeked()
+
+    @property
+    def requested(self) -> int | None:
+        """The epoch that `set_epoch` has named for the next pass."""
+        return self._intent.request.epoch if self._intent.request else None
+
+    @property
+    def loaded(self) -> Checkpoint | None:
+        """The state that the next pass may go on from."""
+        return self._pending().loaded
+
+    @property
+    def resume_point(self) -> Checkpoint | None:
+        """As `loaded`, but `None` for the very start of an epoch."""
+        loaded = self.loaded
+        return loaded if loaded and (loaded.midway or loaded.finished) else None
+
+    def cancel_request(self, epoch: int) -> bool:
+        """Undo a plain `set_epoch(epoch)`. Returns whether the next pass is now unnamed."""
+        if self._intent.request == _Request(epoch):
+            self._intent = self._intent._replace(request=None)
+        return self._intent.request is None and self._sampler_request() is None
+
+    def suggest_seed(self, seed: int) -> None:
+        """Take a trainer's seed in place of the default. The user's, or a state's, still wins."""
+        if seed != self._suggested_seed:
+            self._suggested_seed = seed
+            self._loads += 1  # so that a peek under the old seed is not held against a rank
 
     def began_at(self, saved: Mapping[str, Any]) -> bool:
         """Whether the latest pass started from this state."""
@@ -313,9 +347,10 @@ class Schedule:
         )
 
     def _seed_on(self, rank_info: RankInfo) -> int:
-        """A state's seed or the user's, else one that all ranks share, else the one drawn."""
-        if self._seed is not None:
-            return self._seed
+        """A state's, the user's or a trainer's; else one that ranks share, or the one drawn."""
+        for seed in self._seed, self._suggested_seed:
+            if seed is not None:
+                return seed
         keys = self._count_keys(rank_info)
         return agreement.common_seed(*keys) if keys else self._torch_seed
 
@@ -330,7 +365,8 @@ class Schedule:
         """Count this dataset once it is past a first peek, which one rank may take alone."""
         if keys := self._count_keys(rank_info):
             # A loaded seed is the count from before the checkpoint, and counting goes on from it.
-            count = begun.seed if self.options.seed is None else agreement.common_seed(*keys)
+            counted = self.options.seed is None and self._suggested_seed is None
+            count = begun.seed if counted else agreement.common_seed(*keys)
             note = functools.partial(agreement.count_dataset, *keys, count)
             if self._pass is None:
                 begun.on_under_way = note
@@ -382,7 +418,7 @@ class Schedule:
         if request and loaded and request.epoch < loaded.epoch:
             _log.warning(
                 "set_epoch(%d) overrides the loaded state, which is in epoch %d. To resume, start "
-                "the loop at state['epoch'], and keep the dataset out of accelerator.prepare().",
+                "the loop at state['epoch'].",
                 request.epoch,
                 loaded.epoch,
             )

@@ -3,12 +3,15 @@
 import collections
 import importlib
 import importlib.util
+import math
 import sys
 from typing import Any
 
+from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
 from asyncload._loader.dataset import AsyncDataset, schedule_of
+from asyncload._order import rounds
 
 _KEY = "asyncload"
 
@@ -20,7 +23,14 @@ def _callback_base() -> Any:
         old = not importlib.util.find_spec("lightning")
         old = old and importlib.util.find_spec("pytorch_lightning") is not None
         names = ["pytorch_lightning" if old else "lightning.pytorch"]
-    return type("Callback", tuple(importlib.import_module(name).Callback for name in names), {})
+    packages = [importlib.import_module(name) for name in names]
+    for package in packages:
+        if TorchVersion(package.__version__) < (2, 5):  # older ones keep other counts at a resume
+            raise ImportError(
+                f"LightningResume needs Lightning 2.5 or later, but {package.__name__} is "
+                f"{package.__version__}: pip install --upgrade lightning"
+            )
+    return type("Callback", tuple(package.Callback for package in packages), {})
 
 
 _Callback: Any = _callback_base()
@@ -30,7 +40,7 @@ class LightningResume(_Callback):  # type: ignore[misc]
     """Keeps the training datasets' places in Lightning's checkpoints, and restores them.
 
     Lightning does so itself in the simplest case. It does not behind a DataLoader, after
-    `estimated_stepping_batches`, or when the world size or batch size has changed.
+    `estimated_stepping_batches`, or when the world size, batch size or data has changed.
     """
 
     def __init__(self) -> None:
@@ -44,7 +54,11 @@ class LightningResume(_Callback):  # type: ignore[misc]
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         lightnings = [s for s in loop.get("combined_loader", []) if "source" in s and "cursor" in s]
         self._loaded = checkpoint.get(_KEY, lightnings)
-        if len(lightnings) == len(self._loaded):
+        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+        over = progress and progress["is_last_batch"]
+        if over and len(lightnings) == len(loop.get("combined_loader", [None])):
+            loop["combined_loader"] = []  # Lightning would refuse another number of datasets
+        elif len(lightnings) == len(self._loaded):
             # Lightning loads its own copies, and may start reading, before training starts.
             for theirs, ours in zip(lightnings, self._loaded, strict=True):
                 theirs.update(ours)
@@ -62,7 +76,8 @@ class LightningResume(_Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         datasets, loaded, self._loaded = _datasets(trainer), self._loaded, []
-        if loaded and len(loaded) != len(datasets):
+        over = rounds.epoch_is_over(trainer)
+        if loaded and len(loaded) != len(datasets) and not over:
             raise ValueError(
                 f"the checkpoint has the states of {len(loaded)} AsyncDatasets, but training "
                 f"uses {len(datasets)}"
@@ -72,24 +87,32 @@ class LightningResume(_Callback):  # type: ignore[misc]
             loaded, pairs = [], []
         for dataset, state in pairs:
             dataset.load_state_dict(state)
-        self._name_epoch(trainer)
         if loaded and _reads_ahead(trainer):
             iter(trainer.fit_loop._data_fetcher)
-        elif loaded and len(_loaders(trainer)) == 1:
-            _recount(trainer, datasets[0], loaded[0])
+        elif loaded:
+            _recount(trainer, datasets)
         self._recent.clear()
         self._recent.append(_states(trainer))
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._name_epoch(trainer)
+        if not _reads_ahead(trainer):
+            return
+        # No hook follows the read ahead of an epoch's first batch but the profiler's, which
+        # Lightning sets anew right after it.
+        fetcher = trainer.fit_loop._data_fetcher
+        stop_profiler = fetcher._stop_profiler
+
+        def note_states() -> None:
+            stop_profiler()
+            self._recent.append(_states(trainer))
+
+        fetcher._stop_profiler = note_states
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        self._recent.append(_states(trainer))
-
-    def _name_epoch(self, trainer: Any) -> None:
-        """Lightning's own `set_epoch` does not reach through a DataLoader."""
         for dataset in _datasets(trainer):
-            dataset.set_epoch(trainer.fit_loop.epoch_progress.current.processed)
+            # When Lightning reads ahead, it names the first epoch after that has begun.
+            schedule_of(dataset).cancel_request(rounds.epoch_of(trainer))
+        self._recent.append(_states(trainer))
 
 
 def _loaders(trainer: Any) -> list[Any]:
@@ -110,19 +133,20 @@ def _reads_ahead(trainer: Any) -> bool:
     return bool(trainer.num_training_batches == float("inf"))
 
 
-def _recount(trainer: Any, dataset: AsyncDataset, state: dict[str, Any]) -> None:
+def _recount(trainer: Any, datasets: list[AsyncDataset]) -> None:
     """Restate Lightning's count of this epoch's batches in batches of today's size."""
-    schedule = schedule_of(dataset)
-    progress = trainer.fit_loop.epoch_loop.batch_progress
-    if not schedule.batched or not progress.current.processed:
+    steps = trainer.num_training_batches
+    counted = trainer.fit_loop.epoch_loop.batch_progress.current
+    if not counted.processed:
         return
-    if state["finished"]:
-        done = trainer.num_training_batches
-    elif state["epoch"] == trainer.fit_loop.epoch_progress.current.processed:
-        left = schedule.steps_left()
-        if left is None:
-            return
-        done = min(len(dataset) - left, trainer.num_training_batches)
-    else:
+    if rounds.epoch_is_over(trainer):
+        counted.increment_by(steps - counted.processed)
         return
-    progress.current.increment_by(done - progress.current.processed)
+    for schedule in map(schedule_of, datasets):
+        # Only a set that lasts the whole epoch shows how much of that is done.
+        if schedule.batched and steps <= (length := rounds.steps_of(schedule)) < math.inf:
+            saved = schedule.resume_point
+            left = 0 if saved and saved.finished else schedule.steps_left()
+            if left is not None:
+                counted.increment_by(min(int(length) - left, steps) - counted.processed)
+                return
