@@ -18,7 +18,7 @@ from asyncload._order import guards
 from asyncload._order.schedule import Schedule
 from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
-from asyncload._sources.records.table import record_tables
+from asyncload._sources.records.table import check_sampler, record_marks, record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
 
 _Path = str | os.PathLike[str]
@@ -125,6 +125,8 @@ class AsyncDataset(IterableDataset[Any]):
         order["shards_unasked"] = True
         self._epochs = Epochs(SourceWorkload(table_of(items), decode, transform), checked, order)
         self._epochs.schedule.order.recount()  # so that a mistake in the lengths shows now
+        self._epochs.schedule.marks = record_marks(table_of(items))
+        check_sampler(table_of(items), batch_sampler if sampler is None else sampler)
 
     def __copy__(self) -> Self:
         """A copy has helpers and a cursor of its own."""

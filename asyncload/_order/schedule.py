@@ -112,6 +112,7 @@ class Schedule:
     # Gives the loader that Accelerate prepared, if that began the latest pass and is still alive.
     prepared_loader: Callable[[], Any] | None = None
     _suggested_seed: int | None = None
+    marks = ""  # what a state holds of a source with records, besides its fingerprint
 
     def __init__(
         self,
@@ -247,11 +248,13 @@ class Schedule:
         checkpoint = self._pass.checkpoint() if self._pass and not self._intent.loaded else None
         if checkpoint is None or (checkpoint.finished and self._intent.request):
             checkpoint = self._next_checkpoint()
-        return state.write(checkpoint, self.order.size, self.order.fingerprint)
+        return state.write(checkpoint, self.order.size, self.order.fingerprint, self.marks)
 
     def load_state_dict(self, saved: Mapping[str, Any], strict: bool = True) -> None:
         order, strict = self.order, flag("strict", strict)
-        checkpoint = state.read(saved, order.size, order.fingerprint, order.name, strict=strict)
+        checkpoint = state.read(
+            saved, order.size, order.fingerprint, order.name, self.marks, strict=strict
+        )
         self.order.check_cursor(checkpoint)
         self._seed = checkpoint.seed
         self._intent = self._intent._replace(loaded=checkpoint)

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-VERSION = 2  # which adds `divisions`. Any order but that of records still writes version 1.
+# Version 2 added `divisions`, and 3 the marks of records, in `source` so that the keys stay the
+# same for torch.distributed.checkpoint. A source without records still writes version 1.
+VERSION = 3
 RECORD_ORDER = "records"  # how the name of such an order begins
 
 
@@ -52,31 +54,43 @@ class Checkpoint:
         return vars(self).items() <= {"divisions": "", **state}.items()
 
 
-def write(checkpoint: Checkpoint, size: int, fingerprint: str) -> dict[str, Any]:
+def write(checkpoint: Checkpoint, size: int, fingerprint: str, marks: str = "") -> dict[str, Any]:
+    """`marks` are those of `record_marks`."""
     fields = dataclasses.asdict(checkpoint)
-    version = VERSION if checkpoint.order.startswith(RECORD_ORDER) else 1
-    if version == 1:
+    has_divisions = checkpoint.order.startswith(RECORD_ORDER)
+    if not has_divisions:
         del fields["divisions"]
-    return {"version": version, "size": size, "source": fingerprint, **fields}
+    version, source = (3, f"{fingerprint} {marks}") if marks else (1 + has_divisions, fingerprint)
+    return {"version": version, "size": size, "source": source, **fields}
 
 
 def read(
-    state: Mapping[str, Any], size: int, fingerprint: str, order: str, *, strict: bool = True
+    state: Mapping[str, Any],
+    size: int,
+    fingerprint: str,
+    order: str,
+    marks: str = "",
+    *,
+    strict: bool = True,
 ) -> Checkpoint:
     """Raises `ValueError` with the reason if this dataset cannot go on from `state`."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), got {state!r:.80}")
     if "version" not in state:
         raise ValueError(f"this is not a dataset's state_dict(): its keys are {list(state)!r:.200}")
-    if state["version"] not in (1, VERSION):
+    if state["version"] not in (1, 2, VERSION):
         raise ValueError(
             f"the state has format version {state['version']!r} and this asyncload reads up to "
             f"version {VERSION}. Load it with the asyncload that wrote it, or a newer one."
         )
-    if state["version"] == 1:
+    if state["version"] == 1 or (
+        state["version"] == 3 and not str(state.get("order")).startswith(RECORD_ORDER)
+    ):
         state = {**state, "divisions": ""}
     elif "divisions" not in state:
-        raise ValueError(f"the state is damaged: 'version' is {VERSION}, and it has no 'divisions'")
+        raise ValueError(
+            f"the state is damaged: 'version' is {state['version']}, and it has no 'divisions'"
+        )
     kinds = {"size": int, "source": str} | {f.name: f.type for f in dataclasses.fields(Checkpoint)}
     for name, kind in kinds.items():
         value = state.get(name)
@@ -100,16 +114,29 @@ def read(
             f"the state is from a different source: that had {state['size']} items and this has "
             f"{size}. {advice}"
         )
-    if state["source"] != fingerprint:
+    source, *old_marks = state["source"].split(" ") if state["version"] == 3 else [state["source"]]
+    same_records = bool(old_marks) and old_marks[:1] == marks.split()[:1]
+    if source != fingerprint and not same_records:
         raise ValueError(
             f"the state is from a different source: both have {size} items, but not the same "
-            f"ones in the same order (fingerprint {state['source']!r}, now {fingerprint!r}). "
+            f"ones in the same order (fingerprint {source!r}, now {fingerprint!r}). "
             f"{advice}"
         )
     if checkpoint.midway and checkpoint.order != order:
         raise ValueError(
             f"the state was saved partway through an epoch ordered by {checkpoint.order!r}, and "
             f"this dataset's order is {order!r}, so samples would be lost or repeated. {advice}"
+        )
+    if checkpoint.midway and source != fingerprint:
+        raise ValueError(
+            "the state was saved partway through an epoch in which the shards were cut into other "
+            f"blocks. Give records() the counts, columns and shuffle_bytes of that run. {advice}"
+        )
+    if checkpoint.midway and strict and old_marks and old_marks[1:] != marks.split()[1:]:
+        raise ValueError(
+            "the state was saved partway through an epoch, and read=, or something that it uses, "
+            "has changed since, so samples could be lost or repeated. If it still yields the same "
+            f"records, use load_state_dict(state, strict=False). {advice}"
         )
     return checkpoint
 

@@ -142,7 +142,7 @@ class Stats:
             lines.append(f"  actors     {self._actors:d} at work, counted in the two lines above")
         if self._no_scouts:
             lines.append(
-                f"  scouts     none, so each worker waits for its reads: {self._no_scouts}"
+                f"  scouts     none, so workers wait for each read: {self._no_scouts}"
             )
         if self.estimate_error:
             lines.append(f"  estimate   {self.estimate_error:.1%} of records left out or repeated")
