@@ -135,7 +135,7 @@ def test_an_overwrite_at_the_same_size_is_seen_unless_validation_is_off(run, s3)
     assert run(lambda cached: get(cached, url), validate=False) == (DATA, True)
     assert requests(s3) == 0
     assert run(lambda cached: get(cached, url)) == (DATA[::-1], False)
-    assert requests(s3) == 1
+    assert requests(s3) == 2  # the check, and the fetch
     assert run(lambda cached: get(cached, url)) == (DATA[::-1], True)
 
 

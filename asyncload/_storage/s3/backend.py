@@ -3,11 +3,11 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
-from asyncload._storage.base import Backend, Info, Skip, StorageError
+from asyncload._storage.base import Backend, Info, Read, Skip, StorageError
 from asyncload._storage.context import Context
 from asyncload._storage.fallback import Fallback
 from asyncload._storage.http.client import REDIRECTS, Client
@@ -75,6 +75,18 @@ class S3Backend(Client):
         self._credentials = Credentials(context, settings)
         self._buckets: dict[str, _Bucket] = {}
         self._identity_prefix = settings.identity_prefix()
+
+    def read(self, read: Read) -> Coroutine[Any, Any, None]:
+        """Fill in the read's outcome. It is no coroutine itself, which saves a frame."""
+        return super().read(read) if read.if_none_match is None else self._read_if_changed(read)
+
+    async def _read_if_changed(self, read: Read) -> None:
+        """Ask by HEAD, which needs the same permission: some servers ignore If-None-Match."""
+        version = (await self.stat(read.url)).version
+        if version == read.if_none_match and read.if_match in (None, version):
+            read.version = version
+        else:
+            await super().read(read)
 
     def list(
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
