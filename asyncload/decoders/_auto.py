@@ -17,7 +17,7 @@ from asyncload.decoders._array import array
 from asyncload.decoders._audio import audio
 from asyncload.decoders._checks import cell_bytes, installed, is_cell
 from asyncload.decoders._ffmpeg import best_stream, open_container
-from asyncload.decoders._image import MASK_ADVICE, image, loses_palette
+from asyncload.decoders._image import MASK_ADVICE, image, would_spoil_a_mask
 from asyncload.decoders._video import video
 
 Decoder = Callable[[bytes], Any]
@@ -115,18 +115,20 @@ class _Auto:
         return decoded
 
     def _check_is_no_mask(self, name: str, value: Any) -> None:
-        """Refuse a palette beside another picture, unless the user or its feature has chosen."""
+        """Refuse what may be another picture's mask, unless the user has said how to read it."""
         key = name.lower()
         if key == "image" or key in self.chosen or key.rpartition(".")[2] in self.chosen:
             return
         feature = getattr(value, "feature", {})
-        if feature.get("mode") not in (None, "P") or feature.get("decode") is False:
+        if feature.get("mode") == "RGB" or (
+            feature.get("decode") is False and "image" not in self.chosen
+        ):
             return
         decoder = self.chosen.get("image") or _default("image")
-        if loses_palette(decoder, value["bytes"] if is_cell(value) else value):
+        if would_spoil_a_mask(decoder, value["bytes"] if is_cell(value) else value):
             raise DecodeError(
-                f"it has a palette and is beside another image, so it may be a mask. {MASK_ADVICE}."
-                f" For its colours, name it: auto(**{{{name!r}: decoders.image()}})"
+                "it has a palette or is grey, and is beside another image, so it may be a mask. "
+                f"{MASK_ADVICE}. For a picture, name it: auto(**{{{name!r}: decoders.image()}})"
             )
 
     def _cells(self, column: str, value: Any) -> Any:

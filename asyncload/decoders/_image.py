@@ -220,12 +220,13 @@ def _as_datasets_gives_it(picture: Any, feature: dict[str, Any] | None) -> Any:
 # Masks.
 
 
-def loses_palette(decoder: object, data: bytes) -> bool:
-    """Whether this is `image`'s decoder, and would give colours for numbers in a palette."""
+def would_spoil_a_mask(decoder: object, data: bytes) -> bool:
+    """Whether this is `image`'s decoder, and would colour, blend or move this file's classes."""
     if not isinstance(decoder, _Image) or not data.startswith((_PNG, b"BM", *_TIFF)):
         return False
     with _opened(data) as picture:
-        return _has_palette(picture)
+        is_grey = len(picture.getbands()) == 1
+        return _has_palette(picture) or (is_grey and (decoder.size is not None or decoder.flip))
 
 
 def _has_palette(picture: Any) -> bool:
@@ -257,7 +258,8 @@ def _class_numbers(mask: Media) -> NDArray[Any]:
     with _opened(data) as picture:
         # Pillow stretches grey of 2 or 4 bits to the range of 8.
         stretch = {"L;2": 85, "L;4": 17}.get(str(picture.tile and picture.tile[0][3]), 1)
-        values = np.asarray(_as_datasets_gives_it(picture, None if feature is None else {}))
+        picture = _as_datasets_gives_it(picture, None if feature is None else {})
+        values: NDArray[Any] = np.asarray(picture)
         if values.ndim == 3:
             colours = values[:, :, : 1 if picture.mode in ("LA", "PA") else 3]
             if (colours != colours[:, :, :1]).any():
@@ -266,10 +268,10 @@ def _class_numbers(mask: Media) -> NDArray[Any]:
                     "class numbers, in grey or with a palette"
                 )
             values = values[:, :, 0]
-    if values.dtype.kind == "f":
-        return values
-    numbers: NDArray[Any] = values.astype(np.uint8 if values.itemsize == 1 else np.int32)
-    return numbers // stretch
+    if values.dtype.kind != "f":
+        values = values.astype(np.uint8 if values.itemsize == 1 else np.int32)
+        values //= stretch
+    return values
 
 
 def _nearest(classes: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
@@ -277,7 +279,7 @@ def _nearest(classes: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
     left, top, across, down = box
     rows = top + (np.arange(size[0]) + 0.5) * down / size[0]
     columns = left + (np.arange(size[1]) + 0.5) * across / size[1]
-    return classes[np.ix_(rows.astype(int), columns.astype(int))]
+    return classes.take(rows.astype(int), axis=0).take(columns.astype(int), axis=1)
 
 
 def _without_png_metadata(data: bytes) -> bytes:

@@ -288,6 +288,8 @@ def _frame_times(stream: Any, packets: list[Any], first: Any) -> list[float]:
 
 def _frame_on_show(times: list[float], each: float, offset: float) -> int:
     """The number of the frame at this offset. Before the pictures start, it counts back from 0."""
+    if times[0] > 1 << 32:  # as FFmpeg reads those of Theora that starts before zero
+        raise DecodeError("the video's timestamps are invalid. For an offset, encode it again")
     if offset >= times[-1] + each:
         raise past_the_end("video", offset, times[-1] + each)
     if offset < times[0]:

@@ -185,6 +185,15 @@ def test_a_mask_of_colours_is_refused():
         decoders.image()(photo(), mask=photo("PNG"))
 
 
+def test_auto_does_not_blend_or_move_the_classes_of_a_grey_mask():
+    sample = {"image": cell(photo()), "label": cell(written(Image.fromarray(CLASSES).save, "PNG"))}
+    assert (decoders.auto()(sample)["label"] == CLASSES).all()
+    for image in decoders.image(8), decoders.image(flip=True):
+        with pytest.raises(DecodeError, match=r"'label'.*may be a mask"):
+            decoders.auto(image=image)(sample)
+        assert decoders.auto(image=image, label=image)(sample)["label"].ndim == 3
+
+
 def test_a_palette_mask_does_not_turn_into_colours_unnoticed(caplog):
     _image._warn_palette.cache_clear()
     with pytest.raises(DecodeError, match="mask=mask"):
