@@ -10,7 +10,8 @@ from asyncload._cache.checks import Checks
 from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import CheckFile
 from asyncload._pipeline.concurrency import Concurrency
-from asyncload._storage.base import HeapBlock, StorageError
+from asyncload._storage.base import HeapBlock, Read, StorageError
+from asyncload._storage.http import download
 from asyncload._storage.router import Storage
 
 
@@ -123,6 +124,19 @@ def test_the_first_batch_is_asked_for_at_once_and_does_not_wait_for_the_listing(
 
     monkeypatch.setattr(Storage, "list", endless)
     monkeypatch.setattr(module, "_PATIENCE", 1000)
+    run(test)
+
+
+def test_a_server_that_ignores_conditions_sends_no_unchanged_file(run, s3, monkeypatch):
+    url = s3.put("a", b"data")
+    monkeypatch.setattr(download, "condition", lambda *_: "")
+
+    async def test(checks):
+        read = Read(url)
+        read.if_none_match = await checks.stat(url)
+        await checks._storage.read(read)
+        assert (read.block, read.version, s3.stats()["bytes"]) == (None, read.if_none_match, 0)
+
     run(test)
 
 
