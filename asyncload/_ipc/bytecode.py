@@ -1,12 +1,15 @@
 """Which modules are the user's own, and what a function's bytecode reads and writes."""
 
+import contextlib
 import dis
 import functools
 import importlib.metadata
+import importlib.util
 import os
 import re
 import sys
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -34,10 +37,25 @@ def is_importable(module: Any) -> bool:
 
 def is_users(module: Any) -> bool:
     """Whether it is importable Python code from the user's folders, however that was installed."""
-    if not is_importable(module) or module.__name__.partition(".")[0] in _NEVER_THE_USERS:
-        return False
-    file = vars(module).get("__file__")
-    if not (place := file or next(iter(vars(module).get("__path__", ())), None)):
+    return is_importable(module) and _is_users_spec(module.__spec__)
+
+
+def code_before_import(name: str) -> tuple[CodeType, str] | None:
+    """The code and package of a module of the user's, found without importing anything."""
+    top, *inner = name.split(".")
+    with contextlib.suppress(Exception):  # then the worker's import fails too
+        spec: Any = importlib.util.find_spec(top)
+        for part in inner:
+            spec = PathFinder.find_spec(f"{spec.name}.{part}", [*spec.submodule_search_locations])
+        if _is_users_spec(spec):
+            return spec.loader.get_code(spec.name), spec.parent
+    return None
+
+
+def _is_users_spec(spec: ModuleSpec) -> bool:
+    file = spec.origin if spec.has_location else None
+    place = file or next(iter(spec.submodule_search_locations or ()), None)
+    if not place or spec.name.partition(".")[0] in _NEVER_THE_USERS:
         return False
     if file and not file.endswith((".py", ".pyc")):
         return False
@@ -81,13 +99,9 @@ def uses_of(code: CodeType) -> CodeUses:
     texts = {const for const in code.co_consts if isinstance(const, str)}
     words = {text for text in texts if text.isidentifier()}
     words.update(*(re.findall(r"\.(\w+)", text) for text in texts if "{" in text))
-    imports = {
-        "." * steps[at - 2].argval + step.argval
-        for at, step in enumerate(steps)
-        if step.opname == "IMPORT_NAME"
-    }
+    imports = set(_imports(steps))
     if not {"__import__", "import_module", "modules"}.isdisjoint(code.co_names):
-        imports |= texts
+        imports |= {text for text in texts if re.fullmatch(r"\w[\w.]*", text)}
     writes = set(_writes(steps)) | (words if "setattr" in code.co_names else set())
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     constants = [
@@ -105,6 +119,15 @@ def uses_of(code: CodeType) -> CodeUses:
         frozenset(set(_flags(steps)).union(*(uses.once for uses in inner))),
         _reflects(steps) or any(uses.reflects for uses in inner),
     )
+
+
+def _imports(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Each module that it imports, and each name from one that could be a module too."""
+    for at, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            yield (module := "." * steps[at - 2].argval + step.argval)
+            dot = "." if step.argval else ""
+            yield from (module + dot + name for name in steps[at - 1].argval or ())
 
 
 def _writes(steps: list[dis.Instruction]) -> Iterator[str]:

@@ -103,7 +103,9 @@ def settings_of(function: FunctionType) -> dict[str, Any]:
 
 def is_bookkeeping(name: str, member: Any) -> bool:
     """Whether Python or a metaclass keeps this in a class or module for its own use."""
-    special = name == "_abc_impl" or (name[:1] == name[-1:] == "_" and len(name) > 2)
+    if name.startswith(("_abc_", "__annotate")):
+        return True
+    special = name[:1] == name[-1:] == "_" and len(name) > 2
     return special and type(member) not in (FunctionType, classmethod, staticmethod, LRU_CACHE)
 
 

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncload._errors import AsyncloadError
-from asyncload._ipc.bytecode import CodeUses, is_users, uses_of
+from asyncload._ipc.bytecode import CodeUses, code_before_import, is_importable, is_users, uses_of
 from asyncload._ipc.code_packer import (
     LRU_CACHE,
     Digest,
@@ -83,6 +83,7 @@ class Survey:
         self._reached: dict[tuple[int, bool], Any] = {}
         self._owners: dict[int, Any] = {}  # the modules and classes that code can get hold of
         self._names: set[str] = set()
+        self._imports: set[str] = set()
         self._writers: list[frozenset[str]] = []  # what each function writes
         self._flags: set[tuple[str, str]] = set()  # a module and a name
         self._reflects = False
@@ -118,7 +119,8 @@ class Survey:
             for place, value in self._values.items()
             if type(value) is object
         }
-        carried, classes = {}, []
+        carried = {}
+        classes: list[type] = []
         pickles: dict[int, Any] = {}  # so that two names for one object stay so
         for place, entry in self._entries.items():
             if not place.module or place.is_within(self._left):
@@ -131,7 +133,7 @@ class Survey:
                     packer.write((pickled := np.empty(packer.size, np.uint8)).data)
                     pickles[id(value)] = pickled
                     copies = [met.code for met in packer.met.values() if met.copied]
-                    classes += [c for c in copies if isinstance(c, type) and _is_a_scripts(c)]
+                    classes += filter(_is_a_scripts_class, copies)
             carried[place] = entry._replace(pickled=pickles.get(id(value)))
         return carried, classes
 
@@ -168,21 +170,30 @@ class Survey:
 
     def _read(self, function: FunctionType, uses: CodeUses, home: ModuleType | None) -> None:
         """Take in what a function uses. With no `home`, its globals travel inside it."""
-        self._names |= uses.names
-        self._reflects |= uses.reflects
+        self._take_in(uses, function.__globals__.get("__package__"))
         if self._sure and function.__name__ not in ("__init__", "__post_init__"):
             self._writers.append(uses.writes)
             self._flags |= {(function.__module__, name) for name in uses.once}
-        for name in sorted(uses.imports):
-            with contextlib.suppress(ImportError):
-                name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-            modules = (sys.modules.get(each) for each in (name, name.partition(".")[0]))
-            self._pending += [Met(module, False) for module in modules if module]
         if home:
             for name in sorted(uses.globals):
                 self._bind(home, name)
             if uses.globals & {"eval", "globals"}:
                 self._owners[id(home)], self._reflects = home, True
+
+    def _take_in(self, uses: CodeUses, package: str | None) -> None:
+        """Note the names that code uses, and follow the imports that it will make."""
+        self._names |= uses.names
+        self._reflects |= uses.reflects
+        for name in sorted(uses.imports):
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, package)
+            while name and name not in self._imports:
+                self._imports.add(name)
+                if name in sys.modules:
+                    self._pending.append(Met(sys.modules[name], False))
+                elif found := code_before_import(name):  # it may read a module that is loaded
+                    self._take_in(uses_of(found[0]), found[1])
+                name = name.rpartition(".")[0]
 
     def _may_use(self, owner: Any, name: str, member: Any) -> bool:
         if is_bookkeeping(name, member):
@@ -266,8 +277,8 @@ def _digest(value: Any, met: list[Met], *, in_module: bool = True) -> Digest | N
         met += hasher.met.values()
 
 
-def _is_a_scripts(kind: type) -> bool:
-    return kind.__module__ == "__main__"
+def _is_a_scripts_class(code: Any) -> bool:
+    return isinstance(code, type) and not is_importable(module_of(code))
 
 
 def _is_users_class(kind: type) -> bool:
@@ -298,7 +309,7 @@ def _parts(value: Any) -> dict[Any, Any] | None:
     if issubclass(kind, type | ModuleType | LRU_CACHE):
         return None
     is_plain = issubclass(kind, SimpleNamespace | argparse.Namespace) or callable(value)
-    is_own = is_users(module_of(kind)) or _is_a_scripts(kind)
+    is_own = is_users(module := module_of(kind)) or (module and not is_importable(module))
     return attributes(value) if is_plain or is_own else None
 
 
@@ -327,14 +338,20 @@ _replaced = contextlib.ExitStack()  # closing it makes the modules a fresh impor
 def apply(carried: dict[_Place, _Entry]) -> None:
     """Give this process's modules the trainer's values. Raises if one cannot be had here."""
     _replaced.close()
-    for module in dict.fromkeys(place.module for place in carried):
-        with contextlib.suppress(Exception):  # if the code needs it, its own import will say
-            importlib.import_module(module)
-    # All are compared before any is replaced, as one may be part of another.
-    stale = [(place, entry) for place, entry in carried.items() if _differs(place, entry)]
     loaded: dict[int, Any] = {}
+    while carried:  # one module may import only once another has its values
+        for module in dict.fromkeys(place.module for place in carried):
+            with contextlib.suppress(Exception):  # if the code needs it, its own import will say
+                importlib.import_module(module)
+        ready = {place: entry for place, entry in carried.items() if place.module in sys.modules}
+        carried = {place: entry for place, entry in carried.items() if ready and place not in ready}
+        _update({place: e for place, e in ready.items() if _differs(place, e)}, loaded)
+
+
+def _update(stale: dict[_Place, _Entry], loaded: dict[int, Any]) -> None:
+    """`loaded` has the values that have been unpickled, by the ids of their pickles."""
     lacking: set[_Place] = set()
-    for place, entry in stale:
+    for place, entry in stale.items():
         if place.is_within(lacking):
             continue
         try:

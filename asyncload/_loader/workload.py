@@ -85,7 +85,8 @@ class Workload:
 
     def _survey(self, config: WorkerConfig, met: Sequence[Met]) -> Survey:
         value: Any = self.record_readers()  # with no workers, nothing else runs ahead of its pass
-        if config.settings.num_workers != 0:
+        # Decoded samples are kept under a digest of the code, which is taken when it is loaded.
+        if config.settings.num_workers != 0 or config.settings.cache_decoded is not None:
             functions = config.collate_fn, config.worker_init_fn
             value = value, self.user_code(), functions, ProcessSettings.current()
         return Survey(met, value).forget_values()
