@@ -94,6 +94,23 @@ def _spell(step: Any) -> str:
     return "" if name in ("bits", "__class__", "__self__") else f".{name}"
 
 
+class _State(NamedTuple):
+    generator: Any
+    state: Any
+    key: Any  # equal for equal states
+
+    @classmethod
+    def of(cls, generator: Any) -> "_State":
+        state = state_of(generator)
+        return cls(generator, state, state if type(state) is tuple else as_bytes(state))
+
+
+def _switch(present: list[_State], wanted: list[_State]) -> None:
+    """Set only the states that differ: setting one costs far more than reading it."""
+    pairs = zip(present, wanted, strict=True)
+    restore_generators(new[:2] for old, new in pairs if old.key != new.key)
+
+
 class SamplerStreams:
     """Keeps how far a sampler has run ahead from changing its draws, or the training step's.
 
@@ -107,7 +124,7 @@ class SamplerStreams:
         self._globals = global_generators() if uses_globals else []
         if uses_globals and (torch := sys.modules.get("torch")):
             self._globals += torch.cuda.default_generators  # none until CUDA is in use
-        self._private: list[tuple[Any, Any]] = []
+        self._private: list[_State] = []
         self._draws = 0
         self._first_use: dict[int, int] = {}  # by place in `_private`: the number of the draw
         self._jumped: dict[int, bytes] = {}  # likewise: where the real generator was put
@@ -119,32 +136,32 @@ class SamplerStreams:
             before = list(map(state_bytes, self._held))
             batch = next_batch()
             used = (g for g, old in zip(self._held, before, strict=True) if state_bytes(g) != old)
-            self._private = save_generators([*self._globals, *used])
+            self._private = list(map(_State.of, [*self._globals, *used]))
             return batch
-        old, real = self._private, save_generators(generator for generator, _ in self._private)
+        old, real = self._private, [_State.of(state.generator) for state in self._private]
         try:
-            restore_generators(old)
+            _switch(real, old)
             return next_batch()
         finally:
-            self._private = save_generators(generator for generator, _ in old)
-            restore_generators(real)
-            for at, (_, state) in enumerate(self._private):
-                if at not in self._first_use and not _same_state(state, old[at][1]):
-                    self._first_use[at] = number
+            self._private = [_State.of(state.generator) for state in old]
+            _switch(self._private, real)
+            for at, state in enumerate(self._private):
+                if state.key != old[at].key:
+                    self._first_use.setdefault(at, number)
 
     def reach(self, step: int) -> None:
         """This batch is next. A generator whose copy it used jumps away, so as not to echo it."""
         for at, number in self._first_use.items():
             if number <= step and at not in self._jumped:
-                generator = self._private[at][0]
+                generator = self._private[at].generator
                 _jump(generator)
                 self._jumped[at] = state_bytes(generator)
 
     def finish(self) -> None:
         """A generator that only the sampler used goes on from where the sampler stopped."""
         for at, state in self._jumped.items():
-            if state_bytes(self._private[at][0]) == state:
-                restore_generators([self._private[at]])
+            if state_bytes(self._private[at].generator) == state:
+                restore_generators([self._private[at][:2]])
 
 
 def _jump(generator: Any) -> None:
@@ -155,10 +172,6 @@ def _jump(generator: Any) -> None:
         new = generator.get_state()
         new[:8] = old[:8]  # what `initial_seed()` reports
         generator.set_state(new)
-
-
-def _same_state(one: Any, other: Any) -> bool:
-    return one == other if type(one) is tuple else as_bytes(one) == as_bytes(other)
 
 
 def global_generators() -> list[Any]:
