@@ -217,7 +217,8 @@ class ShardCounter:
         for info in self._uncounted(shards):
             # Without a version, nothing could show a kept index to be out of date.
             if self._recipe and info.version:
-                name = f"record index {index.VERSION} {self._recipe} {storage.identity(info.url)}"
+                recipe = self._recipe + _rules_for(info)
+                name = f"record index {index.VERSION} {recipe} {storage.identity(info.url)}"
                 self._names[info.url] = name
                 kept = self._cache.get(name, f"{info.size} {info.version}")
                 if kept and (found := ShardIndex.loads(kept)):
@@ -296,6 +297,12 @@ class ShardCounter:
         done, advice = len(shards) - len(self._uncounted(shards)), "" if self._advised else advice
         _log.warning("Counted %d of %d shards (%s in all).%s", done, len(shards), size, advice)
         self._noticed, self._advised = time.monotonic(), True
+
+
+def _rules_for(info: Info) -> str:
+    """Changes when a kind of shard comes to be read differently, so that an old index is a miss."""
+    kind, codec = endings_of(info.url)
+    return "" if FORMATS.get(kind) == "jsonl" and codec not in ("bz2", "xz") else " rules 2"
 
 
 def _check_may_have_no_bytes(info: Info) -> None:

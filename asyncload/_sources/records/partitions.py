@@ -14,11 +14,9 @@ from asyncload._sources.records.shards import Shard
 Partitions = dict[str, tuple[str, list[str | None]]]
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_DAY = r"\d{4}-\d\d-\d\d"
 _TYPES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "int": (r"0|-?[1-9]\d{0,18}", int),
-    "date": (_DAY, datetime.date.fromisoformat),
-    "timestamp": (rf"{_DAY} \d\d:\d\d:\d\d(\.\d+)?", datetime.datetime.fromisoformat),
+    "date": (r"\d{4}-\d\d-\d\d", datetime.date.fromisoformat),
     "text": ("(?s:.*)", str),
 }
 

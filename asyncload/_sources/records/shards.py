@@ -1,6 +1,6 @@
 """Which of the files that a pattern matches are shards, by the rules of the tools that write them.
 
-A file that the user names in full is always a shard. That is how any refusal here is settled.
+A file that the user names in full is a shard. That is how any refusal here is settled.
 """
 
 import json
@@ -26,9 +26,11 @@ FORMATS = {
     "tar": "tar",
 }
 # What `datasets`, img2dataset, Spark, Hadoop and WebDataset's users leave beside their shards.
-_NOT_A_SHARD = re.compile(
-    r"/((sizes|state|dataset_(info|infos|dict)|\d+_stats)\.json|README\.md|_(common_)?metadata"
-    r"|_(started|committed)_[^/]*|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow"
+_SIDECAR = re.compile(
+    r"/((sizes|state|dataset_(info|infos|dict)|\d+_stats)\.json|README\.md|_(common_)?metadata)\Z"
+)
+_TEMPORARY = re.compile(
+    r"/(_(started|committed)_[^/]*|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow"
     r"|[^/]*\.(tmp|crc|lock|incomplete|inprogress|crdownload|_COPYING_))\Z"
     r"|/_(temporary|spark_metadata|delta_log)/"
 )
@@ -88,7 +90,8 @@ async def find_shards_of(storage: Backend, patterns: list[str], *, own_format: b
             )
 
     await for_each(patterns, search)
-    return [shard for pattern in patterns for shard in found[pattern]]
+    joined = [shard for pattern in patterns for shard in found[pattern]]
+    return [shard for shard in joined if not _SIDECAR.search(shard.path)] or joined
 
 
 def _matched(pattern: str, infos: list[Info]) -> Iterator[Shard]:
@@ -119,7 +122,7 @@ def _matched(pattern: str, infos: list[Info]) -> Iterator[Shard]:
 def _is_left_out(shard: Shard, own_format: bool) -> bool:
     if shard.glob is None:
         return False
-    if _NOT_A_SHARD.search(shard.path):
+    if _SIDECAR.search(shard.path) or _TEMPORARY.search(shard.path):
         return True
     # The names of tars and of the user's own files may start with anything, as video ids do.
     is_table = shard.format in ("parquet", "arrow") or not (own_format or shard.format == "tar")

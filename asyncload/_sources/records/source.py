@@ -35,7 +35,6 @@ Path = str | os.PathLike[str]
 # 128, and a request's latency is still small beside its transfer.
 _BLOCK_SIZE = 2_000_000
 _MIN_BLOCKS = 64  # in a smaller window
-_RULES = 2  # raised when a shard's index comes to differ, so that one kept before is a miss
 
 _log = logging.getLogger("asyncload")
 
@@ -82,7 +81,7 @@ def records(
         shards = await find_shards_of(storage, patterns, own_format=bool(read))
         name = OWN_FORMAT if read else await _format_name(storage, shards)
         texts = {} if name in (OWN_FORMAT, "tar") else partition_texts(shards, names)
-        recipe = digest.whole if read else ascii((name, names, block_size, _RULES, *texts))
+        recipe = digest.whole if read else ascii((name, names, block_size, *texts))
         form, infos = format_of(name, names, read, texts), [shard.info for shard in shards]
         counter = ShardCounter(infos, form, cache, block_size, None if digest.unknown else recipe)
         await counter.start(storage, given_counts)
