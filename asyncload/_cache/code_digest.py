@@ -126,8 +126,8 @@ class _Walk:
                 return [_contents(path)]
         return []
 
-    def _each(self, values: Any) -> list[Any]:
-        values = list(values)
+    def _each(self, members: Any) -> list[Any]:
+        values = list(members)
         if len(values) > _MAX_FOLDER and {*map(type, values)} <= ATOMS:  # such as a vocabulary
             return values
         return [self.digest(value) for value in values]

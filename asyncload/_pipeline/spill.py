@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+from typing import IO
 
 from asyncload._ipc.mapping import map_file
 
@@ -16,6 +17,8 @@ class SpillFile:
     On Linux it has no name in any folder, so nothing is left behind however the processes end.
     Elsewhere it has one until it is written.
     """
+
+    _file: IO[bytes]
 
     def __init__(self, folders: list[str], size: int) -> None:
         """Use the first place with room: the cache's `folders`, then the temporary ones."""

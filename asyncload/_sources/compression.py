@@ -37,7 +37,7 @@ def inflate(data: bytes | bytearray, codec: str) -> Iterator[bytes]:
                 yield from iter(functools.partial(file.read1, _OUTPUT), b"")
         else:
             streams = {"zst": _zstd, "bz2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
-            yield from _all_streams(memoryview(data), streams[codec])  # type: ignore[arg-type]
+            yield from _all_streams(memoryview(data), streams[codec])
     except MemoryError:
         raise
     except Exception as error:  # each codec has errors of its own

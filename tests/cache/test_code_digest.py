@@ -125,6 +125,7 @@ def test_a_reinstalled_library_changes_the_cache_but_not_a_checkpoint(tmp_path, 
 
 
 def test_the_digest_is_the_same_in_another_process_and_after_a_trip_by_value():
+    pytest.importorskip("tokenizers")
     script = """
 import collections, dataclasses, enum, logging, pickle, sys, cloudpickle, tokenizers
 from asyncload._cache.code_digest import code_digest

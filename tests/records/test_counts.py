@@ -229,10 +229,11 @@ def test_read_may_filter_at_random_and_leaves_the_callers_generators_alone(tmp_p
 
 
 def packer(vocabulary):
-    from tokenizers import Tokenizer, models
-
+    tokenizers = pytest.importorskip("tokenizers")
     merges = [("a", "a")] if "aa" in vocabulary else []
-    tokenizer = Tokenizer(models.BPE({t: n for n, t in enumerate(vocabulary)}, merges))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({t: n for n, t in enumerate(vocabulary)}, merges)
+    )
 
     def read(file):
         ids = [n for line in file for n in tokenizer.encode(json.loads(line)["text"]).ids]

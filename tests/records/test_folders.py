@@ -117,7 +117,7 @@ def test_partitions_that_pandas_wrote(tmp_path):
 
 
 def read_back_by(library, folder, code):
-    """What `code` leaves in `found`. These libraries keep threads, so it runs in another process."""
+    """What `code` leaves in `found`. These libraries keep threads, so it gets a process."""
     if not importlib.util.find_spec(library):
         pytest.skip(f"needs {library}")
     start = f"import pickle, sys, {library}\ntable, keys = pickle.load(sys.stdin.buffer)\n"

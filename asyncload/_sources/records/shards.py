@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
@@ -223,7 +223,7 @@ async def _as_datasets_saved(storage: Backend, shards: list[Shard]) -> list[Shar
     await for_each(folders, read_state)
     for (parent, _, _), saved in splits.items():
         if len(saved) > 1 and await sidecar(storage, f"{parent}dataset_dict.json"):
-            raise _several_splits(*sorted(saved)[:2], [f[len(parent) : -1] for f in sorted(saved)])
+            raise _several_splits(saved, [f[len(parent) : -1] for f in sorted(saved)])
     return [shard for shard in shards if shard not in unlisted or not shard.glob]
 
 
@@ -238,10 +238,11 @@ def _refuse_splits(shards: list[Shard]) -> None:
     for group in groups.values():
         named = [(split, url) for split, url in reversed(group) if split]
         if len(splits := dict(named)) > 1 and len(named) > len(group) / 2:
-            raise _several_splits(*sorted(splits.values())[:2], sorted(splits))
+            raise _several_splits(splits.values(), sorted(splits))
 
 
-def _several_splits(one: str, other: str, names: list[str]) -> DecodeError:
+def _several_splits(urls: Iterable[str], names: list[str]) -> DecodeError:
+    one, other, *_ = sorted(urls)
     return DecodeError(
         f"{show(one)} and {show(other)} are in different splits of a dataset, which has "
         f"{names!r:.200}. Name the one that you want, as in 'data/train' or 'train-*.parquet'. "
