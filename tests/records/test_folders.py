@@ -395,6 +395,16 @@ def test_small_arrow_batches_do_not_cost_a_request_each(s3, writer):
     assert s3.stats()["get"] < 10 and source.column("id").tolist() == list(range(200))
 
 
+def test_the_headers_of_an_arrow_files_large_batches_are_read_at_once(s3):
+    table = pa.table({"id": range(12), "data": [bytes(600_000)] * 12})
+    with pa.ipc.new_file(s3.root / "data/0.arrow", table.schema) as out:
+        out.write_table(table, 1)
+    s3.set(latency_ms=60, jitter=0)
+    source, stats = records("s3://data/0.arrow"), s3.stats()
+    assert stats["peak_in_flight"] >= 8 and stats["bytes"] < 200_000
+    assert source.column("id").tolist() == list(range(12))
+
+
 @pytest.mark.parametrize("deltas", [False, True])
 def test_a_block_fetches_only_the_dictionaries_in_force(tmp_path, deltas):
     words = [[f"{n}-{k}" * 99 for k in range(20)] for n in range(30)]

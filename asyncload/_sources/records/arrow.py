@@ -1,6 +1,7 @@
 """Arrow IPC, as a stream or a file. A block is a run of record batches."""
 
 import contextlib
+import copy
 import copyreg
 import struct
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncload._errors import DecodeError
-from asyncload._sources.reader import RemoteReader, ScanReader, check_range
+from asyncload._sources.listing import for_each
+from asyncload._sources.reader import Reader, RemoteReader, ScanReader, check_range
 from asyncload._sources.records import index
 from asyncload._sources.records.features import media_features, with_cells
 from asyncload._sources.records.formats import ShardFormat, StoredBlock, too_large
@@ -87,7 +89,7 @@ def as_corrupt() -> Iterator[None]:
     """Translate what pyarrow raises on bytes in memory."""
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError, struct.error) as error:
+    except (pa.ArrowException, OSError, ValueError, LookupError, struct.error) as error:
         raise DecodeError(f"it is truncated or corrupt: {error}") from error
 
 
@@ -175,7 +177,7 @@ async def _read_stream(scan: ScanReader) -> tuple[bytes, list[_IpcMessage]]:
 
 
 async def _read_file(reader: RemoteReader, scan: ScanReader) -> tuple[bytes, list[_IpcMessage]]:
-    """A file's schema and messages, as its footer lists them. What lies between is not read."""
+    """A file's schema and messages, as its footer lists them."""
     tail = bytes(await reader.read(max(0, reader.size - _TAIL), min(reader.size, _TAIL)))
     if len(tail) < 18 or not tail.endswith(_FILE_MAGIC):
         raise DecodeError("it is truncated: it has no footer, as when its writer was not closed")
@@ -186,7 +188,16 @@ async def _read_file(reader: RemoteReader, scan: ScanReader) -> tuple[bytes, lis
         footer = _FlatTable.root(tail[:-10])
         lists = [footer.blocks(2), footer.blocks(3)]  # dictionaries hold for every batch
         places = [at for part in lists for at, _ in struct.iter_unpack("<q16s", footer.data[part])]
-    found = {at: (await _message_at(scan, at, 0))[1] for at in sorted(places)}
+    found: dict[int, _IpcMessage | None] = {}
+
+    async def read_header(at: int, through: Reader | None = None) -> None:
+        _, found[at] = await _message_at(through or copy.copy(reader), at, 0)
+
+    if reader.size > _MAX_GAP * len(places):  # large batches: many small reads, all at once
+        await for_each(places, read_header)
+    else:
+        for at in sorted(places):
+            await read_header(at, scan)
     if not all(message and message.kind != _SCHEMA for message in found.values()):
         raise DecodeError("it is corrupt: its footer lists a batch that is not there")
     return _schema_message(footer, lists), [m for at in places if (m := found[at])]
@@ -197,15 +208,15 @@ def _schema_message(footer: _FlatTable, unused: list[slice]) -> bytes:
 
     Not every writer's file starts with one, and pyarrow's own would renumber the dictionaries.
     """
-    copy = bytearray(footer.data) + bytes(-len(footer.data) % 8)
+    body = bytearray(footer.data) + bytes(-len(footer.data) % 8)
     for part in unused:  # so that the shards of one dataset share their head
-        copy[part] = bytes(len(copy[part]))
+        body[part] = bytes(len(body[part]))
     fields = struct.pack("<I5H2x", 16, 10, 12, 4, 6, 8)
     table = struct.pack("<ihBxI4x", 12, footer.number(0, "<h"), _SCHEMA, 8 + footer.child(1).at)
-    return _CONTINUATION + struct.pack("<I", 32 + len(copy)) + fields + table + copy
+    return _CONTINUATION + struct.pack("<I", 32 + len(body)) + fields + table + body
 
 
-async def _message_at(scan: ScanReader, at: int, rows: int) -> tuple[bytes, _IpcMessage | None]:
+async def _message_at(scan: Reader, at: int, rows: int) -> tuple[bytes, _IpcMessage | None]:
     """The header that starts here, and what it says. That is `None` at the end of a stream."""
     prefix = bytes(await scan.read(at, 4))
     if prefix == _CONTINUATION:  # which Arrow has written since 0.15
