@@ -81,6 +81,9 @@ class LazyTable(Table):
     def unlisted(self) -> Table:
         return LazyTable(self.base.unlisted())
 
+    def held_files(self) -> dict[str, str]:
+        return self.base.held_files()
+
     def class_names(self) -> list[str] | None:
         return self.base.class_names()
 

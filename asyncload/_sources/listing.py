@@ -15,6 +15,7 @@ from asyncload._sources.patterns import expand, literal_start, matcher
 from asyncload._sources.strings import common_start
 from asyncload._storage.base import Backend, Info, StorageError
 from asyncload._storage.urls import as_folder, is_local
+from asyncload._storage.versions import same_version
 
 if TYPE_CHECKING:
     from asyncload._storage.router import Storage
@@ -85,6 +86,22 @@ async def find_each(storage: Backend, patterns: list[str]) -> list[Info]:
 
     await for_each(patterns, search)
     return [info for pattern in patterns for info in found[pattern]]
+
+
+async def check_unchanged(storage: Backend, versions: dict[str, str]) -> None:
+    """Raise if one of these files has another version now. One that is out of reach passes."""
+
+    async def check(url: str) -> None:
+        if not same_version((await storage.stat(url)).version, versions[url]):
+            raise StorageError(
+                "changed", url, "it has changed since its values were read; build the source again"
+            )
+
+    try:
+        await for_each(versions, check)
+    except StorageError as error:
+        if error.kind == "changed":
+            raise
 
 
 def is_pattern(text: str) -> bool:

@@ -16,7 +16,7 @@ from asyncload._sources.file import url_text
 from asyncload._sources.items import NO_FILE_ADVICE, files_in
 from asyncload._sources.labels import check_classes
 from asyncload._sources.lazy import LazyTable
-from asyncload._sources.listing import Options, find_names
+from asyncload._sources.listing import Options, check_unchanged, find_names
 from asyncload._sources.table import Table, asking_options
 from asyncload._sources.views import Chain, Lazy, Mapped, Subset
 
@@ -207,6 +207,10 @@ def as_source(items: Any, storage_options: Options) -> Source:
     unread = spans is not None and len(source) and not spans.spans([0], _FIRST_EPOCH)[0]
     if unread and not files_in(source[0]):  # a lazy file has no span
         raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(source[0])}")
+    if held := source._table.held_files():
+        from asyncload._storage import sync
+
+        sync.run(lambda storage: check_unchanged(storage, held), source._storage_options, 10)
     return source
 
 

@@ -69,6 +69,10 @@ class Table(Storable, ABC):
         """Whether some counts of records are estimates, so that an index names no one record."""
         return False
 
+    def held_files(self) -> dict[str, str]:
+        """The version of each file whose values it holds, and so no read would find changed."""
+        return {}
+
     def class_names(self) -> list[str] | None:
         """What the items' class indices stand for, if they have any."""
         return None

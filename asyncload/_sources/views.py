@@ -59,6 +59,9 @@ class Mapped(Table):
     def unlisted(self) -> Table:
         return Mapped(self.base.unlisted(), self.fn)
 
+    def held_files(self) -> dict[str, str]:
+        return self.base.held_files()
+
     def class_names(self) -> list[str] | None:
         return self.base.class_names()
 
@@ -112,6 +115,9 @@ class Routed(Table):
     def unlisted(self) -> Table:
         state: dict[str, Any] = self.state() | {"parts": [part.unlisted() for part in self.parts]}
         return type(self)(**state)
+
+    def held_files(self) -> dict[str, str]:
+        return {url: version for part in self.parts for url, version in part.held_files().items()}
 
     def class_names(self) -> list[str] | None:
         first, *others = (part.class_names() for part in self.parts)

@@ -305,3 +305,14 @@ def test_a_source_saved_by_version_1_opens():
     assert (len(source), row.url, row.start, row.length) == (3, "s3://data/x.npy", 160, 16)
     assert row._convert(np.ones(4, "<f4").tobytes()).tolist() == [1, 1, 1, 1]
     assert label == 2
+
+
+def test_labels_that_a_source_holds_are_not_used_after_their_file_is_rewritten(tmp_path):
+    x, y = put(tmp_path, "x.pt", saved(T)), put(tmp_path, "y.npy", written(np.save, Y))
+    kept = arrays((x, y))
+    kept.save(tmp_path / "saved")
+    asyncload.AsyncDataset(kept).close()
+    np.save(y, Y.astype("i2") + 1)
+    for source in kept, Source.load(tmp_path / "saved"), (kept + kept)[3:].map(tuple).lazy():
+        with pytest.raises(ReadError, match=r"y\.npy.*has changed"):
+            asyncload.AsyncDataset(source)

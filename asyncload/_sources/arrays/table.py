@@ -128,6 +128,10 @@ class ArrayTable(Rebuilt, Table):
     def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
         return [[column.span(index) for column in self._ranged] for index in map(int, indices)]
 
+    def held_files(self) -> dict[str, str]:
+        ranged = {column.url for column in self._ranged}
+        return {c.url: c.pinned for c in self._columns if c.pinned and c.url not in ranged}
+
     def fingerprint(self) -> str:
         columns = [(redact(c.url), c.start, c.step, c.dtype, c.layout.shape) for c in self._columns]
         return fingerprint_of(self.kind, self._count, self._names, columns)
