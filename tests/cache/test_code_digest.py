@@ -202,3 +202,15 @@ def test_entries_of_earlier_releases_serve_only_code_that_their_digest_covered()
     assert not {first, second} & {*of("SIDE = 2\ndef decode(data): return json.loads(data), SIDE")}
     assert len(of("SIDE = [1]\ndef decode(data): return SIDE")) == 1  # 0.1.0 passed over lists
     assert not of("parser = json.JSONDecoder()\ndef decode(data): return parser.decode(data)")
+
+
+def test_a_value_that_changes_between_passes_is_noticed_with_no_workers(tmp_path):
+    (path := tmp_path / "a.txt").write_text("word")
+    scale = [1]
+    options = {"cache_dir": tmp_path / "cache", "cache_decoded": "v1", "num_workers": 0}
+    with asyncload.AsyncDataset(
+        [str(path)], lambda _: scale[0], batch_size=None, **options
+    ) as data:
+        assert list(data) == [1]
+        scale[0] = 2
+        assert list(data) == [2]
