@@ -63,6 +63,10 @@ class Pass(ABC):
     def report_opening(self, report: Callable[[list[int]], None]) -> None:
         """Give `report` the first few indices, now or once they have been drawn."""
 
+    @abstractmethod
+    def latest(self) -> BatchIndices:
+        """The batch that was handed over last."""
+
     def draw(self) -> BatchIndices | None:
         """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
         raise NotImplementedError("a pass with a plan draws nothing")
@@ -87,6 +91,9 @@ class PlannedPass(Pass):
     def report_opening(self, report: Callable[[list[int]], None]) -> None:
         batches = (self._plan.batch(step).indices for step in range(self._plan.stop))
         report(list(itertools.islice(itertools.chain.from_iterable(batches), _OPENING)))
+
+    def latest(self) -> BatchIndices:
+        return self._plan.batch(self._plan.first + self.taken - 1)
 
     def checkpoint(self) -> Checkpoint:
         step = self._plan.first + self.taken
@@ -120,6 +127,7 @@ class SampledPass(Pass):
         self._yielded = 0
         self._read = 0
         self._handed = 0
+        self._latest = BatchIndices([], [])
         self._digest = xxhash.xxh3_64()
         self._pending: collections.deque[_Drawn] = collections.deque()
         self._peeked: _Drawn | Exception | None = None
@@ -166,6 +174,9 @@ class SampledPass(Pass):
         self._hand_over()
         super().advance()
 
+    def latest(self) -> BatchIndices:
+        return self._latest
+
     def checkpoint(self) -> Checkpoint:
         if self._is_used_up():
             return dataclasses.replace(self.start, cursor=0, finished=True, drawn="", rank=0)
@@ -192,6 +203,7 @@ class SampledPass(Pass):
 
     def _hand_over(self) -> None:
         drawn = self._pending.popleft()
+        self._latest = drawn.batch
         self._count(drawn.indices, drawn.yielded)
 
     def _count(self, indices: list[int], yielded: int) -> None:

@@ -24,7 +24,7 @@ from asyncload._order.handles import GivenSampler, OwnSampler
 from asyncload._order.options import OrderOptions
 from asyncload._order.orders import Order
 from asyncload._order.passes import Pass, PlannedPass, SampledPass, SplitPass
-from asyncload._order.plan import Plan
+from asyncload._order.plan import BatchIndices, Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 
@@ -228,6 +228,11 @@ class Schedule:
         if seed != self._suggested_seed:
             self._suggested_seed = seed
             self._loads += 1  # so that a peek under the old seed is not held against a rank
+
+    def latest_batch(self) -> BatchIndices:
+        """The samples of the batch that was handed over last."""
+        assert self._pass is not None
+        return self._pass.latest()
 
     def began_at(self, saved: Mapping[str, Any]) -> bool:
         """Whether the latest pass started from this state."""

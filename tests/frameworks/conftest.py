@@ -1,6 +1,6 @@
 import pytest
 
-from tests.frameworks.launch import write_samples
+from tests.frameworks.launch import write_samples, write_shards
 
 
 @pytest.fixture(scope="module")
@@ -8,4 +8,5 @@ def folder(tmp_path_factory):
     """Where one module's jobs find their samples, and leave checkpoints and reports."""
     path = tmp_path_factory.mktemp("job")
     write_samples(path / "samples")
+    write_shards(path / "shards")
     return path

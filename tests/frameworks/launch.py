@@ -30,6 +30,12 @@ def write_samples(folder):
     return folder
 
 
+def write_shards(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for first in EVERY_ID[::6]:
+        (folder / f"{first:02}.txt").write_text("".join(f"{first + n}\n" for n in range(6)))
+
+
 def launch(job, folder, *arguments, ranks=None, env=None, fails=False):
     """Runs a job to its end, under torchrun if `ranks` is given. Returns what it printed."""
     command = [sys.executable, "-m"]

@@ -12,7 +12,7 @@ def runs(folder):
     launch("hugging_face", folder, ranks=2)
 
 
-@pytest.mark.parametrize("name", ["accelerate", "trainer"])
+@pytest.mark.parametrize("name", ["accelerate", "trainer", "accelerate-records", "trainer-records"])
 def test_resume_is_exact(folder, name):
     check_exact_resume(folder, f"{name}-whole", name, done=8)
 
@@ -21,8 +21,14 @@ def test_accelerate_may_split_an_unsharded_dataset(folder):
     assert ids(reports(folder, "unsharded"), 0) == EVERY_ID
 
 
-def test_predictions_from_uneven_last_batches_are_gathered(folder):
-    assert [sorted(labels) for labels in reports(folder, "predicted")] == [EVERY_ID[:11]] * 2
+@pytest.mark.parametrize(
+    "name", ["files", "records", "repeated", "uneven", "lengths", "distributed", "split", "whole"]
+)
+def test_predictions_come_once_each_in_the_sources_order(folder, name):
+    for lists, loss in reports(folder, f"predicted-{name}"):
+        assert lists == [EVERY_ID[:11]] * 3
+        # These two repeat a sample inside a batch, whose mean loss is all that the model gives.
+        assert name in ("distributed", "split") or loss == pytest.approx(5)
 
 
 @pytest.mark.parametrize(
@@ -30,6 +36,7 @@ def test_predictions_from_uneven_last_batches_are_gathered(folder):
     [
         ("dispatched", "shard that again"),
         ("resharded", "shard that again"),
+        ("predicted-none", "even_batches=True"),
         ("trainer-plain", "HFTrainer"),
         ("trainer-smaller", "optimizer steps an epoch"),
     ],

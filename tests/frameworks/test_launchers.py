@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from benchmarks.harness.ray_cluster import OFFLINE
-from tests.frameworks.launch import EVERY_ID, ids, launch, reports, write_samples
+from tests.frameworks.launch import EVERY_ID, ids, launch, reports, write_samples, write_shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -15,14 +15,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 @pytest.fixture
 def bucket(s3, tmp_path):
     write_samples(tmp_path / "samples")
+    write_shards(tmp_path / "shards")
     write_samples(s3.root / "data" / "train")
     return {"AWS_ENDPOINT_URL": s3.url}
 
 
-def check_epochs(before, after, s3):
-    assert [ids(before + after, epoch) for epoch in range(3)] == [EVERY_ID] * 3
-    assert len(ids(before, 1)) == 16
-    assert len({len(steps) for steps in after}) == 1
+def check_epochs(folder, first, second, s3):
+    for kind in "", "-records":
+        before, after = reports(folder, first + kind), reports(folder, second + kind)
+        assert [ids(before + after, epoch) for epoch in range(3)] == [EVERY_ID] * 3
+        assert len(ids(before, 1)) == 16
+        assert len({len(steps) for steps in after}) == 1
     # Without a shared cache, each rank would download most files for itself.
     stats = s3.stats()
     assert len(EVERY_ID) <= stats["get"] - stats["not_modified"] < 2 * len(EVERY_ID)
@@ -37,7 +40,7 @@ def test_torchrun_killed_on_two_ranks_resumes_on_three(s3, bucket, tmp_path):
 
     launch("ddp", tmp_path, "resumed", ranks=3, env=bucket)
     assert len(reports(tmp_path, "resumed")) == 3
-    check_epochs(reports(tmp_path, "killed"), reports(tmp_path, "resumed"), s3)
+    check_epochs(tmp_path, "killed", "resumed", s3)
 
 
 def test_ray_train_recovers_from_a_failure(s3, bucket, tmp_path):
@@ -53,4 +56,4 @@ def test_ray_train_recovers_from_a_failure(s3, bucket, tmp_path):
         }
         launch("ray_train", tmp_path, short, env=bucket | OFFLINE | env)
         assert not select.select([proxy], [], [], 0)[0]
-    check_epochs(reports(tmp_path, "before"), reports(tmp_path, "after"), s3)
+    check_epochs(tmp_path, "before", "after", s3)

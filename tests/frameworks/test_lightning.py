@@ -23,6 +23,7 @@ def fits(folder):
         ("whole", "estimated", 16),
         ("wrapped-whole", "wrapped", 16),
         ("pair-whole", "pair", 8),
+        ("records-whole", "records", 8),
     ],
 )
 def test_resume_is_exact(folder, whole, resumed, done):
@@ -47,3 +48,7 @@ def test_an_endless_sampler_resumes_though_lightning_reads_ahead(folder, name):
 @pytest.mark.parametrize("name", ["estimated-bare", "wrapped-bare", "grown-bare"])
 def test_a_resume_that_would_lose_samples_raises(folder, name):
     assert all("LightningResume" in message for message in reports(folder, name))
+
+
+def test_validation_on_two_ranks_counts_each_sample_once(folder):
+    assert reports(folder, "mean") == [pytest.approx([2, 2])] * 2

@@ -2,21 +2,25 @@ import itertools
 
 import pytest
 
-from tests.frameworks.jobs.common import dataset
+from tests.frameworks.jobs.common import dataset, records
 from tests.frameworks.launch import EVERY_ID
 
 # torchdata calls a function that torch has deprecated.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")]
 
 
-@pytest.mark.parametrize("done", [0, 12 + 4, 24])
-def test_resume_is_exact(folder, done):
+@pytest.mark.parametrize(
+    ("kind", "done"), [("files", 0), ("files", 16), ("files", 24), ("records", 16)]
+)
+def test_resume_is_exact(folder, kind, done):
     from torchdata.stateful_dataloader import StatefulDataLoader
+
+    source = records(folder / "shards") if kind == "records" else str(folder / "samples")
 
     def steps(loader):
         return (batch.tolist() for _ in itertools.count() for batch in loader)
 
-    with dataset(str(folder / "samples"), seed=1) as data:
+    with dataset(source, seed=1) as data:
         loader = StatefulDataLoader(data, batch_size=None)
         stream = steps(loader)
         before = list(itertools.islice(stream, done))
@@ -24,7 +28,7 @@ def test_resume_is_exact(folder, done):
         after = list(itertools.islice(stream, 36 - done))
     assert sorted(itertools.chain(*(before + after)[12:24])) == EVERY_ID
 
-    with dataset(str(folder / "samples"), seed=2, num_workers=2) as data:
+    with dataset(source, seed=2, num_workers=2) as data:
         loader = StatefulDataLoader(data, batch_size=None)
         loader.load_state_dict(state)
         assert list(itertools.islice(steps(loader), 36 - done)) == after

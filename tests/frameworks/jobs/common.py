@@ -1,4 +1,4 @@
-"""What every job shares: 48 files that each hold their own id."""
+"""What every job shares: 48 files that each hold their own id, and shards of the same ids."""
 
 import json
 import os
@@ -16,6 +16,12 @@ def folder():
 def dataset(source=None, decode=int, **options):
     defaults = {"batch_size": 4, "shuffle": True, "num_workers": 1}
     return asyncload.AsyncDataset(source or str(folder() / "samples"), decode, **defaults | options)
+
+
+def records(place=None):
+    """The ids as records. Several shards are open at a time, and ranks share some."""
+    pattern = f"{place or folder() / 'shards'}/*.txt"
+    return asyncload.records(pattern, read=list, counts=6, shuffle_bytes=60)
 
 
 def report(name, value):

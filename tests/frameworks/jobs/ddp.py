@@ -8,7 +8,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from tests.frameworks.jobs.common import dataset, folder, refusal, report
+from tests.frameworks.jobs.common import dataset, folder, records, refusal, report
 
 
 def train(data, name, *, state=None, stop_at=None):
@@ -43,19 +43,22 @@ def main(stage):
     dist.init_process_group("gloo")
     rank, checkpoint = dist.get_rank(), folder() / "state.json"
     data = dataset("s3://data/train", cache_dir=folder() / "cache")
+    rows = dataset(records(), num_workers=0)
     if stage == "killed":
         report("seeds", disagree(seed=rank))
         report("sources", disagree(source=str(folder() / "samples" / f"{rank}*.txt")))
         if rank == 0:
             next(iter(data))
-        state = train(data, "killed", stop_at=8)
+        state = [train(data, "killed", stop_at=8), train(rows, "killed-records", stop_at=8)]
         report("state", state)
         if rank == 0:
             checkpoint.write_text(json.dumps(state))
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
-    train(data, "resumed", state=json.loads(checkpoint.read_text()))
-    data.close()
+    state = json.loads(checkpoint.read_text())
+    with data, rows:
+        train(data, "resumed", state=state[0])
+        train(rows, "resumed-records", state=state[1])
     dist.destroy_process_group()
 
 

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from asyncload.integrations import LightningResume
-from tests.frameworks.jobs.common import SIZE, dataset, folder, refusal, report
+from tests.frameworks.jobs.common import SIZE, dataset, folder, records, refusal, report
 
 
 class Model(lightning.LightningModule):
@@ -62,6 +62,24 @@ def fit(name, resume=None, *, callback=True, wrapped=False, estimate=False, step
     report(f"{name}-validated", model.validated)
 
 
+class Validated(Model):
+    """The manual's recipe for a mean over several ranks."""
+
+    def validation_step(self, batch):
+        self.log("mean", batch.float().mean(), batch_size=len(batch), sync_dist=True)
+
+
+def validate(batch_size):
+    """Five samples on two ranks, in a fit, so that training has to go on after them."""
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet)
+    five = str(folder() / "samples" / "{00..04}.txt")
+    options = {"batch_size": batch_size, "shuffle": False, "even_batches": False, "num_workers": 0}
+    with dataset(num_workers=0) as data, dataset(five, **options) as validation:
+        trainer.fit(Validated(False), data, validation)
+    return trainer.callback_metrics["mean"].item()
+
+
 class Endless:
     def __iter__(self):
         return itertools.cycle(range(SIZE))
@@ -92,6 +110,9 @@ if __name__ == "__main__":
     else:
         fit("pair-whole")
         fit("pair", "pair-whole/step=8")
+        fit("records-whole", source=records(), seed=None)
+        fit("records", "records-whole/step=8", source=records(), seed=None)
+        report("mean", [validate(1), validate(2)])
         fit("grown", "whole/step=16")
         fit("grown-bare", "whole/step=16", callback=False)
         torch.distributed.destroy_process_group()  # or gloo's threads may abort the exit

@@ -10,18 +10,19 @@ import ray
 import ray.train
 from ray.train.torch import TorchTrainer
 
-from tests.frameworks.jobs.common import dataset, folder
+from tests.frameworks.jobs.common import dataset, folder, records
 from tests.frameworks.jobs.ddp import train
 
 
 def loop(config):
-    with config["data"] as data:
+    with config["data"] as data, config["rows"] as rows:
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as path:
                 state = json.loads(Path(path, "data.json").read_text())
-            train(data, "after", state=state)
+            train(data, "after", state=state[0])
+            train(rows, "after-records", state=state[1])
             return
-        state = train(data, "before", stop_at=8)
+        state = [train(data, "before", stop_at=8), train(rows, "before-records", stop_at=8)]
         with tempfile.TemporaryDirectory() as path:
             Path(path, "data.json").write_text(json.dumps(state))
             first = ray.train.get_context().get_world_rank() == 0
@@ -45,7 +46,10 @@ if __name__ == "__main__":
         )
     TorchTrainer(
         loop,
-        train_loop_config={"data": dataset("s3://data/train", cache_dir=folder() / "cache")},
+        train_loop_config={
+            "data": dataset("s3://data/train", cache_dir=folder() / "cache"),
+            "rows": dataset(records(), num_workers=0),
+        },
         scaling_config=ray.train.ScalingConfig(num_workers=2),
         run_config=ray.train.RunConfig(
             storage_path=str(folder() / "ray"),
