@@ -19,6 +19,8 @@ from asyncload._cli.arguments import add_source, open_source
 from asyncload._cli.table import format_table
 from asyncload._errors import printable, show
 from asyncload._machine import cpus
+from asyncload._sources.records.table import record_tables
+from asyncload._sources.source import table_of
 from asyncload._units import format_size
 
 _LEVELS = "1,4,16,64,256,1024"
@@ -126,11 +128,16 @@ def _measure(
         return count
 
     # Each run draws its own files, so that it does not find the last run's in a page cache.
-    order = np.resize(np.random.default_rng().permutation(len(source)), _ITEMS)
+    # Records are shuffled as in training, since at random each would cost a whole block.
+    random, has_records = np.random.default_rng(), bool(record_tables(table_of(source)))
+    if not has_records:
+        source = source.subset(np.resize(random.permutation(len(source)), _ITEMS))
     with asyncload.AsyncDataset(
-        source.subset(order),
+        source,
         size,
         batch_size=min(reads, 32),
+        shuffle=has_records,
+        seed=int(random.integers(2**63)),
         collate_fn=list,
         io_concurrency=reads,
         shard=False,
@@ -143,7 +150,7 @@ def _measure(
         batches = endless()
         next(batches)
         _take(batches, seconds / 4)  # what was read while the workers started
-        growing = reads > 1 and cpus() > 2
+        growing = reads > 1 and cpus() > 2 and not has_records
         while growing:
             before = dataset.stats().io_processes
             _take(batches, _TO_ADD_PIPELINES)
@@ -192,17 +199,20 @@ def advice(levels: Sequence[Level], decoded: Level | None, unit: str = "files") 
     if decoded:
         settings += f", num_workers={decoded.stats.workers}"
         lines.append(f"With decoding it gives {decoded.files_per_second:,.0f} {unit}/s.")
-        if decoded.stats.bottleneck == "decode":
-            lines.append(
-                "Decoding is the limit: use more cores, a faster decoder or cache_decoded."
-            )
-        else:
-            lines.append(
-                "Storage is the limit: cache_dir would speed up every epoch but the first."
-            )
+        lines.append(_limit(decoded.stats))
     lines.append(f"Settings: io_concurrency={chosen.reads}{settings}")
     lines.append('Left at "auto", these adapt as training runs. Set them to fix the load instead.')
     return "\n".join(lines)
+
+
+def _limit(stats: Any) -> str:
+    """What holds a run with decoding back, and the changes that are open to its source."""
+    if stats.bottleneck == "decode":
+        cache = "" if stats._has_records else ", or cache_decoded"
+        return f"Decoding is the limit: use more cores or a faster decoder{cache}."
+    if stats._reads_a_fast_disk:
+        return "Storage is the limit, and no cache would beat a local SSD."
+    return "Storage is the limit: cache_dir would speed up every epoch but the first."
 
 
 def _check_plot(path: str) -> None:

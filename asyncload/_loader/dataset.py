@@ -1,6 +1,7 @@
 """`AsyncDataset`: the public face of the pipeline."""
 
 import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,12 +15,15 @@ from asyncload._loader.cluster import Cluster
 from asyncload._loader.epochs import Batches, Epochs
 from asyncload._loader.options import check_function, split_options
 from asyncload._loader.workload import SourceWorkload
-from asyncload._order import guards
+from asyncload._machine import cpus
+from asyncload._order import guards, ranks
 from asyncload._order.schedule import Schedule
 from asyncload._report.stats import Stats
 from asyncload._report.trace import write_trace
 from asyncload._sources.records.table import check_sampler, record_marks, record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
+from asyncload._storage.mounts import disk_kind
+from asyncload._storage.urls import is_local, path_of
 
 _Path = str | os.PathLike[str]
 
@@ -214,7 +218,16 @@ class AsyncDataset(IterableDataset[Any]):
 
     def stats(self) -> Stats:
         """A snapshot of the counters. Print it for a report on what training waits for."""
-        return self._epochs.stats()
+        stats, order = self._epochs.stats(), self._epochs.schedule.options
+        files = [url for url, _ in stats.slowest_files if stats.bottleneck == "storage"]
+        may_shuffle = order.shuffle is True and order.shard is not False
+        return dataclasses.replace(
+            stats,
+            _has_records=self._epochs.workload.has_records,
+            _cores=cpus(ranks.local_ranks()),
+            _may_shuffle_by_node=may_shuffle and ranks.spans_machines(),
+            _reads_a_fast_disk=bool(files) and all(map(_is_on_fast_disk, files)),
+        )
 
     def save_trace(self, path: _Path) -> None:
         """Write the latest reads, decodes and waits as a timeline that Perfetto opens.
@@ -227,6 +240,10 @@ class AsyncDataset(IterableDataset[Any]):
     def close(self) -> None:
         """Stop the helpers. Batches stay valid, and iterating again starts new helpers."""
         self._epochs.close()
+
+
+def _is_on_fast_disk(url: str) -> bool:
+    return is_local(url) and disk_kind(os.path.realpath(path_of(url))) == "fast"
 
 
 def schedule_of(dataset: AsyncDataset) -> Schedule:

@@ -60,6 +60,11 @@ def local_ranks() -> int:
     return min(world, devices or world)
 
 
+def spans_machines() -> bool:
+    """Whether some of the launcher's ranks are on other machines."""
+    return _launched_world() > local_ranks()
+
+
 def count_nodes(world: int) -> int:
     """How many machines `world` data-parallel ranks are spread over."""
     if world == 1:

@@ -26,6 +26,7 @@ _TOTALS = (
     *("bytes_read", "bytes_decoded", "requests", "retries", "throttled", "hedges"),
     *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
     *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds", "check_seconds"),
+    "unpack_seconds",
 )
 
 
@@ -66,6 +67,7 @@ class Meter:
         self._bytes = 0
         self._busy = 0.0
         self._blocked = 0.0
+        self._unpacking = 0.0  # the part of `_busy` that went on turning blocks into records
         self._workers = workers
         self._pipelines = 1
         # Our part of the time that the average worker, and the average I/O process, has been busy.
@@ -101,6 +103,7 @@ class Meter:
     ) -> None:
         self._busy += busy
         self._blocked += blocked
+        self._unpacking += busy if kind == "unpack" else 0.0
         self._worker_seconds += busy / max(1, self._workers()) / self._pipelines
         self._tasks.append((kind, worker, samples, ended - busy, ended))
 
@@ -145,6 +148,7 @@ class Meter:
             "records": self._records,
             "misjudged": self._misjudged,
             "busy_seconds": self._busy,
+            "unpack_seconds": self._unpacking,
             "blocked_seconds": self._blocked,
             "worker_seconds": self._worker_seconds,
             "io_seconds": self._io_seconds + io / self._pipelines,

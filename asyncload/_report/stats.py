@@ -1,6 +1,7 @@
 """The snapshot that `stats()` returns, and its verdict."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -81,6 +82,12 @@ class Stats:
     _no_scouts: str = field(default="", repr=False)  # under `wrap`, why none runs ahead
     _actors: int = field(default=0, repr=False)  # of `io_processes`, those on other machines
     _check_seconds: float = field(default=0.0, repr=False)  # asking whether files have changed
+    _unpack_seconds: float = field(default=0.0, repr=False)  # turning blocks into records
+    # What decides whether a change is open to this dataset, and could help it.
+    _has_records: bool = field(default=False, repr=False)
+    _cores: float = field(default=math.inf, repr=False)  # this rank's
+    _may_shuffle_by_node: bool = field(default=False, repr=False)
+    _reads_a_fast_disk: bool = field(default=False, repr=False)  # which the cache does not copy
 
     @property
     def bottleneck(self) -> Bottleneck:
@@ -141,9 +148,7 @@ class Stats:
         if "decode_on" in self._fixed:
             lines.append(f"  actors     {self._actors:d} at work, counted in the two lines above")
         if self._no_scouts:
-            lines.append(
-                f"  scouts     none, so workers wait for each read: {self._no_scouts}"
-            )
+            lines.append(f"  scouts     none, so workers wait for each read: {self._no_scouts}")
         if self.estimate_error:
             lines.append(f"  estimate   {self.estimate_error:.1%} of records left out or repeated")
         if self.errors:
@@ -164,6 +169,14 @@ class Stats:
         if self.worker_use < _IDLE_WORKERS:
             if "prefetch_bytes" in self._fixed and self._budget_is_full:
                 return 'The workers are mostly idle: raise prefetch_bytes or leave it "auto".'
+            if self._unpack_seconds > self.decode_wait_seconds / 2:
+                return (
+                    "The workers are mostly idle, as one at a time runs read on a shard: move work "
+                    "from read to decode, or write more and smaller shards."
+                    if "read" in self._stages
+                    else "The workers are mostly idle, as one at a time unpacks a block: write "
+                    "more and smaller shards or row groups."
+                )
             if self._actors:
                 return (
                     "The workers are mostly idle, so the link from the actors may be full: return "
@@ -190,13 +203,15 @@ class Stats:
     def _more_workers(self) -> str:
         if "decode_on" in self._fixed:
             return "Give RayWorkers more actors"
-        if "num_workers" in self._fixed:
+        if "num_workers" in self._fixed and self.workers < self._cores:
             return 'Raise num_workers or leave it "auto"'
-        return "Give the job more cores"
+        more = " and workers" if "num_workers" in self._fixed else ""
+        return f"Give the job more cores{more}"
 
     def _storage_advice(self) -> str:
         if self.throttled > 0.01 * self.requests:
-            return "The storage is throttling: set cache_dir, or spread keys over more prefixes."
+            cache = "" if "cache_dir" in self._fixed else "set cache_dir, or "
+            return f"The storage is throttling: {cache}spread keys over more prefixes."
         fetches_much = "cache_dir" in self._fixed and self._hit_share <= 0.9
         if self._check_seconds > self.storage_wait_seconds / 2 and not fetches_much:
             return (
@@ -205,6 +220,11 @@ class Stats:
             )
         if self._no_scouts:
             return "Reads do not overlap within a worker: raise num_workers."
+        if self._overfetch >= _OVERFETCH and self._has_records:
+            return (
+                "Most of what is fetched goes unused: give records() only the columns that you "
+                "need, and shuffle with shuffle=True, since a sampler fetches blocks many times."
+            )
         if self._overfetch >= _OVERFETCH:
             return (
                 "Most of what is fetched goes unused. If a sample needs part of a file, give its "
@@ -221,9 +241,12 @@ class Stats:
             return 'Raise io_concurrency or leave it "auto".'
         if "prefetch_bytes" in self._fixed and self._budget_is_full:
             return 'Raise prefetch_bytes or leave it "auto".'
+        if self._reads_a_fast_disk:
+            return "The files are on a local SSD, which no cache would beat: make them smaller."
         if "cache_dir" not in self._fixed:
             return "Set cache_dir to a local SSD, so that later epochs need no storage."
-        return 'If later epochs still miss the cache, raise cache_size or use shuffle="node".'
+        by_node = ' or use shuffle="node"' if self._may_shuffle_by_node else ""
+        return f"If later epochs still miss the cache, raise cache_size{by_node}."
 
     def _more_io(self) -> str:
         if "io_processes" in self._fixed:
@@ -231,6 +254,8 @@ class Stats:
         for name, total in (("num_workers", self.workers), ("io_concurrency", self.io_concurrency)):
             if name in self._fixed and total <= self.io_processes:
                 return f"raise {name}, so that there can be more of them"
+        if self._has_records and self._cores > 2:
+            return 'set io_processes, which "auto" leaves at one for records'
         return "give the job more cores, so that there can be more of them"
 
     @property
@@ -248,6 +273,7 @@ def make_stats(pipelines: Mapping[str, Any], **trainer: Any) -> Stats:
     busy, blocked = figures.pop("busy_seconds", 0), figures.pop("blocked_seconds", 0)
     figures.pop("unchecked_batches", None)
     derived = {
+        "_unpack_seconds": figures.pop("unpack_seconds", 0.0),
         "_check_seconds": figures.pop("check_seconds", 0.0),
         "worker_use": min(1.0, figures.pop("worker_seconds", 0) / seconds),
         "worker_blocked": blocked / busy if busy else 0.0,

@@ -1,10 +1,10 @@
 import json
 import re
 import sys
-from types import SimpleNamespace
 
 import pytest
 
+from asyncload import Stats, records
 from asyncload._cli import main
 from asyncload._cli.bench import Level, advice
 from tests.cli.command import asyncload
@@ -83,10 +83,8 @@ def test_bad_levels_are_refused(capsys):
     assert "'4,0'" in capsys.readouterr().err
 
 
-def level(reads, rate, throttled=0, io_processes=1, **stats):
-    return Level(
-        reads, rate, 0, SimpleNamespace(throttled=throttled, io_processes=io_processes, **stats)
-    )
+def level(reads, rate, io_processes=1, **stats):
+    return Level(reads, rate, 0, Stats(io_processes=io_processes, **stats))
 
 
 def test_advice_takes_the_fewest_reads_that_come_near_the_best():
@@ -98,7 +96,8 @@ def test_advice_takes_the_fewest_reads_that_come_near_the_best():
 
 @pytest.mark.parametrize(("limit", "fix"), [("decode", "more cores"), ("storage", "cache_dir")])
 def test_advice_names_the_limit(limit, fix):
-    text = advice([level(4, 100), level(16, 400)], level(16, 90, workers=3, bottleneck=limit))
+    waits = {f"{limit}_wait_seconds": 1}
+    text = advice([level(4, 100), level(16, 400)], level(16, 90, workers=3, **waits))
     assert "io_concurrency=16, num_workers=3" in text
     assert "highest level" in text
     assert fix in text
@@ -106,3 +105,29 @@ def test_advice_names_the_limit(limit, fix):
 
 def test_the_settings_name_several_io_processes():
     assert "io_concurrency=64, io_processes=5" in advice([level(64, 100, io_processes=5)], None)
+
+
+def test_files_on_a_local_ssd_are_not_advised_a_cache():
+    decoded = level(4, 90, storage_wait_seconds=1, _reads_a_fast_disk=True)
+    assert "cache_dir" not in advice([level(4, 100)], decoded)
+
+
+def test_records_are_not_advised_what_they_refuse(in_project, tmp_path):
+    (tmp_path / "slow.py").write_text("def decode(row): return sum(range(300_000))")
+    for shard in range(4):
+        (tmp_path / f"{shard}.jsonl").write_text('{"n": 1}\n' * 500)
+    records(f"{tmp_path}/*.jsonl").save("index")
+    done = asyncload(
+        *[
+            "bench",
+            "index",
+            "--saved",
+            "--seconds",
+            "0.5",
+            "--levels",
+            "4",
+            "--decode",
+            "slow:decode",
+        ]
+    )
+    assert "Decoding is the limit" in done.stdout and "cache_decoded" not in done.stdout

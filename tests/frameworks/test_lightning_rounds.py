@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import sys
 
 import pytest
 import torch
@@ -214,3 +215,12 @@ def test_a_fit_that_was_stopped_in_mid_epoch_goes_on_from_there(fit, data):
     before = fit(data(12), max_steps=4).trained
     after = fit(data(12), resume="epoch=0", max_steps=12).trained
     assert ids(before + after) == sorted([*range(12)] * 2) and len(set(draws(before + after))) == 24
+
+
+def test_a_lightning_that_is_too_old_is_refused_by_name(monkeypatch):
+    import lightning
+
+    monkeypatch.setattr(lightning.pytorch, "__version__", "2.4.0")
+    monkeypatch.delitem(sys.modules, "asyncload.integrations._lightning", raising=False)
+    with pytest.raises(ImportError, match=r"2\.5 or later, but lightning\.pytorch is 2\.4\.0"):
+        asyncload.integrations.LightningResume()

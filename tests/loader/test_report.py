@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import time
 
@@ -27,7 +28,7 @@ def test_the_verdict_on_storage(make, s3):
     assert stats.latency_p50 <= stats.latency_p90 <= stats.latency_p99 <= stats.slowest_files[0][1]
 
 
-def test_the_verdict_on_decode(make, paths):
+def test_the_verdict_on_decode(make, paths, monkeypatch):
     def spin(data):
         stop = time.process_time() + 0.03
         while time.process_time() < stop:
@@ -37,7 +38,22 @@ def test_the_verdict_on_decode(make, paths):
     dataset = make(paths, spin, num_workers=1)
     ids(dataset)
     assert dataset.stats().bottleneck == "decode"
-    assert "Raise num_workers" in str(dataset.stats())
+    for cores, advice in ("2", "Raise num_workers"), ("1", "more cores and workers"):
+        monkeypatch.setenv("PYTHON_CPU_COUNT", cores)
+        assert advice in str(dataset.stats())
+
+
+def test_a_slow_read_is_blamed_and_not_the_size_of_batches(make, tmp_path):
+    def tokenise(file):  # one worker works while the others have nothing to do
+        time.sleep(2)
+        return list(file)
+
+    (tmp_path / "only.txt").write_text("line\n" * 20)
+    source = asyncload.records(str(tmp_path / "*.txt"), read=tokenise, counts=20)
+    dataset = make(source, len, batch_size=10, num_workers=4)
+    list(dataset)
+    report = str(dataset.stats())
+    assert "move work from read to decode" in report and "larger batches" not in report
 
 
 def test_blocked_workers_are_reported_and_more_are_added(make, paths):
@@ -116,6 +132,31 @@ def test_the_advice_on_decoding_agrees_with_the_figures(figures, said, unsaid):
 )
 def test_the_advice_on_reading_agrees_with_the_figures(figures, said):
     assert said in advice(storage_wait_seconds=1, **figures)
+
+
+@pytest.mark.parametrize(
+    ("figures", "unsaid"),
+    [
+        ({"throttled": 1, "_fixed": {"cache_dir"}}, "cache_dir"),
+        ({"_fixed": {"cache_dir"}}, "node"),
+        ({"_reads_a_fast_disk": True}, "cache_dir"),
+        ({"_has_records": True, "bytes_read": 99, "_bytes_decoded": 1}, "part that"),
+        ({"_has_records": True, "_io_use": 0.9}, "more cores"),
+    ],
+)
+def test_no_advice_on_reading_is_given_that_could_not_help(figures, unsaid):
+    assert unsaid not in advice(storage_wait_seconds=1, **figures)
+
+
+@pytest.mark.parametrize(("local_ranks", "shuffle"), [(1, True), (2, True), (1, False)])
+def test_shuffling_by_node_is_advised_only_on_several_machines(
+    make, s3, tmp_path, monkeypatch, local_ranks, shuffle
+):
+    for name, value in {"WORLD_SIZE": 2, "RANK": 0, "LOCAL_WORLD_SIZE": local_ranks}.items():
+        monkeypatch.setenv(name, str(value))
+    stats = make(upload(s3, 2), shuffle=shuffle, cache_dir=tmp_path / "cache").stats()
+    waited = dataclasses.replace(stats, batches=1, seconds=2, storage_wait_seconds=1)
+    assert ('shuffle="node"' in str(waited)) == (local_ranks == 1 and shuffle)
 
 
 def test_a_wrapped_dataset_is_not_advised_to_cache_decoded(no_leaks):

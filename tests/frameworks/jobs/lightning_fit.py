@@ -8,6 +8,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
 
 from asyncload.integrations import LightningResume
 from tests.frameworks.jobs.common import SIZE, dataset, folder, records, refusal, report
@@ -65,8 +66,13 @@ def fit(name, resume=None, *, callback=True, wrapped=False, estimate=False, step
 class Validated(Model):
     """The manual's recipe for a mean over several ranks."""
 
+    def __init__(self):
+        super().__init__(estimate=False)
+        self.mean = MeanMetric()
+
     def validation_step(self, batch):
-        self.log("mean", batch.float().mean(), batch_size=len(batch), sync_dist=True)
+        self.mean.update(batch.float().mean(), weight=len(batch))
+        self.log("mean", self.mean, batch_size=len(batch))
 
 
 def validate(batch_size):
@@ -76,7 +82,7 @@ def validate(batch_size):
     five = str(folder() / "samples" / "{00..04}.txt")
     options = {"batch_size": batch_size, "shuffle": False, "even_batches": False, "num_workers": 0}
     with dataset(num_workers=0) as data, dataset(five, **options) as validation:
-        trainer.fit(Validated(False), data, validation)
+        trainer.fit(Validated(), data, validation)
     return trainer.callback_metrics["mean"].item()
 
 
