@@ -19,6 +19,8 @@ from asyncload._errors import ReadError, redact, scrub
 KEPT_BATCHES = 128
 # The unit of `ReadBlocks`, and so of the cache's entries. Two seconds of speech, or 1 ms on a link.
 BLOCK_BYTES = 64 << 10
+# As a heartbeat's place in its task: `__getitems__` is making every sample at once.
+ALL_SAMPLES = -2
 
 
 def unexpected(message: object) -> NoReturn:
@@ -46,18 +48,17 @@ class Settings:
     omit_bad_batches: bool  # a batch with no good sample is left out, and gets no substitute
     timeout: float
     local_ranks: int
-    reads_on_demand: bool  # user code asks for files as it runs, so none can be read ahead
+    reads_on_demand: bool  # under `wrap`: user code asks for files as it runs
+    prefetch_factor: int = 2  # there, how many batches each worker may be ahead
+    no_scouts: str = ""  # and why there can be no scouts, if so
     trainer_memory: float = math.inf  # an actor's part of it, since its batches wait there too
+    on_actor: bool = False
 
 
 class ProducerInfo(NamedTuple):
     """What is known only once the user's code is loaded."""
 
-    summary: bytes  # what `SampleProducer.load` returned, pickled; sent to one pipeline
-    whole_batches: bool  # a task must be a whole batch
-    overlap: bool  # a worker can run other samples while one waits for a file
     default_collate: bool
-    stall_advice: str  # added to the error when a worker freezes
 
 
 class Failure(NamedTuple):
@@ -126,6 +127,18 @@ class LoadCode(NamedTuple):
     seed: int  # for `worker_init_fn`
     search_path: list[str]
     argv: list[str]
+    workers: int = 0  # under `wrap`, how many all the local pipelines have; 0 leaves that as it is
+    forked: bool = False  # what is attached is a socket to a snapshot, which has the code
+
+
+class SetEpoch(NamedTuple):
+    """The user has called the loader's `set_epoch`. It is passed on to workers that persist."""
+
+    epoch: int
+
+
+class Retire(NamedTuple):
+    """Under `wrap`: let the workers exit, and fork none until `LoadCode`. See `Retired`."""
 
 
 class RunSpec(NamedTuple):
@@ -255,6 +268,12 @@ class Recalled(NamedTuple):
     step: int
 
 
+class Retired(NamedTuple):
+    """The answer to `Retire`: the workers have run their finalizers and exited."""
+
+    workers_wanted: int  # more than it had, if they were mostly blocked while training waited
+
+
 class Usage(NamedTuple):
     """How the pipeline has been doing. It comes about twice a second while batches do."""
 
@@ -305,6 +324,8 @@ class Fork(NamedTuple):
     slot: int  # its heartbeat's place in the arena, which no other live process has
     num_workers: int  # of all pipelines; it gets the lowest free id below this, or waits for one
     seed: int
+    worker_id: int | None = None  # or else it gets this one
+    scout: bool = False
 
 
 class Forked(NamedTuple):
@@ -353,6 +374,24 @@ class DecodeTask(NamedTuple):
     entries: list[DecodedEntry | None]
     collate: bool  # these are the whole batch: collate them too, unless one fails
     output: Region
+    run: int
+    answers: "Answers"  # under `wrap`, to calls that its samples are expected to make
+
+
+class ScoutedSample(NamedTuple):
+    position: int
+    item_index: Any
+    answers: "Answers"  # to the calls that it has named so far
+
+
+class ScoutTask(NamedTuple):
+    """Name the storage calls that these samples will make. The answer is `Scouted`."""
+
+    seed: int
+    epoch: int
+    samples: list[ScoutedSample]
+    depth: int  # the most calls that a sample is expected to make; 0 if that is not known
+    stand_ins: bool  # a blank image may take the place of one that has not been read
 
 
 class CollateTask(NamedTuple):
@@ -384,6 +423,10 @@ class Cancel(NamedTuple):
     task: int
 
 
+class Quit(NamedTuple):
+    """Leave any tasks that are queued, and exit as a `multiprocessing.Process` does."""
+
+
 class Ping(NamedTuple):
     """Wakes a worker that is waiting for storage, so that it renews its heartbeat."""
 
@@ -410,6 +453,7 @@ class TooLarge(NamedTuple):
     """The answer to `ReadFile` for a file over its `max_size`."""
 
     size: int
+    version: str | None = None
 
 
 class Reply(NamedTuple):
@@ -516,10 +560,40 @@ class PlaceRecords(NamedTuple):
 
 
 StorageCall = ReadFile | ReadBlocks | StatFile | ListFolder
+CallKey = tuple[type, StorageCall]  # as tuples, calls of two kinds can be equal
+Answers = dict[CallKey, Any]  # as a `Reply` would give them
+
+
+class NamedCalls(NamedTuple):
+    """What a scout has learnt of one sample."""
+
+    calls: list[StorageCall]
+    again: bool  # it will make more, once it has the answers to these
+
+
+class Scouted(NamedTuple):
+    samples: list[NamedCalls]
+    seconds: float | None  # of CPU, if they are typical
+
+
+class Opened(NamedTuple):
+    """Under `wrap`: how many storage calls the samples of a task made."""
+
+    task: int
+    most: int  # by one sample; 0 if none was typical
+    total: int
+
+
+class UseAccount(NamedTuple):
+    """A worker has a client of its own, whose calls have URLs that start `client+ID://`."""
+
+    name: str  # what a scout, which may lack its credentials, puts in place of the id
+    id: str
+    account: Any  # an `Account`
 
 
 class Request(NamedTuple):
-    """Asks for a `Reply`. The fork server may ask too, while it builds a dataset."""
+    """Asks for a `Reply`."""
 
     token: int
     task: int | None  # the one that waits for it
@@ -540,14 +614,18 @@ class Swallowed(NamedTuple):
     failure: Failure
 
 
-ToPipeline = (
-    LoadCode | Share | Want | Begin | Deal | Recall | Feed | Taken | Release | Waiting | Shutdown
+ToPipeline = (LoadCode | Share | SetEpoch | Retire | Shutdown) | (
+    Want | Begin | Deal | Recall | Feed | Taken | Release | Waiting
 )
-ToTrainer = Delivery | NeedIndices | Recalled | Usage | Loaded | Broken | Warn
-ToWorker = LookupTask | DecodeTask | CollateTask | UnpackTask | Cancel | Ping | Reply
-FromWorker = Ready | LookedUp | TaskDone | UnpackDone | Request | Copied | Swallowed | Broken | Warn
+ToTrainer = Delivery | NeedIndices | Recalled | Retired | Usage | Loaded | Broken | Warn
+ToWorker = (LookupTask | DecodeTask | CollateTask | UnpackTask | ScoutTask) | (
+    SetEpoch | Cancel | Quit | Ping | Reply
+)
+FromWorker = (Ready | LookedUp | TaskDone | UnpackDone | Scouted | Opened) | (
+    Request | UseAccount | Copied | Swallowed | Broken | Warn
+)
 ToForkServer = Attach | LoadCode | Fork
-FromForkServer = Loaded | Broken | Forked | Exited | Request | Copied | Warn
+FromForkServer = Loaded | Broken | Forked | Exited
 Message = (
     ToPipeline
     | ToTrainer

@@ -9,7 +9,7 @@ from asyncload import _machine
 from asyncload._errors import AsyncloadError
 from asyncload._ipc import code_transfer
 from asyncload._ipc.code_transfer import PackedCode
-from asyncload._ipc.protocol import Settings, Share
+from asyncload._ipc.protocol import LoadCode, Settings, Share
 from asyncload._loader.client import ClientState, PipelineClient
 from asyncload._loader.cluster import Cluster
 from asyncload._loader.pace import Pace
@@ -24,10 +24,10 @@ def share_settings(settings: Settings, cluster: Cluster) -> tuple[Settings, Sett
     shares: dict[str, Any] = {
         name: n and Share(parts - 1, parts).of(n) for name, n in totals.items()
     }
-    local = dataclasses.replace(settings, **shares)
-    memory = _machine.memory(settings.local_ranks) // cluster.actors
+    memory = _machine.memory(settings.local_ranks) // parts
+    local = dataclasses.replace(settings, **shares, trainer_memory=memory)
     return local, dataclasses.replace(
-        local, num_workers=cluster.cpus_each, local_ranks=1, trainer_memory=memory
+        local, num_workers=cluster.cpus_each, local_ranks=1, on_actor=True
     )
 
 
@@ -57,12 +57,12 @@ class Actors:
         for _ in range(self.cluster.actors):
             self._launch()
 
-    def load(self, generation: int, code: PackedCode) -> None:
-        """Send the code to those that lack it."""
-        self._uploads.put_code(generation, code.fd)
+    def load(self, message: LoadCode, code: PackedCode) -> None:
+        """Send the code to those that lack it. Each keeps its own number of workers."""
+        self._uploads.put_code(message.generation, code.fd)
         for client in self._processes:
-            if client.generation != generation:
-                client.load(generation, code)
+            if client.generation != message.generation:
+                client.load(message._replace(workers=0), code)
 
     def admit(self, runs: list[Run]) -> None:
         """Let those that have become ready join in these runs."""

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.utils.data import default_convert
 
 from asyncload._errors import AsyncloadError
@@ -19,7 +18,7 @@ from asyncload._ipc.code_transfer import PackedCode
 from asyncload._ipc.protocol import Delivery, Failure
 from asyncload._ipc.serialization import unpack
 from asyncload._loader.pace import Pace
-from asyncload._loader.processes import IOProcess, search_path
+from asyncload._loader.processes import IOProcess, Snapshot
 from asyncload._loader.remote import Inbox, RemoteProcess
 from asyncload._loader.run import Run
 from asyncload._workers import worker
@@ -55,7 +54,8 @@ class PipelineClient:
         self.pace = pace
         self.state = ClientState.LOADING
         self.generation = 0  # of the code that it was last sent
-        self.summary = b""  # from the producer, if the code was loaded through this pipeline
+        self.retiring = False  # it has been sent `Retire`, and has yet to answer
+        self.workers_wanted = 0  # by its last answer
         self.failure: Failure | None = None
         self.usage: protocol.Usage | None = None  # the latest
         self.silence = 0.0  # seconds for which the dealer has awaited it and heard nothing
@@ -97,13 +97,13 @@ class PipelineClient:
             wanted = min(wanted, self.pace.steps_ahead + _SPARE_STEPS)
         return wanted - self.unfinished
 
-    def load(self, generation: int, code: PackedCode | WorkerConfig) -> None:
+    def load(self, message: protocol.LoadCode, code: PackedCode | Snapshot | WorkerConfig) -> None:
         """Have the workers replaced by ones with this code. A bare configuration runs here."""
-        self.generation = generation
-        if isinstance(code, PackedCode):
-            self._classes = code.classes
-            load = protocol.LoadCode(generation, torch.initial_seed(), search_path(), sys.argv)
-            self.send(load, fd=os.dup(code.fd))
+        self.generation = generation = message.generation
+        if not isinstance(code, WorkerConfig):
+            self._classes, forked = code.classes, isinstance(code, Snapshot)
+            fd = code.sockets.pop(0) if isinstance(code, Snapshot) else os.dup(code.fd)
+            self.send(message._replace(forked=forked), fd=fd)
             return
         assert isinstance(self.process, IOProcess)
         client = IOClient(self.process.worker_channel, self.process.arena, None, inline=True)
@@ -112,13 +112,13 @@ class PipelineClient:
         with borrowed_generators(), contextlib.suppress(Closed):
             client.channel.send(protocol.Loaded(generation, worker.load(code, client)))
             self._inline, self._inline_channels = worker.Worker(code, client), [client.channel]
-            self._inline.start(0, 1, torch.initial_seed())
+            self._inline.start(0, 1, message.seed)
 
     def outdate(self) -> None:
         """The code is about to be replaced, so a failure of the old no longer matters."""
         if self.state is ClientState.RUNNING or (self.failure and self._code_failed):
             self.state, self.failure = ClientState.LOADING, None
-        self.generation, self.summary = 0, b""
+        self.generation = 0
 
     def want(self, runs: list[Run]) -> None:
         """Be ready for steps of these, in this order, and drop what was read for any other."""
@@ -224,13 +224,15 @@ class PipelineClient:
                 if run := self._runs.get(message.run):
                     run.dealt_to = message.step
                     self.dealt[run.id] += range(run.step, message.step)
+            case protocol.Retired():
+                self.retiring, self.workers_wanted = False, message.workers_wanted
             case protocol.NeedIndices():
                 self.needs_indices[message.run, message.step] = message.wanted_step
             case protocol.Warn():
                 self._warn(message.text)
             case protocol.Loaded():
                 if message.generation == self.generation and self.state is ClientState.LOADING:
-                    self.summary, self.state = message.info.summary, ClientState.RUNNING
+                    self.state = ClientState.RUNNING
             case protocol.Broken():
                 current = message.generation in (None, self.generation)
                 if current and self.state in (ClientState.LOADING, ClientState.RUNNING):

@@ -5,10 +5,12 @@ import enum
 import functools
 import logging
 import os
-import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from asyncload._errors import AsyncloadError
 from asyncload._ipc import code_transfer, protocol
@@ -22,10 +24,10 @@ from asyncload._loader.cluster import Cluster
 from asyncload._loader.failures import loader_error
 from asyncload._loader.growth import Growth
 from asyncload._loader.pace import Pace
-from asyncload._loader.processes import ForkServerProcess, IOProcess
+from asyncload._loader.processes import ForkServerProcess, IOProcess, Snapshot, search_path
 from asyncload._loader.run import Run
 from asyncload._loader.staging import Stager
-from asyncload._loader.turns import by_finish, by_room
+from asyncload._loader.turns import by_finish, by_room, by_worker
 from asyncload._pipeline.commands import Tables
 from asyncload._report.trace import Event
 from asyncload._workers.producer import WorkerConfig
@@ -49,30 +51,30 @@ class Dealer:
     """Owns the pipelines, here and in a cluster's actors, and decides which makes which step.
 
     A lone pipeline is given whole runs. Several are dealt one step at a time, in order, so that a
-    faster one gets more. One that dies or freezes is replaced, which only `take` and `summary`
-    notice. Use it from one thread at a time, but for `figures`, `traces` and `interrupt`.
+    faster one gets more. One that dies or freezes is replaced, which only a wait notices.
+    Use it from one thread at a time, but for `figures`, `traces` and `interrupt`.
     """
 
     def __init__(
         self,
         settings: Settings,
-        code: PackedCode | WorkerConfig,
+        code: PackedCode | WorkerConfig | None,
         stager: Stager | None,
         *,
         pipelines: int | None,
         cluster: Cluster | None,
         convert: bool,
-        builds_dataset: bool,
+        forks: bool = False,
     ) -> None:
-        """It owns `code`, which is a bare configuration when there are no workers.
+        """It owns `code`: a bare configuration if there are no workers, and `None` until `hire`.
 
         `pipelines` counts the local ones, and is `None` for "auto". With `convert`, arrays become
-        tensors. With `builds_dataset`, loading the code runs a factory, which may read for long.
+        tensors. With `forks`, the workers come from a snapshot of this process.
         """
         self.state = DealerState.OPEN
         self.runs: list[Run] = []
         self.local: list[PipelineClient] = []
-        self.fork_server: ForkServerProcess | None = None  # which the local pipelines share
+        self.fork_server: ForkServerProcess | Snapshot | None = None  # the local pipelines share it
         self.actors: Actors | None = None
         self._warn = warn = functools.partial(_warn_once, set[str]())
         if cluster:
@@ -84,13 +86,15 @@ class Dealer:
         self._code = code
         self._stager = stager
         self._convert = convert
-        self._builds_dataset = builds_dataset
+        self._forks = forks
+        self._seed = torch.initial_seed()  # behind the workers' own
+        self._workers = 0  # under `wrap`, how many the local pipelines have
         self._growth = Growth.for_this_rank(settings) if pipelines is None else None
         # How many of the local pipelines are dealt to. Any after those are starting.
         self._members = 1 if pipelines is None else pipelines
         self._files: list[int] = []  # the packed settings and tables
         self._generation = 1  # counts versions of the code
-        self._summary = b""
+        self._loaded_here = False  # a local pipeline has run this generation
         self._restarts = 0
         self._warned_at = float("-inf")
 
@@ -129,14 +133,52 @@ class Dealer:
     def reload(self, code: PackedCode) -> None:
         """Replace the workers' code, and drop what was made with the old."""
         assert isinstance(self._code, PackedCode)
-        old, self._code, self._summary, runs = self._code, code, b"", self.runs
+        old, self._code, runs = self._code, code, self.runs
         os.close(old.fd)
         self.want([])
-        self._generation += 1
+        self._next_generation()
+        self._start_over(runs)
+
+    @property
+    def has_workers(self) -> bool:
+        return self._code is not None
+
+    def hire(self, code: PackedCode | WorkerConfig, workers: int, seed: int) -> None:
+        """Under `wrap`: start this many workers. Any earlier ones must have retired."""
+        self._code, self._workers, self._seed = code, workers, seed
+        with self._closing_on_error():
+            self._next_generation()
+
+    def retire(self) -> None:
+        """Under `wrap`: have the workers exit. What scouts have fetched is kept."""
+        code, self._code = self._code, None
+        if isinstance(code, PackedCode):
+            os.close(code.fd)
+        for client in self._everyone if code else ():
+            client.outdate()
+            client.retiring = client in self.local
+            client.send(protocol.Retire())
+
+    def await_retired(self, seconds: float) -> int:
+        """Wait at most this long for them to be gone. Returns how many would have helped."""
+        began = time.monotonic()
+        while any(client.retiring for client in self.local):
+            if time.monotonic() - began > seconds:
+                return 0
+            self._wait(began, None)
+        if isinstance(self.fork_server, Snapshot) and not self.has_workers:
+            self.fork_server.stop()
+        return sum(client.workers_wanted for client in self.local)
+
+    def tell_all(self, message: protocol.SetEpoch) -> None:
+        for client in self._everyone:
+            client.send(message)
+
+    def _next_generation(self) -> None:
+        self._generation, self._loaded_here = self._generation + 1, False
         for client in self._everyone:
             client.outdate()
         self._load_code()
-        self._start_over(runs)
 
     def want(self, runs: list[Run]) -> None:
         """Work on these, in this order, and drop what was read for any other."""
@@ -158,13 +200,6 @@ class Dealer:
             client.send(feed)
         self._deal()
 
-    def summary(self) -> Any:
-        """Wait for the user's code to load, and give what the producer's `load` returned."""
-        began = time.monotonic()
-        while not self._summary:
-            self._wait(began, None)
-        return pickle.loads(self._summary)
-
     def take(
         self, run: Run, draw_more: Callable[[], None], *, past_error: bool = False
     ) -> tuple[Delivery, Any]:
@@ -172,9 +207,11 @@ class Dealer:
 
         A step that failed stays the next, until it is taken with `past_error`.
         """
-        began = time.monotonic()
+        began, wraps = time.monotonic(), self._settings.reads_on_demand
+        if wraps and self._settings.num_workers == 0 and not self._deliverer(run):
+            self.local[0].send(protocol.Waiting())  # only now may its samples run
         client, delivery = self._await_delivery(run, draw_more, began)
-        if delivery.error and delivery.admitted_at < (run.begun_at or 0):
+        if delivery.error and not wraps and delivery.admitted_at < (run.begun_at or 0):
             # It was read ahead, perhaps long ago, and the cause may have been mended since.
             self._start_over(self.runs)
             client, delivery = self._await_delivery(run, draw_more, began)
@@ -243,7 +280,11 @@ class Dealer:
             if run.dealt_to is None:  # the first pipeline has yet to answer `Recall`
                 return
             stretch = run.stretch(len(self._everyone))
-            turns = (by_finish if self.actors else by_room)(members, stretch)
+            if self._workers and not self.actors:
+                window = (self._settings.prefetch_factor + 1) * (self._workers // len(members) + 1)
+                turns = by_worker(members, run.dealt_to, self._workers, window)
+            else:
+                turns = (by_finish if self.actors else by_room)(members, stretch)
             hands: dict[PipelineClient, list[int]] = {}
             while run.dealt_to < run.known_to and (client := next(turns, None)):
                 steps = range(run.dealt_to, min(run.known_to, run.dealt_to + stretch))
@@ -298,7 +339,7 @@ class Dealer:
         """Start the local pipelines from nothing, and the wanted runs from their steps."""
         self.local = []
         try:
-            if self._members and self._settings.num_workers != 0:
+            if self._members and self._settings.num_workers != 0 and not self._forks:
                 self.fork_server = ForkServerProcess()
             for _ in range(self._members):
                 self.local.append(self._launch())
@@ -317,7 +358,8 @@ class Dealer:
 
     def _launch(self) -> PipelineClient:
         self._check_open()  # or the files would be closed
-        process = IOProcess(self._settings.timeout, self._files, self.fork_server)
+        fork_server = self.fork_server if isinstance(self.fork_server, ForkServerProcess) else None
+        process = IOProcess(self._settings.timeout, self._files, fork_server)
         client = PipelineClient(process, self._warn, Pace() if self.actors else None)
         if not self.usable:
             client.close(0)
@@ -325,15 +367,22 @@ class Dealer:
         return client
 
     def _load_code(self) -> None:
-        """A factory reads through the first pipeline, and the others would take it for frozen."""
-        for client in self.local:
-            if client.generation != self._generation:
-                client.load(self._generation, self._code)
-            if self._builds_dataset and self.local[0].state is not ClientState.RUNNING:
-                break
+        """Send the user's code to each pipeline that lacks it."""
+        code: PackedCode | Snapshot | WorkerConfig | None = self._code
+        lacking = [client for client in self.local if client.generation != self._generation]
+        if code is None:
+            return
+        if self._forks and lacking:
+            assert isinstance(code, WorkerConfig)
+            processes = [c.process for c in lacking if isinstance(c.process, IOProcess)]
+            code = self.fork_server = Snapshot(code, self._generation, processes)
+        path, arguments = search_path(), sys.argv
+        message = protocol.LoadCode(self._generation, self._seed, path, arguments, self._workers)
+        for client in lacking:
+            client.load(message, code)
         if self.actors:
-            assert isinstance(self._code, PackedCode)
-            self.actors.load(self._generation, self._code)
+            assert isinstance(code, PackedCode)
+            self.actors.load(message, code)
 
     def _restart(self, dead: PipelineClient) -> None:
         """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
@@ -352,14 +401,15 @@ class Dealer:
             )
         _log.warning("The I/O process %s. Starting it again from the current batch.", how)
         dealt_singly = not self._alone and all(run.dealt_to is not None for run in self.runs)
-        if not dealt_singly or not was_running or status == FORK_SERVER_LOST:
+        wraps = self._settings.reads_on_demand  # then each batch has its worker
+        if wraps or not dealt_singly or not was_running or status == FORK_SERVER_LOST:
             self._stop(self.local, 0.1)
             self._launch_all()
             return
         with self._closing_on_error():
             client = self.local[self.local.index(dead)] = self._launch()
         self._send_shares()
-        client.load(self._generation, self._code)
+        self._load_code()
         client.want(self.runs)
         for run in self.runs:
             client.deal(run, list(dead.dealt[run.id]))
@@ -497,32 +547,13 @@ class Dealer:
                 raise loader_error(client.failure)
 
     def _note_loaded(self) -> None:
-        """What this machine built is the standard, so an actor's summary waits for that one."""
-        for client in self._everyone:
-            if client.summary and (self._summary or client in self.local or not self.local):
-                summary, client.summary = client.summary, b""
-                if self._summary and self._builds_dataset:
-                    self._check_length(client, summary)
-                self._summary = self._summary or summary
-                self._load_code()
-        if self.actors and self._summary:
+        """Actors join once the code has loaded here, where an error in it is best reported."""
+        self._loaded_here |= any(client.state is ClientState.RUNNING for client in self.local)
+        if self.actors and (self._loaded_here or not self.local):
             self.actors.admit(self.runs)
         newcomers = self.local[self._members :]
         if newcomers and all(client.state is ClientState.RUNNING for client in newcomers):
             self._admit_newcomers()
-
-    def _check_length(self, client: PipelineClient, summary: bytes) -> None:
-        before, now = int(pickle.loads(self._summary)), int(pickle.loads(summary))
-        if before != now:
-            self.close(0)
-            built = f"your function built a dataset of {now} samples, not {before}"
-            raise AsyncloadError(
-                f"the workers had to be started again, and this time {built}. Iterate the dataset "
-                "again to go on with that one."
-                if client in self.local
-                else f"on an actor, {built}. Every node must see the same files: mount them at "
-                "the same path, or read them from a URL such as s3://."
-            )
 
     # Batches.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import threading
@@ -11,20 +12,22 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError, SampleError
-from asyncload._ipc import code_transfer
 from asyncload._ipc.channel import acquire
 from asyncload._ipc.code_transfer import PackedCode
-from asyncload._ipc.protocol import Delivery, Failure, Settings
+from asyncload._ipc.protocol import Delivery, Failure, SetEpoch, Settings
 from asyncload._loader.dealer import Dealer
 from asyncload._loader.failures import sample_error, too_many
 from asyncload._loader.options import LoaderOptions
 from asyncload._loader.run import Run
 from asyncload._loader.staging import Stager
 from asyncload._loader.workload import SourceWorkload, Workload
+from asyncload._machine import cpus
 from asyncload._order.passes import Pass
 from asyncload._order.plan import Plan
+from asyncload._order.ranks import local_ranks
 from asyncload._order.schedule import Schedule
 from asyncload._pipeline.commands import Tables
+from asyncload._pipeline.sizing import cores_for_workers, workers_when_blocked
 from asyncload._report.meter import add_figures
 from asyncload._report.stats import Stats, make_stats
 from asyncload._report.trace import Event, join_traces
@@ -37,6 +40,8 @@ _log = logging.getLogger("asyncload")
 
 _ERRORS_KEPT = 10_000
 _CLOSE_WAIT = 1.0  # seconds for another thread's `next()` to notice a close
+_ABANDONED_WAIT = 1.0  # and for the workers of a pass that was given up, perhaps by Ctrl-C
+_WORKERS_A_PIPELINE = 8  # under `wrap`; one I/O process reads about as fast as these decode
 _LASTING = ("workload", "options", "schedule")  # the attributes that a pickle or a copy keeps
 
 _passed_over: weakref.WeakSet[Table] = weakref.WeakSet()  # by any dataset of this process
@@ -76,9 +81,9 @@ class Epochs:
     def __init__(self, workload: Workload, options: LoaderOptions, order: dict[str, Any]) -> None:
         self.workload = workload
         self.options = options
-        # Where it can, the schedule does not refer back to us: a cycle would delay the close.
-        count = workload.count if workload.counts_itself else self._loaded_count
-        self.schedule = Schedule(count, workload.fingerprint, grouping=workload.grouping(), **order)
+        # The schedule does not refer back to us: a cycle would delay the close.
+        count, fingerprint = workload.count, workload.fingerprint
+        self.schedule = Schedule(count, fingerprint, grouping=workload.grouping(), **order)
         self._reset()
 
     def _reset(self) -> None:
@@ -89,7 +94,7 @@ class Epochs:
         self._dealer: Dealer | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
         self._current: Run | None = None  # that of the newest iterator, until that ends
-        self._summary: Any = None  # from the producer, if it had to count the samples
+        self._workers_wanted = 0  # under `wrap`, by the last pass
         self._waits = Waits()
         self._bad_samples = 0
         self._past_figures: dict[str, Any] = {}  # of pipelines that have closed
@@ -106,8 +111,7 @@ class Epochs:
 
     def steps(self) -> int:
         """The length of a whole epoch."""
-        if self.workload.counts_itself:
-            self.schedule.order.recount()
+        self.schedule.order.recount()
         return len(self.schedule)
 
     def set_epoch(self, n: int, start_batch: int | None) -> None:
@@ -127,7 +131,6 @@ class Epochs:
     def refresh(self) -> None:
         """Send the user's code again."""
         with self._locked(guard=False):
-            self._summary = None
             if dealer := self._live():
                 code = self._pack_code()
                 try:
@@ -139,16 +142,17 @@ class Epochs:
                 except BaseException as error:
                     self._close_if_interrupted(error)
                     raise
-        if self._live() or self.workload.counts_itself:
-            self.schedule.order.recount()
+        self.schedule.order.recount()
         self._look_ahead_if_free()
 
-    def summary(self) -> Any:
-        """What the producer's `load` returned. The first call waits for it."""
-        if self._summary is None:
-            with self._locked():
-                self._summary = self._running().summary()
-        return self._summary
+    def worker_count(self) -> int:
+        """Under `wrap`, the number for the next pass. It stays the same all through that."""
+        if self.options.num_workers is not None:
+            return self.options.num_workers
+        cores, pipelines = cores_for_workers(cpus(local_ranks())), self._pipelines() or 1
+        blocked = self.workload.workers and self.workload.workers.no_scouts
+        count = max(workers_when_blocked(cores, 0.25 if blocked else 1), self._workers_wanted)
+        return -(-count // pipelines) * pipelines  # so a step's pipeline does not depend on it
 
     def close(self) -> None:
         """Stop the helpers, and with them any `next()` that is waiting."""
@@ -169,11 +173,10 @@ class Epochs:
     def begin(self) -> Progress:
         """Bind the next pass to its epoch. Any older iterator is no longer valid."""
         self._refuse_reentry()
-        if self.workload.has_changed():
+        if not self._hires and self.workload.has_changed():
             self.refresh()
         if not self._live():
             with self._locked():
-                self._summary = None  # a new pipeline builds the dataset anew
                 self._running()
         self.schedule.order.recount()
         cursor = self.schedule.begin()
@@ -184,8 +187,48 @@ class Epochs:
             run.begun_at = time.monotonic()
             run.trusts_listing = _spend_listings(self.workload)
             self._current = run
+            if self._hires and (self._ends_workers or self.workload.has_changed()):
+                dealer.retire()
+            for epoch in self._take_epochs_set() if dealer.has_workers and self._hires else ():
+                dealer.tell_all(SetEpoch(epoch))
             self._look_ahead(dealer, guess, begins=True)
+            if not dealer.has_workers:
+                self._hire(dealer, run)
         return Progress(cursor, run)
+
+    @property
+    def _hires(self) -> bool:
+        """Whether workers start only when a pass does, as those of `wrap` do."""
+        return self.workload.workers is not None and self.options.num_workers != 0
+
+    @property
+    def _ends_workers(self) -> bool:
+        return self._hires and not (self.workload.workers and self.workload.workers.persistent)
+
+    def _take_epochs_set(self) -> list[int]:
+        epochs, self.workload.epochs_set = self.workload.epochs_set, []
+        return epochs
+
+    def _hire(self, dealer: Dealer, run: Run) -> None:
+        """Start workers that see this process as it is now, with seeds of this pass's own."""
+        self._await_retired(dealer, math.inf)
+        self._take_epochs_set()  # the dataset here has had them
+        try:
+            code = self._pack_code()
+        except BaseException:
+            self._current = None
+            raise
+        dealer.hire(code, self.worker_count(), hash((run.seed, run.epoch)))
+
+    def _await_retired(self, dealer: Dealer, seconds: float) -> None:
+        self._workers_wanted = dealer.await_retired(seconds) or self._workers_wanted
+
+    def await_workers(self, seconds: float) -> None:
+        """After a pass, wait for its workers' exit, so that what they leave behind is complete."""
+        if self._ends_workers and self._live() and not self._current and not self._inside():
+            with self._locked(wait=False) as locked:
+                if locked and (dealer := self._live()):
+                    self._await_retired(dealer, seconds)
 
     def next(self, progress: Progress, began: float) -> BoxedBatch | None:
         """The pass's next batch, or `None` at its end. An error ends it, but under `wrap`."""
@@ -268,7 +311,7 @@ class Epochs:
         """If the lock is taken, this can wait: `begin` and `end` look ahead again."""
         if not self._live() or self._lock.locked():
             return
-        guess = self.schedule.guess()  # outside the lock: it may have to wait for the summary
+        guess = self.schedule.guess()
         with self._locked(wait=False) as locked:
             if locked and (dealer := self._live()):
                 self._look_ahead(dealer, guess)
@@ -283,6 +326,8 @@ class Epochs:
             wanted.append(kept or Run(guess.seed, guess.epoch, guess))
         if begins or wanted != dealer.runs:
             dealer.want(wanted)
+        if not current and self._ends_workers:
+            dealer.retire()
 
     # The lock.
 
@@ -345,25 +390,39 @@ class Epochs:
         tables = Tables(self.workload.span_table(), self.schedule.shared, self.workload.has_records)
         dealer = Dealer(
             self._settings(),
-            self._pack_code(),
+            None if self._hires else self._pack_code(),
             stager,
-            pipelines=options.io_processes or (None if self.workload.splits_cheaply else 1),
+            pipelines=self._pipelines(),
             cluster=options.decode_on,
             convert=not self.schedule.batched and not options.collate_fn,
-            builds_dataset=not self.workload.counts_itself,
+            forks=self._hires and bool(self.workload.workers and self.workload.workers.forked),
         )
         self._dealer = dealer
         self._finalizer = weakref.finalize(self, _close_unattended, dealer)
         dealer.start(tables)
         return dealer
 
+    def _pipelines(self) -> int | None:
+        """`None` lets their number grow, which under `wrap` it cannot."""
+        options = self.options
+        if self.workload.workers and not options.io_processes:
+            cores = cores_for_workers(cpus(local_ranks()))
+            most = min(options.num_workers or cores, cores, options.io_concurrency or cores)
+            return -(-most // _WORKERS_A_PIPELINE) if self._hires else 1
+        return options.io_processes or (None if self.workload.splits_cheaply else 1)
+
     def _settings(self) -> Settings:
-        on_demand = self.workload.producer.reads_on_demand
-        return self.options.settings(on_demand, self.schedule.options.even_batches)
+        workers = self.workload.workers
+        settings = self.options.settings(workers is not None, self.schedule.options.even_batches)
+        if workers:
+            settings.prefetch_factor, settings.no_scouts = (
+                workers.prefetch_factor,
+                workers.no_scouts,
+            )
+        return settings
 
     def _pack_code(self) -> PackedCode | WorkerConfig:
         options, workload = self.options, self.workload
-        workload.has_changed()  # so that it knows what this copy holds
         config = WorkerConfig(
             producer=workload.producer,
             collate_fn=options.collate_fn,
@@ -372,14 +431,10 @@ class Epochs:
             settings=self._settings(),
         )
         try:
-            code = config if options.num_workers == 0 else code_transfer.pack(config)
+            code = workload.pack(config)
         except TypeError as error:
             raise TypeError(workload.explain_unpicklable(error)) from error
-        workload.sent()
         return code
-
-    def _loaded_count(self) -> int:
-        return int(self.summary())
 
     def _close_dealer(self) -> None:
         if dealer := self._dealer:
@@ -441,12 +496,14 @@ class Batches(Iterator[Any]):
         if step := self._epochs.next(self._progress, began):
             return step.batch
         self._over = True
+        self._epochs.await_workers(math.inf)
         raise StopIteration
 
 
 def _end(epochs: "weakref.ref[Epochs]", run: Run) -> None:
     if (alive := epochs()) is not None:
         alive.end(run)
+        alive.await_workers(_ABANDONED_WAIT)
 
 
 def _guessed(dealer: Dealer, plan: Plan | None) -> Run | None:

@@ -37,7 +37,7 @@ def check_function(name: str, value: Any) -> Callable[[Any], Any] | None:
     return value  # type: ignore[no-any-return]
 
 
-def _count(name: str, value: Any, least: int, most: float = math.inf, auto: str = "") -> int:
+def count(name: str, value: Any, least: int, most: float = math.inf, auto: str = "") -> int:
     bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
     advice = f"{name} must be {auto}a whole number, {bounds}, got {value!r}"
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -48,7 +48,7 @@ def _count(name: str, value: Any, least: int, most: float = math.inf, auto: str 
 
 
 def _auto_count(name: str, value: Any, least: int, most: float = math.inf) -> int | None:
-    return None if _is_auto(value) else _count(name, value, least, most, '"auto" or ')
+    return None if _is_auto(value) else count(name, value, least, most, '"auto" or ')
 
 
 def _is_auto(value: Any) -> bool:
@@ -129,7 +129,7 @@ class LoaderOptions:
         if on_error not in ("raise", "replace", "skip"):
             raise ValueError(f"on_error must be 'raise', 'replace' or 'skip', got {on_error!r}")
         self.on_error: str = on_error
-        self.max_errors = math.inf if max_errors is None else _count("max_errors", max_errors, 0)
+        self.max_errors = math.inf if max_errors is None else count("max_errors", max_errors, 0)
         advice = f"timeout must be a positive number of seconds, got {timeout!r}"
         if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
             raise TypeError(advice)

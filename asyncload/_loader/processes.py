@@ -9,14 +9,20 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
+
+import cloudpickle
 
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.channel import Channel, Closed, acquire, wait
 from asyncload._ipc.lifetime import GROUP_SIGNALS
 from asyncload._loader.leases import Leases
+from asyncload._workers.fork_server import flush_output, snapshot
+from asyncload._workers.producer import WorkerConfig
 
 _BOOT = (
     "import json, os, sys; sys.path[:] = json.loads(os.environ.pop('ASYNCLOAD_SYS_PATH')); "
@@ -26,7 +32,7 @@ _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _MIN_TIMEOUT = 10.0  # the least that a busy I/O process is given to answer
 _ANSWER_POLL = 0.1
 
-_running: "weakref.WeakSet[ForkServerProcess | IOProcess]" = weakref.WeakSet()
+_running: "weakref.WeakSet[ForkServerProcess | Snapshot | IOProcess]" = weakref.WeakSet()
 
 
 def search_path() -> list[str]:
@@ -94,6 +100,80 @@ class ForkServerProcess:
         """In a forked child: the helpers are the parent's."""
         self._alive, self._process.returncode = False, 0
         self._channel.close()
+
+
+class Snapshot:
+    """A fork of this process as it is now, which serves these pipelines as their fork server."""
+
+    def __init__(self, config: WorkerConfig, generation: int, pipelines: "list[IOProcess]") -> None:
+        self.classes = _classes_without_address()
+        for kind in self.classes:  # so that a sampler's keys arrive as the fork's own classes
+            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
+        self.sockets: list[int] = []  # one for each pipeline, which the caller must send it
+        self.pid = 0
+        with contextlib.ExitStack() as stack:
+            pairs = [[*map(stack.enter_context, socket.socketpair())] for _ in pipelines]
+            flush_output()
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            if not (pid := os.fork()):
+                for ours, _ in pairs:
+                    ours.close()
+                served = [(pair[1], p.arena) for pair, p in zip(pairs, pipelines, strict=True)]
+                snapshot(config, self.classes, generation, served)
+            self.pid = pid
+            _running.add(self)
+            self.sockets = [ours.detach() for ours, _ in pairs]
+
+    def stop(self) -> None:
+        """End it and all that it started. It exits by itself once the pipelines have hung up."""
+        pid, self.pid = self.pid, 0
+        if pid:
+            exited = _has_exited(pid, 0.3)
+            with contextlib.suppress(OSError):
+                if not exited:  # it may not lead its group yet
+                    os.kill(pid, signal.SIGKILL)
+                os.killpg(pid, signal.SIGKILL)
+            if not exited and not _has_exited(pid, 0.5):  # it has much memory to free
+                threading.Thread(target=_has_exited, args=(pid, 3600), daemon=True).start()
+
+    def disown(self) -> None:
+        self.pid = 0
+
+
+def _classes_without_address() -> list[Any]:
+    """Those that a pickle would copy and not name. A fork has the same ones, and numbers them."""
+    copied = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    seen: dict[int, Any] = {}
+    waiting: list[Any] = [object]
+    while waiting:
+        fresh = {id(c): c for c in type.__subclasses__(waiting.pop()) if id(c) not in seen}
+        seen |= fresh
+        waiting += fresh.values()
+
+    def is_copied(kind: Any) -> bool:
+        if not isinstance(name := vars(kind).get("__module__"), str):
+            return False  # it is written in C
+        module = sys.modules.get(name)  # which may be lazy, so none of its code is run
+        space = (
+            object.__getattribute__(module, "__dict__")
+            if issubclass(type(module), ModuleType)
+            else {}
+        )
+        return name in copied or space.get(kind.__name__) is not kind
+
+    return list(filter(is_copied, seen.values()))
+
+
+def _has_exited(pid: int, seconds: float) -> bool:
+    """Wait this long to reap a child."""
+    deadline, pause = time.monotonic() + seconds, 0.0005
+    with contextlib.suppress(ChildProcessError):
+        while not os.waitpid(pid, os.WNOHANG)[0]:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause := min(1.5 * pause, 0.05))
+    return True
 
 
 class IOProcess:

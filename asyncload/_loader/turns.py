@@ -14,6 +14,17 @@ def by_room(clients: list[PipelineClient], stretch: int) -> Iterator[PipelineCli
         yield client
 
 
+def by_worker(
+    clients: list[PipelineClient], step: int, workers: int, window: int
+) -> Iterator[PipelineClient]:
+    """To the one that has worker `step` mod `workers`, as `wrap` needs. Each may hold `window`."""
+    rooms = {client: max(client.room, window - client.unfinished) for client in clients}
+    while max(rooms.values()) > 0:
+        rooms[client := clients[step % workers % len(clients)]] -= 1
+        step += 1
+        yield client
+
+
 def by_finish(clients: list[PipelineClient], stretch: int) -> Iterator[PipelineClient]:
     """To the one that would finish it first, even if that one has no room.
 

@@ -12,7 +12,7 @@ from asyncload._sources.records.table import record_tables
 from asyncload._sources.table import SpanTable, Table
 from asyncload._sources.views import Lazy, Mapped
 from asyncload._workers.process_settings import ProcessSettings
-from asyncload._workers.producer import SampleProducer, WorkerConfig
+from asyncload._workers.producer import DatasetWorkers, SampleProducer, WorkerConfig
 from asyncload._workers.source_producer import SourceProducer
 
 
@@ -28,8 +28,8 @@ class Workload:
     """Supplies the workers' producer, and says what the order needs to know of its samples."""
 
     producer: SampleProducer
-    # `False` if only the workers can count the samples: then the producer's `load` returns an int.
-    counts_itself = True
+    workers: DatasetWorkers | None = None  # under `wrap`
+    epochs_set: list[int]  # there, the calls to `set_epoch` that the workers have yet to hear of
     goes_on_after_error = False  # `next()` may be called again after a bad batch
     # `False` if each pipeline would fetch the same bytes, so that "auto" is to stay at one.
     splits_cheaply = True
@@ -90,9 +90,6 @@ class Workload:
             functions = config.collate_fn, config.worker_init_fn
             value = value, self.user_code(), functions, ProcessSettings.current()
         return Survey(met, value).forget_values()
-
-    def sent(self) -> None:
-        """The producer has just been packed for the workers."""
 
     def explain_unpicklable(self, error: Exception) -> str:
         return (

@@ -20,7 +20,7 @@ from asyncload._pipeline.commands import (
     ReadRequest,
     StartQuery,
 )
-from asyncload._pipeline.worker_requests import WorkerRequest
+from asyncload._pipeline.worker_requests import StorageRequest
 from asyncload._storage.base import Info, Read, StorageError
 from asyncload._storage.context import changed, wanted_length
 from asyncload._storage.versions import same_version
@@ -59,7 +59,7 @@ class _Answer:
     info: Info
     output: Block
 
-    def __init__(self, request: WorkerRequest, call: ReadBlocks, priority: int) -> None:
+    def __init__(self, request: StorageRequest, call: ReadBlocks, priority: int) -> None:
         self.request = request
         self.call = call
         self.priority = priority
@@ -101,7 +101,7 @@ class BlockReads:
         for read in self._reading.values():
             read.outdated = isinstance(read.name, str)
 
-    def start(self, request: WorkerRequest, call: ReadBlocks, priority: int, now: float) -> None:
+    def start(self, request: StorageRequest, call: ReadBlocks, priority: int, now: float) -> None:
         self._now = now
         self._describe(_Answer(request, call, priority))
 

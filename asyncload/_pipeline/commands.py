@@ -87,6 +87,13 @@ class ForgetVersions(NamedTuple):
     first_files: int | None
 
 
+class AddAccount(NamedTuple):
+    """Be ready for the URLs of a user's own client."""
+
+    id: str
+    account: Any  # an `Account`
+
+
 class CancelReads(NamedTuple):
     """A result that is already on its way may still arrive."""
 
@@ -111,6 +118,7 @@ Command = (
     | TellWorker
     | StartReads
     | StartQuery
+    | AddAccount
     | ForgetVersions
     | CancelReads
     | PaceReads

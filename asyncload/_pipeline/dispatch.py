@@ -1,7 +1,7 @@
 """Which state a new sample enters, which worker gets the next task, and how large that is.
 
-`ReadAhead` is for sources, whose files are known beforehand. `ReadOnDemand` is for user code that
-asks for its files as it runs, and takes over from the other at a source's first lazy file.
+`ReadAhead` is for sources, whose files are known beforehand. `ReadOnDemand` takes over from it at a
+source's first lazy file. `wrap` uses neither, since each of its batches belongs to one worker.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.sizing import Sizing
-from asyncload._pipeline.state import NEEDS_LOOKUP, READING, READY, SampleState, Task, WorkerLoad
+from asyncload._pipeline.state import NEEDS_LOOKUP, READING, SampleState, Task, WorkerLoad
 
 TASKS_EACH = 2  # one running and one waiting, so that a worker never waits for a message
 
@@ -118,12 +118,11 @@ class ReadAhead(DispatchPolicy):
 
 
 class ReadOnDemand(DispatchPolicy):
-    """A sample goes straight to a worker, which holds many so that their reads overlap."""
+    """A worker holds many samples, so that the reads of their lazy files overlap."""
 
     on_demand = True
 
-    def __init__(self, budget: Budget, sizing: Sizing, first_state: SampleState = READY) -> None:
-        """With another `first_state`, a sample's ordinary files are read before it goes."""
+    def __init__(self, budget: Budget, sizing: Sizing, first_state: SampleState) -> None:
         super().__init__()
         self.first_state = first_state
         self._budget = budget

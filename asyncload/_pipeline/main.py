@@ -36,6 +36,7 @@ from asyncload._report.meter import Meter
 from asyncload._storage.router import Storage
 
 _MAX_READS = 2048  # in flight; one process has no CPU for more
+_FINALIZER_SECONDS = 1.0  # at a close, for the workers of `wrap` to exit by themselves
 _OTHER_DESCRIPTORS = 64  # the loop's own, DNS, credentials
 
 
@@ -58,6 +59,8 @@ class Shell:
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
 
         memory = min(_machine.memory(settings.local_ranks), settings.trainer_memory)
+        if settings.on_actor:  # others may share its machine, each in proportion to its cores
+            memory = min(memory, _machine.memory() * (settings.num_workers or 1) / _machine.cpus())
         self._budget = Budget(settings.prefetch_bytes, int(memory))
         self._sizing = sizing = Sizing(settings.num_workers, _machine.cpus(settings.local_ranks))
         self._meter = meter = Meter(lambda: sizing.wanted)
@@ -99,9 +102,18 @@ class Shell:
         self._loop.set_exception_handler(self._crashed)
         seconds = await self._finished
         self._scheduler.want(protocol.Want([]))
+        retired, deadline = asyncio.Event(), time.monotonic() + seconds
+        if self._scheduler.scouting and seconds > 1:  # not after Ctrl-C, or the trainer's death
+            self._pool.retire(retired.set)
+        else:
+            self._pool.close()
+            retired.set()
         self._turn()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(retired.wait(), min(seconds, _FINALIZER_SECONDS))
         self._pool.close()
         if self._caches:
+            seconds = max(0.0, deadline - time.monotonic())
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._caches.files.close(seconds), seconds + 0.2)
 
@@ -126,6 +138,8 @@ class Shell:
                     self._report_usage(now)
                 case commands.StartQuery():
                     reads.query(command.key, command.call)
+                case commands.AddAccount():
+                    self._storage.add_account(*command)
                 case commands.ForgetVersions():
                     reads.forget_versions(command)
                 case commands.CancelReads():
@@ -163,6 +177,10 @@ class Shell:
                     part.set_share(message)
             case protocol.LoadCode():
                 self._pool.load(message, self._trainer.channel.fds.popleft())
+            case protocol.SetEpoch():
+                scheduler.set_epoch(message)
+            case protocol.Retire():
+                self._pool.retire(self._report_retired)
             case protocol.Shutdown():
                 self._finish(message.seconds)
             case _:
@@ -179,6 +197,9 @@ class Shell:
     def _warn(self, text: str) -> None:
         """From any thread."""
         self._loop.call_soon_threadsafe(self._tell_trainer, protocol.Warn(text))
+
+    def _report_retired(self) -> None:
+        self._trainer.send(protocol.Retired(max(self._sizing.wanted, self._sizing.would_help)))
 
     def _report_usage(self, now: float) -> None:
         """Ask for half of what the budget holds. Batches leave in order, and wait in the rest."""
@@ -230,6 +251,9 @@ class Shell:
         figures = self._meter.figures()
         if not self._caches:
             figures["cache_misses"] = 0
+        scouting = self._scheduler.scouting
+        missed = scouting and scouting.no_scouts and scouting.reads_remotely
+        figures["no_scouts"] = [scouting.no_scouts] if scouting and missed else []
         return figures | {
             **vars(self._storage.counters),
             "bytes_decoded": self._budget.ever_decoded,

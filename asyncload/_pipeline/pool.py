@@ -18,26 +18,32 @@ from asyncload._ipc.lifetime import FORK_SERVER_LOST, describe_exit
 from asyncload._ipc.protocol import Failure
 from asyncload._pipeline.link import Link, Turns
 from asyncload._pipeline.scheduler import HOST_SLOT, Activity, Scheduler
+from asyncload._pipeline.scouting import Scouting
 from asyncload._pipeline.sizing import Sizing
 
 # The least that is allowed, however short `timeout` is.
 _MIN_START_SECONDS = 60.0  # importing torch on a busy cluster is slow
 _MIN_EXIT_SECONDS = 10.0  # so is freeing a large process's memory
+_QUIT_SECONDS = 5.0  # for a worker to finish its batch and run its finalizers, as in torch
+_SCOUT_SECONDS = 30.0  # for one task, the first of which may import much
 
 
 class WorkerState(enum.Enum):
     STARTING = enum.auto()  # being forked, or in `worker_init_fn`
     READY = enum.auto()
+    QUITTING = enum.auto()  # it has been asked to exit
     LEAVING = enum.auto()  # it has hung up or been killed, and the fork server has yet to reap it
 
 
 class WorkerHandle:
-    """One worker process, from the request to fork it until it is reaped."""
+    """One worker or scout, from the request to fork it until it is reaped."""
 
     link: Link
 
-    def __init__(self, slot: int) -> None:
+    def __init__(self, slot: int, worker_id: int | None = None, scout: int | None = None) -> None:
         self.slot = slot
+        self.worker_id = worker_id  # under `wrap`; otherwise the fork server chooses
+        self.scout = scout  # if it is one, the generation of scouts that it belongs to
         self.state = WorkerState.STARTING
         self.pid: int | None = None
         self.started = False  # it reached READY
@@ -76,6 +82,8 @@ class WorkerPool:
         self._tell_trainer = tell_trainer
         self._turns = turns
         self._fork_server = Link(sock, turns, self._from_fork_server, _give_up)
+        self._scouting = scheduler.scouting
+        self._retired: list[Callable[[], None]] = []  # to call once every process has been reaped
         self._workers: dict[int, WorkerHandle] = {}  # by slot
         self._code: protocol.LoadCode | None = None
         self._producer: protocol.ProducerInfo | None = None
@@ -85,14 +93,51 @@ class WorkerPool:
         self._watching = False
 
     def load(self, code: protocol.LoadCode, fd: int) -> None:
-        """Have the user's code loaded, and replace all workers with ones that hold it."""
+        """Have the user's code loaded, and replace all workers with ones that hold it.
+
+        `fd` is the code's file, or the way to a snapshot that takes the fork server's place.
+        """
         self._code, self._load_silence = code, 0.0
         self._set_producer(None)
         for worker in self._workers.values():
             worker.unwanted = True
             self._dismiss(worker)
-        self._fork_server.send(code, fd)
+        if code.workers:
+            self._sizing.pin(code.workers)
+        if code.forked:
+            assert not self._workers
+            self._fork_server.close()
+            sock = socket.socket(fileno=fd)
+            self._fork_server = Link(sock, self._turns, self._from_fork_server, _give_up)
+        self._fork_server.send(code, None if code.forked else fd)
         self._watch()
+
+    def retire(self, done: Callable[[], None]) -> None:
+        """Let the workers exit in their own way, and then call `done`. No new ones are forked."""
+        self._retired.append(done)
+        if self.inline:
+            self._finish_retiring()
+            return
+        self._load_silence = None
+        self._set_producer(None)
+        for worker in self._workers.values():
+            worker.unwanted = True
+            if worker.scout is not None:
+                self._dismiss(worker)
+            elif worker.state is not WorkerState.LEAVING:
+                worker.state, worker.silence = WorkerState.QUITTING, 0.0
+                self._scheduler.worker_leaving(worker.slot)
+                worker.link.send(protocol.Quit())
+        self._watch()
+        self._finish_retiring()
+
+    def _finish_retiring(self) -> None:
+        if self._retired and not self._workers:
+            if self._code and self._code.forked:
+                self._fork_server.close()  # and so the snapshot ends
+            self._code, callbacks, self._retired = None, self._retired, []
+            for done in callbacks:
+                done()
 
     def send(self, slot: int, message: protocol.ToWorker) -> None:
         if slot == HOST_SLOT:
@@ -106,8 +151,11 @@ class WorkerPool:
         if not self._producer or not self._code:
             return
         kept = [worker for worker in self._workers.values() if not worker.unwanted]
+        if self._scouting:
+            self._keep_wrap_staffed(self._scouting, kept)
+            return
         for _ in range(self._sizing.wanted - len(kept)):
-            self._fork(self._code.seed)
+            self._fork()
         for worker in kept[self._sizing.wanted :]:
             worker.unwanted = True
             self._scheduler.worker_leaving(worker.slot)
@@ -116,30 +164,44 @@ class WorkerPool:
                 if worker.unwanted and self._scheduler.activity(worker.slot) is Activity.IDLE:
                     self._dismiss(worker)
 
+    def _keep_wrap_staffed(self, scouting: Scouting, kept: list[WorkerHandle]) -> None:
+        """Under `wrap` each worker has its own batches, so its successor takes its id."""
+        scouts = [worker for worker in kept if worker.scout is not None]
+        if len(kept) - len(scouts) < self._sizing.wanted:
+            for worker_id in sorted({*self._sizing.ids} - {worker.worker_id for worker in kept}):
+                self._fork(worker_id)
+        for scout in scouts:
+            if scout.scout != scouting.generation:
+                scout.unwanted = True
+                self._dismiss(scout)
+        for _ in range(scouting.scouts_wanted - sum(not scout.unwanted for scout in scouts)):
+            self._fork(scout=scouting.generation)
+
     def describe_work(self) -> str | None:
         """What the workers are holding up, for the warning about a long wait."""
         if self.inline:
             return None
-        ready = [slot for slot, w in self._workers.items() if w.state is WorkerState.READY]
+        workers = [worker for worker in self._workers.values() if worker.scout is None]
+        ready = [worker.slot for worker in workers if worker.state is WorkerState.READY]
         found = (self._scheduler.describe_work(slot, self._arena.heartbeat(slot)) for slot in ready)
         return (
-            next(filter(None, found), None)
-            if ready
-            else "the workers to start, import your code and, for wrap(function), build the dataset"
+            next(filter(None, found), None) if ready else "the workers to start and load your code"
         )
 
     def close(self) -> None:
         self._fork_server.close()
 
-    def _fork(self, seed: int) -> None:
+    def _fork(self, worker_id: int | None = None, *, scout: int | None = None) -> None:
+        assert self._code
         slot = next(slot for slot in itertools.count() if slot not in self._workers)
-        worker = self._workers[slot] = WorkerHandle(slot)
+        worker = self._workers[slot] = WorkerHandle(slot, worker_id, scout)
         self._arena.beat(slot, NO_TASK, 0)
-        self._scheduler.worker_forked(slot)
+        if scout is None:
+            self._scheduler.worker_forked(slot, worker_id)
         ours, theirs = socket.socketpair()
-        heard = functools.partial(self._from_worker, worker)
-        worker.link = Link(ours, self._turns, heard, functools.partial(self._dismiss, worker))
-        fork = protocol.Fork(slot, self._sizing.most, seed)
+        heard = functools.partial(self._from_worker if scout is None else self._from_scout, worker)
+        worker.link = Link(ours, self._turns, heard, functools.partial(self._hung_up, worker))
+        fork = protocol.Fork(slot, self._sizing.most, self._code.seed, worker_id, scout is not None)
         self._fork_server.send(fork, theirs.detach())
         self._watch()
 
@@ -150,7 +212,7 @@ class WorkerPool:
             self._load_silence = 0.0
         match message:
             case protocol.Loaded():
-                if self._is_current(message.generation):
+                if self._is_current(message.generation) and not self._retired:
                     self._load_silence = None
                     self._set_producer(message.info)
                     self._tell_trainer(message)
@@ -188,8 +250,23 @@ class WorkerPool:
             self._scheduler.from_worker(worker.slot, message, monotonic())
         self._turns.wake()
 
+    def _from_scout(self, scout: WorkerHandle, message: protocol.Message) -> None:
+        """Whatever else a scout says, such as a warning, is dropped."""
+        assert self._scouting
+        scout.silence = 0.0
+        if scout.unwanted or scout.scout != self._scouting.generation:
+            return
+        if type(message) is protocol.Ready and scout.state is WorkerState.STARTING:
+            scout.state, scout.started = WorkerState.READY, True
+            self._scouting.scout_ready(scout.slot)
+        elif type(message) is protocol.Scouted:
+            self._scouting.scouted(scout.slot, message, monotonic())
+        elif type(message) is protocol.Broken:
+            self._scouting.give_up(f"they cannot be confined ({message.failure.summary})")
+        self._turns.wake()
+
     def _is_current(self, generation: int | None) -> bool:
-        return self._code is None or generation == self._code.generation
+        return generation == self._code.generation if self._code else self.inline
 
     def _set_producer(self, producer: protocol.ProducerInfo | None) -> None:
         self._producer = producer
@@ -202,11 +279,18 @@ class WorkerPool:
 
     # A worker's end.
 
+    def _hung_up(self, worker: WorkerHandle) -> None:
+        if worker.state is not WorkerState.QUITTING:  # or else its finalizers may yet have to run
+            self._dismiss(worker)
+
     def _dismiss(self, worker: WorkerHandle) -> None:
         """Give it no more work, end it, and start the deadline for hearing of its exit."""
         if worker.state is not WorkerState.LEAVING:
             worker.state, worker.silence = WorkerState.LEAVING, 0.0
-            self._scheduler.worker_leaving(worker.slot)
+            if self._scouting and worker.scout is not None:
+                self._scouting.scout_left(worker.slot, None)
+            else:
+                self._scheduler.worker_leaving(worker.slot)
             _kill(worker)
             self._watch()
 
@@ -215,13 +299,16 @@ class WorkerPool:
         worker.pid = None
         worker.link.read_rest()  # its last results count
         del self._workers[worker.slot]
-        limit = self._timeout if worker.started else self._time_to_start
+        limit = self._limit(worker)
         how = f"made no progress for {limit:g} s" if worker.frozen else describe_exit(code)
-        if worker.frozen and self._producer and self._producer.stall_advice:
-            how += f". {self._producer.stall_advice}"
-        last = None if worker.unwanted else self._arena.heartbeat(worker.slot)
-        self._scheduler.worker_exited(worker.slot, last, how)
-        if worker.unwanted:
+        if self._scouting and worker.scout is not None:
+            at_fault = not worker.unwanted and worker.scout == self._scouting.generation
+            self._scouting.scout_left(worker.slot, how if at_fault else None)
+        else:
+            last = None if worker.unwanted else self._arena.heartbeat(worker.slot)
+            self._scheduler.worker_exited(worker.slot, last, how)
+        self._finish_retiring()
+        if worker.unwanted or worker.scout is not None:
             return
         self.restarts += 1
         if not worker.started:
@@ -242,23 +329,21 @@ class WorkerPool:
         to_start = self._time_to_start
         if self._load_silence is not None:
             self._watch()
-            if self._scheduler.activity(HOST_SLOT) is Activity.IDLE:
-                self._load_silence += self._interval
+            self._load_silence += self._interval
             if self._load_silence > to_start:
                 reason = (
-                    f"no progress for {to_start:g} s. If an import or a wrapped dataset's "
-                    "constructor needs that long, raise timeout="
+                    f"no progress for {to_start:g} s. If an import needs that long, raise timeout="
                 )
                 self._break(Failure("loading your code", reason))
             return  # the fork server neither forks nor reaps meanwhile
         for worker in self._workers.values():
-            activity = self._scheduler.activity(worker.slot)
+            activity = self._activity(worker)
             if worker.state is WorkerState.READY and activity is Activity.IDLE:
                 worker.silence = 0.0
                 continue
             self._watch()
             self._count_silence(worker)
-            limit = self._timeout if worker.state is WorkerState.READY else to_start
+            limit = _QUIT_SECONDS if worker.state is WorkerState.QUITTING else self._limit(worker)
             if worker.state is WorkerState.LEAVING:
                 if worker.silence > max(self._timeout, _MIN_EXIT_SECONDS):
                     _give_up()
@@ -268,10 +353,21 @@ class WorkerPool:
             elif worker.silence > limit / 4 and activity is Activity.AWAITING_STORAGE:
                 worker.link.send(protocol.Ping())
 
+    def _activity(self, worker: WorkerHandle) -> Activity:
+        if self._scouting and worker.scout is not None:
+            return Activity.WORKING if self._scouting.is_busy(worker.slot) else Activity.IDLE
+        return self._scheduler.activity(worker.slot)
+
+    def _limit(self, worker: WorkerHandle) -> float:
+        """Seconds that it may be silent."""
+        if worker.scout is not None:
+            return _SCOUT_SECONDS
+        return self._timeout if worker.started else self._time_to_start
+
     def _count_silence(self, worker: WorkerHandle) -> None:
         """Add the time since the last check, less what the worker spent queueing for a core."""
         heartbeat = self._arena.heartbeat(worker.slot)
-        if heartbeat != worker.heartbeat:
+        if heartbeat != worker.heartbeat and worker.state is not WorkerState.QUITTING:
             worker.heartbeat, worker.silence, worker.queued = heartbeat, 0.0, None
             return
         before, worker.queued = worker.queued, _machine.seconds_queued(worker.pid)

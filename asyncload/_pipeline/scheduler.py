@@ -18,7 +18,7 @@ from typing import Any
 from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
-from asyncload._ipc.protocol import ENTRY_GONE, Failure, ItemFailure, Region, Written
+from asyncload._ipc.protocol import ALL_SAMPLES, ENTRY_GONE, Failure, ItemFailure, Region, Written
 from asyncload._pipeline.block_reads import BlockReads, SharedRead
 from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import (
@@ -47,6 +47,7 @@ from asyncload._pipeline.dispatch import (
     least_loaded,
 )
 from asyncload._pipeline.record_blocks import ExtentRead, RecordBlocks
+from asyncload._pipeline.scouting import Scouting
 from asyncload._pipeline.sizing import Sizing
 from asyncload._pipeline.state import (
     CLOSED,
@@ -74,11 +75,11 @@ from asyncload._pipeline.state import (
     WorkerLoad,
 )
 from asyncload._pipeline.unchecked import BatchCheck, UncheckedBatches
-from asyncload._pipeline.worker_requests import WorkerRequest
+from asyncload._pipeline.worker_requests import FileSizes, StorageRequest, WorkerRequest
 from asyncload._report.meter import Meter
 from asyncload._sources.table import Span
 
-# The slot of the process that loads user code: the fork server, or with no workers the trainer.
+# The slot of the trainer, when there are no workers and it acts as one.
 HOST_SLOT = -1
 
 _MAX_ADMITTED = 512  # in one `advance`; more would keep the loop from its sockets
@@ -121,11 +122,8 @@ class Scheduler:
         self._sizing = sizing
         self._meter = meter
         self._keeps_decoded = settings.cache_decoded is not None
-        self._policy: DispatchPolicy = (
-            ReadOnDemand(budget, sizing)
-            if settings.reads_on_demand
-            else ReadAhead(needs_lookup=tables.spans is None or self._keeps_decoded)
-        )
+        needs_lookup = tables.spans is None or self._keeps_decoded
+        self._policy: DispatchPolicy = ReadAhead(needs_lookup=needs_lookup)
         self._producer: protocol.ProducerInfo | None = None  # `None` while code is loading
 
         self._runs: dict[int, RunQueue] = {}
@@ -139,6 +137,13 @@ class Scheduler:
 
         self._outbox = Outbox()
         self._blocks = BlockReads(allocator, self._outbox)
+        self._sizes = FileSizes(may_ask=bool(settings.cache_validate))
+        self.scouting: Scouting | None = None  # under `wrap`, and only there
+        if settings.reads_on_demand:
+            no_scouts = settings.no_scouts if sizing.wanted else "num_workers is 0"
+            self.scouting = Scouting(no_scouts, self._outbox, self._blocks, self._sizes, budget)
+        self._epochs_set: list[int] = []  # since the code was loaded
+        self._demanded = False  # the trainer is waiting for the oldest batch
         self._validates = bool(settings.cache_validate)  # at the next `Begin`
         self._pace = PaceReads(math.inf, 0)
         self._reads = ReadStatus(0, 0, 0.0, False)
@@ -166,7 +171,7 @@ class Scheduler:
     def begin(self, message: protocol.Begin) -> None:
         self._may_start_work = True
         run = self._runs[message.run]
-        run.begun, run.early = True, False
+        run.begun, run.early, self._demanded = True, False, False
         if not self._validates:
             return
         if self._settings.cache_validate == "run":
@@ -175,6 +180,8 @@ class Scheduler:
                 later.early = False
         self._outbox.add(ForgetVersions(message.trusts_listing, *self._files_ahead(run)))
         self._blocks.begin()
+        if self.scouting:
+            self.scouting.check_all(self._now)
         self._unchecked.begin(self._batches.values())
 
     def _files_ahead(self, run: RunQueue) -> tuple[int, int | None]:
@@ -208,8 +215,9 @@ class Scheduler:
         batch = self._batches[message.run, message.step]
         self._close(batch, handed_over=True)
         batch.run.forget(batch.step)
-        self._sizing.trainer_waited = message.waited
-        self._budget.handed_over(now, batch.size, self._reads.latency, 3 * self._sizing.wanted)
+        self._sizing.trainer_waited, self._demanded = message.waited, False
+        busy = (self._window + 2) * batch.size if self.scouting else 3 * self._sizing.wanted
+        self._budget.handed_over(now, batch.size, self._reads.latency, busy)
         since = batch.priority - self._swept_batch
         if since >= _SWEEP_BATCHES and now - self._swept_at >= _SWEEP_SECONDS:
             self._swept_batch, self._swept_at = batch.priority, now
@@ -219,7 +227,13 @@ class Scheduler:
         self._allocator.release([self._delivered.pop(offset) for offset in message.offsets])
 
     def trainer_waiting(self) -> None:
-        self._sizing.trainer_waited = True
+        self._may_start_work = self._sizing.trainer_waited = self._demanded = True
+
+    def set_epoch(self, message: protocol.SetEpoch) -> None:
+        """Tell the workers now, and any successor before its first task."""
+        self._epochs_set.append(message.epoch)
+        for worker in self._available:
+            self._outbox.tell_worker(worker.slot, message)
 
     # Events from the pool.
 
@@ -227,18 +241,23 @@ class Scheduler:
         """The user's code has been loaded, or with `None`, is being replaced."""
         self._may_start_work = True
         self._producer = producer
+        if producer and self.scouting:
+            self.scouting.start_pass(max(1, self._sizing.wanted))
         if producer is None:
-            self.workers_ready_at = 0.0
+            self.workers_ready_at, self._epochs_set = 0.0, []
             if self._records:
                 self._records.code_changed()
 
-    def worker_forked(self, slot: int) -> None:
-        self._workers[slot] = WorkerLoad(slot)
+    def worker_forked(self, slot: int, worker_id: int | None = None) -> None:
+        turn = 0 if worker_id is None else self._sizing.ids.index(worker_id)
+        self._workers[slot] = WorkerLoad(slot, turn)
 
     def worker_ready(self, slot: int, now: float) -> None:
         self._may_start_work = True
         self._available.append(self._workers[slot])
         self.workers_ready_at = self.workers_ready_at or now
+        for epoch in self._epochs_set:
+            self._outbox.tell_worker(slot, protocol.SetEpoch(epoch))
 
     def worker_leaving(self, slot: int) -> None:
         """It gets no more tasks. It may still be writing, so what it holds stays until its exit."""
@@ -261,6 +280,7 @@ class Scheduler:
         if last and last.task not in (*worker.tasks, worker.unpacking):
             last = Heartbeat(next(iter(worker.tasks), last.task), WHOLE_TASK, last.at)
         for task_id, task in worker.tasks.items():
+            self._allocator.release(task.files)
             if task.output:
                 task.output.release()
             culprit = last.place_in_task if last and last.task == task_id else None
@@ -288,6 +308,10 @@ class Scheduler:
                 self._meter.worked(
                     "unpack", slot, self._records.unpacked(worker, message), busy, blocked, now
                 )
+            case protocol.Opened() if self.scouting:
+                self.scouting.opened(worker.tasks[message.task].batch, message)
+            case protocol.UseAccount() if self.scouting:
+                self.scouting.use_account(worker.turn, message, now)
             case protocol.Swallowed():
                 if task := worker.tasks.get(message.task):
                     index = task.samples[message.place_in_task].index
@@ -303,7 +327,7 @@ class Scheduler:
         sizes = []
         for event in events:
             sample = event.key
-            if type(sample) is WorkerRequest:
+            if isinstance(sample, StorageRequest):
                 if sample.wanted and not isinstance(event, ReadGrew):
                     sample.finish(event, now, self._outbox)
                 else:
@@ -346,9 +370,15 @@ class Scheduler:
         """Start what can start, and return all the commands since the last call."""
         self._reads, self._now = reads, now
         budget, outbox = self._budget, self._outbox
-        if self._policy.on_demand and not self._may_start_work:  # nearly every turn under `wrap`
+        if self._policy.on_demand and not self._may_start_work:  # most turns, with lazy files
             return outbox.take()
-        if self._records:
+        if self.scouting:
+            more = self._admit() > 0
+            if self._may_start_work or more:
+                self._dispatch_in_turn()
+            self.scouting.advance(reads.capacity)
+            self._may_start_work = more
+        elif self._records:
             self._may_start_work = self._advance_with_records(self._records)
         else:
             self._dispatch(self._available)
@@ -358,7 +388,7 @@ class Scheduler:
         if claims := self.ledger.finished_claims:
             outbox.add(ReleaseClaims(claims.copy()))
             claims.clear()
-        read = 0 if self._policy.on_demand else self.ledger.samples_read
+        read = 0 if self._reads_on_demand else self.ledger.samples_read
         if (pace := PaceReads(self._horizon(), read)) != self._pace:
             self._pace = pace
             outbox.add(pace)
@@ -382,13 +412,23 @@ class Scheduler:
         records.fetch(self._oldest(), self._sizing.wanted, self._reads.capacity)
         return admitted > 0 or records.can_serve
 
+    @property
+    def _reads_on_demand(self) -> bool:
+        """Whether a worker may be waiting for a read, which must then never be held back."""
+        return self._policy.on_demand or self.scouting is not None
+
+    @property
+    def _window(self) -> int:
+        """Under `wrap`, how many batches may be with the workers, or made and not yet taken."""
+        return self._settings.prefetch_factor * self._sizing.wanted or 1
+
     def _oldest(self) -> Batch | None:
         """The batch that the trainer needs first. It proceeds whatever the budget says."""
         return next(iter(self._batches.values()), None)
 
     def _horizon(self) -> float:
         """Sizes that were guessed may turn out far larger, and then later reads must wait."""
-        overdrawn = self._budget.held > 1.1 * self._budget.limit and not self._policy.on_demand
+        overdrawn = self._budget.held > 1.1 * self._budget.limit and not self._reads_on_demand
         return oldest.priority if overdrawn and (oldest := self._oldest()) else math.inf
 
     def _new_run(self, spec: protocol.RunSpec) -> RunQueue:
@@ -401,7 +441,8 @@ class Scheduler:
         admitted = 0
         while batch := self._batch_to_admit(admitted):
             waiting = batch.count[NEW]
-            count = waiting if batch is self._oldest() else min(waiting, self._budget.room())
+            whole = self.scouting or batch is self._oldest()
+            count = waiting if whole else min(waiting, self._budget.room())
             if not count:
                 break
             first = batch.size - waiting
@@ -423,16 +464,21 @@ class Scheduler:
         batch = self._newest = Batch(next(self._priorities), run, step, indices, self._now)
         self._batches[run.id, step] = batch
         self._meter.batch_admitted(batch.priority)
+        if self.scouting:
+            self.scouting.admitted(batch)
         return batch
 
     def _wants_another_batch(self, admitted: int) -> bool:
         """A hot cache has no wait to hide. Reading far ahead would only spoil the CPU's caches."""
+        if self.scouting:
+            wanted = self.scouting.wants_more and self._budget.room() > 0
+            return len(self._batches) < self._window or (wanted and admitted < _MAX_ADMITTED)
         if self._reads.cache_is_hot and (admitted or len(self.ledger.dispatchable) > 1):
             return False
         return admitted < min(_MAX_ADMITTED, self._reads.capacity) and self._budget.room() > 0
 
     def _start(self, samples: list[Sample]) -> None:
-        state, run = self._policy.first_state, samples[0].batch.run
+        state, run = READY if self.scouting else self._policy.first_state, samples[0].batch.run
         self.ledger.move_samples(samples, state)
         if state is READING:
             assert self._tables.spans
@@ -468,6 +514,8 @@ class Scheduler:
         if not (self._producer and workers and self.ledger.dispatchable):
             return
         batches = [batch for _, batch in sorted(self.ledger.dispatchable.items())]
+        if self._settings.num_workers == 0:  # the trainer may change its code before the next pass
+            batches = [batch for batch in batches if batch.run.begun]
         for batch in batches:  # these unblock other work, so they may join a full worker's queue
             if batch.state is NEEDS_COLLATE:
                 self._send_collate(least_loaded(workers), batch)
@@ -479,18 +527,35 @@ class Scheduler:
             if batch.count[READY] and not self._dispatch_decodes(batch, self._producer, workers):
                 return
 
+    def _dispatch_in_turn(self) -> None:
+        """Under `wrap`: batch k is made whole by worker k mod W, and only once its pass has begun.
+
+        Where a bad sample may call for more tasks, a worker gets its next batch only after those,
+        so that the order of its work does not depend on timing.
+        """
+        if not self._sizing.wanted and not self._demanded:  # as DataLoader, run nothing ahead
+            return
+        free = {worker.turn: worker for worker in self._available}
+        for batch in itertools.islice(self._batches.values(), self._window):
+            turn = batch.turn % max(1, self._sizing.wanted)
+            if batch.ended or not batch.run.begun or not (worker := free.get(turn)):
+                continue
+            if batch.state is NEEDS_COLLATE:
+                self._send_collate(worker, batch)
+            elif batch.count[READY]:
+                self._send_decode(worker, batch, batch.count[READY], True)
+            if self._settings.on_error != "raise":
+                del free[turn]
+
     def _dispatch_decodes(
         self, batch: Batch, producer: protocol.ProducerInfo, workers: list[WorkerLoad]
     ) -> bool:
         """Returns whether later batches may have a turn."""
         policy = self._policy
         fewest, most = policy.task_sizes(batch.size, len(workers))
-        if producer.whole_batches:
-            fewest = most = batch.size
-        overlapping = self._reads.concurrency if producer.overlap else 0
         while (ready := batch.count[READY]) and (ready >= fewest or not batch.unread):
             worker = policy.idle_worker(workers)
-            worker = worker or policy.worker_with_room(workers, most, overlapping)
+            worker = worker or policy.worker_with_room(workers, most, self._reads.concurrency)
             if not worker:
                 return False
             decoding = self.ledger.count[DECODING]
@@ -516,6 +581,7 @@ class Scheduler:
         task = Task(TaskKind.DECODE, batch, samples)
         worker.samples += len(samples)
         blocks = [block for sample in samples for block in sample.inputs]
+        answers, task.files = self.scouting.answers(batch) if self.scouting else ({}, [])
         message = protocol.DecodeTask(
             id=self._assign(worker, task),
             seed=batch.run.seed,
@@ -531,6 +597,8 @@ class Scheduler:
             entries=[sample.entry for sample in samples],
             collate=whole and may_collate,
             output=self._allocate_output(task, self._budget.guess_output(len(samples))),
+            run=batch.run.id,
+            answers=answers,
         )
         self._outbox.tell_worker(worker.slot, message)
 
@@ -586,6 +654,8 @@ class Scheduler:
         assert output
         if task.kind is TaskKind.DECODE:
             worker.samples -= len(task.samples)
+        if self.scouting and task.kind is TaskKind.DECODE:
+            done = self._wrapped_task_done(self.scouting, task, done)
         self._measure(worker, task, done)
         if batch.ended or not isinstance(outcome, Written):
             output.release()
@@ -602,6 +672,20 @@ class Scheduler:
             self.ledger.free_parts(batch)
         else:
             self._settle_rest(task, done.failures)
+
+    def _wrapped_task_done(
+        self, scouting: Scouting, task: Task, done: protocol.TaskDone
+    ) -> protocol.TaskDone:
+        """Free its files. With no scouts its waits count as blocked, which more workers hide."""
+        busy, blocked, decoding = done.times
+        self._allocator.release(task.files)
+        scouting.worked(decoding / len(task.samples))
+        read_at, waited = scouting.close(task.batch), task.seconds_waited
+        if not task.batch.ended:
+            self.ledger.note_read(task.batch, self._now if waited > busy / 4 else read_at)
+        if not scouting.no_scouts:
+            return done
+        return done._replace(times=protocol.TaskTimes(busy + waited, blocked + waited, decoding))
 
     def _keep_decoded(self, task: Task, failures: dict[int, Failure], part: Block | None) -> None:
         good = task.samples
@@ -645,12 +729,13 @@ class Scheduler:
                 self._move(batch, NEEDS_COLLATE)
             return
         failures = {}
-        if culprit is not None and culprit != WHOLE_TASK:
-            task.samples[culprit].crashes += 1
-            if task.samples[culprit].crashes == _SAMPLE_CRASHES:
+        blamed = [] if culprit in (None, WHOLE_TASK) else [culprit or 0]
+        for place in range(len(task.samples)) if culprit == ALL_SAMPLES else blamed:
+            task.samples[place].crashes += 1
+            if task.samples[place].crashes == _SAMPLE_CRASHES:
                 reason = f"two workers ended on this sample; the second {how}"
                 stage = "the source" if task.kind is TaskKind.LOOKUP else "decode"
-                failures[culprit] = Failure(stage, reason)
+                failures[place] = Failure(stage, reason)
         if not batch.ended:
             again = [sample for index, sample in enumerate(task.samples) if index not in failures]
             self.ledger.move_samples(again, NEEDS_LOOKUP if task.kind is TaskKind.LOOKUP else READY)
@@ -789,6 +874,8 @@ class Scheduler:
         had_ended = batch.ended
         if dropped := self.ledger.move_batch(batch, state):
             self._outbox.cancel_reads(dropped)
+        if batch.ended and self.scouting:
+            self.scouting.close(batch)
         if batch.ended and not had_ended and batch.count[DECODING] and self._policy.on_demand:
             for worker in self._workers.values():
                 for task_id, task in worker.tasks.items():
@@ -807,7 +894,7 @@ class Scheduler:
                 worker.slot, protocol.Reply(token, self._allocate_output(task, call.size))
             )
             return
-        if type(call) is protocol.ReadBlocks and not self._policy.on_demand:
+        if type(call) is protocol.ReadBlocks and not self._reads_on_demand:
             self._policy = ReadOnDemand(self._budget, self._sizing, self._policy.first_state)
             self._may_start_work = True
         if isinstance(call, protocol.PlaceRecords):
@@ -816,12 +903,14 @@ class Scheduler:
             self._outbox.tell_worker(worker.slot, protocol.Reply(token, place))
             return
         # A worker that blocks on a read must not wait behind the horizon.
-        priority = task.batch.priority if task and self._policy.on_demand else -1
-        asked = WorkerRequest(worker, token, task, self._now)
-        if type(call) is protocol.ReadBlocks:
+        priority = task.batch.priority if task and self._reads_on_demand else -1
+        asked = WorkerRequest(worker, request, priority, self._now)
+        if self.scouting:
+            self.scouting.request(asked, self._now)
+        elif type(call) is protocol.ReadBlocks:
             self._blocks.start(asked, call, priority, self._now)
         else:
-            asked.start(call, priority, self._outbox)
+            asked.start(self._sizes, self._outbox)
 
     def _discard(self, event: ReadEvent) -> None:
         if isinstance(event, ReadDone):
@@ -853,7 +942,7 @@ class Scheduler:
             return self._records.describe_work(heartbeat.task)
         if worker.requests or not (task := worker.tasks.get(heartbeat.task)):
             return None
-        if heartbeat.place_in_task == WHOLE_TASK:
+        if heartbeat.place_in_task in (WHOLE_TASK, ALL_SAMPLES):
             return "a worker that is making a batch"
         sample = task.samples[heartbeat.place_in_task]
         return f"decode of item {sample.index} {show(sample.url or '')}".rstrip()

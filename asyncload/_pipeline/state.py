@@ -75,6 +75,7 @@ class RunQueue:
         self._dealt: deque[Sequence[int]] = deque()
         self.stop = self.plan.stop if self.plan else None  # unknown until a sampler ends
         self._fed: dict[int, BatchIndices] = {}
+        self.admitted = 0  # steps
 
     @property
     def next_step(self) -> int | None:
@@ -88,6 +89,7 @@ class RunQueue:
 
     def admit(self) -> None:
         """Move on from `next_step`."""
+        self.admitted += 1
         if rest := self._dealt.popleft()[1:]:
             self._dealt.appendleft(rest)
 
@@ -170,6 +172,7 @@ class Batch:
         self.priority = priority  # lower is needed sooner
         self.run = run
         self.step = step
+        self.turn = run.admitted - 1  # among its run's batches here; under `wrap` it picks a worker
         self.state = LOADING
         # Its own samples, then any that were tried as substitutes.
         self.samples = [Sample(self, *pair) for pair in zip(*indices, strict=True)]
@@ -227,6 +230,7 @@ class Task:
         self.batch = batch
         self.samples = samples
         self.output: Block | None = None
+        self.files: list[Block] = []  # behind the answers that went with it
         # What its user code has asked of storage.
         self.bytes_read = 0
         self.seconds_waited = 0.0
@@ -234,10 +238,11 @@ class Task:
 
 
 class WorkerLoad:
-    """What a worker, or the fork server, has been given and has asked for."""
+    """What a worker has been given and has asked for."""
 
-    def __init__(self, slot: int) -> None:
+    def __init__(self, slot: int, turn: int = 0) -> None:
         self.slot = slot
+        self.turn = turn  # under `wrap`, its place among this pipeline's workers
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
         self.unpacking: int | None = None  # the id of its `UnpackTask`, which is not in `tasks`

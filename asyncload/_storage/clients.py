@@ -78,6 +78,8 @@ class _Reply(Exchange):
         self.version = (
             f"{etag}\n{modified or ''}" if etag else modified and f"\n{modified} {length}"
         )
+        if self.status not in (200, 206):
+            self.version = ""
         if (length or 0) > _MAX_BODY or self.version == self.read.if_none_match:
             self.keep = 0
 
@@ -101,11 +103,15 @@ class HttpReplies:
 
     async def read(self, read: Read) -> None:
         etag, _, modified = (read.if_none_match or "").partition("\n")
+        if etag and self._account.keys:  # not every S3 server takes a condition, and all take this
+            if (await self._send(read, "", "HEAD")).version == read.if_none_match:
+                read.version = read.if_none_match
+                return
+            etag = ""
         reply = await self._send(read, etag)
         if reply.status == 304 and reply.header(b"last-modified") not in ("", modified):
             reply = await self._send(read, "")
-        unchanged = reply.status in (200, 206) and reply.version == read.if_none_match
-        if unchanged or (reply.status == 304 and etag):
+        if reply.version == read.if_none_match or (reply.status == 304 and etag):
             read.version = read.if_none_match
             return
         if reply.status not in (200, 206) or not reply.whole or not reply.keep:
@@ -134,9 +140,10 @@ class HttpReplies:
     async def close(self) -> None:
         pass
 
-    async def _send(self, read: Read, if_none_match: str) -> _Reply:
-        method, byte_range, if_match, address = read.url.partition("://")[2].split(";", 3)
+    async def _send(self, read: Read, if_none_match: str, method: str = "") -> _Reply:
+        asked, byte_range, if_match, address = read.url.partition("://")[2].split(";", 3)
         account, endpoint, parts = self._account, Endpoint.of(address), urlsplit(address)
+        method = method or asked
         if endpoint.proxy():
             raise StorageError("other", read.url, "the environment names a proxy")
         host, path = endpoint.authority, parts.path or "/"
@@ -170,6 +177,9 @@ class FsspecFiles:
         inner = copy.copy(read)
         inner.url = self._address(read.url)
         await self._storage.read(inner)
+        if inner.block and inner.encoding:  # some filesystems would inflate it
+            inner.block.release()
+            raise StorageError("other", read.url, "it is stored with a Content-Encoding")
         read.block, read.version = inner.block, inner.version
 
     async def stat(self, url: str) -> Info:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import select
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from asyncload._ipc.channel import Channel, wait
 from asyncload._ipc.protocol import DecodeTask, GrowOutput, Message, Reply, StorageCall
 
 _SILENCE = 2.0  # seconds
+_MAX_ACCOUNTS = 64  # more would be one for each request, and are left to their library
 
 
 class FileData(NamedTuple):
@@ -34,7 +36,7 @@ class BlockData(NamedTuple):
 
 
 class IOClient:
-    """The inbox, requests and heartbeat of a worker, or of the fork server. For one thread."""
+    """The inbox, requests and heartbeat of a worker. Any thread may `call`, `post` and `use`."""
 
     settings: protocol.Settings
 
@@ -46,8 +48,11 @@ class IOClient:
         self.pid = os.getpid()  # a process that user code forks inherits this, and must not use it
         self.classes: list[Any] = []  # those that came from the training process
         self.inbox: deque[Message] = deque()
+        self.task: int | None = None  # the one in hand,
+        self.run: int | None = None  # and its run
         self.urgent = False  # a message that holds up other work is yet to be sent
         self.waited = 0.0  # seconds spent in `call`, in all
+        self._waited_until = 0.0
         # A worker is ended with a frozen I/O process. The trainer must see to that itself.
         self.on_silence: Callable[[], None] | None = None
         self._slot = slot
@@ -55,6 +60,12 @@ class IOClient:
         self._callbacks: dict[int, tuple[int, Callable[[Any], None]]] = {}  # with their tasks
         self._copied: list[int] = []  # replies whose memory is to be given back at the next flush
         self._warned: set[str] = set()
+        self._accounts: dict[str, str] = {}  # the id that each name has now
+        # The lock guards the channel. One thread at a time listens, without it, for all of them.
+        self._lock = threading.Condition()
+        self._listening = False
+        self._arrived: list[Message] = []  # for the inbox, which is the main loop's own
+        self._replies: dict[int, Reply | None] = {}  # to each `call` in progress, by token
 
     def beat(self, task: int = NO_TASK, place_in_task: int = 0) -> None:
         """Show progress, and name the sample that is running in case it crashes the worker."""
@@ -67,27 +78,45 @@ class IOClient:
         files = range(ends[place_in_task], ends[place_in_task + 1])
         return [view[offsets[n] : offsets[n] + sizes[n]].tobytes() for n in files]
 
-    def receive(self) -> None:
-        """Add what has arrived to the inbox.
+    def receive(self, *, block: bool = False) -> None:
+        """Add what has arrived to the inbox. With `block`, wait until that is something.
 
         New tasks go ahead of replies, so that their reads run while those are worked on. Replies
         go oldest task first, so that few tasks are part done and holding results.
         """
-        if messages := self.channel.receive():
+        with self._lock:
+            if block:
+                self._listen_until(lambda: self._arrived)
+            elif not self._listening:
+                self._read()
+            messages, self._arrived = self._arrived, []
+        if messages:
             self.inbox = deque(sorted([*self.inbox, *messages], key=self._inbox_order))
 
     def post(self, message: protocol.FromWorker) -> None:
         """Queue a message that something is waiting for."""
-        self.channel.put(message)
-        self.urgent = True
+        with self._lock:
+            self.channel.put(message)
+            self.urgent = True
 
     def flush(self) -> None:
-        self.urgent = False
-        if self._copied:
-            self.channel.put(protocol.Copied(self._copied))
-            self._copied = []
-        while not self.channel.flush():
-            self._wait(select.POLLOUT)
+        with self._lock:
+            self.urgent = False
+            if self._copied:
+                self.channel.put(protocol.Copied(self._copied))
+                self._copied = []
+            while not self.channel.flush():
+                self._wait(select.POLLOUT)
+
+    def use(self, name: str, account_id: str, account: Any) -> bool:
+        """Make sure that the I/O process knows a client's account. False if there are too many."""
+        with self._lock:
+            if name not in self._accounts and len(self._accounts) >= _MAX_ACCOUNTS:
+                return False
+            if self._accounts.get(name) != account_id:
+                self._accounts[name] = account_id
+                self.post(protocol.UseAccount(name, account_id, account))
+        return True
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
@@ -96,7 +125,7 @@ class IOClient:
 
     def note_swallowed(self, task: int, place_in_task: int, error: BaseException) -> None:
         """Record a read error that user code caught."""
-        self.channel.put(protocol.Swallowed(task, place_in_task, protocol.Failure.of(error)))
+        self.post(protocol.Swallowed(task, place_in_task, protocol.Failure.of(error)))
 
     def request(self, call: StorageCall, callback: Callable[[Any], None], task: int) -> None:
         """Return at once. The worker's loop later gives `callback` the answer or the exception."""
@@ -105,30 +134,62 @@ class IOClient:
     def deliver(self, reply: Reply) -> None:
         """Run the callback of a `request`."""
         _, callback = self._callbacks.pop(reply.token)
-        callback(self._open(reply))
+        callback(self._copy_out(reply))
 
     def call(
         self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None = None
     ) -> Any:
         """Block, then return the answer or raise."""
-        token, began = self._ask(call, task), time.monotonic()
-        self.flush()
-        reply = None
-        while reply is None:
-            self._wait(select.POLLIN)
-            for message in self.channel.receive():
-                if type(message) is Reply and message.token == token:
-                    reply = message
-                else:
-                    self.inbox.append(message)
-            if self._slot is not None:  # waiting for storage is not freezing; pings keep us beating
-                last = self.arena.heartbeat(self._slot)
-                self.beat(last.task, last.place_in_task)
-        self.waited += time.monotonic() - began
-        value = self._open(reply)
+        with self._lock:
+            token, began = self._ask(call, task), time.monotonic()
+            self._replies[token] = None
+            self.flush()
+            self._listen_until(lambda: self._replies[token], beating=True)
+            reply = self._replies.pop(token)
+            assert reply
+            # Several threads' waits count once.
+            self.waited += (now := time.monotonic()) - max(began, self._waited_until)
+            self._waited_until = now
+            value = self._copy_out(reply)
         if isinstance(value, BaseException):
             raise value
         return value
+
+    def open(self, answer: Any) -> Any:
+        """An answer as its caller wants it, with its bytes copied out of the arena."""
+        if type(answer) is protocol.SharedFile:
+            offset, size, version = answer
+            return FileData(self.arena.view[offset : offset + size].tobytes(), size, version)
+        if type(answer) is protocol.SharedBlocks:
+            data = self.arena.view[answer.offset : answer.offset + answer.size].tobytes()
+            return BlockData(data, answer.file_size, answer.version, answer.seconds)
+        return FileData(None, *answer) if type(answer) is protocol.TooLarge else answer
+
+    def _listen_until(self, done: Callable[[], object], *, beating: bool = False) -> None:
+        """The lock must be held, once."""
+        while not done():
+            if self._listening:
+                self._lock.wait()
+            else:
+                self._listening = True
+                self._lock.release()
+                try:
+                    self._wait(select.POLLIN)
+                finally:
+                    self._lock.acquire()
+                    self._listening = False
+                    self._lock.notify_all()
+                self._read()
+            if beating and self._slot is not None:  # waiting is not freezing; pings wake us
+                last = self.arena.heartbeat(self._slot)
+                self.beat(last.task, last.place_in_task)
+
+    def _read(self) -> None:
+        for message in self.channel.receive():
+            if type(message) is Reply and message.token in self._replies:
+                self._replies[message.token] = message
+            else:
+                self._arrived.append(message)
 
     def _wait(self, event: int) -> None:
         while not wait([self.channel], _SILENCE if self.on_silence else None, event):
@@ -140,27 +201,24 @@ class IOClient:
         self.post(protocol.Request(token, task, call))
         return token
 
-    def _open(self, reply: Reply) -> Any:
-        token, value = reply
-        if type(value) is protocol.SharedFile:
-            offset, size, version = value
-            self._copied.append(token)
-            return FileData(self.arena.view[offset : offset + size].tobytes(), size, version)
-        if type(value) is protocol.SharedBlocks:
-            self._copied.append(token)
-            data = self.arena.view[value.offset : value.offset + value.size].tobytes()
-            return BlockData(data, value.file_size, value.version, value.seconds)
-        return FileData(None, value.size, None) if type(value) is protocol.TooLarge else value
+    def _copy_out(self, reply: Reply) -> Any:
+        value = self.open(reply.value)
+        if type(reply.value) in (protocol.SharedFile, protocol.SharedBlocks):
+            with self._lock:
+                self._copied.append(reply.token)
+        return value
 
     def _inbox_order(self, message: Message) -> int:
-        return self._callbacks[message.token][0] if type(message) is Reply else -1
+        if type(message) is Reply:
+            return self._callbacks[message.token][0]
+        return -2 if type(message) is protocol.Quit else -1
 
 
 _current: IOClient | None = None
 
 
 def current_client() -> IOClient | None:
-    """That of this process if it is a worker or the fork server, else `None`."""
+    """That of this process if it is a worker, else `None`."""
     return _current
 
 

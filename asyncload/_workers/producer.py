@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncload._ipc.protocol import (
     DecodeTask,
     Failure,
     LookedUpItem,
     LookupTask,
+    NamedCalls,
+    ScoutTask,
     Settings,
     UnpackTask,
 )
@@ -19,19 +21,15 @@ from asyncload._workers.process_settings import ProcessSettings
 class SampleProducer:
     """Turns indices into samples. It is loaded once, and each worker forks with a copy."""
 
-    reads_on_demand = True  # it asks the `IOClient` for files as it runs
-    whole_batches = False  # each task must be a whole batch
-    overlap = True  # it may be given more tasks while some are waiting for files
+    reads_on_demand = False  # it asks the `IOClient` for all its files, as under `wrap`
     dataset: Any = None  # for `get_worker_info()`
-    worker_seed: int | None = None  # behind `get_worker_info().seed`, in place of torch's seed
-    stall_advice = ""  # added to the error when a worker freezes
     blocked_advice = (
         "Workers spend their time blocked, perhaps opening files themselves: put those files in "
         "the item as File objects, or open them through asyncload.local_path."
     )
 
-    def load(self, client: IOClient) -> Any:
-        """Runs once, before the fork. What it returns is pickled for the trainer."""
+    def load(self, client: IOClient) -> None:
+        """Runs once, before the fork."""
 
     def user_code(self) -> dict[str, Any]:
         """The user's objects by name, to be searched for random generators."""
@@ -39,6 +37,16 @@ class SampleProducer:
 
     def start(self, client: IOClient) -> None:
         """Runs in each worker, before `worker_init_fn`."""
+
+    def start_scout(self, client: IOClient, init: Callable[[], Any] | None) -> None:
+        """Runs in each scout, and confines it or raises. `init` is its `worker_init_fn`."""
+        raise NotImplementedError
+
+    def scout(self, task: ScoutTask) -> list[NamedCalls]:
+        raise NotImplementedError
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass on a call that the user made to the loader."""
 
     def stop(self) -> None:
         """Undoes `start` in the training process. Workers just exit."""
@@ -59,9 +67,18 @@ class SampleProducer:
         """Give up a task that is waiting for files, without calling its `done`."""
 
 
+class DatasetWorkers(NamedTuple):
+    """How `wrap` is to run its workers."""
+
+    forked: bool  # from the training process; or else they are fresh interpreters
+    persistent: bool
+    prefetch_factor: int
+    no_scouts: str  # why there can be none, if so
+
+
 @dataclass
 class WorkerConfig:
-    """All that the trainer sends to the fork server, as one pickle."""
+    """All that the fork server needs. One that is a fresh interpreter gets it as one pickle."""
 
     producer: SampleProducer
     collate_fn: Callable[[Any], Any] | None

@@ -1,15 +1,13 @@
 """Runs the tasks that the I/O process sends, and writes their results to shared memory."""
 
 import functools
-import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK
-from asyncload._ipc.channel import wait
 from asyncload._ipc.protocol import CollateTask, DecodeTask, Failure, Written
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._order.generators import HeldGenerators
@@ -30,16 +28,22 @@ _RECEIVE_EVERY = 0.02  # seconds, while there is a backlog of replies to work on
 def load(config: WorkerConfig, client: IOClient) -> protocol.ProducerInfo:
     """Load the producer, in the process that the workers will be forked from."""
     client.settings = config.settings
-    if not client.inline:
-        config.process.apply()
-    producer = config.producer
-    return protocol.ProducerInfo(
-        summary=pickle.dumps(producer.load(client)),
-        whole_batches=producer.whole_batches,
-        overlap=producer.overlap,
-        default_collate=config.collate_fn is None,
-        stall_advice=producer.stall_advice,
-    )
+    config.producer.load(client)
+    return protocol.ProducerInfo(default_collate=config.collate_fn is None)
+
+
+def _check_no_key_is_dropped(column: Sequence[Any], path: str = "") -> None:
+    """Refuse dicts with keys that the first lacks, which torch's collation would leave out."""
+    first = column[0]
+    if isinstance(first, dict) and all(isinstance(sample, dict) for sample in column):
+        if extra := [key for sample in column for key in sample if key not in first]:
+            raise KeyError(f"only some samples have sample{path}[{extra[0]!r}]")
+        for key, value in first.items():
+            if isinstance(value, dict | tuple):
+                _check_no_key_is_dropped([s.get(key) for s in column], f"{path}[{key!r}]")
+    elif isinstance(first, tuple) and all(isinstance(sample, tuple) for sample in column):
+        for at, parts in enumerate(zip(*column, strict=False)):
+            _check_no_key_is_dropped(parts, f"{path}[{at}]")
 
 
 class Worker:
@@ -52,6 +56,9 @@ class Worker:
         self._class_numbers = {id(value): number for number, value in enumerate(client.classes)}
         self._running: dict[int, DecodeTask] = {}  # those that the producer has yet to finish
         self._timing = Timing(client)
+        self._wraps = self._producer.reads_on_demand
+        self._generator_checks = 0  # batches after which to look for a generator that is shared
+        self._quit = False
         self._default_collate = (
             default_collate if config.process.collate_types else deferred_collate
         )
@@ -59,41 +66,53 @@ class Worker:
     def start(self, worker_id: int, num_workers: int, seed: int) -> None:
         """Set up as a DataLoader's worker would, and say that we are ready."""
         config, inline = self._config, self._client.inline
-        seed = seed if self._producer.worker_seed is None else self._producer.worker_seed
-        # As in torch, the workers' seeds count up from one base, and fit a signed 64-bit integer.
-        own = (seeding.seed_sample(seed, 0, 0, seeding.START) >> 2) + worker_id
-        seeding.seed_sample(seed, 0, worker_id, seeding.START)
-
-        if not inline:
-            worker_info.describe(worker_id, num_workers, own, self._producer.dataset)
+        self._describe(worker_id, num_workers, seed)
         self._producer.start(self._client)
         if config.worker_init_fn and not inline:
             config.worker_init_fn(worker_id)
-        self._held = HeldGenerators(self._producer.user_code() | {"collate_fn": config.collate_fn})
+        code = self._producer.user_code() | {"collate_fn": config.collate_fn}
+        self._held = HeldGenerators(code, libraries_only=self._wraps)
+        if self._wraps and num_workers > 1 and not config.worker_init_fn:
+            self._generator_checks = 2
         self._client.beat()
+        self._client.post(protocol.Ready())
+        self._client.flush()
+
+    def start_scout(self, num_workers: int, seed: int) -> None:
+        """Set up as the first worker would, in a sandbox."""
+        init = self._config.worker_init_fn
+        self._describe(0, num_workers, seed)
+        self._producer.start_scout(self._client, init and functools.partial(init, 0))
+        self._held, self._has_scouted = HeldGenerators({}), False
         self._client.channel.send(protocol.Ready())
 
+    def _describe(self, worker_id: int, num_workers: int, seed: int) -> None:
+        # As in torch, the workers' seeds count up from one base, and fit a signed 64-bit integer.
+        own = (seeding.seed_sample(seed, 0, 0, seeding.START) >> 2) + worker_id
+        seeding.seed_sample(seed, 0, worker_id, seeding.START)
+        if not self._client.inline:
+            worker_info.describe(worker_id, num_workers, own, self._producer.dataset)
+
     def serve(self) -> None:
-        """Work until the channel closes, which raises `Closed`."""
+        """Work until told to quit, or until the channel closes, which raises `Closed`."""
         with seeding.holding(self._held):
-            while True:
-                if not self._client.inbox:
-                    wait([self._client.channel], None)
+            while not self._quit:
+                self._client.receive(block=not self._client.inbox)
                 self._handle_all()
 
     def catch_up(self) -> None:
         """Handle all that has arrived, and leave the user's generators as they were."""
+        self._client.receive()
         with seeding.holding(self._held):
             self._handle_all()
 
     def _handle_all(self) -> None:
         client = self._client
-        client.receive()
         if not client.inbox:
             return
         flushed, received = 0.0, time.monotonic()
         self._timing.begin()
-        while client.inbox:
+        while client.inbox and not self._quit:
             message = client.inbox.popleft()
             self._handle(message)
             client.beat()
@@ -106,6 +125,8 @@ class Worker:
             if replied and not client.inline and now - received > _RECEIVE_EVERY:
                 received = now
                 client.receive()
+            elif self._wraps and client.inbox:  # a `Quit` may have come, and goes first
+                client.receive()
         self._timing.pause()
         client.flush()
 
@@ -115,7 +136,15 @@ class Worker:
                 self._client.deliver(message)
             case DecodeTask():
                 self._running[message.id] = message
+                self._client.task, self._client.run = message.id, message.run
                 self._producer.run(message, functools.partial(self._finish, message.id))
+                self._client.task = None
+            case protocol.ScoutTask():
+                self._scout(message)
+            case protocol.SetEpoch():
+                self._set_epoch(message.epoch)
+            case protocol.Quit():
+                self._quit = True
             case CollateTask():
                 self._collate(message)
             case protocol.LookupTask():
@@ -141,9 +170,39 @@ class Worker:
         with self._timing.writing():
             if task.collate and not failures:
                 outcome = self._write_batch(task, lambda: samples, task.positions[0])
-            if outcome is None or type(outcome) is Failure:  # the long way tells who is at fault
+            if self._wraps and failures and self._client.settings.on_error == "raise":
+                outcome = self._write_part(task, [], failures)
+            # The long way tells who is at fault, but would call the user's function twice.
+            elif outcome is None or (type(outcome) is Failure and not self._config.collate_fn):
                 outcome = self._write_part(task, samples, failures)
+        if self._generator_checks:
+            self._check_generators()
         self._report(task, failures, outcome)
+
+    def _check_generators(self) -> None:
+        self._generator_checks -= 1
+        if name := self._held.drawn_from():
+            self._client.warn(
+                f"Each worker has a copy of the random generator {name}, so they all draw the same "
+                "numbers, as under DataLoader. Seed it in a worker_init_fn, from "
+                "torch.utils.data.get_worker_info().seed."
+            )
+
+    def _scout(self, task: protocol.ScoutTask) -> None:
+        """A first task imports and builds things, so its time says nothing."""
+        began, named = time.process_time(), self._producer.scout(task)
+        seconds = time.process_time() - began if self._has_scouted else None
+        self._has_scouted = True
+        self._client.post(protocol.Scouted(named, seconds))
+        self._client.flush()
+
+    def _set_epoch(self, epoch: int) -> None:
+        seeding.seed_sample(0, epoch, 0, seeding.DECODE)  # a shuffle is the same in every worker
+        try:
+            self._producer.set_epoch(epoch)
+        except Exception as error:
+            self._client.post(protocol.Broken(Failure.of(error, stage="set_epoch")))
+            self._client.flush()
 
     def _collate(self, task: CollateTask) -> None:
         self._client.beat(task.id, WHOLE_TASK)
@@ -168,8 +227,13 @@ class Worker:
             with worker_info.hidden():
                 if config.collate_fn:
                     batch = self._user_collate(task, samples, position)
+                elif config.batched:
+                    given = samples()
+                    if not self._producer.reads_on_demand:  # `wrap` drops them, as torch does
+                        _check_no_key_is_dropped(given)
+                    batch = self._default_collate(given)
                 else:
-                    batch = self._default_collate(samples()) if config.batched else samples()[0]
+                    batch = samples()[0]
             stage = "pickling the batch"
             packer = self._pack(batch)
         except BaseException as error:

@@ -1,9 +1,8 @@
 """Concurrent reads for a map-style dataset that opens its own files.
 
-dataset.py   the training process: `wrap`, and noticing that the dataset has changed
-producer.py  a worker: tasks in, samples out
-fibers.py    one greenlet and one copy of the dataset for each sample in progress
-lasting.py   noticing that samples change the dataset, after which they run one at a time
-libraries.py the table of libraries that open files in C
-hooks.py     `open`, `stat` and listings, sent to access.py and so to the I/O process
+dataset.py    the training process: `wrap`, and DataLoader's attributes
+producer.py   a worker: it runs each sample once, alone, on the real dataset
+scout.py      a scout: it runs coming samples, only to name their files; sandbox.py confines it
+hooks.py      `open`, `stat` and listings; libraries.py and clients.py adapt other ways to read
+access.py     where all those calls go: to the I/O process, which may have the answer waiting
 """

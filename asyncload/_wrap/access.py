@@ -1,15 +1,22 @@
-"""Storage as user code sees it: calls that park or block, and fail with the OS's own errors."""
+"""Storage as user code sees it: blocking calls, from any thread, that fail as the OS's own do."""
 
+import asyncio
 import contextlib
 import errno
+import mmap
 import os
+import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from types import FrameType
+from typing import Any, NoReturn
 
 from asyncload._errors import redact
 from asyncload._ipc.protocol import (
     BLOCK_BYTES,
+    Answers,
     ListFolder,
     ReadBlocks,
     ReadFile,
@@ -18,217 +25,239 @@ from asyncload._ipc.protocol import (
 )
 from asyncload._storage.base import Info, Read, StorageError
 from asyncload._workers.io_client import FileData, IOClient
-from asyncload._wrap import global_state
-from asyncload._wrap.fibers import FiberScheduler, SampleCall, StopSample
-from asyncload._wrap.handles import HandleWatch
 from asyncload._wrap.routes import Routes
 
 # The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
 # and databases, of which a sample wants a small part, mostly do not.
 WHOLE_LIMIT = 32 * 2**20
-_MAX_SHORT_READS = 4
+
+
+class StopSample(BaseException):
+    """Ends a sample from inside a read. `except Exception` lets it through."""
+
+
+class SampleReads:
+    """What one run of one sample has asked of storage."""
+
+    def __init__(self, task: int | None, place_in_task: int, ready: Answers) -> None:
+        self.task = task
+        self.place_in_task = place_in_task
+        self.ready = ready  # answers that came with the task
+        self.calls = 0
+        self.url: str | None = None  # the file that it opened last
+        self.last: tuple[str, FileData] | None = None  # an adapter asks for its file twice
+        self.raised: list[tuple[OSError, StorageError]] = []  # errors that it may have caught
+        self.fatal: StorageError | None = None  # one that it must not get past
+        self.stopped = False
+
+    def stop(self) -> NoReturn:
+        """Raise `StopSample`. If the sample caught the last one, raise in its handler too."""
+        if self.stopped and threading.current_thread() is threading.main_thread():
+            frame: FrameType | None = sys._getframe()
+            while frame is not None and frame.f_code is not run_user_code.__code__:
+                if not frame.f_globals.get("__name__", "").startswith("asyncload."):
+                    frame.f_trace = _stop_at_next_line
+                frame = frame.f_back
+            sys.settrace(lambda *_: None)
+        self.stopped = True
+        raise StopSample
+
+
+def _stop_at_next_line(frame: FrameType, event: str, argument: Any) -> Any:
+    """A retry loop around a bare `except:` would otherwise never end. Raising ends the tracing."""
+    if event == "line":
+        raise StopSample
+    return _stop_at_next_line
+
+
+def run_user_code(function: Callable[[], Any]) -> Iterator[tuple[Any, BaseException | None]]:
+    """Yield its result or its exception.
+
+    An exception raised inside a handler can leave the thread's record of the current exception
+    wrong for good. A generator keeps that record to itself.
+    """
+    try:
+        outcome: tuple[Any, BaseException | None] = function(), None
+    except BaseException as error:
+        outcome = None, error
+    yield outcome
+
+
+class WrittenFiles:
+    """The remote files that any worker has written, which are then read from storage itself.
+
+    It is a table of flags in memory that forks share. Only the last two parts of a name count, so
+    that any spelling of it finds its flag. A name that shares a flag costs only time.
+    """
+
+    def __init__(self) -> None:
+        self._flags = mmap.mmap(-1, 1 << 20)
+
+    def __contains__(self, name: str) -> bool:
+        flags = self._flags
+        return bool(flags[0] and (flags[1] or flags[self._place(name)]))
+
+    def add(self, name: str) -> None:
+        """Its folder's listing has changed too."""
+        folder = name.rstrip("/").rpartition("/")[0]
+        self._flags[self._place(name)] = self._flags[self._place(folder)] = self._flags[0] = 1
+
+    def add_all(self) -> None:
+        """For a change that may reach any file, such as renaming a folder."""
+        self._flags[0] = self._flags[1] = 1
+
+    def _place(self, name: str) -> int:
+        parts = os.path.normpath(name).rsplit("/", 2)[-2:]
+        return 2 + zlib.crc32(ascii(parts).encode()) % (len(self._flags) - 2)
 
 
 class StorageAccess:
-    """One process's way to storage. Without a client, or off its thread, it reads by itself."""
+    """One process's way to storage. With no client, or in a fork of its owner, it reads itself."""
 
-    def __init__(self, client: IOClient | None, routes: Routes, options: Any = None) -> None:
+    scouting = False
+
+    def __init__(
+        self,
+        client: IOClient | None,
+        routes: Routes,
+        options: Any = None,
+        written: WrittenFiles | None = None,
+    ) -> None:
         self.client = client
         self.routes = routes
         self.options = options if client is None else client.settings.storage_options
-        self.scheduler: FiberScheduler | None = None
-        self.serial: SampleCall | None = None  # a sample that is being run outside the scheduler
-        self.handles = HandleWatch()
-        self._owner = (client and client.pid, threading.main_thread().ident)
+        self.written = written or WrittenFiles()
+        self.sample: SampleReads | None = None  # the one that is running, with all its threads
         self._large: dict[str, FileData] = {}
-        self._small: dict[str, bool] = {}  # by extension: whether all so far were
-
-    def sample(self) -> SampleCall | None:
-        """The sample whose code is calling."""
-        return self._running() if self.is_hosted() else None
-
-    def adopt(self) -> None:
-        """Make this the client's thread. In the training process, that is the one that iterates."""
-        self._owner = (os.getpid(), threading.get_ident())
+        self._large_run: int | None = None
+        self._direct: dict[int, _OwnStorage] = {}  # by process
 
     def is_hosted(self) -> bool:
-        return self.client is not None and self._owner == (os.getpid(), threading.get_ident())
+        """Whether calls can go to an I/O process."""
+        return self.client is not None and self.client.pid == os.getpid()
 
-    def whole(self, url: str, *, park: bool = True) -> FileData | None:
-        """A file's bytes, or only its size if it is large.
+    def route(self, name: str) -> str | None:
+        """The URL or absolute path to ask for, or None to leave the name to the OS."""
+        url = self.routes.resolve(name)
+        if url is not None and url[0] == "/" and (not self.is_hosted() or url in self.written):
+            return None
+        return url
+
+    def note_write(self, name: str) -> None:
+        """Call it before the file changes."""
+        if url := self.routes.resolve(name):
+            self.written.add(url)
+
+    def whole(self, url: str) -> FileData | None:
+        """A file's bytes, or only its size and version if it is large.
 
         None leaves a path to the OS, which knows best what to do with a folder or a device.
         """
-        sample = self.sample()
+        sample, run = self.sample, self.client.run if self.client else None
+        if run != self._large_run:
+            self._large, self._large_run = {}, run
         reply = self._large.get(url)
-        if sample is not None and sample.url == url and sample.last is not None:
-            reply = sample.last
-        if reply is None:
-            try:
-                reply = self._read_unless_large(url, sample, park)
-            except OSError as error:
-                odd = error.errno == errno.EIO or "not a file" in str(error.__cause__)
-                if url[0] != "/" or not odd:
-                    raise
-                if sample is not None:
-                    sample.raised.pop()
-                return None
-        elif sample is not None:
-            global_state.touch()
+        if sample is not None and (last := sample.last) and last[0] == url:
+            reply = last[1]
+        if reply is None or url in self.written:
+            answer = self.answer(ReadFile(url, 0, None, WHOLE_LIMIT))
+            if isinstance(answer, StorageError):
+                odd = answer.kind in ("other", "range", "changed") or "not a file" in answer.reason
+                if url[0] == "/" and odd:
+                    return None
+                raise self._translate(answer, ReadFile(url))
+            reply = answer
+            if answer.data is None:
+                self._large[url] = answer
+        assert reply
         if sample is not None:
-            sample.url, sample.last = url, reply
+            sample.url, sample.last = url, (url, reply)
         return reply
 
     def part(self, url: str, start: int, length: int, version: str | None) -> bytes:
-        """Read a range, without parking."""
-        try:
-            reply = self._ask(ReadFile(url, start, length, if_match=version), self.sample())
-        except OSError:
-            self._large.pop(url, None)
-            raise
-        data: bytes = reply.data
+        """Read a range of a large file."""
+        data: bytes = self._ask(ReadFile(url, start, length, if_match=version)).data
         return data
 
-    def blocks(self, url: str, file: FileData, numbers: range, *, park: bool) -> bytes:
+    def blocks(self, url: str, file: FileData, numbers: range) -> bytes:
         """Read blocks of the large file that `whole` described."""
-        if not self.is_hosted():
+        if not self.is_hosted() or url in self.written:
             start, stop = numbers.start * BLOCK_BYTES, min(numbers.stop * BLOCK_BYTES, file.size)
             return self.part(url, start, stop - start, file.version)
-        call = ReadBlocks((url, 0, None, file.size, file.version, file.version), numbers)
-        sample = self.sample()
-        try:
-            data: bytes = self._ask(call, sample, park).data
-        except OSError:
-            self._large.pop(url, None)
-            raise
-        except StopSample:
-            # C libraries print an exception from a read, and give up quietly at the file's end.
-            if sample and sample.fatal is None and sample.stops <= _MAX_SHORT_READS:
-                return b""
-            raise
+        span = url, 0, None, file.size, file.version, file.version
+        data: bytes = self._ask(ReadBlocks(span, numbers)).data
         return data
 
     def stat(self, url: str) -> Info:
-        info: Info = self._ask(StatFile(url), self.sample(), park=True)
+        info: Info = self._ask(StatFile(url))
         return info
 
     def list(self, url: str) -> list[Info]:
-        infos: list[Info] = self._ask(ListFolder(url), self.sample(), park=True)
+        infos: list[Info] = self._ask(ListFolder(url))
         return infos
-
-    def wait(self, ask: Callable[[Callable[[Any], None]], None]) -> bool:
-        """Park until `ask` has its callback called. False if no other sample can run."""
-        sample = self.sample()
-        if sample is None or self.scheduler is None or sample.alone or not sample.can_park():
-            return False
-        self.scheduler.park(sample, ask)
-        return True
 
     @contextlib.contextmanager
     def probing(self) -> Iterator[None]:
-        """Calls made inside never park, and a file that they miss is not recorded as an error."""
-        if (sample := self.sample()) is None:
-            yield
-            return
-        fiber, sample.fiber, errors = sample.fiber, None, len(sample.raised)
+        """A file that is missed inside is not recorded as an error."""
+        raised = self.sample.raised if self.sample else []
+        errors = len(raised)
         try:
             yield
         finally:
-            sample.fiber = fiber
-            del sample.raised[errors:]
+            del raised[errors:]
 
     def progress(self) -> None:
         """Say that a long wait is still going somewhere."""
-        if self.client is not None and (sample := self.sample()):
-            self.client.beat(sample.task.id, sample.place_in_task)
+        if self.client is not None and (sample := self.sample) and sample.task is not None:
+            self.client.beat(sample.task, sample.place_in_task)
 
     def warn(self, text: str) -> None:
         if self.client is not None and self.is_hosted():
             self.client.warn(text)
 
-    def _running(self) -> SampleCall | None:
-        return self.serial or (self.scheduler.current if self.scheduler else None)
+    def close(self) -> None:
+        """End the connections of its own reads. Another read opens new ones."""
+        if storage := self._direct.pop(os.getpid(), None):
+            storage.close()
 
-    def _read_unless_large(self, url: str, sample: SampleCall | None, park: bool) -> FileData:
-        """Asking a server for the size first doubles the wait, and not asking starts to download
-        a large file. So ask, until files with this extension have proved to be small."""
-        extension = url.rpartition(".")[2]
-        kind = extension if extension.isalnum() and extension[0].isalpha() else ""
-        info = None
-        trusted = (
-            self.client is None or not self.client.settings.cache_validate
-        )  # it may be offline
-        if url[0] != "/" and not self._small.get(kind) and not trusted:
-            info = self._try_stat(url, sample, park)
-        if info is None or info.size <= WHOLE_LIMIT:
-            reply: FileData = self._ask(ReadFile(url, 0, None, WHOLE_LIMIT), sample, park)
-            if reply.data is not None:
-                self._small.setdefault(kind, True)
-                return reply
-            info = self._try_stat(url, sample, park) or Info(url, reply.size, None)
-        self._small[kind] = False
-        self._large[url] = FileData(None, info.size, info.version)  # ranges must match this version
-        return self._large[url]
-
-    def _try_stat(self, url: str, sample: SampleCall | None, park: bool) -> Info | None:
-        """None where only a read will tell: a presigned URL, for one, refuses anything else."""
-        if sample is None:
-            reply = self._call(StatFile(url), None)
-        else:
-            reply = self._ask_for(sample, StatFile(url), park)
-        if isinstance(reply, StorageError) and reply.kind == "unavailable":
-            raise self._translate(reply, StatFile(url), sample)
-        return reply if isinstance(reply, Info) else None
-
-    def _ask(self, call: StorageCall, sample: SampleCall | None, park: bool = False) -> Any:
-        reply = self._ask_for(sample, call, park) if sample else self._call(call, None)
-        if park and sample is not None and sample.calls is not None:
-            sample.count_call(call)
-        if isinstance(reply, StorageError):
-            raise self._translate(reply, call, sample)
-        if isinstance(reply, BaseException):
-            raise reply
-        return reply
-
-    def _ask_for(self, sample: SampleCall, call: StorageCall, park: bool) -> Any:
-        client, scheduler, replies = self.client, self.scheduler, sample.replies
-        assert client is not None
-        sample.check()
-        if park:
-            global_state.touch()
-        if replies is not None and (type(call), call) in replies:
-            return replies[type(call), call]
-        if park and scheduler is not None and sample.can_park():
-            reply = scheduler.park(sample, lambda wake: client.request(call, wake, sample.task.id))
-        else:
-            # A range is used and dropped, so a long run of them is not charged to the read-ahead.
-            reply = self._call(call, sample.task.id if park else None)
-            client.beat(sample.task.id, sample.place_in_task)
-        if replies is not None and park:
-            replies[type(call), call] = reply
-        return reply
-
-    def _call(self, call: StorageCall, task: int | None) -> Any:
+    def answer(self, call: StorageCall) -> Any:
+        """The call's result, or its `StorageError`."""
+        client, sample = self.client, self.sample
+        if sample is not None:
+            if sample.fatal:
+                sample.stop()
+            sample.calls += 1
         try:
-            if self.client is not None and self.is_hosted():
-                return self.client.call(call, task)
-            from asyncload._storage import sync
-
-            timeout = {} if self.client is None else {"timeout": self.client.settings.timeout}
-            return sync.run(lambda storage: _directly(storage, call), self.options, **timeout)
+            if client is None or not self.is_hosted() or call.url in self.written:
+                return self._directly(call)
+            if sample is not None and (ready := sample.ready.get((type(call), call))) is not None:
+                return client.open(ready)
+            return client.call(call, client.task)
         except StorageError as error:
             return error
 
-    def _translate(
-        self, error: StorageError, call: StorageCall, sample: SampleCall | None
-    ) -> BaseException:
+    def _ask(self, call: StorageCall) -> Any:
+        reply = self.answer(call)
+        if isinstance(reply, StorageError):
+            self._large.pop(call.url, None)
+            raise self._translate(reply, call)
+        return reply
+
+    def _directly(self, call: StorageCall) -> Any:
+        if os.getpid() not in self._direct:
+            timeout = 300 if self.client is None else self.client.settings.timeout
+            self._direct[os.getpid()] = _OwnStorage(self.options, timeout)
+        return self._direct[os.getpid()].call(call)
+
+    def _translate(self, error: StorageError, call: StorageCall) -> BaseException:
         """The exception for user code: the OS's own, or `StopSample` if it must not be caught."""
-        url = call.url
+        url, sample = call.url, self.sample
         # A dataset that skips files it cannot read would turn an outage into wrong batches.
         if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
-            if running := sample or self._running():  # the latter for a thread that it started
-                running.fatal = error
-            return error if sample is None else StopSample()
+            if sample is None:
+                return error
+            sample.fatal, sample.stopped = error, True
+            return StopSample()
         code = {"missing": errno.ENOENT, "denied": errno.EACCES}.get(error.kind, errno.EIO)
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))
@@ -238,7 +267,33 @@ class StorageAccess:
         return raised
 
 
-async def _directly(storage: Any, call: StorageCall) -> Any:
+class _OwnStorage:
+    """Storage on a thread of this process, which keeps its connections from call to call."""
+
+    def __init__(self, options: Any, timeout: float) -> None:
+        from asyncload._storage import sync
+
+        opened: Future[tuple[Any, asyncio.Future[None]]] = Future()
+
+        async def stay_open(storage: Any) -> None:
+            opened.set_result((storage, closing := asyncio.get_running_loop().create_future()))
+            await closing
+
+        arguments = stay_open, options, timeout
+        self._thread = threading.Thread(target=sync.run, args=arguments, daemon=True)
+        self._thread.start()
+        self._storage, self._closing = opened.result(timeout)
+
+    def call(self, call: StorageCall) -> Any:
+        work = _carry_out(self._storage, call)
+        return asyncio.run_coroutine_threadsafe(work, self._closing.get_loop()).result()
+
+    def close(self) -> None:
+        self._closing.get_loop().call_soon_threadsafe(self._closing.set_result, None)
+        self._thread.join()
+
+
+async def _carry_out(storage: Any, call: StorageCall) -> Any:
     """What the I/O process would answer, less the cache."""
     if isinstance(call, StatFile):
         return await storage.stat(call.url)

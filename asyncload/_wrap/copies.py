@@ -7,11 +7,10 @@ import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from asyncload._errors import redact
-from asyncload._wrap import global_state, spool
+from asyncload._wrap import spool
 from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
 
 _CHUNK = 16 * 2**20
@@ -22,19 +21,18 @@ _DISK_SHARE = 0.5  # of the free space, for the large copies that nobody is usin
 class LocalCopies:
     """The local copies that one process is using. With `keep`, recent ones stay after their use.
 
-    A file is downloaded once, however many samples ask at the same time.
+    Only the run that made a copy uses it again, since the file may change between passes.
     """
 
     def __init__(self, access: StorageAccess, *, keep: bool) -> None:
         self._access = access
         self._keep = keep
-        self._held: dict[str, spool.LocalCopy] = {}  # least recently used first
-        self._downloading: dict[str, list[Callable[[Any], None]]] = {}
+        self._held: dict[object, spool.LocalCopy] = {}  # least recently used first
         self._lock = threading.RLock()  # for threads that the dataset starts; never held to wait
 
     @contextlib.contextmanager
-    def use(self, url: str, *, park: bool = True) -> Iterator[str]:
-        copy = self._take(url, park)
+    def use(self, url: str) -> Iterator[str]:
+        copy = self._take(url)
         if copy is None:
             yield url
             return
@@ -50,45 +48,34 @@ class LocalCopies:
             self._keep = False
             self._trim()
 
-    def _take(self, url: str, park: bool) -> spool.LocalCopy | None:
-        if (sample := self._access.sample()) is not None:
-            sample.check()  # it may never return, so it comes before others start to wait for us
-            global_state.touch()
-        while (
-            park and url in self._downloading and self._access.wait(self._downloading[url].append)
-        ):
-            pass
+    def _take(self, url: str) -> spool.LocalCopy | None:
+        client = self._access.client
+        key = object() if url in self._access.written else (url, client and client.run)
         with self._lock:
-            if url in self._held:
-                return self._hold(url, self._held.pop(url))
-        waiters: list[Callable[[Any], None]] = []
-        first = self._access.is_hosted() and self._downloading.setdefault(url, waiters) is waiters
-        try:
-            copy = self._download(url, park)
-        finally:
-            if first:
-                for wake in self._downloading.pop(url):
-                    wake(None)
-        if copy is None:
+            if key in self._held:
+                return self._hold(key, self._held.pop(key))
+        if (copy := self._download(url)) is None:
             return None
         with self._lock:
-            if url in self._held:
+            if key in self._held:  # another thread was quicker
                 copy.release()
-                copy = self._held.pop(url)
-            return self._hold(url, copy)
+                copy = self._held.pop(key)
+            return self._hold(key, copy)
 
-    def _hold(self, url: str, copy: spool.LocalCopy) -> spool.LocalCopy:
+    def _hold(self, key: object, copy: spool.LocalCopy) -> spool.LocalCopy:
         copy.users += 1
-        self._held[url] = copy
+        self._held[key] = copy
         return copy
 
-    def _download(self, url: str, park: bool) -> spool.LocalCopy | None:
+    def _download(self, url: str) -> spool.LocalCopy | None:
         """None for a path that is no file, or too large to copy, and can be used where it is."""
         access = self._access
-        if (reply := access.whole(url, park=park)) is None:
+        if (reply := access.whole(url)) is None:
             return None
         data, size, version = reply
         length = len(data) if data is not None else size
+        if access.scouting:
+            return spool.in_memory(data) if data is not None else None
 
         def chunks() -> Iterator[bytes]:
             if data is not None:
@@ -114,7 +101,7 @@ class LocalCopies:
             raise
 
     def _trim(self) -> None:
-        idle = [(url, copy) for url, copy in self._held.items() if not copy.users]
+        idle = [(key, copy) for key, copy in self._held.items() if not copy.users]
         small = [entry for entry in idle if entry[1].size <= WHOLE_LIMIT]
         large = [entry for entry in idle if entry[1].size > WHOLE_LIMIT]
         dropped = small[:-_KEPT] if self._keep else idle
@@ -123,8 +110,8 @@ class LocalCopies:
             if len(large) <= _KEPT and total <= _DISK_SHARE * (total + _free_space()):
                 break
             dropped.append(large.pop(0))
-        for url, _ in dropped:
-            self._held.pop(url).release()
+        for key, _ in dropped:
+            self._held.pop(key).release()
 
 
 def _free_space() -> int:

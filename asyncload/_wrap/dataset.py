@@ -1,27 +1,29 @@
 """`wrap`: an `AsyncDataset` over a map-style dataset, with DataLoader's surface."""
 
 import copy
+import numbers
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch.utils.data import BatchSampler, SequentialSampler
 
+from asyncload._arguments import flag
 from asyncload._loader.dataset import AsyncDataset
 from asyncload._loader.epochs import Epochs
-from asyncload._loader.options import LoaderOptions, check_function, split_options
-from asyncload._machine import cpus
+from asyncload._loader.options import LoaderOptions, check_function, count, split_options
 from asyncload._order.handles import GivenSampler
-from asyncload._order.ranks import local_ranks
 from asyncload._workers.collate import default_collate
+from asyncload._workers.producer import DatasetWorkers
+from asyncload._wrap import sandbox
 from asyncload._wrap.shapes import CollateWhole
-from asyncload._wrap.summary import DatasetView
 from asyncload._wrap.workload import DatasetWorkload, Prefixes
 
 # The attributes that DataLoader lets be assigned and acts on, and those that it does not let be.
 _CODE = ("collate_fn", "worker_init_fn")
 _SETTINGS = ("num_workers", "pin_memory", "timeout")
-_FIXED = ("batch_size", "batch_sampler", "sampler", "drop_last", "dataset")
+_FIXED = ("batch_size", "batch_sampler", "sampler", "drop_last", "dataset", "persistent_workers")
 
 
 def wrap(
@@ -49,32 +51,34 @@ def wrap(
 ) -> "WrappedDataset":
     """Load a map-style dataset as DataLoader would, with concurrent reads and the cache.
 
-    In the workers, read-only `open`, `stat` and folder listings of remote files go through the I/O
-    process, as do the reads of well-known C libraries. While one sample waits, the worker runs
-    another: one at a time, so the dataset need not be thread-safe.
+    Workers are forks of this process, and run each sample once, as DataLoader's do. Sandboxed
+    scouts run ahead of them to learn which remote files the samples open, so that those are
+    fetched many at a time.
 
     Args:
         dataset: Anything with `__getitem__` and `__len__`, or a function that builds it. Use a
-            function if the dataset holds an open file or lists a bucket in its constructor.
+            function if the constructor lists or reads a bucket. It runs once, here.
         batch_size: Samples in a batch. `None` yields single samples.
         shuffle: Whether each epoch has a new order.
         sampler: Yields the keys, of any kind that can be pickled, in place of `shuffle`.
         batch_sampler: Yields a list of keys for each batch.
-        num_workers: Processes that run the dataset. `"auto"` adds them while training waits; 0
-            runs it in this process, for debugging.
+        num_workers: Processes that run the dataset. `"auto"` starts one for each core; 0 runs
+            it in this process, for debugging.
         collate_fn: Makes a batch from a list of samples. The default gives what torch's does.
         pin_memory: Put batches in pinned memory, on a thread of ours.
         drop_last: Leave out a last batch that is short.
         timeout: Seconds without progress after which a read or a worker is given up. 0 is 300.
         worker_init_fn: Runs in each new worker, with its id.
         generator: Its initial seed is the default for `seed`.
-        multiprocessing_context, persistent_workers: Ignored. Workers always persist, and are never
-            forks of this process.
-        prefetch_factor: Ignored. `prefetch_bytes` bounds reading ahead.
+        multiprocessing_context: `"spawn"` or `"forkserver"` makes the workers fresh interpreters.
+        prefetch_factor: How many batches each worker may be ahead; 2 by default. Reads go further,
+            within `prefetch_bytes`.
+        persistent_workers: Keep the workers, and their state, from pass to pass. They see changes
+            made here only after `refresh()`.
         pin_memory_device, in_order: Ignored. Batches always come in order.
-        remote: Folders to treat as remote, besides URLs and network filesystems.
-        overlap: False runs nothing else until a sample has finished, for a dataset that holds a
-            lock across an `open` or must run exactly once a sample. The cache still applies.
+        remote: Folders to treat as remote, besides URLs and network filesystems; and the URL
+            prefixes under which a GET by `requests` or `urllib` reads a file.
+        overlap: False runs no scouts. The cache still applies.
         **options: As for `AsyncDataset`. With several ranks and no sampler, `shard` is required.
     """
     if options.get("cache_decoded") is not None:
@@ -88,11 +92,19 @@ def wrap(
     options.update(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last)
     options.update(sampler=sampler, batch_sampler=batch_sampler, worker_init_fn=worker_init_fn)
     options.update(num_workers=num_workers, pin_memory=pin_memory, **_timeout(timeout))
-    workload = DatasetWorkload(dataset, remote, overlap, options)
-    options["collate_fn"] = workload.adopt_collate_fn(check_function("collate_fn", collate_fn))
+    checked, order = split_options(options)  # before a factory, which may take minutes
+    workers = DatasetWorkers(
+        forked=_forks(multiprocessing_context) and not checked.decode_on,
+        persistent=bool(persistent_workers),
+        prefetch_factor=count(
+            "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1
+        ),
+        no_scouts=_why_no_scouts(flag("overlap", overlap)),
+    )
+    workload = DatasetWorkload(dataset, remote, workers, options)
+    checked.collate_fn = workload.adopt_collate_fn(check_function("collate_fn", collate_fn))
     return WrappedDataset(
-        Epochs(workload, *split_options(options)),
-        workload,
+        Epochs(workload, checked, order),
         timeout=timeout,
         generator=generator,
         multiprocessing_context=multiprocessing_context,
@@ -103,6 +115,23 @@ def wrap(
     )
 
 
+def _forks(context: Any) -> bool:
+    """Whether workers are forks of the training process."""
+    method = context.get_start_method() if hasattr(context, "get_start_method") else context
+    if method not in (None, "fork", "spawn", "forkserver"):
+        raise ValueError(
+            "multiprocessing_context must be 'fork', 'spawn', 'forkserver' or a context, "
+            f"got {context!r}"
+        )
+    return sys.platform == "linux" and method in (None, "fork")
+
+
+def _why_no_scouts(overlap: bool) -> str:
+    if not overlap:
+        return "overlap is False"
+    return "" if sandbox.available() else "this system has no sandbox for them"
+
+
 def _timeout(seconds: Any) -> dict[str, Any]:
     """DataLoader's 0 stands for our default."""
     return {} if seconds == 0 else {"timeout": seconds}
@@ -111,10 +140,30 @@ def _timeout(seconds: Any) -> dict[str, Any]:
 class WrappedDataset(AsyncDataset):
     """What `wrap` returns: an `AsyncDataset` with DataLoader's attributes."""
 
-    def __init__(self, epochs: Epochs, workload: DatasetWorkload, **attributes: Any) -> None:
+    def __init__(self, epochs: Epochs, **attributes: Any) -> None:
         self._epochs = epochs
-        self._workload = workload
         vars(self).update(attributes)
+
+    def __copy__(self) -> Self:
+        """A copy has workers and a cursor of its own, and the same dataset."""
+        twin = super().__copy__()
+        twin._epochs.workload = self._workload.twin()
+        return twin
+
+    @property
+    def _workload(self) -> DatasetWorkload:
+        assert isinstance(self._epochs.workload, DatasetWorkload)
+        return self._epochs.workload
+
+    def set_epoch(self, n: int, start_batch: int | None = None) -> None:
+        """As for `AsyncDataset`. It also calls the dataset's `set_epoch`, if that has one."""
+        if isinstance(n, numbers.Integral) and n >= 0:  # first, since it may change the length
+            self._workload.set_epoch(int(n))
+        super().set_epoch(n, start_batch)
+
+    def refresh(self) -> None:
+        """Have the next pass start new workers, though `persistent_workers` is set."""
+        self._workload.mark_changed()
 
     def __iter__(self) -> Iterator[Any]:
         return _SizedIterator(super().__iter__(), self._epochs.steps)
@@ -147,10 +196,8 @@ class WrappedDataset(AsyncDataset):
 
     @property
     def dataset(self) -> Any:
-        """The dataset. If a function builds it, a view of its length and plain attributes."""
-        if self._workload.producer.factory is None:
-            return self._workload.producer.dataset
-        return DatasetView(self._epochs.summary)
+        """The dataset, or the one that your function built."""
+        return self._workload.producer.dataset
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
@@ -191,9 +238,8 @@ class WrappedDataset(AsyncDataset):
 
     @property
     def num_workers(self) -> int:
-        """The number given, or for `"auto"`, the cores that this rank has."""
-        given = self._epochs.options.num_workers
-        return cpus(local_ranks()) if given is None else given
+        """The number given, or for `"auto"`, the number that the next pass would start."""
+        return self._epochs.worker_count()
 
     @property
     def pin_memory(self) -> bool:

@@ -4,17 +4,19 @@ import contextlib
 import errno
 import io
 import os
-import weakref
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from asyncload._errors import redact, show
 from asyncload._storage.base import Info
 from asyncload._storage.urls import as_folder
-from asyncload._wrap import folders, global_state
+from asyncload._workers.block_file import HeldBlocks
+from asyncload._workers.io_client import FileData
+from asyncload._wrap import folders, spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.copies import LocalCopies
-from asyncload._wrap.files import MemoryFile, RangeFile, detach, open_large
+from asyncload._wrap.files import MemoryFile, RangeFile
 from asyncload._wrap.routes import as_text, as_url
 
 REAL: dict[str, Any] = {
@@ -28,7 +30,14 @@ REAL: dict[str, Any] = {
     "isfile": os.path.isfile,
     "isdir": os.path.isdir,
     "getsize": os.path.getsize,
+    "os_open": os.open,
 }
+# The calls that change a file without opening it, and how many of their arguments are names.
+CHANGERS: dict[Any, int] = {
+    **dict.fromkeys((os.remove, os.unlink, os.truncate, os.mkdir, os.rmdir), 1),
+    **dict.fromkeys((os.rename, os.replace, os.link, os.symlink), 2),
+}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READ_MODES = frozenset({"r", "rb", "br", "rt", "tr"})
 _ORDERED_LISTING = 900  # a longer one comes in pieces, and so not in the kernel's order
 _real_open = open
@@ -44,18 +53,7 @@ class Hooks:
     def __init__(self) -> None:
         self.access: StorageAccess | None = None
         self.copies: LocalCopies | None = None
-        # While a factory runs, the files that it opens. The workers will inherit them.
-        self.opened: weakref.WeakSet[Any] | None = None
         self._long_folders: set[str] = set()
-
-    def detach_inherited(self) -> None:
-        """In a new worker, give each file that the factory left open a position of its own."""
-        for file in self.opened or ():
-            real = getattr(file, "real", file)
-            with contextlib.suppress(ValueError):  # closed, or detached from its buffer
-                if real is not None:
-                    detach(real.fileno())
-        self.opened = None
 
     def hook_open(
         self,
@@ -72,12 +70,9 @@ class Hooks:
         url = self.route(file) if reading and opener is None and closefd else None
         binary = None if url is None else self._open_remote(os.fspath(file), url)
         if binary is None:
-            if not reading and self.access is not None and (name := as_text(file)):
-                self.access.routes.note_write(name)
-            real = _real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
-            if reading and self.opened is not None:
-                self.opened.add(real)
-            return real
+            if not reading and opener is None and self._writes_nowhere(file):
+                file = spool.anonymous_copy(b"")
+            return _real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
         if "b" in mode:
             if encoding is not None or errors is not None or newline is not None:
                 raise ValueError("binary mode doesn't take an encoding, errors or newline argument")
@@ -86,13 +81,47 @@ class Hooks:
         text.mode = mode  # type: ignore[misc]
         return text
 
+    def hook_os_open(self, path: Any, flags: int, *args: Any, **options: Any) -> Any:
+        if flags & _WRITING and self._writes_nowhere(path, options.get("dir_fd")):
+            return spool.anonymous_copy(b"")
+        return REAL["os_open"](path, flags, *args, **options)
+
+    def hook_for(self, real: Any) -> MethodType:
+        """The hook for one of `CHANGERS`."""
+        return MethodType(self._change, real)
+
+    def _change(self, real: Any, *args: Any, **options: Any) -> Any:
+        starts = [options.get(name) for name in ("dir_fd", "src_dir_fd", "dst_dir_fd")]
+        given = [*args, *(options[key] for key in ("path", "src", "dst") if key in options)]
+        names = [as_text(name) or "" for name in given[: CHANGERS[real]]]
+        for name in names:
+            self.note_write(name, next(filter(None, starts), None))
+        access = self.access
+        moves_remote = access and len(names) == 2 and any(map(access.routes.resolve, names))
+        if access and moves_remote and REAL["isdir"](names[0]):  # it takes its files along
+            access.written.add_all()
+        return real(*args, **options)
+
+    def note_write(self, path: Any, folder: int | None = None) -> None:
+        """Have every worker read this file from storage from now on."""
+        if self.access is not None and (name := as_text(path)):
+            if folder is not None:
+                with contextlib.suppress(OSError):
+                    name = os.path.join(os.readlink(f"/proc/self/fd/{folder}"), name)
+            self.access.note_write(name)
+
+    def _writes_nowhere(self, path: Any, folder: int | None = None) -> bool:
+        """Note a write. A scout's goes to memory, so that it gets on to the reads that follow."""
+        self.note_write(path, folder)
+        return self.access is not None and self.access.scouting and as_text(path) is not None
+
     def hook_stat(self, path: Any, **options: Any) -> Any:
         url = self.route(path) if options.get("dir_fd") is None else None
         if url is not None and self.access is not None:
             if url[0] != "/":
                 return folders.status(folders.describe(self.access, url))
             # Times, owners and links come from the kernel, which has them ready after this.
-            if self.access.sample() is not None and options.get("follow_symlinks", True):
+            if self.access.sample is not None and options.get("follow_symlinks", True):
                 with contextlib.suppress(OSError):
                     self.access.stat(url)
         return REAL["stat"](path, **options)
@@ -134,12 +163,9 @@ class Hooks:
         return folders.DirEntries([folders.DirEntry(os.fspath(path), info) for info in infos])
 
     def route(self, path: Any) -> str | None:
-        """The URL or path to ask for. Other threads cannot ask, and leave paths to the OS."""
+        """The URL or path to ask for, or None to leave it to the OS."""
         access = self.access
-        if access is None or (name := as_text(path)) is None:
-            return None
-        url = access.routes.resolve(name)
-        return url if url is None or url[0] != "/" or access.is_hosted() else None
+        return None if access is None or (name := as_text(path)) is None else access.route(name)
 
     def _is_url(self, path: Any) -> bool:
         return self.access is not None and as_url(as_text(path) or "") is not None
@@ -156,16 +182,20 @@ class Hooks:
             raise
         if reply is None:
             return None
-        file: MemoryFile | RangeFile
-        if reply.data is not None:
-            file = MemoryFile(reply.data)
-            file.name = name
-        else:
-            # Looked up each time: a file that the factory opened is read in other processes later.
-            file = open_large(name, url, reply, lambda: self.access, partial(self._real_file, url))
-        if self.opened is not None:
-            self.opened.add(file)
-        return file if isinstance(file, MemoryFile) else io.BufferedReader(file)
+        if reply.data is None:
+            return io.BufferedReader(self._open_large(name, url, reply, access))
+        file = MemoryFile(reply.data)
+        file.name = name
+        return file
+
+    def _open_large(self, name: Any, url: str, file: FileData, first: StorageAccess) -> RangeFile:
+        blocks = HeldBlocks(file.size)
+
+        def fetch(numbers: range) -> None:
+            # Looked up each time: a file that a factory opened is read in other processes later.
+            blocks.add(numbers.start, (self.access or first).blocks(url, file, numbers))
+
+        return RangeFile(name, blocks, fetch, partial(self._real_file, url))
 
     def _real_file(self, url: str) -> io.FileIO:
         if url[0] == "/":
@@ -176,13 +206,13 @@ class Hooks:
             f"The dataset needs a descriptor for a large file ({show(url)}), so all of it is "
             "copied to a temporary folder. asyncload.arrays reads rows by range instead."
         )
-        with self.copies.use(url, park=False) as path:
+        with self.copies.use(url) as path:
             return io.FileIO(path)
 
     def _describe(self, path: Any) -> Any:
         """An `Info`, False if there is nothing there, or None to ask the OS."""
         url = self.route(path)
-        if url is None or self.access is None or (url[0] == "/" and not self.access.sample()):
+        if url is None or self.access is None or (url[0] == "/" and not self.access.sample):
             return None
         try:
             return folders.describe(self.access, url)
@@ -201,14 +231,14 @@ class Hooks:
         if not infos:
             folders.describe(self.access, url)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), redact(url))
-        return sorted(infos, key=folders.leaf)
+        # Some tools mark a folder with an empty object of the same name.
+        inner = {folders.leaf(info) for info in infos if info.is_folder}
+        kept = [i for i in infos if i.is_folder or i.size or folders.leaf(i) not in inner]
+        return sorted(kept, key=folders.leaf)
 
     def _list_path(self, access: StorageAccess, path: str) -> list[Info] | None:
         """Outside a sample there is nothing to overlap with, and the kernel alone is quicker."""
-        if access.sample() is None:
-            return None
-        if path in self._long_folders:
-            global_state.touch()
+        if access.sample is None or path in self._long_folders:
             return None
         try:
             infos = access.list(as_folder(path))

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 from asyncload._errors import redact, show
 from asyncload._wrap import companions
-from asyncload._wrap.access import StorageAccess
-from asyncload._wrap.fibers import StopSample
+from asyncload._wrap.access import StopSample, StorageAccess
 from asyncload._wrap.hooks import HOOKS
-from asyncload._wrap.routes import as_text, is_scheme
+from asyncload._wrap.routes import is_scheme
 
 _ARCHIVE_SCHEMES = ("zip", "tar", "gzip")  # GDAL's own
 
@@ -62,6 +61,14 @@ ENTRY_POINTS: dict[str, list[EntryPoint]] = {
             has_companions=companions.hdf5_has_companions,
         )
     ],
+    # Its Parquet readers, which also take a store's URL, are in clients.py.
+    "pyarrow": [EntryPoint("memory_map", "path", mode=True), EntryPoint("OSFile", "path", True)],
+    "pyarrow.csv": [EntryPoint("read_csv", "input_file"), EntryPoint("open_csv", "input_file")],
+    "pyarrow.feather": [EntryPoint("read_table", "source")],
+    "pyarrow.ipc": [EntryPoint("open_file", "source"), EntryPoint("open_stream", "source")],
+    "pyarrow.json": [EntryPoint("read_json", "input_file")],
+    "pyarrow.orc": [EntryPoint("ORCFile.__init__", "source")],
+    "pyarrow.parquet.core": [EntryPoint("ParquetWriter.__init__", "where", writes=True)],
     "rasterio": [
         EntryPoint(
             "open",
@@ -101,7 +108,7 @@ def adapter(entry: EntryPoint, real: Any) -> Any:
             return real(*args, **keywords)
         mode = entry.mode and (args[at + 1] if len(args) > at + 1 else keywords.get("mode"))
         if entry.writes or (mode or "r") not in ("r", "rb"):
-            HOOKS.access.routes.note_write(as_text(given) or "")
+            HOOKS.note_write(given)
             return real(*args, **keywords)
         with contextlib.ExitStack() as stack:
             if type(given) in (list, tuple):  # the slices of a volume
@@ -112,11 +119,7 @@ def adapter(entry: EntryPoint, real: Any) -> Any:
                 return real(*args[:at], local, *args[at + 1 :], **keywords)
             return real(*args, **keywords | {entry.argument: local})
 
-    adapted: Any = (
-        _ClassAdapter(real, call) if isinstance(real, type) else functools.wraps(real)(call)
-    )
-    adapted.asyncload_adapter = True
-    return adapted
+    return _ClassAdapter(real, call) if isinstance(real, type) else call
 
 
 def _stand_in(
@@ -136,10 +139,10 @@ def _stand_in(
     try:
         reply = access.whole(url)
     except StopSample:
-        sample = access.sample()
+        sample = access.sample
         if not (entry.opens_urls and sample and sample.fatal and sample.fatal.kind == "denied"):
             raise
-        sample.fatal = None
+        sample.fatal, sample.stopped = None, False
         access.warn(
             f"A request to {scheme}:// was refused, so the library is left to make its own, with "
             "no overlap or cache. Give wrap() the credentials in storage_options."
@@ -154,7 +157,7 @@ def _stand_in(
     if has_companions and (mounted or entry.opens_urls):
         return given
     if reply.data is None and entry.takes_opener:
-        keywords["opener"] = functools.partial(_open_without_parking, access)
+        keywords["opener"] = functools.partial(_open_quietly, access)
         return url
     if has_companions:
         access.warn(
@@ -166,8 +169,8 @@ def _stand_in(
     return stack.enter_context(copies.use(url))
 
 
-def _open_without_parking(access: StorageAccess, name: str, mode: str = "rb") -> Any:
-    """For calls from inside C code, which other samples must not enter meanwhile."""
+def _open_quietly(access: StorageAccess, name: str, mode: str = "rb") -> Any:
+    """For a library that looks for many files that need not be there."""
     with access.probing():
         return HOOKS.hook_open(name, mode)
 

@@ -11,7 +11,7 @@ from asyncload._wrap import spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.hooks import HOOKS
-from asyncload._wrap.routes import Routes, as_text, as_url
+from asyncload._wrap.routes import Routes, as_text
 
 _native: dict[
     int, tuple[StorageAccess, LocalCopies]
@@ -28,7 +28,7 @@ def local_path(
 
     It is for libraries such as soundfile, safetensors, OpenCV and h5py, whose reads `wrap` cannot
     see. The copy keeps the file's extension. A file on a local disk is named as it is. In a worker
-    the read goes through the loader's cache, and other samples run meanwhile.
+    the read goes through the loader's cache.
 
     Args:
         url: A URL or a path. A missing file raises `FileNotFoundError`.
@@ -38,12 +38,17 @@ def local_path(
     if name is None:
         raise TypeError(f"url must be a string or a path, not {url!r}")
     access, copies = _reader(storage_options)
-    target = access.routes.resolve(name) if access.client is not None else as_url(name)
+    target = access.route(name)
     if target is None:
         os.stat(name)
         yield name
     else:
-        with copies.use(target) as path:
+        with contextlib.ExitStack() as stack:
+            try:
+                path = stack.enter_context(copies.use(target))
+            finally:
+                if access is not HOOKS.access:
+                    access.close()
             yield path
 
 

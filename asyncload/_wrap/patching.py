@@ -1,18 +1,32 @@
 """Putting the hooks wherever the real functions are known by name, and taking them out again."""
 
+import contextlib
 import functools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from asyncload._ipc.objects import ATOMS, attributes
 from asyncload._workers.import_hook import ImportHook
-from asyncload._wrap.hooks import HOOKS, REAL
+from asyncload._wrap.clients import HOOK_MAKERS
+from asyncload._wrap.hooks import CHANGERS, HOOKS, REAL
 from asyncload._wrap.libraries import ENTRY_POINTS, adapter
 from asyncload._wrap.routes import as_text, as_url
 
 _HOOK_FOR = {id(real): getattr(HOOKS, f"hook_{name}") for name, real in REAL.items()}
+_HOOK_FOR |= {id(real): HOOKS.hook_for(real) for real in CHANGERS}
+_MAKERS = {
+    module: {
+        entry.name: functools.partial(adapter, entry) for entry in ENTRY_POINTS.get(module, ())
+    }
+    | HOOK_MAKERS.get(module, {})
+    for module in ENTRY_POINTS.keys() | HOOK_MAKERS
+}
+_SEARCH_DEPTH, _SEARCH_ITEMS, _SEARCH_OBJECTS = 6, 32, 2000  # more is data, not code
+_MARK = "asyncload_adapter"  # an attribute of each library's hook
 _UNTOUCHED = ("asyncload", "posix", "_io", "importlib", "_frozen_importlib", "tokenize")
 _ABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
 
@@ -33,38 +47,39 @@ class Patch:
     """
 
     def __init__(self, code: Iterable[object]) -> None:
-        """`code` is classes and functions that came by value, whose globals are in no module."""
+        """`code` is the user's objects and functions, which may hold a real function."""
         modules = {
             name: module
             for name, module in list(sys.modules.items())
             if issubclass(type(module), ModuleType) and name.partition(".")[0] not in _UNTOUCHED
         }
         spaces = [object.__getattribute__(module, "__dict__") for module in modules.values()]
-        for owner in code:
-            bases = owner.__mro__ if isinstance(owner, type) else ()
-            members = [owner, *(member for base in bases for member in vars(base).values())]
-            spaces += [each.__globals__ for each in members if isinstance(each, FunctionType)]
-        self._sites = [s for name in ENTRY_POINTS.keys() & modules for s in _adapt(modules[name])]
+        self._sites = [s for name in _MAKERS.keys() & modules for s in _adapt(modules[name])]
         hook_for = _HOOK_FOR | {id(site.real): site.hook for site in self._sites}
         self._sites += [
             _item(space, name, hook_for[id(value)])
             for space in spaces
-            if space.get("__name__", "").partition(".")[0] not in _UNTOUCHED
+            if str(space.get("__name__")).partition(".")[0] not in _UNTOUCHED
             for name, value in list(space.items())
             if id(value) in hook_for
         ]
+        search = _Search(hook_for, self._sites)
+        for value in code:
+            search.hooked(value, _SEARCH_DEPTH)
         if source := sys.modules.get("numpy.lib._datasource"):
             self._sites.append(_item(vars(source), "open", _numpy_opener(source.open)))
         if openers := sys.modules.get("nibabel.openers"):  # it keeps `open` in a table
             for table in (openers.Opener.compress_ext_map, openers.ImageOpener.compress_ext_map):
                 self._sites.append(_item(table, None, (HOOKS.hook_open, *table[None][1:])))
-        self._imports = ImportHook(ENTRY_POINTS, self._imported)
+        self._imports = ImportHook(_MAKERS, self._imported)
 
     def apply(self) -> None:
         for site in self._sites:
             site.assign(site.hook)
         for able in _ABILITIES:
-            able.update([_HOOK_FOR[id(real)] for real in REAL.values() if real in able])
+            able.update(
+                [_HOOK_FOR[id(real)] for real in (*REAL.values(), *CHANGERS) if real in able]
+            )
         _set_globber(HOOKS.hook_scandir, HOOKS.hook_lstat)
         self._imports.install()
 
@@ -82,10 +97,62 @@ class Patch:
             site.assign(site.hook)
 
 
-@functools.cache
-def hook_for_good() -> None:
-    """Put the hooks in place ahead of the user's imports, which may keep `open` out of sight."""
-    Patch([]).apply()
+class _Search:
+    """Finds the real functions that objects hold, as after `self.read = cv2.imread`."""
+
+    def __init__(self, hook_for: dict[int, Any], sites: list[_Site]) -> None:
+        self._hook_for = hook_for
+        self._sites = sites
+        self._seen: set[int] = set()
+
+    def hooked(self, value: Any, depth: int) -> Any:
+        """What is to take its place. One that can change stays, and its parts get sites."""
+        kind = type(value)
+        if kind in ATOMS or not depth or id(value) in self._hook_for:
+            return self._hook_for.get(id(value), value)
+        if kind is tuple and len(value) <= _SEARCH_ITEMS:
+            parts = [self.hooked(part, depth - 1) for part in value]
+            return tuple(parts) if any(map(operator.is_not, parts, value)) else value
+        if kind is functools.partial and id(value.func) in self._hook_for:
+            return functools.partial(self._hook_for[id(value.func)], *value.args, **value.keywords)
+        if id(value) not in self._seen and len(self._seen) < _SEARCH_OBJECTS:
+            self._seen.add(id(value))
+            for part, assign in _parts(value):
+                if (hook := self.hooked(part, depth - 1)) is not part:
+                    self._sites.append(_Site(assign, part, hook))
+        return value
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    """What an object holds, each with the way to replace it. No code of the user's is run."""
+    kind = type(value)
+    if kind in (dict, list):
+        keys = (
+            list(value if kind is dict else range(len(value)))
+            if len(value) <= _SEARCH_ITEMS
+            else []
+        )
+        return [(value[key], functools.partial(value.__setitem__, key)) for key in keys]
+    if kind is CellType:
+        with contextlib.suppress(ValueError):  # it is empty
+            return [(value.cell_contents, functools.partial(setattr, value, "cell_contents"))]
+    owner = value if issubclass(kind, type) or kind is FunctionType else kind
+    package = str(owner.__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or package == "asyncload" or _MARK in vars(owner):
+        return []
+    if kind is FunctionType:
+        used = [name for name in value.__code__.co_names if name in value.__globals__]
+        parts = [
+            (value.__globals__[n], functools.partial(value.__globals__.__setitem__, n))
+            for n in used
+        ]
+        names = "__closure__", "__defaults__", "__kwdefaults__"
+        return parts + [(getattr(value, n), functools.partial(setattr, value, n)) for n in names]
+    is_class = value is owner
+    named = dict(vars(value)) if is_class else attributes(value)
+    assign = (type if is_class else object).__setattr__
+    parts = [(part, functools.partial(assign, value, name)) for name, part in named.items()]
+    return parts + [(base, id) for base in (value.__bases__ if is_class else [kind])]
 
 
 def _item(space: dict[Any, Any], key: Any, hook: Any) -> _Site:
@@ -95,12 +162,16 @@ def _item(space: dict[Any, Any], key: Any, hook: Any) -> _Site:
 def _adapt(module: ModuleType) -> list[_Site]:
     """The sites of a library's entry points, less those that this version lacks."""
     sites = []
-    for entry in ENTRY_POINTS.get(module.__name__, ()):
-        outer, _, name = entry.name.rpartition(".")
+    for dotted, make in _MAKERS.get(module.__name__, {}).items():
+        outer, _, name = dotted.rpartition(".")
         owner = getattr(module, outer, None) if outer else module
         real = vars(owner).get(name) if owner is not None else None
-        if real is not None and not hasattr(real, "asyncload_adapter"):
-            sites.append(_Site(functools.partial(setattr, owner, name), real, adapter(entry, real)))
+        if real is not None and not hasattr(real, _MARK):
+            hook = make(real)
+            if not isinstance(real, type):
+                functools.update_wrapper(hook, real)
+            setattr(hook, _MARK, True)
+            sites.append(_Site(functools.partial(setattr, owner, name), real, hook))
     return sites
 
 

@@ -1,121 +1,197 @@
-"""Runs a map-style dataset in a worker, many samples at a time."""
+"""Runs a map-style dataset in a worker as DataLoader does: each sample once, alone, in order."""
 
 import contextlib
 import functools
-import sys
-import weakref
+import os
+import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from asyncload._ipc.arena import WHOLE_TASK
 from asyncload._ipc.objects import attributes
-from asyncload._ipc.protocol import DecodeTask, Failure
+from asyncload._ipc.protocol import ALL_SAMPLES, DecodeTask, Failure, NamedCalls, Opened, ScoutTask
 from asyncload._order.keys import as_key
 from asyncload._workers import seeding
-from asyncload._workers.io_client import IOClient, current_client
+from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import DECODE, TRANSFORM, seed_sample
-from asyncload._wrap import advice, shapes, spool
-from asyncload._wrap.access import StorageAccess
-from asyncload._wrap.changes import ChangeWatcher
+from asyncload._wrap import sandbox, shapes, spool
+from asyncload._wrap.access import SampleReads, StorageAccess, WrittenFiles, run_user_code
 from asyncload._wrap.copies import LocalCopies
-from asyncload._wrap.digest import digest, snapshot
-from asyncload._wrap.fibers import FiberScheduler, SampleCall, StopSample
 from asyncload._wrap.hooks import HOOKS
-from asyncload._wrap.patching import Patch, hook_for_good
-from asyncload._wrap.routes import Routes
-from asyncload._wrap.summary import DatasetSummary
+from asyncload._wrap.patching import Patch
+from asyncload._wrap.routes import Routes, as_text, as_url
+from asyncload._wrap.scout import Scout, ScoutAccess
 
-_CHECKS = 3  # overlapped samples that each worker runs again, alone
-_SEARCHES = 2  # first samples, after which each worker looks again for generators
-
-_MISMATCH = (
-    "The dataset keeps state across an open() in a module global, a class attribute or a large "
-    "buffer, so its samples now run one at a time. Copies of it still run ahead to find their "
-    "files: if that state counts or accumulates, pass overlap=False to wrap()."
+_SEARCHES = 2  # first samples, after which a worker looks again for libraries' generators
+_LOCAL_PATH = (
+    "If a library was given a URL that it cannot open, give it a name from asyncload.local_path: "
+    "`with asyncload.local_path(url) as path: ...`"
 )
 
 
 class DatasetProducer(SampleProducer):
-    """Makes samples by calling the user's dataset, with its file calls hooked."""
+    """Makes samples by calling the user's dataset, with its reads hooked."""
 
+    reads_on_demand = True
     blocked_advice = (
         "Workers spend their time blocked where asyncload cannot see. If a library opens files in "
         "C, give it a name from asyncload.local_path."
     )
 
-    def __init__(
-        self, dataset: Any, factory: Callable[[], Any] | None, remote: list[str], overlap: bool
-    ) -> None:
-        self.dataset = dataset
-        self.factory = factory
+    def __init__(self, remote: list[str], storage_options: Any) -> None:
         self.remote = remote
-        self.overlap = overlap
+        self.storage_options = storage_options  # for a factory's reads
+        self.factory: Callable[[], Any] | None = None  # to run again, if `dataset` cannot be sent
+        self.length = 0  # that the factory must then give
         self.batched = True
-        self.watch: ChangeWatcher | None = None  # only with `num_workers=0`
         self.unwraps = False  # collate_fn is a `CollateWhole`
         self.transform: Callable[[Any], Any] | None = None
-        self.needs_length = True  # False if a sampler gives the keys
-        self.sets_epoch = True  # False once the user has been seen to do it
-        if overlap:
-            self.stall_advice = (
-                "If the dataset holds a lock while it opens a file, pass overlap=False to wrap()."
-            )
+        self._written = WrittenFiles()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        return _blank_producer, (), state if self.factory is None else state | {"dataset": None}
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name[0] != "_"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _written=WrittenFiles())
 
     def user_code(self) -> dict[str, Any]:
         return {"dataset": self.dataset, "transform": self.transform}
 
-    def load(self, client: IOClient) -> int | None:
-        size = None
-        if self.factory is not None:
-            size = self._build(client, self.factory)
-        self.whole_batches = self.batched and shapes.reads_batches(self.dataset)
-        self._patch = Patch(type(layer) for layer in shapes.layers(self.dataset))
-        return size
-
-    def _build(self, client: IOClient, factory: Callable[[], Any]) -> int:
-        access = StorageAccess(client, Routes(self.remote))
+    def build(self, factory: Callable[[], Any]) -> Any:
+        """Run a factory with the hooks in place, so that it can list and read a bucket."""
+        access = StorageAccess(None, Routes(self.remote), self.storage_options)
         copies = LocalCopies(access, keep=True)
-        HOOKS.opened = None if client.inline else weakref.WeakSet()
-        with contextlib.closing(copies), _hooked(Patch([factory]), access, copies):
-            self.dataset = factory()
-            shapes.refuse_iterable_dataset(self.dataset)
-            sized = hasattr(self.dataset, "__len__") or not self.needs_length
-            if not shapes.is_map_style(self.dataset) or not sized:
-                raise TypeError(
-                    "the function given to wrap() must return a dataset with __getitem__ and "
-                    f"__len__, not a {type(self.dataset).__name__}"
+        hooked = _hooked(Patch([factory]), access, copies)
+        with contextlib.closing(access), contextlib.closing(copies), hooked:
+            return factory()
+
+    def load(self, client: IOClient) -> None:
+        if self.dataset is None and self.factory:
+            self.dataset = self.build(self.factory)
+            if (length := shapes.length(self.dataset)) != self.length:
+                raise ValueError(
+                    f"your function built a dataset of {length} samples here, and of {self.length} "
+                    "in the training process. Every node must see the same files: mount them at "
+                    "the same path, or read them from a URL such as s3://."
                 )
-            return DatasetSummary.of(shapes.length(self.dataset), attributes(self.dataset))
+        self._whole_batches = self.batched and shapes.reads_batches(self.dataset)
+        self._patch = Patch([*shapes.layers(self.dataset), self.transform])
+        if not client.inline:
+            self._patch.apply()
 
     def start(self, client: IOClient) -> None:
-        self._runner = _DatasetRunner(self, client, self._patch)
+        self._client = client
+        self._searches, self._first_sample = _SEARCHES, True
+        self._access = StorageAccess(client, Routes(self.remote), written=self._written)
+        self._copies = LocalCopies(self._access, keep=not client.inline)
+        if not client.inline:
+            spool.sweep()
+            _unshare_positions()
+            HOOKS.access, HOOKS.copies = self._access, self._copies
+
+    def start_scout(self, client: IOClient, init: Callable[[], Any] | None) -> None:
+        access = ScoutAccess(client, Routes(self.remote), written=self._written)
+        sandbox.confine(keep=client.channel.fileno())
+        HOOKS.access, HOOKS.copies = access, LocalCopies(access, keep=False)
+        self._scout = Scout(self.dataset, self._whole_batches, access, init)
 
     def stop(self) -> None:
-        vars(self).pop("_runner", None)
+        if access := vars(self).pop("_access", None):
+            access.close()
+
+    def set_epoch(self, epoch: int) -> None:
+        for setter in shapes.epoch_setters(self.dataset):
+            setter(epoch)
+
+    def scout(self, task: ScoutTask) -> list[NamedCalls]:
+        return self._scout.run(task)
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        self._runner.run(task, done)
+        """After a sample that ends its batch in an error, the rest are not run."""
+        inline, raises = self._client.inline, self._client.settings.on_error == "raise"
+        self._calls: list[int] = []
+        with (
+            _hooked(self._patch, self._access, self._copies) if inline else contextlib.nullcontext()
+        ):
+            if self._whole_batches:
+                samples = self._split(self._make(task, ALL_SAMPLES), task)
+                samples = [self._transform(task, *each) for each in enumerate(samples)]
+            else:
+                samples = []
+                for place in range(len(task.indices)):
+                    samples.append(last := self._transform(task, place, self._make(task, place)))
+                    if type(last) is Failure and (raises or not last.tolerable):
+                        break
+        self._report_calls(task)
+        done(samples)
 
-    def cancel(self, task: DecodeTask) -> None:
-        self._runner.cancel(task)
+    def _make(self, task: DecodeTask, place: int) -> Any:
+        """A sample, or with `ALL_SAMPLES` what `__getitems__` gives; or else a `Failure`."""
+        client, first = self._client, max(0, place)
+        client.beat(task.id, place)
+        reads = self._access.sample = SampleReads(task.id, place, task.answers)
+        seed_sample(task.seed, task.epoch, task.positions[first], DECODE)
+        [(result, error)] = run_user_code(functools.partial(self._call, task.indices, place))
+        self._access.sample = None
+        if client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+            raise error
+        if error is not None:
+            result = _failure(reads, error)
+        self._calls.append(reads.calls)
+        for _, cause in reads.raised:
+            client.note_swallowed(task.id, first, cause)
+        if self._searches:
+            self._searches -= 1
+            seeding.held.search_again()
+        return Failure.of(reads.fatal) if reads.fatal else result
 
+    def _call(self, keys: list[Any], place: int) -> Any:
+        if place == ALL_SAMPLES:
+            return self.dataset.__getitems__(list(map(as_key, keys)))
+        return self.dataset[as_key(keys[place])]
 
-def _blank_producer() -> DatasetProducer:
-    """The first thing that the fork server unpickles, and so ahead of any of the user's imports."""
-    if current_client() is not None:
-        hook_for_good()
-    return DatasetProducer.__new__(DatasetProducer)
+    def _report_calls(self, task: DecodeTask) -> None:
+        """Tell the scouts how far to go. A first sample may read what no other does."""
+        calls, total = self._calls[self._first_sample :], sum(self._calls)
+        if self._whole_batches:
+            calls = [total // len(task.indices)]
+        self._first_sample = False
+        if total:
+            self._client.post(Opened(task.id, max(calls, default=0), total))
+
+    def _transform(self, task: DecodeTask, place: int, sample: Any) -> Any:
+        if type(sample) is Failure or not self.transform:
+            return sample
+        self._client.beat(task.id, place)
+        seed_sample(task.seed, task.epoch, task.positions[place], TRANSFORM)
+        try:
+            return self.transform(sample)
+        except BaseException as error:
+            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            return Failure.of(error, stage="transform")
+
+    def _split(self, batch: Any, task: DecodeTask) -> list[Any]:
+        """What `__getitems__` gave, as one entry for each sample."""
+        count = len(task.indices)
+        if type(batch) is list and len(batch) == count:
+            return batch
+        if type(batch) is Failure:
+            return [batch] * count
+        if self.transform:
+            fix = "transform takes one sample at a time, so do its work in collate_fn"
+        elif self.unwraps:
+            return [shapes.WholeBatch(batch), *(shapes.WholeBatch() for _ in range(count - 1))]
+        else:
+            fix = "If that is a finished batch, pass collate_fn=lambda batch: batch"
+        given = type(batch).__name__
+        error = TypeError(f"__getitems__ gave a {given}, not a list of {count} samples. {fix}.")
+        return [Failure.of(error)._replace(tolerable=False)] * count
 
 
 @contextlib.contextmanager
 def _hooked(patch: Patch, access: StorageAccess, copies: LocalCopies) -> Iterator[None]:
-    access.adopt()
+    """For the training process, which is patched only while the user's dataset runs."""
     outer = HOOKS.access, HOOKS.copies
     HOOKS.access, HOOKS.copies = access, copies
     patch.apply()
@@ -127,228 +203,38 @@ def _hooked(patch: Patch, access: StorageAccess, copies: LocalCopies) -> Iterato
             patch.undo()
 
 
-@dataclass(slots=True)
-class _Job:
-    samples: list[SampleCall]
-    done: Callable[[list[Any]], None]
-    left: int
+def _unshare_positions() -> None:
+    """Forks share each open file's position, so workers would read one another's bytes."""
+    with contextlib.suppress(FileNotFoundError):  # no /proc
+        for descriptor, mode in sandbox.open_files().items():
+            if mode == os.O_RDONLY:
+                with contextlib.suppress(OSError):
+                    sandbox.reopen(descriptor)
 
 
-class _DatasetRunner:
-    """The producer's state in one process, and the scheduler's `Runner`."""
-
-    def __init__(self, producer: DatasetProducer, client: IOClient, patch: Patch) -> None:
-        self._producer = producer
-        self._client = client
-        self._patch = patch
-        self._access = StorageAccess(client, Routes(producer.remote))
-        self._copies = LocalCopies(self._access, keep=not client.inline)
-        self._setters = shapes.epoch_setters(producer.dataset) if producer.sets_epoch else []
-        self._epoch: int | None = None
-        self._epoch_failure: Failure | None = None
-        self._jobs: dict[int, _Job] = {}
-        self._checks = _CHECKS if producer.overlap and not client.inline else 0
-        self._searches = _SEARCHES
-        if not client.inline:
-            self._access.scheduler = FiberScheduler(
-                self, producer.dataset, overlap=producer.overlap, drains=bool(self._setters)
-            )
-            sys.unraisablehook = functools.partial(self._on_unraisable, sys.unraisablehook)
-            spool.sweep()
-            HOOKS.detach_inherited()
-            HOOKS.access, HOOKS.copies = self._access, self._copies
-            patch.apply()
-
-    def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        places = [WHOLE_TASK] if self._producer.whole_batches else range(len(task.indices))
-        samples = [SampleCall(task, place_in_task) for place_in_task in places]
-        if self._access.scheduler is not None:
-            self._jobs[task.id] = _Job(samples, done, len(samples))
-            self._access.scheduler.submit(samples)
-            return
-        watch = self._producer.watch
-        ignored = watch.ignoring() if watch else contextlib.nullcontext()
-        with ignored, _hooked(self._patch, self._access, self._copies):
-            if task.epoch != self._epoch:
-                self.enter_epoch(task.epoch)
-            for sample in samples:
-                self._run_alone(sample, self._producer.dataset)
-                self._settle(sample)
-        done(self._results(samples))
-
-    def cancel(self, task: DecodeTask) -> None:
-        job = self._jobs.pop(task.id, None)
-        if job is not None and self._access.scheduler is not None:
-            self._access.scheduler.cancel(job.samples)
-
-    def enter_epoch(self, epoch: int) -> None:
-        self._epoch, self._epoch_failure = epoch, None
-        try:
-            for setter in self._setters:
-                seed_sample(0, epoch, 0, DECODE)  # a shuffle must be the same in every worker
-                setter(epoch)
-            if self._setters:
-                seeding.held.search_again()
-        except Exception as error:
-            self._epoch_failure = Failure.of(error, stage="set_epoch")._replace(tolerable=False)
-
-    def start_over(self) -> None:
-        scheduler, void, fresh = self._access.scheduler, [], []
-        assert scheduler is not None
-        for job in self._jobs.values():
-            for at, sample in enumerate(job.samples):
-                if not sample.settled:
-                    job.samples[at] = SampleCall(sample.task, sample.place_in_task)
-                    void.append(sample)
-                    fresh.append(job.samples[at])
-        self._checks = 0
-        scheduler.cancel(void)
-        scheduler.go_serial(fresh)
-
-    def warn(self, text: str) -> None:
-        self._client.warn(text)
-
-    def resuming(self, sample: SampleCall) -> None:
-        self._client.beat(sample.task.id, sample.place_in_task)
-
-    def compute(self, sample: SampleCall, dataset: Any) -> Any:
-        if self._epoch_failure is not None:
-            return self._epoch_failure
-        task, place_in_task = sample.task, sample.place_in_task
-        if self._checks and sample.replies is None:
-            sample.replies = {}
-        self._client.beat(task.id, place_in_task)
-        seed_sample(task.seed, task.epoch, task.positions[sample.first], DECODE)
-        had_torch = "torch" in sys.modules
-        try:
-            if self._producer.whole_batches:
-                result = dataset.__getitems__(list(map(as_key, task.indices)))
-            else:
-                result = dataset[as_key(task.indices[place_in_task])]
-        except BaseException as error:
-            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            # A traceback looks at source files, which may be remote, so it too can be stopped.
-            with contextlib.suppress(StopSample):
-                if not sample.cancelled and sample.max_calls is None:
-                    return _failure(sample, error, dataset)
-            return None
-        unseeded = not had_torch and "torch" in sys.modules
-        if self._searches and sample.max_calls is None:
-            self._searches -= 1
-            unseeded |= seeding.held.search_again()
-        if not unseeded:
-            return result
-        sample.raised.clear()
-        return self.compute(sample, dataset)  # it imported torch, or made a generator of its own
-
-    def finish(self, sample: SampleCall, dataset: Any) -> None:
-        if sample.cancelled:
-            return
-        if self._checks and sample.overlapped and sample.fatal is None:
-            self._checks -= 1
-            if not self._is_same_alone(sample, dataset):
-                self.warn(_MISMATCH)
-                self.start_over()
-                return
-        self._settle(sample)
-        job = self._jobs.get(sample.task.id)
-        if job is not None:
-            job.left -= 1
-            if not job.left:
-                del self._jobs[sample.task.id]
-                job.done(self._results(job.samples))
-
-    def _on_unraisable(self, report: Callable[[Any], object], unraisable: Any) -> None:
-        """A sample that we stop may leave an object half built, whose `__del__` then fails."""
-        sample = self._access.sample()
-        if sample is None or not sample.stops:
-            report(unraisable)
-
-    def _settle(self, sample: SampleCall) -> None:
-        """Make the result final, before another sample can reuse a buffer that it is in."""
-        sample.settled = True
-        if sample.fatal is not None:
-            sample.result = Failure.of(sample.fatal)
-        if self._producer.transform:
-            task, result = sample.task, sample.result
-            if not self._producer.whole_batches:
-                sample.result = self._transform(task, sample.place_in_task, result)
-            elif type(result) is list and len(result) == len(task.indices):
-                sample.result = [self._transform(task, *each) for each in enumerate(result)]
-        for _, cause in sample.raised:
-            self._client.note_swallowed(sample.task.id, sample.first, cause)
-        sample.raised.clear()
-        sample.last = sample.replies = None
-
-    def _transform(self, task: DecodeTask, place_in_task: int, result: Any) -> Any:
-        if type(result) is Failure or not self._producer.transform:
-            return result
-        self._client.beat(task.id, place_in_task)
-        seed_sample(task.seed, task.epoch, task.positions[place_in_task], TRANSFORM)
-        try:
-            return self._producer.transform(result)
-        except BaseException as error:
-            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            return Failure.of(error, stage="transform")
-
-    def _run_alone(self, sample: SampleCall, dataset: Any) -> None:
-        self._access.serial = sample
-        try:
-            sample.result = self.compute(sample, dataset)
-        finally:
-            self._access.serial = None
-
-    def _is_same_alone(self, sample: SampleCall, dataset: Any) -> bool:
-        """Overlap is to blame only if two runs alone agree with each other. No file is reread."""
-
-        def alone() -> int:
-            again = SampleCall(sample.task, sample.place_in_task)
-            again.replies = sample.replies
-            self._run_alone(again, dataset)
-            return _outcome(again.result)
-
-        overlapped, spare = _outcome(sample.result), snapshot(sample.result)
-        if overlapped != (serial := alone()) and serial == alone():
-            return False
-        if overlapped != _outcome(sample.result):  # it is a record that the dataset edits in place
-            sample.result = spare
-        return True
-
-    def _results(self, samples: list[SampleCall]) -> list[Any]:
-        if not self._producer.whole_batches:
-            return [sample.result for sample in samples]
-        batch, count = samples[0].result, len(samples[0].task.indices)
-        if type(batch) is list and len(batch) == count:
-            return batch
-        if type(batch) is Failure:
-            return [batch] * count
-        if self._producer.transform:
-            fix = "transform takes one sample at a time, so do its work in collate_fn"
-        elif self._producer.unwraps:
-            return [shapes.WholeBatch(batch), *(shapes.WholeBatch() for _ in range(count - 1))]
-        else:
-            fix = "If that is a finished batch, pass collate_fn=lambda batch: batch"
-        given = type(batch).__name__
-        error = TypeError(f"__getitems__ gave a {given}, not a list of {count} samples. {fix}.")
-        return [Failure.of(error)._replace(tolerable=False)] * count
-
-
-def _failure(sample: SampleCall, error: BaseException, dataset: Any) -> Failure:
+def _failure(reads: SampleReads, error: BaseException) -> Failure:
     """A read error that reaches us was not swallowed, and is reported as what it is."""
-    for entry in sample.raised:
+    for entry in reads.raised:
         if entry[0] is error:
-            sample.raised.remove(entry)
+            reads.raised.remove(entry)
             return Failure.of(entry[1])
-    stage = (
-        "__getitems__, for a whole batch," if sample.place_in_task == WHOLE_TASK else "__getitem__"
-    )
-    failure = Failure.of(error, sample.url, stage=stage)
-    if not sample.raised and advice.may_be_unopened_url(error, dataset, sample.url):
-        return failure._replace(summary=f"{failure.summary.rstrip()}\n{advice.LOCAL_PATH}")
+    whole = reads.place_in_task == ALL_SAMPLES
+    stage = "__getitems__, for a whole batch," if whole else "__getitem__"
+    failure = Failure.of(error, reads.url, stage=stage)
+    if not reads.raised and _had_unopened_url(error, reads.url):
+        return failure._replace(summary=f"{failure.summary.rstrip()}\n{_LOCAL_PATH}")
     return failure
 
 
-def _outcome(result: Any) -> int:
-    return digest(result.summary if type(result) is Failure else result)
+def _had_unopened_url(error: BaseException, opened: str | None) -> bool:
+    """Whether the failing code had a URL in hand, other than the one that we last `opened`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][2:]  # less our own
+    values = [*error.args, *(value for frame in frames for value in frame.f_locals.values())]
+    if opened is None:  # the URL may have had no name but `self.paths[index]`
+        parts = [
+            part for frame in frames for part in attributes(frame.f_locals.get("self")).values()
+        ]
+        values += [part[0] if type(part) is list and part else part for part in parts]
+    values += [item for value in values if type(value) is tuple for item in value[:8]]
+    urls = {as_url(word.strip("'\"")) for v in values for word in (as_text(v) or "")[:4096].split()}
+    return any(url and not (opened and url.startswith(opened)) for url in urls)

@@ -56,14 +56,14 @@ class Routes:
     """
 
     def __init__(self, prefixes: Sequence[str] = ()) -> None:
-        self._prefixes = _folders(prefixes)
+        self._prefixes = _folders([path for path in prefixes if not as_url(path)])
+        # A bare host gets its slash, or it would match every host whose name starts alike.
+        self._sites = tuple(url + "/" * (url.count("/") < 3) for url in filter(as_url, prefixes))
         # Python's own files stay out of the cache even when it is installed on a network share.
         self._system = _folders(["/proc", "/sys", os.path.dirname(os.__file__)])
         self._system += _folders([path for path in sys.path if path.endswith("-packages")])
-        # Copies are made under a file lock, which a sample must not take with it when it parks.
         self._spool = _folders([spool.folder()])
         self._known: dict[str, bool] = {}
-        self._written: set[str] = set()
 
     def resolve(self, name: str) -> str | None:
         """The URL or absolute path to ask the I/O process for, or None to leave it to the OS."""
@@ -72,14 +72,11 @@ class Routes:
         if not name or "\0" in name:
             return None
         path = name if name[0] == "/" else os.path.join(os.getcwd(), name)
-        if self._written and os.path.normpath(path) in self._written:
-            return None
         return path if self._is_remote(path, _MAX_LINKS) else None
 
-    def note_write(self, name: str) -> None:
-        """The cache checks a file once a run, so one that we write is read directly from now on."""
-        if (path := self.resolve(name)) and path[0] == "/":
-            self._written.add(os.path.normpath(path))
+    def is_listed(self, url: str) -> bool:
+        """Whether the user has said that a web address is a file, and not a call to a service."""
+        return url.startswith(self._sites)
 
     def _is_remote(self, path: str, links: int) -> bool:
         folder, _, leaf = path.rpartition("/")

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from asyncload._errors import AsyncloadError, redact
+from asyncload._ipc.mapping import anonymous_file
 
 _SUFFIX = re.compile(r"(\.[A-Za-z0-9]{1,12}){1,2}$")  # two, for .nii.gz and .tar.gz
 _OURS = re.compile(r"[0-9a-f]{32}(\.[A-Za-z0-9]+)*")
@@ -35,7 +36,22 @@ class LocalCopy:
 
     def release(self) -> None:
         os.close(self._descriptor)
-        _remove_if_unused(self.path)
+        if self.path.startswith(folder()):
+            _remove_if_unused(self.path)
+
+
+def anonymous_copy(data: bytes) -> int:
+    """The descriptor of a file in memory that has these contents, and no name."""
+    descriptor, view, written = anonymous_file("asyncload-file"), memoryview(data), 0
+    while written < len(view):
+        written += os.pwrite(descriptor, view[written:], written)
+    return descriptor
+
+
+def in_memory(data: bytes) -> LocalCopy:
+    """A copy for a scout, which may make no file. Its name lacks the extension."""
+    descriptor = anonymous_copy(data)
+    return LocalCopy(f"/proc/self/fd/{descriptor}", descriptor)
 
 
 def acquire(

@@ -1,66 +1,99 @@
 """A wrapped dataset as the training process sees it."""
 
-import dis
-import io
+import copy
+import dataclasses
 import os
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
 
+from asyncload._ipc import code_transfer
+from asyncload._ipc.code_transfer import PackedCode
+from asyncload._ipc.objects import attributes
 from asyncload._loader.workload import Workload
 from asyncload._workers.collate import default_collate
-from asyncload._wrap import changes, shapes, spool
+from asyncload._workers.producer import DatasetWorkers, WorkerConfig
+from asyncload._wrap import shapes, spool
 from asyncload._wrap.producer import DatasetProducer
 from asyncload._wrap.routes import as_text, as_url
 
 Prefixes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
-_EPOCH_NUMBER = re.compile(r"(?<!per_)epoch(?!s|_len|_size)")  # as an attribute's name
-
 
 class DatasetWorkload(Workload):
-    """The user's dataset, watched for changes that the workers should see; or its factory."""
+    """The user's dataset. Workers see it as it is when they start, so nothing here watches it."""
 
     producer: DatasetProducer
+    workers: DatasetWorkers
     goes_on_after_error = True  # as DataLoader's iterator does
 
     def __init__(
-        self, dataset: Any, remote: Prefixes, overlap: bool, options: dict[str, Any]
+        self, dataset: Any, remote: Prefixes, workers: DatasetWorkers, options: dict[str, Any]
     ) -> None:
-        if not isinstance(overlap, bool):
-            raise TypeError(f"overlap must be True or False, not {overlap!r}")
-        sampled = options["sampler"] is not None or options["batch_sampler"] is not None
-        factory = _factory_of(dataset, needs_length=not sampled)
-        producer = DatasetProducer(
-            None if factory else dataset, factory, _prefixes(remote), overlap
+        self.workers = workers
+        self.epochs_set = []
+        self.producer = producer = DatasetProducer(
+            _prefixes(remote), options.get("storage_options")
         )
         producer.batched = options["batch_size"] is not None or options["batch_sampler"] is not None
         producer.transform = options.get("transform")
-        producer.needs_length = not sampled
-        if options.get("seed") is not None:
-            producer.worker_seed = options["seed"]
-        self.producer = producer
-        self.counts_itself = factory is None
-        self._watch = None if factory else changes.ChangeWatcher(dataset)
-        self._seen_size = 0 if factory else shapes.length(dataset)
+        shapes.refuse_iterable_dataset(dataset)
+        builds = callable(dataset) and not shapes.is_map_style(dataset)
+        self._factory = dataset if builds else None
+        producer.dataset = producer.build(dataset) if builds else dataset
+        sampled = options["sampler"] is not None or options["batch_sampler"] is not None
+        _check(producer.dataset, needs_length=not sampled, built=builds)
         self._changed = False
-        if options.get("num_workers") == 0:
-            producer.watch = self._watch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"producer": self._portable_producer()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.producer.dataset is None:
+            self.producer.dataset = self.producer.build(self._factory)  # type: ignore[arg-type]
+
+    def twin(self) -> "DatasetWorkload":
+        """A copy for another loader, which shares the dataset."""
+        twin = object.__new__(DatasetWorkload)
+        vars(twin).update(vars(self), producer=copy.copy(self.producer), epochs_set=[])
+        return twin
+
+    def _portable_producer(self) -> DatasetProducer:
+        """A factory's dataset that cannot be pickled is built again where it is needed."""
+        if self._factory is None or _can_pickle(self.producer.dataset):
+            return self.producer
+        producer = copy.copy(self.producer)
+        producer.dataset, producer.factory, producer.length = None, self._factory, self.count()
+        return producer
 
     def adopt_collate_fn(self, collate_fn: Any) -> Any:
         """The workers' function, which must unwrap what `__getitems__` gives in one piece."""
         producer = self.producer
-        whole = callable(collate_fn) if producer.factory else shapes.reads_batches(producer.dataset)
-        producer.unwraps = producer.batched and whole
+        producer.unwraps = producer.batched and shapes.reads_batches(producer.dataset)
         return (
             shapes.CollateWhole(collate_fn or default_collate) if producer.unwraps else collate_fn
         )
 
+    def set_epoch(self, epoch: int) -> None:
+        """Call the dataset's own, here and then in any workers that persist."""
+        self.producer.set_epoch(epoch)
+        self.epochs_set.append(epoch)
+
     def mark_changed(self) -> None:
-        """Have the next pass send the user's code again."""
+        """Have the next pass start new workers."""
         self._changed = True
+
+    def has_changed(self) -> bool:
+        return self._changed
+
+    def pack(self, config: WorkerConfig) -> PackedCode | WorkerConfig:
+        """Only fresh interpreters need a pickle."""
+        self._changed = False
+        if self.workers.forked or config.settings.num_workers == 0:
+            return config
+        return code_transfer.pack(dataclasses.replace(config, producer=self._portable_producer()))
 
     def count(self) -> int:
         return shapes.length(self.producer.dataset)
@@ -69,49 +102,41 @@ class DatasetWorkload(Workload):
         """Nothing but the length can be known of the samples without reading them."""
         return f"a wrapped dataset of {count} samples"
 
-    def has_changed(self) -> bool:
-        if self._watch is not None:
-            size, self._seen_size = self._seen_size, self.count()
-            changed = self._watch.take()
-            if changed or size != self._seen_size:
-                if _is_work_of_set_epoch(self.producer.dataset, changed):
-                    self.producer.sets_epoch = False
-                self._changed = True
-        return self._changed
-
-    def sent(self) -> None:
-        self._changed = False
-
     def explain_unpicklable(self, error: Exception) -> str:
-        found = changes.find_unpicklable(self.producer.dataset, _try_pickle)
-        if found is None:
+        dataset = self.producer.dataset
+        parts = (item for layer in shapes.layers(dataset) for item in attributes(layer).items())
+        found = [
+            f"{name} (a {type(part).__name__})" for name, part in parts if not _can_pickle(part)
+        ]
+        if not found:
             return super().explain_unpicklable(error)
-        path, value = found
-        name = type(self.producer.dataset).__name__
         return (
-            f"{changes.spell(path)} (a {type(value).__name__}) cannot be pickled, so it cannot "
-            f"reach the workers. Have them build the dataset: wrap(lambda: {name}(...)). {error}"
+            f"the dataset's {found[-1]} cannot be pickled, so it cannot reach workers that are not "
+            f"forked. Have them build the dataset: wrap(lambda: {type(dataset).__name__}(...)). "
+            f"{error}"
         )
 
     def clean_up(self) -> None:
         spool.sweep()
 
 
-def _factory_of(dataset: Any, *, needs_length: bool) -> Callable[[], Any] | None:
+def _check(dataset: Any, *, needs_length: bool, built: bool) -> None:
     shapes.refuse_iterable_dataset(dataset)
-    if shapes.is_map_style(dataset):
-        if needs_length and not hasattr(dataset, "__len__"):
-            raise TypeError(
-                f"wrap() needs a sampler, or a dataset with __len__; {type(dataset)!r} has none"
-            )
-        return None
-    if callable(dataset):
-        factory: Callable[[], Any] = dataset
-        return factory
-    raise TypeError(
-        "wrap() takes a map-style dataset, with __getitem__ and __len__, or a function that builds "
-        f"one, not {type(dataset)!r}. For a list of files, use AsyncDataset."
-    )
+    sized = hasattr(dataset, "__len__") or not needs_length
+    if built and not (shapes.is_map_style(dataset) and sized):
+        raise TypeError(
+            "the function given to wrap() must return a dataset with __getitem__ and __len__, "
+            f"not a {type(dataset).__name__}"
+        )
+    if not shapes.is_map_style(dataset):
+        raise TypeError(
+            "wrap() takes a map-style dataset, with __getitem__ and __len__, or a function that "
+            f"builds one, not {type(dataset)!r}. For a list of files, use AsyncDataset."
+        )
+    if not sized:
+        raise TypeError(
+            f"wrap() needs a sampler, or a dataset with __len__; {type(dataset)!r} has none"
+        )
 
 
 def _prefixes(remote: Prefixes) -> list[str]:
@@ -120,23 +145,14 @@ def _prefixes(remote: Prefixes) -> list[str]:
     single = isinstance(remote, str | bytes | os.PathLike) or not isinstance(remote, Iterable)
     names = [as_text(name) for name in ([remote] if single else remote)]  # type: ignore[union-attr]
     if not all(names):
-        raise TypeError(f"remote must be a folder or a list of folders, not {remote!r}")
-    return [os.path.abspath(os.path.expanduser(n)) for n in names if n and not as_url(n)]
+        raise TypeError(f"remote must be a folder or a URL, or a list of them, not {remote!r}")
+    return [n if as_url(n) else os.path.abspath(os.path.expanduser(n)) for n in names if n]
 
 
-def _is_work_of_set_epoch(dataset: Any, changed: changes.Changes) -> bool:
-    """If the user calls the dataset's `set_epoch`, the workers must not overrule the number."""
-    codes = [getattr(setter, "__code__", None) for setter in shapes.epoch_setters(dataset)]
-    steps = [step for code in codes if code is not None for step in dis.get_instructions(code)]
-    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
-    used = {step.argval for step in steps if step.opcode in dis.hasname}
-    return any(
-        _EPOCH_NUMBER.search(name) or name in (stored if rebound else used)
-        for path, rebound in changed.items()
-        for name in path[-1:]
-        if isinstance(name, str)
-    )
-
-
-def _try_pickle(value: Any) -> None:
-    cloudpickle.dump(value, io.BytesIO(), protocol=5, buffer_callback=lambda buffer: None)
+def _can_pickle(value: Any) -> bool:
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            cloudpickle.dump(value, nowhere, protocol=5, buffer_callback=lambda buffer: None)
+    except Exception:
+        return False
+    return True

@@ -1,4 +1,4 @@
-"""Under `wrap`, reads of large files overlap where that is safe."""
+"""Under `wrap`, reads of large files overlap too."""
 
 import functools
 import io
@@ -31,7 +31,7 @@ def test_samples_that_open_their_own_handles_overlap(s3, capfd):
 
 
 @pytest.mark.parametrize("kind", ["shared", "h5py"])
-def test_a_shared_handle_or_a_library_with_a_lock_waits_its_turn(kind, s3):
+def test_so_may_a_shared_handle_or_a_library_with_a_lock(kind, s3):
     with h5py.File(out := io.BytesIO(), "w") as file:
         file["x"] = VALUES
         start = file["x"].id.get_offset()
@@ -46,6 +46,6 @@ def test_a_shared_handle_or_a_library_with_a_lock_waits_its_turn(kind, s3):
         file.seek(start + index * STEP, os.SEEK_SET)
         return file.read(1)[0]
 
-    s3.set(latency_ms=2)
+    s3.set(latency_ms=30)
     assert samples(Calls(get, 64), s3, num_workers=1) == list(range(64))
-    assert s3.stats()["peak_in_flight"] <= 4
+    assert s3.stats()["peak_in_flight"] >= 8

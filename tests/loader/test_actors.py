@@ -13,10 +13,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pytest
 
 import asyncload
-from asyncload import AsyncloadError
+from asyncload import AsyncloadError, _machine
 from asyncload._ipc.protocol import Broken, Delivery, Failure, ItemFailure
 from asyncload._loader import differences, host
+from asyncload._loader.actors import share_settings
 from asyncload._loader.cluster import Actor, Cluster
+from asyncload._loader.options import split_options
 from asyncload._loader.pace import Pace
 from asyncload._loader.turns import by_finish
 from tests.loader.work import augmented, bits, dealer, eventually, number, write_files
@@ -195,3 +197,9 @@ def test_ray_workers_are_checked_and_pickled_without_a_cluster(make, paths):
     with pytest.raises(AsyncloadError, match=r"call ray\.init\(\)"):
         list(copy)
     assert not ray.is_initialized()
+
+
+def test_the_actors_and_this_machine_share_one_ranks_memory():
+    cluster = types.SimpleNamespace(actors=3, local=True, cpus_each=2)
+    local, actor = share_settings(split_options({})[0].settings(False, True), cluster)
+    assert local.trainer_memory == actor.trainer_memory == _machine.memory() // 4

@@ -16,6 +16,8 @@ from asyncload._pipeline.sizing import Sizing
 
 
 class Scheduler:
+    scouting = None
+
     def activity(self, slot):
         return Activity.IDLE
 

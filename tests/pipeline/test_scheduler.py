@@ -34,6 +34,7 @@ from asyncload._storage.base import StorageError
 
 STEPS, BATCH = 4, 3
 ITEMS = STEPS * BATCH
+SCOUT = 9  # its slot
 PICK = st.integers(0, 1000)
 
 
@@ -132,18 +133,21 @@ class Pipeline(RuleBasedStateMachine):
         self.scheduler = Scheduler(
             options, tables, self.allocator, self.budget, Sizing(2, 2), Meter()
         )
-        self.scheduler.code_changed(protocol.ProducerInfo(b"", False, True, default_collate, ""))
+        self.scheduler.code_changed(protocol.ProducerInfo(default_collate))
         self.now, self.ids = 1.0, iter(range(10**9))
         self.runs, self.workers, self.held = {}, {}, {}
         self.reads, self.cancelled_reads, self.claims = {}, {}, set()
         self.crashes = {}  # by epoch and index, or by epoch and `None`
         self.queries, self.edition, self.changing = {}, 0, changing
+        self.scout_tasks = []
         self.horizon, self.hot, self.alone = math.inf, False, True
         self.want(1, 0, 0, planned)
         if not planned:
             self.feed()
         self.fork()
         self.start_worker(0)
+        if mode == "on demand":
+            self.scheduler.scouting.scout_ready(SCOUT)
 
     # The shell.
 
@@ -161,6 +165,10 @@ class Pipeline(RuleBasedStateMachine):
                         self.reads |= {request.key: request for request in requests}
                     case commands.StartQuery(key, commands.FindVersions(files)):
                         self.queries[key] = files
+                    case commands.StartQuery(key, commands.CheckFile() as check):
+                        self.queries[key] = check
+                    case commands.TellWorker(_, protocol.ScoutTask() as task):
+                        self.scout_tasks.append(task)
                     case commands.ForgetVersions():
                         pass
                     case commands.CancelReads(keys):
@@ -332,8 +340,11 @@ class Pipeline(RuleBasedStateMachine):
     @rule(pick=PICK)
     def answer_query(self, pick):
         key = take(self.queries, pick)
-        versions = {url: self.version(url) for url in self.queries.pop(key)}
-        self.scheduler.from_reads([commands.Answered(key, versions)], self.now)
+        if isinstance(query := self.queries.pop(key), commands.CheckFile):
+            answer = query.version == self.version(query.url)
+        else:
+            answer = {url: self.version(url) for url in query}
+        self.scheduler.from_reads([commands.Answered(key, answer)], self.now)
         self.turn()
 
     def may_start(self):
@@ -380,16 +391,31 @@ class Pipeline(RuleBasedStateMachine):
             self.write(blocks[-1].offset, (url, self.version(url)))
         versions = [self.version(url) for url, *_ in request.spans]
         size = 40 * len(blocks)
-        return commands.ReadDone(request.key, blocks, size, None, entry, claim, versions)
+        last = versions[-1] if versions else None
+        return commands.ReadDone(request.key, blocks, size, last, entry, claim, versions)
 
     # The workers.
 
-    @precondition(lambda self: len(self.workers) < 3)
+    def vacancies(self):
+        return set(range(2 if self.mode == "on demand" else 3)) - set(self.workers)
+
+    @precondition(vacancies)
     @rule()
     def fork(self):
-        slot = min({0, 1, 2} - set(self.workers))
+        slot = min(self.vacancies())
         self.workers[slot] = Worker()
-        self.scheduler.worker_forked(slot)
+        self.scheduler.worker_forked(slot, slot if self.mode == "on demand" else None)
+
+    @precondition(lambda self: self.scout_tasks)
+    @rule(pick=PICK, again=st.booleans())
+    def scout(self, pick, again):
+        """It names any files, which may be missing, or wanted by several batches."""
+        named = [
+            protocol.NamedCalls([protocol.ReadFile(f"{(pick + each.position) % ITEMS}/0")], again)
+            for each in self.scout_tasks.pop(0).samples
+        ]
+        self.scheduler.scouting.scouted(SCOUT, protocol.Scouted(named, None), self.now)
+        self.turn()
 
     def starting(self):
         return [slot for slot, worker in self.workers.items() if not worker.ready]
@@ -413,6 +439,10 @@ class Pipeline(RuleBasedStateMachine):
                 worker.lent[token] = value
             case _:
                 worker.tasks[message.id] = message
+                if self.mode == "on demand" and isinstance(message, protocol.DecodeTask):
+                    assert self.runs[message.run].edition, "its pass has not begun"
+                    for (_, call), file in message.answers.items():
+                        assert file.version == self.version(call.url)
 
     def tasks(self):
         return [(slot, task) for slot, w in self.workers.items() for task in w.tasks.values()]
@@ -448,6 +478,8 @@ class Pipeline(RuleBasedStateMachine):
     def decode(self, task, gone):
         failures, samples = {}, {}
         offsets, sizes, ends = task.inputs
+        for (_, call), file in task.answers.items():
+            assert self.read(file.offset, file.size) == (call.url, file.version)
         for at, (index, entry) in enumerate(zip(task.indices, task.entries, strict=True)):
             cached = entry and entry.exists
             files = [self.read(offsets[n], sizes[n]) for n in range(ends[at], ends[at + 1])]
@@ -521,6 +553,8 @@ class Pipeline(RuleBasedStateMachine):
                 self.finish_task(pick, coin)
             elif self.queries:
                 self.answer_query(pick)
+            elif self.scout_tasks and coin:
+                self.scout(pick, False)
             elif self.unbegun():
                 self.begin()
             elif self.undealt():
@@ -531,7 +565,7 @@ class Pipeline(RuleBasedStateMachine):
                 self.feed()
             elif self.starting():
                 self.start_worker(0)
-            elif not self.workers:
+            elif not self.workers or (self.mode == "on demand" and self.vacancies()):
                 self.fork()
             else:
                 assert all(run.step == STEPS for run in self.runs.values()), "it is stuck"
@@ -585,6 +619,14 @@ def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monke
     machine = Pipeline()
     machine.build("listed", "skip", 10**9, set(), range(ITEMS), 1, True, planned=False)
     machine.work(100, feeds=False)
+    machine.want(0, 1, 0, True)
+    machine.teardown()
+    # Or waits for a worker to collate it.
+    machine = Pipeline()
+    machine.build("listed", "raise", 1, set(), (), 1, False, planned=True)
+    while not any(isinstance(task, protocol.CollateTask) for _, task in machine.tasks()):
+        machine.work(1)
+    machine.crash(0, "replaced")
     machine.want(0, 1, 0, True)
     machine.teardown()
     assert not untried

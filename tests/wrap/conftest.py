@@ -1,4 +1,5 @@
 import http.server
+import multiprocessing
 import threading
 
 import pytest
@@ -23,3 +24,17 @@ def refused():
         yield f"http://127.0.0.1:{server.server_port}/file"
         server.shutdown()
         thread.join()
+
+
+@pytest.fixture
+def ambient_s3(s3, monkeypatch):
+    """The `s3` fixture, as the endpoint of any client that is given none."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.storage_options["endpoint_url"])
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    return s3
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_heap():
+    """`multiprocessing` keeps the file behind its first shared value for good."""
+    return multiprocessing.get_context("fork").Value("i")

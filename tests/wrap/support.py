@@ -1,4 +1,4 @@
-"""Helpers that workers import. There is no torch here, so that they start quickly."""
+"""Helpers for the tests of `wrap`."""
 
 import io
 

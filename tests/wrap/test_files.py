@@ -294,19 +294,14 @@ def test_a_mount_is_read_concurrently_and_cached(mount, tmp_path):
     root = mount.path
 
     def get(self, index):
-        from tests.wrap.support import STATE
-
-        STATE["open"] = together = STATE.get("open", 0) + 1
         (name,) = os.listdir(root / str(index))
         assert os.path.isfile(root / str(index) / name) and not (root / "none").exists()
-        value = int(np.load(root / str(index) / name)[0])
-        STATE["open"] -= 1
-        return value, together
+        return int(np.load(root / str(index) / name)[0])
 
     with loader(Calls(get, 24), cache_dir=tmp_path) as wrapped:
-        values, together = zip(*flat(wrapped), strict=True)
-    assert values == tuple(range(24))
-    assert max(together) > 1
+        assert flat(wrapped) == list(range(24))
+        reads = [event for event in wrapped._epochs.trace() if event.group == "reads"]
+    assert any(one.began < other.began < one.ended for one in reads for other in reads)
     (mount.root / "5/a.npy").unlink()
     offline = {"cache_dir": tmp_path, "cache_validate": False}
     assert in_worker(lambda: np.load(root / "5/a.npy").tolist(), **offline) == [5, 5, 5]

@@ -1,6 +1,5 @@
 """What works under DataLoader keeps working."""
 
-import functools
 import os
 import pickle
 import random
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 import asyncload
-from asyncload._wrap.clones import Cloner
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 
@@ -37,7 +35,7 @@ def test_getitems_gets_whole_batches(s3):
 @pytest.mark.parametrize(
     ("accident", "message"),
     [
-        (lambda: os.kill(os.getpid(), 9), r"making a batch failed: .* batch of items 8, 9\)"),
+        (lambda: os.kill(os.getpid(), 9), "item 8: two workers ended on this sample"),
         (lambda: 1 / 0, "__getitems__, for a whole batch, failed"),
     ],
     ids=["crash", "exception"],
@@ -99,20 +97,19 @@ def epochal(urls):
     return Epochal(get, len(urls), number=None, period=100)
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
-def test_set_epoch_reaches_the_workers(s3, num_workers):
+@pytest.mark.parametrize(
+    "options", [{"num_workers": 0}, {"num_workers": 2}, {"persistent_workers": True}], ids=str
+)
+def test_the_loaders_set_epoch_and_nothing_else_calls_the_datasets(s3, options):
     inner = epochal(numbered(s3, 12))
     subset = Calls(lambda self, i: self.dataset[i], 12, dataset=inner)
-    with loader(subset, s3, num_workers=num_workers) as wrapped:
-        assert [flat(wrapped), flat(wrapped)] == [[0] * 12, [1] * 12]
+    with loader(subset, s3, **options) as wrapped:
+        assert flat(wrapped) == flat(wrapped) == [None] * 12
         wrapped.set_epoch(7)
-        assert flat(wrapped) == [7] * 12
-        inner.period, inner.samples_per_epoch = 5, 12
-        assert flat(wrapped) == [8 % 5] * 12
-        inner.period = 100
-        for number in (40, 41):
-            inner.set_epoch(number)
-            assert flat(wrapped) == [number] * 12
+        assert flat(wrapped) == flat(wrapped) == [7] * 12 and inner.number == 7
+        wrapped.sampler.set_epoch(20)
+        inner.set_epoch(40)
+        assert flat(wrapped) == [7 if "persistent_workers" in options else 40] * 12
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -131,27 +128,20 @@ def test_a_rebound_attribute_takes_effect_in_the_next_epoch(num_workers):
         assert len(wrapped) == 2
 
 
-def test_an_unchanged_dataset_is_not_sent_again():
-    with loader(Calls(lambda self, i: os.getpid(), rate=0.5)) as wrapped:
-        first = flat(wrapped)
-        wrapped.dataset.rate = float("0.5")
-        assert flat(wrapped) == first
-
-
 def test_the_workers_never_keep_a_dataset_that_is_out_of_date():
     dataset = Calls(lambda self, i: self.mode, mode="train")
-    with loader(dataset) as wrapped:
+    with loader(dataset, multiprocessing_context="spawn") as wrapped:
         dataset.mode = "test"
         wrapped.prefetch()
         dataset.mode = "train"
         assert flat(wrapped) == ["train"]
         dataset.mode = threading.Lock()
         for _ in range(2):
-            with pytest.raises(TypeError, match=r"dataset\.mode"):
+            with pytest.raises(TypeError, match="dataset's mode"):
                 flat(wrapped)
 
 
-def test_a_large_dataset_is_held_once():
+def test_fresh_interpreters_hold_a_large_dataset_once():
     def get(self, index):
         address = self.table.ctypes.data
         with open("/proc/self/maps") as maps:
@@ -160,26 +150,30 @@ def test_a_large_dataset_is_held_once():
                 if start <= address < end:
                     return "memfd" in line, line.split()[4]
 
-    places = set(samples(Calls(get, 32, table=np.ones(2**20)), num_workers=2, batch_size=2))
+    options = {"num_workers": 2, "batch_size": 2, "multiprocessing_context": "spawn"}
+    places = set(samples(Calls(get, 32, table=np.ones(2**20)), **options))
     assert [shared for shared, _ in places] == [True]
 
 
 def test_an_unpicklable_attribute_is_named():
     dataset = Calls(None, parts=[Calls(None, lock=threading.Lock())])
-    with pytest.raises(TypeError, match=r"dataset\.parts\[0\]\.lock .*wrap\(lambda: Calls"):
-        samples(dataset)
+    with pytest.raises(TypeError, match=r"dataset's parts .*wrap\(lambda: Calls"):
+        samples(dataset, multiprocessing_context="spawn")
 
 
-def test_a_factory_shows_its_length_and_plain_attributes():
-    with loader(lambda: Calls(lambda _, i: i, 20, classes=["a"], lock=threading.Lock())) as wrapped:
-        assert (len(wrapped), len(wrapped.dataset), wrapped.dataset.classes) == (3, 20, ["a"])
-        assert not hasattr(wrapped.dataset, "lock")
-        assert flat(wrapped) == list(range(20))
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_factory_runs_here_and_again_only_where_its_dataset_cannot_be_sent(context):
+    def build():
+        return Calls(lambda self, i: self.pid, 20, pid=os.getpid(), lock=threading.Lock())
+
+    with loader(build, multiprocessing_context=context) as wrapped:
+        assert (len(wrapped), wrapped.dataset.pid) == (3, os.getpid())
+        assert (flat(wrapped) == [os.getpid()] * 20) == (context == "fork")
 
 
-def test_a_failing_factory_is_reported():
-    with pytest.raises(asyncload.AsyncloadError, match="__getitem__"):
-        samples(lambda: 3)
+def test_a_factory_that_builds_no_dataset_is_refused():
+    with pytest.raises(TypeError, match="must return a dataset with __getitem__"):
+        loader(lambda: 3)
 
 
 def test_an_unstarted_loader_can_be_pickled():
@@ -189,9 +183,10 @@ def test_an_unstarted_loader_can_be_pickled():
 
 
 def test_blocking_that_we_cannot_see_is_reported():
-    with loader(Calls(lambda *_: time.sleep(0.03) or os.getpid(), 400), num_workers="auto") as ds:
-        workers = set(flat(ds))
+    with loader(Calls(lambda *_: time.sleep(0.03) or os.getpid(), 96), num_workers="auto") as ds:
+        flat(ds)
         assert "local_path" in str(ds.stats())
+        workers = set(flat(ds))
     assert len(workers) > len(os.sched_getaffinity(0))
 
 
@@ -216,27 +211,3 @@ def test_several_ranks_need_shard(monkeypatch):
 def test_bad_arguments(dataset, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         asyncload.wrap(dataset, **options)
-
-
-def test_copies_share_data_and_handles_but_not_state():
-    class Slotted:
-        __slots__ = ("notes",)
-
-    class Owner:
-        def __init__(self):
-            self.large, self.lock, self.rng = list(range(1000)), threading.Lock(), random.Random()
-            self.slotted = Slotted()
-            self.slotted.notes = self.alias = []
-            self.sentinel, self.names = Slotted(), {self.slotted: "found"}
-            self.ways = [self.me, lambda: self, functools.partial(Owner.me, self)]
-
-        def me(self):
-            return self
-
-    owner = Owner()
-    twin = Cloner().dataset(owner)
-    assert all(getattr(twin, name) is getattr(owner, name) for name in ("large", "lock", "rng"))
-    assert twin.slotted.notes is twin.alias is not owner.alias
-    assert [way() for way in twin.ways] == [twin] * 3
-    assert twin.sentinel is owner.sentinel
-    assert twin.names[twin.slotted] == "found"

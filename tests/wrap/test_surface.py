@@ -1,5 +1,6 @@
 """What code does with a DataLoader, it can do with what `wrap` returns."""
 
+import functools
 import inspect
 import io
 import sys
@@ -12,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import asyncload
-from tests.wrap.support import Calls, flat, loader, samples
+from tests.wrap.support import Calls, loader, samples
 
 KEYS = Calls(lambda self, key: repr(key), 4)
 NUMBERS = Calls(lambda self, index: index, 4)
@@ -151,37 +152,6 @@ def test_process_wide_settings_reach_the_workers(monkeypatch, request):
     assert ours[2:] == theirs[2:] == [2, "NoneNone"]
 
 
-def test_a_factory_shows_labels_at_imagenets_size():
-    def build():
-        labels = np.arange(1_281_167) % 1000
-        return Calls(None, len(labels), targets=labels.tolist(), array=labels, names=["a"] * 10**6)
-
-    with loader(build) as wrapped:
-        assert [wrapped.dataset.targets[i] for i in range(0, 1_281_167, 1001)][:3] == [0, 1, 2]
-        assert wrapped.dataset.array.tolist() == wrapped.dataset.targets
-        with pytest.raises(AttributeError, match="100,000 other items"):
-            _ = wrapped.dataset.names
-    with loader(lambda: Calls(None, targets=torch.arange(3)), num_workers=0) as wrapped:
-        assert torch.equal(wrapped.dataset.targets, torch.arange(3))
-
-
-def test_a_slow_constructor_is_reported_as_such(monkeypatch, caplog, tmp_path):
-    from asyncload._loader import dealer
-
-    def build():
-        import time
-
-        while not (tmp_path / "reported").exists():
-            time.sleep(0.01)
-        return Calls(lambda self, index: index)
-
-    monkeypatch.setattr(dealer, "LONG_WAIT", 0.2)
-    monkeypatch.setattr(caplog.handler, "flush", (tmp_path / "reported").touch)
-    with loader(build) as wrapped:
-        assert flat(wrapped) == [0]
-    assert "build the dataset" in caplog.text
-
-
 def test_an_iterable_dataset_is_pointed_to_records():
     class Stream(IterableDataset):
         def __iter__(self):
@@ -206,3 +176,17 @@ def test_a_library_that_saved_open_when_it_was_imported(s3, tmp_path, monkeypatc
     assert samples(Calls(lambda self, _: self.read(url), read=saves_open.Reader()), s3) == [
         b"hello"
     ]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_reader_that_the_dataset_holds_is_hooked_too(s3, num_workers):
+    url, enclosed = s3.put("a", b"hello"), open
+
+    def get(self, index, default=open):
+        ways = enclosed, default, self.plain, self.steps[0].bound
+        return [way(url).read() for way in ways]
+
+    steps = [Calls(None, bound=functools.partial(open, mode="r"))]
+    dataset = Calls(get, plain=open, steps=steps)
+    assert samples(dataset, s3, num_workers=num_workers) == [["hello"] * 4]
+    assert dataset.plain is open is enclosed is steps[0].bound.func
