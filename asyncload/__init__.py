@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from asyncload._sources.mix import mix
     from asyncload._sources.records import records
     from asyncload._sources.source import Source
-    from asyncload._workers.padding import pad_collate
+    from asyncload._workers.collate import pad_collate
     from asyncload._wrap.dataset import wrap
-    from asyncload._wrap.local_path import local_path
+    from asyncload._wrap.hooks import local_path
 
 __all__ = [
     "AsyncDataset",
@@ -63,10 +63,10 @@ _HOMES = {
     "arrays": "_sources.arrays",
     "files": "_sources.folders",
     "image_folder": "_sources.folders",
-    "local_path": "_wrap.local_path",
+    "local_path": "_wrap.hooks",
     "manifest": "_sources.manifest",
     "mix": "_sources.mix",
-    "pad_collate": "_workers.padding",
+    "pad_collate": "_workers.collate",
     "records": "_sources.records",
     "wrap": "_wrap.dataset",
 }

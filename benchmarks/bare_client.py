@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import uvloop
 
+from asyncload._storage.s3.credentials import Signer
 from asyncload._storage.s3.settings import Keys
-from asyncload._storage.s3.signer import Signer
 from benchmarks.job import Job
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from asyncload import _machine
 from asyncload._ipc.protocol import Share
-from asyncload._pipeline.budget import Budget
+from asyncload._pipeline.sizing import Budget
 
 TORCHRUN = {"LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "none"}
 ONE_TASK = {"SLURM_NTASKS": "2", "SLURM_NNODES": "2"}

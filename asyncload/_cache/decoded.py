@@ -9,10 +9,10 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from asyncload._cache import layout
-from asyncload._cache.handles import Handle
-from asyncload._cache.layout import Buffer, CacheEntry, IndexEntry
+from asyncload._cache.handles import Buffer, Handle
+from asyncload._cache.layout import CacheEntry, IndexEntry
 from asyncload._cache.store import Cache
-from asyncload._ipc.mapping import map_file
+from asyncload._ipc.arena import map_file
 
 _DIGEST_KIND = 0xC0D2  # the top bits of an entry's digest of `decode`, since 0.1.0
 _MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings

@@ -7,9 +7,9 @@ import os
 import struct
 from collections.abc import Callable, Sequence
 
-from asyncload._cache.layout import Buffer
-from asyncload._ipc.mapping import address_of, map_file
+from asyncload._ipc.arena import address_of, map_file
 
+Buffer = bytes | bytearray | memoryview
 MAX_BUFFERS = 1024  # IOV_MAX
 _mincore = ctypes.PyDLL(None).mincore  # it never waits, so it may keep the GIL
 _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]

@@ -9,7 +9,7 @@ import functools
 import os
 import struct
 
-from asyncload._storage.urls import is_local, path_of
+from asyncload._storage.base import is_local, path_of
 
 _HEAD = struct.Struct("<QQ")  # of a serialized item: its pickle's length, and its buffers' count
 _FRAME = b"\x80\x05\x95"  # protocol 5 and a frame, whose length follows in eight bytes

@@ -15,12 +15,12 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from asyncload._cache import layout, policy
+from asyncload._arguments import format_size
+from asyncload._cache import directory as policy
+from asyncload._cache import layout
 from asyncload._cache.directory import DAMAGED, WRITER, CacheDir
-from asyncload._cache.handles import Handle
-from asyncload._cache.index import BATCH, CacheIndex
-from asyncload._cache.layout import Buffer, CacheEntry, IndexEntry
-from asyncload._units import format_size
+from asyncload._cache.handles import Buffer, Handle
+from asyncload._cache.layout import BATCH, CacheEntry, CacheIndex, IndexEntry
 
 LOCK_SECONDS = 10.0
 RETRY_SECONDS = 2.0

@@ -65,3 +65,14 @@ def _json_object(text: str) -> dict[str, Any]:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError("""must be a JSON object, such as '{"anon": true}'""")
+
+
+# Columns for the terminal.
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left and the others right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
+    )

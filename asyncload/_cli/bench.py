@@ -15,13 +15,12 @@ import numpy as np
 from tqdm import tqdm
 
 import asyncload
-from asyncload._cli.arguments import add_source, open_source
-from asyncload._cli.table import format_table
+from asyncload._arguments import format_size
+from asyncload._cli.arguments import add_source, format_table, open_source
 from asyncload._errors import printable, show
 from asyncload._machine import cpus
 from asyncload._sources.records.table import record_tables
 from asyncload._sources.source import table_of
-from asyncload._units import format_size
 
 _LEVELS = "1,4,16,64,256,1024"
 _ENOUGH = 0.9  # of the best rate: more reads in flight than this needs only load the server

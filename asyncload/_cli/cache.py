@@ -11,19 +11,17 @@ from typing import Any
 
 from tqdm import tqdm
 
+from asyncload._arguments import format_size, parse_size
 from asyncload._cache import layout, upkeep
-from asyncload._cache.options import cache_folders
-from asyncload._cache.store import Cache
-from asyncload._cache.warming import Warmer
+from asyncload._cache.store import Cache, cache_folders
+from asyncload._cache.upkeep import Warmer
 from asyncload._cli.arguments import add_source, open_source
 from asyncload._errors import AsyncloadError, printable
-from asyncload._sources.file import span_of
-from asyncload._sources.items import files_in
+from asyncload._sources.file import files_in, span_of
 from asyncload._sources.records.table import reads_of
 from asyncload._sources.source import table_of
 from asyncload._storage import sync
 from asyncload._storage.base import Read
-from asyncload._units import format_size, parse_size
 
 Report = dict[str, Any]
 

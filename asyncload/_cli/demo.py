@@ -12,10 +12,9 @@ from tqdm import tqdm
 
 import asyncload
 from asyncload._cli import demo_images
-from asyncload._cli.table import format_table
+from asyncload._cli.arguments import format_table
 from asyncload._errors import AsyncloadError
-from asyncload._lab.account import no_account
-from asyncload._lab.slow_s3 import SlowS3
+from asyncload._lab.slow_s3 import SlowS3, no_account
 
 _BATCH = 32
 _TORCH_WORKERS = 8

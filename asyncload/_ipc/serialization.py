@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from asyncload._ipc.mapping import Owner
+from asyncload._ipc.arena import Owner
 from asyncload._ipc.parcel import known, rebuild_tensor
 
 _ALIGN = 64

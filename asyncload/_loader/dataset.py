@@ -18,12 +18,12 @@ from asyncload._loader.workload import SourceWorkload
 from asyncload._machine import cpus
 from asyncload._order import guards, ranks
 from asyncload._order.schedule import Schedule
+from asyncload._report.meter import write_trace
 from asyncload._report.stats import Stats
-from asyncload._report.trace import write_trace
 from asyncload._sources.records.table import check_sampler, record_marks, record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
-from asyncload._storage.mounts import disk_kind
-from asyncload._storage.urls import is_local, path_of
+from asyncload._storage.base import is_local, path_of
+from asyncload._storage.local import disk_kind
 
 _Path = str | os.PathLike[str]
 

@@ -29,7 +29,7 @@ from asyncload._loader.run import Run
 from asyncload._loader.staging import Stager
 from asyncload._loader.turns import by_finish, by_room, by_worker
 from asyncload._pipeline.commands import Tables
-from asyncload._report.trace import Event
+from asyncload._report.meter import Event
 from asyncload._workers.producer import WorkerConfig
 
 _log = logging.getLogger("asyncload")

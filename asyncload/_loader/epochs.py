@@ -28,10 +28,8 @@ from asyncload._order.ranks import local_ranks
 from asyncload._order.schedule import Schedule
 from asyncload._pipeline.commands import Tables
 from asyncload._pipeline.sizing import cores_for_workers, workers_when_blocked
-from asyncload._report.meter import add_figures
-from asyncload._report.stats import Stats, make_stats
-from asyncload._report.trace import Event, join_traces
-from asyncload._report.waits import Waits
+from asyncload._report.meter import Event, add_figures, join_traces
+from asyncload._report.stats import Stats, Waits, make_stats
 from asyncload._sources.table import Table
 from asyncload._sources.views import Lazy
 from asyncload._workers.producer import WorkerConfig

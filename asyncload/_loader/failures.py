@@ -2,7 +2,7 @@
 
 from asyncload._errors import AsyncloadError, DecodeError, ReadError, SampleError, printable, show
 from asyncload._ipc.protocol import Failure
-from asyncload._order.keys import as_key
+from asyncload._order.plan import as_key
 
 
 def _with_trace(message: str, failure: Failure) -> str:

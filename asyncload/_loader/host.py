@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncload._ipc import protocol
+from asyncload._ipc.arena import anonymous_file
 from asyncload._ipc.channel import Closed, wait
 from asyncload._ipc.lifetime import describe_exit
-from asyncload._ipc.mapping import anonymous_file
 from asyncload._loader.processes import ForkServerProcess, IOProcess, search_path
 
 _HEARTBEAT = 1.0  # seconds after which `receive` answers with nothing, to show that we are alive

@@ -4,9 +4,8 @@ import os
 import weakref
 from collections import deque
 
-from asyncload._ipc.arena import Arena
+from asyncload._ipc.arena import Arena, Owner
 from asyncload._ipc.channel import wait
-from asyncload._ipc.mapping import Owner
 
 _WARM_BATCHES = 8
 

@@ -8,14 +8,13 @@ from typing import Any, Literal
 
 import torch
 
-from asyncload._arguments import check_options, flag
-from asyncload._cache.options import cache_folders
+from asyncload._arguments import check_options, flag, parse_size
+from asyncload._cache.store import cache_folders
 from asyncload._ipc.arena import MAX_WORKERS
 from asyncload._ipc.protocol import Settings
 from asyncload._loader.cluster import Cluster
 from asyncload._order.ranks import local_ranks
 from asyncload._storage.registered import with_registrations
-from asyncload._units import parse_size
 
 _MAX_IO_PROCESSES = 32  # each needs a worker, and "auto" may stop at as many of those
 

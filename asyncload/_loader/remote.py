@@ -25,8 +25,8 @@ from typing import Any
 import numpy as np
 
 from asyncload._ipc import protocol
+from asyncload._ipc.arena import map_file
 from asyncload._ipc.channel import Closed
-from asyncload._ipc.mapping import map_file
 from asyncload._ipc.protocol import Delivery, Failure, Region
 from asyncload._loader import differences
 from asyncload._loader.cluster import Cluster

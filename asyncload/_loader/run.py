@@ -6,10 +6,10 @@ from collections import deque
 
 from asyncload._ipc.protocol import KEPT_BATCHES, Delivery, Feed, RunSpec
 from asyncload._order.generators import SamplerStreams
+from asyncload._order.options import is_torch, layers
 from asyncload._order.passes import Pass
 from asyncload._order.plan import BatchIndices, Plan
 from asyncload._order.record_plan import RecordPlan
-from asyncload._order.samplers import is_torch, layers
 
 # A sampler gets ahead gradually, so that a slow one does not delay the start.
 _FIRST_DRAWS = 8

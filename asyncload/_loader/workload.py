@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 from asyncload._ipc import code_transfer
 from asyncload._ipc.code_packer import Met
-from asyncload._ipc.code_transfer import PackedCode
-from asyncload._ipc.user_globals import Survey
-from asyncload._order.groups import Grouping
+from asyncload._ipc.code_transfer import PackedCode, Survey
+from asyncload._order.plan import Grouping
 from asyncload._sources.records.table import record_tables
 from asyncload._sources.table import SpanTable, Table
 from asyncload._sources.views import Lazy, Mapped
-from asyncload._workers.process_settings import ProcessSettings
-from asyncload._workers.producer import DatasetWorkers, SampleProducer, WorkerConfig
+from asyncload._workers.producer import (
+    DatasetWorkers,
+    ProcessSettings,
+    SampleProducer,
+    WorkerConfig,
+)
 from asyncload._workers.source_producer import SourceProducer
 
 

@@ -1,10 +1,17 @@
 """The arguments that decide the order, checked."""
 
+import copy
 import dataclasses
+import sys
 from typing import Any
 
+import numpy as np
+
 from asyncload._arguments import flag, whole
+from asyncload._errors import AsyncloadError
 from asyncload._order.lengths import LengthBatches
+from asyncload._order.plan import BLOCK_SAMPLES, BlockPlan, Ints
+from asyncload._order.ranks import RankInfo
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -97,3 +104,142 @@ class OrderOptions:
                     )
         elif self.batch_size is None and self.drop_last:
             raise ValueError("drop_last=True needs batches, but batch_size=None yields samples")
+
+
+# What can be known of a user's sampler without running it.
+
+
+def is_torch(sampler: Any, name: str) -> bool:
+    """Whether this is exactly torch's class. A subclass may have side effects."""
+    return type(sampler) is getattr(sys.modules.get("torch.utils.data"), name, None)
+
+
+def layers(sampler: Any) -> list[Any]:
+    """A sampler and those that it wraps, as `BatchSampler` does."""
+    found: list[Any] = []
+    while sampler is not None and not any(sampler is seen for seen in found) and len(found) < 8:
+        found.append(sampler)
+        sampler = getattr(sampler, "sampler", None)
+    return found
+
+
+def tell_epoch(sampler: Any, epoch: int) -> None:
+    """The outermost layer with `set_epoch` answers for those inside it."""
+    if (layer := _epoch_layer(sampler)) is not None:
+        layer.set_epoch(epoch)
+
+
+def own_epoch(sampler: Any) -> int | None:
+    """The number that the sampler was last given, if it keeps it where torch's does."""
+    epoch = getattr(_epoch_layer(sampler), "epoch", None)
+    return int(epoch) if isinstance(epoch, int | np.integer) and epoch >= 0 else None
+
+
+def replicas(sampler: Any) -> int:
+    """How many parts it cuts the data into, as `DistributedSampler` does; else 1."""
+    counts = (getattr(layer, "num_replicas", 1) for layer in layers(sampler))
+    return next((count for count in counts if count != 1), 1)
+
+
+def shards_itself(sampler: Any) -> bool:
+    """Whether it gives each rank a part."""
+    return replicas(sampler) != 1
+
+
+def _epoch_layer(sampler: Any) -> Any:
+    return next((x for x in layers(sampler) if callable(getattr(x, "set_epoch", None))), None)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class ListedPlan(BlockPlan):
+    """One rank's indices, in order. The cursor counts them. With no array, they count from 0."""
+
+    indices: Ints | None = dataclasses.field(compare=False, repr=False)
+    description: str
+    count: int
+    batch_size: int
+    drop_last: bool
+
+    @property
+    def steps(self) -> int:
+        whole, rest = divmod(self.count - self.origin, self.batch_size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def cursor(self, step: int) -> int:
+        return self.origin + step * self.batch_size
+
+    def _block_steps(self) -> int:
+        return BLOCK_SAMPLES // self.batch_size or 1
+
+    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        starts = self.origin + steps * self.batch_size
+        counts = np.minimum(self.batch_size, self.count - starts)
+        ordinals = np.arange(starts[0], starts[-1] + counts[-1])
+        indices = ordinals if self.indices is None else self.indices[ordinals]
+        return counts, ordinals * self.rank_info.world + self.rank_info.rank, indices
+
+
+class PureSampler:
+    """torch's `SequentialSampler` or `DistributedSampler`, bare or in a `BatchSampler`."""
+
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+        self._sampler = sampler
+        self._batch_size = batch_size
+        self._drop_last = drop_last
+        self._listed: dict[tuple[str, int], Ints] = {}
+
+    @classmethod
+    def of(cls, options: OrderOptions) -> "PureSampler | None":
+        if options.splits_sampler:
+            return None
+        sampler, size, drop_last = options.sampler, options.batch_size or 1, options.drop_last
+        if is_torch(outer := options.batch_sampler, "BatchSampler"):
+            sampler, size, drop_last = outer.sampler, outer.batch_size, outer.drop_last
+        if is_torch(sampler, "SequentialSampler") or is_torch(sampler, "DistributedSampler"):
+            return cls(sampler, size, drop_last)
+        return None
+
+    @property
+    def count(self) -> int:
+        return len(self._sampler)
+
+    @property
+    def description(self) -> str:
+        """All that decides the indices, but for the rank and the epoch."""
+        s = self._sampler
+        if is_torch(s, "SequentialSampler"):
+            return f"SequentialSampler({len(s)})"
+        return (
+            f"DistributedSampler({len(s.dataset)}, num_replicas={s.num_replicas}, "
+            f"shuffle={s.shuffle}, seed={s.seed}, drop_last={s.drop_last})"
+        )
+
+    def plan(self, size: int, seed: int, epoch: int, rank_info: RankInfo) -> ListedPlan:
+        sampler, indices = self._sampler, None
+        if is_torch(sampler, "DistributedSampler"):
+            rank_info, indices = RankInfo(sampler.rank, sampler.num_replicas), self._list(epoch)
+        reach = len(sampler) if indices is None else len(sampler.dataset)
+        if reach > size > 0:  # a wrapped dataset need not have a length
+            raise AsyncloadError(
+                f"the sampler was built over {reach} items, but the source has only {size}"
+            )
+        return ListedPlan(
+            seed=seed,
+            epoch=epoch,
+            rank_info=rank_info,
+            begun=RankInfo(0, rank_info.world),
+            indices=indices,
+            description=self.description,
+            count=self.count,
+            batch_size=self._batch_size,
+            drop_last=self._drop_last,
+        )
+
+    def _list(self, epoch: int) -> Ints:
+        key = self.description, epoch if self._sampler.shuffle else 0
+        if key not in self._listed:
+            twin = copy.copy(self._sampler)
+            twin.set_epoch(epoch)
+            kept = dict([*self._listed.items()][-1:])
+            self._listed = kept | {key: np.fromiter(twin, np.int64)}
+        return self._listed[key]

@@ -4,15 +4,11 @@ import functools
 from collections.abc import Callable
 
 from asyncload._order import ranks
-from asyncload._order.blocks import BlockPlan
-from asyncload._order.groups import Grouping
-from asyncload._order.length_plan import LengthPlan
-from asyncload._order.lengths import LengthBatches, layout_of
-from asyncload._order.options import OrderOptions
+from asyncload._order.lengths import LengthBatches, LengthPlan, layout_of
+from asyncload._order.options import OrderOptions, PureSampler, is_torch, layers, shards_itself
+from asyncload._order.plan import BlockPlan, Grouping, SlicePlan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.record_plan import RecordPlan, warn_of_costs
-from asyncload._order.samplers import PureSampler, is_torch, layers, shards_itself
-from asyncload._order.slices import SlicePlan
 from asyncload._order.state import RECORD_ORDER, Checkpoint, Division
 
 

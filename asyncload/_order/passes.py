@@ -16,10 +16,8 @@ import xxhash
 
 from asyncload._errors import AsyncloadError
 from asyncload._order import generators
-from asyncload._order.blocks import BlockPlan
-from asyncload._order.keys import as_index
 from asyncload._order.options import OrderOptions
-from asyncload._order.plan import BatchIndices, Plan
+from asyncload._order.plan import BatchIndices, BlockPlan, Plan, as_index
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 

@@ -1,7 +1,147 @@
 """What the I/O process is told about an epoch."""
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+import functools
+import operator
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol, Self
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from asyncload._errors import AsyncloadError
+from asyncload._order.permutation import derive, permute, permute_within, scramble
+from asyncload._order.ranks import RankInfo
+from asyncload._order.state import Checkpoint
+
+# What the order knows of a source of records: which items are fetched together, and the cost.
+
+Ints = NDArray[np.int64]
+
+
+class Groups(ABC):
+    """A source's items in one epoch, in groups. A group's items are records of one block.
+
+    Items that are not records are in groups that store nothing. No group is empty.
+    """
+
+    counts: Ints  # of items
+    stored: Ints  # the bytes of each group's block
+
+    @abstractmethod
+    def indices(self, groups: Ints, members: Ints) -> Ints:
+        """The source's index for member `members[n]` of group `groups[n]`. It rises with that."""
+
+    @abstractmethod
+    def groups_of(self, indices: Ints) -> Ints: ...
+
+    def bounds(self) -> tuple[Ints, Ints]:
+        """The lowest and the highest index in each group."""
+        groups = np.arange(len(self.counts))
+        return self.indices(groups, groups * 0), self.indices(groups, self.counts - 1)
+
+
+class Grouping:
+    """Makes the `Groups` of any seed and epoch. Like a plan, it runs no user code."""
+
+    def __init__(
+        self, make: Callable[[tuple[int, int]], Groups], window: int, *, varies: bool = False
+    ) -> None:
+        self.window = window  # `shuffle_bytes`
+        self.varies = varies  # from epoch to epoch, as in a mix
+        self._make = make
+        self._made: dict[tuple[int, int], Groups] = {}
+
+    def at(self, epoch_key: tuple[int, int]) -> Groups:
+        key = epoch_key if self.varies else (0, 0)
+        if key not in self._made:  # two epochs are at work around an epoch's end
+            self._made = dict([*self._made.items()][-1:]) | {key: self._make(key)}
+        return self._made[key]
+
+
+class Pieces:
+    """Items in a row. Piece `n` is `counts[n]` members of `groups[n]`, from `firsts[n]` on."""
+
+    def __init__(self, groups: Ints, firsts: Ints, counts: Ints) -> None:
+        kept = counts > 0
+        self.groups, self.firsts, self.counts = groups[kept], firsts[kept], counts[kept]
+
+    @classmethod
+    def whole(cls, counts: Ints) -> Self:
+        return cls(np.arange(len(counts)), np.zeros_like(counts), counts)
+
+    @classmethod
+    def joined(cls, parts: list["Pieces"]) -> Self:
+        columns = zip(*((part.groups, part.firsts, part.counts) for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    @functools.cached_property
+    def edges(self) -> Ints:
+        """How many items come before each piece, and then how many there are."""
+        return np.concatenate([[0], np.cumsum(self.counts)]).astype(np.int64)
+
+    def picked(self, numbers: Any) -> "Pieces":
+        return Pieces(self.groups[numbers], self.firsts[numbers], self.counts[numbers])
+
+    def shuffled(self, key: int) -> "Pieces":
+        return self.picked(np.argsort(scramble(np.arange(len(self.counts)), key), kind="stable"))
+
+    def cut(self, start: int, stop: int) -> "Pieces":
+        """The items from `start` up to `stop`."""
+        edges = self.edges
+        span = slice(max(0, int(edges.searchsorted(start)) - 1), int(edges.searchsorted(stop)))
+        low, high = edges[:-1][span], edges[1:][span]
+        skipped = np.maximum(low, start) - low
+        counts = np.minimum(high, stop) - low - skipped
+        return Pieces(self.groups[span], self.firsts[span] + skipped, counts)
+
+    def locate(self, places: Ints) -> tuple[Ints, Ints]:
+        """The group and the member at each of these places in the row."""
+        pieces = self.edges.searchsorted(places, "right") - 1
+        return self.groups[pieces], self.firsts[pieces] + places - self.edges[pieces]
+
+
+# A sampler's keys that are not plain indices, such as strings, tuples and lists.
+
+
+class SamplerKey(int):
+    """Takes an index's place on the way to a worker. Its value is a hash, and it prints as the key.
+
+    The key itself stays pickled, so that the I/O process runs none of the user's code.
+    """
+
+    pickled: bytes
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def as_index(key: Any, *, batched: bool) -> int:
+    """Unless samples are `batched`, an array is a list of indices even if it has only one."""
+    try:
+        if (batched or not getattr(key, "ndim", 0)) and abs(index := operator.index(key)) < 2**63:
+            return index
+    except TypeError:
+        pass
+    try:
+        pickled = cloudpickle.dumps(key)
+    except Exception as error:
+        raise AsyncloadError(
+            f"the sampler gave {key!r:.80}, which cannot be pickled for the workers: {error}"
+        ) from error
+    packed = SamplerKey(xxh3_64_intdigest(pickled) >> 1)
+    packed.pickled, packed.text = pickled, f"{key!r:.80}"
+    return packed
+
+
+def as_key(index: Any) -> Any:
+    """What the sampler gave."""
+    return pickle.loads(index.pickled) if type(index) is SamplerKey else index
 
 
 class BatchIndices(NamedTuple):
@@ -43,3 +183,188 @@ class Plan(Protocol):
         ...
 
     def batch(self, step: int) -> BatchIndices: ...
+
+
+# What our plans have in common: batches computed a block at a time, and a cursor.
+
+
+# Enough samples that NumPy's cost a call vanishes, and few enough to take about a millisecond.
+BLOCK_SAMPLES = 4096
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class BlockPlan(ABC):
+    """A `Plan` that also says where a checkpoint stands before each step.
+
+    `origin` is the cursor at step 0. It is 0 unless the epoch was begun with other batches, by a
+    run with another batch size or world size. `begun` is where rank 0 of that run stood: the order
+    of the rest of the epoch must stay the one that it started.
+    """
+
+    seed: int
+    epoch: int
+    rank_info: RankInfo
+    begun: RankInfo
+    origin: int = 0
+    first: int = 0
+
+    def __post_init__(self) -> None:
+        self._blocks: dict[int, tuple[list[int], list[int], list[int]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_blocks": {}}
+
+    @property
+    def key(self) -> Hashable:
+        named = (field.name for field in dataclasses.fields(self) if field.compare)
+        return (type(self).__name__, *(getattr(self, name) for name in named))
+
+    @property
+    @abstractmethod
+    def steps(self) -> int:
+        """The steps that the busiest rank takes."""
+
+    @property
+    def stop(self) -> int:
+        return self.steps
+
+    @abstractmethod
+    def cursor(self, step: int) -> int:
+        """How far all ranks together have got before `step`, which is below `steps`."""
+
+    @abstractmethod
+    def _block_steps(self) -> int: ...
+
+    @abstractmethod
+    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        """The size of each of these consecutive steps, and all their positions and indices."""
+
+    def bind(self, shared: Any) -> None:  # noqa: B027 - most plans need no bulk arrays
+        pass
+
+    def batch(self, step: int) -> BatchIndices:
+        span = self._block_steps()
+        number, offset = divmod(step, span)
+        block = self._blocks.get(number)
+        if block is None or offset + 1 >= len(block[0]):
+            if not 0 <= step < self.stop:
+                raise IndexError(f"step {step} is not in range({self.stop})")
+            steps = np.arange(number * span, min((number + 1) * span, self.stop))
+            counts, positions, indices = self._compute(steps)
+            block = [0, *np.cumsum(counts).tolist()], positions.tolist(), indices.tolist()
+            # The block before is kept, for a caller that looks back to replace a bad sample.
+            self._blocks = dict([*self._blocks.items()][-1:]) | {number: block}
+        start, end = block[0][offset], block[0][offset + 1]
+        return BatchIndices(block[1][start:end], block[2][start:end])
+
+    def checkpoint(self, start: Checkpoint, step: int) -> Checkpoint:
+        """Where a pass that began at `start` stands before `step`, which is below `steps`."""
+        return dataclasses.replace(start, cursor=self.cursor(step))
+
+    def count_samples(self) -> int:
+        """How many samples this rank takes from step 0 on."""
+        return sum(len(self.batch(step)[1]) for step in range(self.stop))
+
+    def from_step(self, step: int) -> Self:
+        return dataclasses.replace(self, first=step)
+
+    def from_cursor(self, cursor: int) -> Self:
+        """The rest of the epoch: the very same steps if the cursor lies between two of them."""
+        low, high = 0, self.steps
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self.cursor(middle) < cursor else (low, middle)
+        if low < self.steps and self.cursor(low) == cursor:
+            return self.from_step(low)
+        return dataclasses.replace(self, origin=cursor)
+
+
+def runs(starts: Ints, counts: Ints, stride: int = 1) -> Ints:
+    """The ranges that begin at `starts` and have `counts` members, end to end."""
+    before = np.cumsum(counts) - counts
+    members: Ints = np.repeat(starts - before * stride, counts) + np.arange(counts.sum()) * stride
+    return members
+
+
+# Batches of a fixed size: each rank takes its slice of a window that moves along one order.
+
+# Machines' shares ignore the seed, so that a cache filled by one run serves the next.
+_SHARES_KEY = derive(1)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class SlicePlan(BlockPlan):
+    """The cursor is a position in the order, so it holds at any batch size and world size."""
+
+    size: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    even: bool
+
+    @property
+    def steps(self) -> int:
+        whole, rest = divmod(self.size - self.origin, self.batch_size * self.rank_info.world)
+        return whole + (rest > 0 and not self.drop_last)
+
+    @property
+    def stop(self) -> int:
+        steps = self.steps
+        if self.even or not steps:
+            return steps
+        return steps - int(self._slices(np.array([steps - 1]))[1][0] == 0)
+
+    def cursor(self, step: int) -> int:
+        return int(self._edges(np.array([step]))[0])
+
+    def count_samples(self) -> int:
+        full = max(0, self.steps - 2)
+        return full * self.batch_size + int(self._slices(np.arange(full, self.steps))[1].sum())
+
+    def _block_steps(self) -> int:
+        return BLOCK_SAMPLES // self.batch_size or 1
+
+    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        starts, counts = self._slices(steps)
+        positions = runs(starts, counts, self.rank_info.nodes)
+        return counts, positions, self._order(positions % self.size)
+
+    def _edges(self, steps: Ints) -> Ints:
+        """Where the windows of these steps begin. Positions past the size are repeats."""
+        world, last = self.rank_info.world, self.steps - 1
+        edges = self.origin + steps * (self.batch_size * world)
+        if self.drop_last:
+            return edges
+        start = self.origin + last * self.batch_size * world
+        if last > 0 and self.batch_size > 1:
+            start = min(start, self.size - world)
+        edges[steps == last] = start
+        edges[steps > last] = max(self.size, start + world) if self.even else self.size
+        return edges
+
+    def _slices(self, steps: Ints) -> tuple[Ints, Ints]:
+        """This rank's first position in each step, and how many it takes.
+
+        Machine `k` of `n` owns the positions that leave `k` when divided by `n`. Its ranks take
+        consecutive slices of those.
+        """
+        nodes = self.rank_info.nodes
+        local = self.rank_info.world // nodes
+        node, local_rank = divmod(self.rank_info.rank, local)
+        low, high = self._edges(steps), self._edges(steps + 1)
+        owned = low + (node - low) % nodes
+        each, spare = np.divmod((high - owned + nodes - 1) // nodes, local)
+        return owned + (local_rank * each + np.minimum(local_rank, spare)) * nodes, each + (
+            local_rank < spare
+        )
+
+    def _order(self, positions: Ints) -> Ints:
+        if not self.shuffle:
+            return positions
+        key, nodes = derive(self.seed, self.epoch), self.begun.nodes
+        if nodes == 1:
+            return permute(positions, self.size, key)
+        ordinals, owners = np.divmod(positions, nodes)
+        shares = (self.size - owners + nodes - 1) // nodes
+        slots = permute_within(ordinals, shares, owners, key) * nodes + owners
+        return permute(slots, self.size, _SHARES_KEY)

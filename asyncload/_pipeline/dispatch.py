@@ -8,8 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from asyncload._pipeline.budget import Budget, blend
-from asyncload._pipeline.sizing import Sizing
+from asyncload._pipeline.sizing import Budget, Sizing, blend
 from asyncload._pipeline.state import NEEDS_LOOKUP, READING, SampleState, Task, WorkerLoad
 
 TASKS_EACH = 2  # one running and one waiting, so that a worker never waits for a message

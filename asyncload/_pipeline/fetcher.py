@@ -4,15 +4,176 @@ import asyncio
 import heapq
 import itertools
 import math
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic
 from typing import Any
 
 from asyncload._errors import scrub
-from asyncload._pipeline.concurrency import Concurrency
-from asyncload._pipeline.hedging import Hedging
+from asyncload._ipc.protocol import Share
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, Read, StorageError
+
+# How many reads to keep in flight.
+
+_MIN_READS = 4
+_INITIAL_READS = 64
+_DISTANT_SECONDS = 0.08
+
+
+class Concurrency:
+    """Grows while latency stays near its best, and shrinks when reads only queue or are throttled.
+
+    Rising latency is how a full link shows itself. More reads would then add no bytes a second,
+    and would take them from the batch that is needed first.
+    """
+
+    def __init__(self, fixed: int | None, ceiling: int, worked: Callable[[], float]) -> None:
+        """`worked` gives the seconds that the loop has been running, or queueing for a core."""
+        self._worked = worked
+        self._had_worked = worked()
+        self._fixed = fixed
+        self._ceiling = min(fixed or ceiling, ceiling)
+        self.limit = self._ceiling if self._fixed else min(_INITIAL_READS, ceiling)
+        self.latency = 0.0  # the median of the last round
+        self.at_limit = False  # set by the caller when a read had to wait for the limit
+        self.samples_read = 0  # kept by the caller: samples that are read, and not yet needed
+        self._floor = min(32, ceiling)
+        self.sized = False  # whether `expect` has been called
+        self._best = float("inf")
+        self._round: list[float] = []
+        self._round_bytes = 0
+        self._round_began: float | None = None
+        self._throttled = 0
+
+    def set_share(self, share: Share) -> None:
+        """A fixed limit is for all pipelines together."""
+        if self._fixed:
+            self.limit = min(self._ceiling, share.of(self._fixed))
+
+    def expect(self, size: int) -> None:
+        """Start lower for large files, of which a few fill a link."""
+        if not self.sized and not self._fixed:
+            self.limit = min(self.limit, max(_MIN_READS, 64_000_000 // max(1, size)))
+        self.sized = True
+
+    def record(self, now: float, latency: float, size: int, throttled: int) -> None:
+        """Note a finished read. `throttled` is the total of throttling replies so far."""
+        if self._round_began is None:
+            self._round_began, self._had_worked = now - latency, self._worked()
+        self._round.append(latency)
+        self._round_bytes += size
+        count = len(self._round)
+        if count < min(256, max(_MIN_READS, self.limit // 2)) or now - self._round_began < latency:
+            return
+        self.latency = statistics.median(self._round)
+        if not self._fixed:
+            self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
+            refused, worked = throttled - self._throttled, self._worked()
+            busy = worked - self._had_worked > 0.9 * (now - self._round_began)
+            self.at_limit &= self.samples_read < 4 * self.limit  # or else the consumer is behind
+            self._had_worked = worked
+            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
+        self._round, self._round_bytes, self._round_began = [], 0, now
+        self._throttled, self.at_limit = throttled, False
+
+    def _next_limit(self, refused_share: float, busy: bool) -> int:
+        limit = self.limit
+        if refused_share:
+            # In proportion, so that a rare refusal that has nothing to do with load costs little.
+            return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
+        self._best = min(self._best, self.latency)
+        swelling = self.latency / max(self._best, 1e-9)
+        if swelling > 2.5:
+            if limit <= self._floor:
+                self._best = self.latency / 1.3  # so it is the storage that has become slower
+            return max(min(limit, self._floor), limit * 3 // 4)
+        if busy and swelling > 1.5:  # replies queue for the loop, and each one held slows it
+            return max(min(limit, _INITIAL_READS), limit * 15 // 16)
+        if busy:  # until replies queue, it still gains from taking more of them in each turn
+            return limit + limit // 4 if self.at_limit and swelling < 1.25 else limit
+        if self.at_limit and swelling < 1.25:
+            # Each step costs a round trip, so distant storage gets longer ones.
+            distant = min(self._round) > _DISTANT_SECONDS and self._floor == 32 and limit < 512
+            return limit * (4 if distant else 2)
+        if self.at_limit and swelling < 1.6:
+            return limit + max(1, limit // 4)
+        return limit
+
+
+# When to race a late read with another.
+
+_SHARE = 0.04  # of finished reads: what racing may add
+_CALM_SECONDS = 2.0  # no racing this soon after a throttling reply
+_MIN_LATE = 0.02  # below this, lateness is the scheduler's noise
+_MAX_RACERS = 4
+
+
+class _Latencies:
+    def __init__(self) -> None:
+        self.recent: deque[float] = deque(maxlen=256)
+        self.count = 0
+        self.late_after: float | None = None
+
+
+def _size_class(size: int) -> int:
+    return (size >> 18).bit_length()
+
+
+class Hedging:
+    """Learns the usual latency for each size of read, and rations the races."""
+
+    def __init__(self) -> None:
+        self._classes: defaultdict[int, _Latencies] = defaultdict(_Latencies)
+        self._tokens = 4.0
+        self._refilled: float | None = None
+        self._throttled = 0
+        self._calm_at = float("-inf")
+
+    def record(self, size: int, latency: float) -> None:
+        """Note a finished read, and its size."""
+        self._tokens = min(64.0, self._tokens + _SHARE)
+        known = self._classes[_size_class(size)]
+        known.recent.append(latency)
+        known.count += 1
+        if known.count % (8 if known.count <= 64 else 64) == 0:
+            ranked = sorted(known.recent)
+            middle, high = ranked[len(ranked) // 2], ranked[len(ranked) * 9 // 10]
+            known.late_after = max(_MIN_LATE, 2.5 * middle, min(1.5 * high, 10 * middle))
+
+    def late_after(self, size: int | None) -> float:
+        """Seconds after which a read of this size is late.
+
+        One whose size is unknown has had no answer yet, and an answer starts as soon for any size.
+        """
+        if size is None:
+            return self.soonest_late()
+        return self._classes[_size_class(size)].late_after or 1 + size / 4e6
+
+    def soonest_late(self) -> float:
+        return min((c.late_after for c in self._classes.values() if c.late_after), default=1.0)
+
+    def is_late(self, size: int | None, age: float, moving: bool, racers: int) -> bool:
+        """`age` is that of the newest try. One whose bytes are arriving gets much longer."""
+        return racers < _MAX_RACERS and age > self.late_after(size) * (8 if moving else 1)
+
+    def allow(self, now: float, throttled: int) -> bool:
+        """Spend from the budget, if there is any. `throttled` is the total of such replies."""
+        self.observe(now, throttled)
+        if self._refilled is not None and self._tokens < 1:
+            # A stalled pipeline finishes no reads and so earns nothing. Time pays a little.
+            self._tokens = min(1.0, self._tokens + (now - self._refilled))
+        self._refilled = now
+        if now < self._calm_at or self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+    def observe(self, now: float, throttled: int) -> None:
+        if throttled != self._throttled:
+            self._throttled, self._calm_at = throttled, now + _CALM_SECONDS
+
 
 # Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
 # the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.

@@ -16,22 +16,17 @@ from asyncload import _machine
 from asyncload._cache.checks import MAX_REQUESTS, Checks
 from asyncload._errors import show
 from asyncload._ipc import code_transfer, protocol
-from asyncload._ipc.arena import Allocator, Arena
+from asyncload._ipc.arena import Allocator, Arena, keep_freed_memory
 from asyncload._ipc.channel import Channel
 from asyncload._ipc.lifetime import ignore_group_signals, when_parent_exits, yield_to_trainer
-from asyncload._ipc.mapping import keep_freed_memory
 from asyncload._ipc.protocol import Failure, Settings
 from asyncload._pipeline import commands
-from asyncload._pipeline.budget import Budget
-from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import Tables
-from asyncload._pipeline.concurrency import Concurrency
-from asyncload._pipeline.fetcher import Fetcher
-from asyncload._pipeline.link import Link, Turns
-from asyncload._pipeline.pool import WorkerPool
-from asyncload._pipeline.read_service import Caches, ReadService
+from asyncload._pipeline.fetcher import Concurrency, Fetcher
+from asyncload._pipeline.pool import Link, Turns, WorkerPool
+from asyncload._pipeline.read_service import Caches, Checker, ReadService
 from asyncload._pipeline.scheduler import Scheduler
-from asyncload._pipeline.sizing import Sizing
+from asyncload._pipeline.sizing import Budget, Sizing
 from asyncload._report.meter import Meter
 from asyncload._storage.router import Storage
 

@@ -13,21 +13,24 @@ Like the scheduler that calls it, this is plain synchronous code.
 
 import bisect
 import enum
+import errno
 import heapq
 import itertools
+import os
+import shutil
+import tempfile
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from asyncload._errors import redact, show
 from asyncload._ipc import protocol
-from asyncload._ipc.arena import Allocator, Block, Heartbeat
+from asyncload._ipc.arena import Allocator, Block, Heartbeat, map_file
 from asyncload._ipc.protocol import Failure, Region
 from asyncload._order.record_plan import BlockUses, RecordPlan
-from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import Outbox, ReadDone, ReadEvent, ReadFailed, ReadRequest
 from asyncload._pipeline.dispatch import least_loaded
-from asyncload._pipeline.spill import SpillFile
+from asyncload._pipeline.sizing import Budget
 from asyncload._pipeline.state import (
     NEW,
     READING,
@@ -41,6 +44,59 @@ from asyncload._pipeline.state import (
 from asyncload._report.meter import Meter
 from asyncload._sources.records.index import BlockIndex, RecordRef, actual_row
 from asyncload._sources.table import SpanTable
+
+# A place on local disk for an unpacked block that memory has no room for.
+
+_DESCRIPTORS = "/proc/{}/fd"  # through which a worker can open our files. macOS has none.
+
+
+class SpillFile:
+    """A file that a worker writes at `path`, with its room set aside.
+
+    On Linux it has no name in any folder, so nothing is left behind however the processes end.
+    Elsewhere it has one until it is written.
+    """
+
+    _file: IO[bytes]
+
+    def __init__(self, folders: list[str], size: int) -> None:
+        """Use the first place with room: the cache's `folders`, then the temporary ones."""
+        self._size, faults = size, []
+        for folder in [*folders, None, "/var/tmp"]:
+            try:
+                self._open(folder)
+            except OSError as error:
+                faults.append(error)
+            else:
+                return
+        raise next((error for error in faults if error.errno == errno.ENOSPC), faults[0])
+
+    def _open(self, folder: str | None) -> None:
+        descriptors = _DESCRIPTORS.format(os.getpid())
+        if os.path.isdir(descriptors):
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            self.path = f"{descriptors}/{self._file.fileno()}"
+        else:
+            self._file = tempfile.NamedTemporaryFile(dir=folder, buffering=0, prefix="asyncload-")  # noqa: SIM115
+            self.path = str(self._file.name)
+        try:
+            if shutil.disk_usage(folder or tempfile.gettempdir()).free < self._size:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if hasattr(os, "posix_fallocate"):  # or the cache could take the room meanwhile
+                os.posix_fallocate(self._file.fileno(), 0, self._size)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # as on ZFS
+                self._file.close()
+                raise
+
+    def finish(self) -> memoryview:
+        """What has been written. The file lasts as long as this view."""
+        with self._file:
+            return map_file(self._file.fileno(), self._size, private=True)
+
+    def release(self) -> None:
+        self._file.close()
+
 
 _CRASHES = 2  # workers that must end on a block before it is blamed, as for a sample
 # Ahead of any batch's own reads, and of the horizon: a block that no batch needs yet will not be

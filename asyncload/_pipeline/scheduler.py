@@ -19,8 +19,6 @@ from asyncload._errors import show
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Block, Heartbeat
 from asyncload._ipc.protocol import ALL_SAMPLES, ENTRY_GONE, Failure, ItemFailure, Region, Written
-from asyncload._pipeline.block_reads import BlockReads, SharedRead
-from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.commands import (
     AdvanceAgain,
     Answered,
@@ -48,7 +46,7 @@ from asyncload._pipeline.dispatch import (
 )
 from asyncload._pipeline.record_blocks import ExtentRead, RecordBlocks
 from asyncload._pipeline.scouting import Scouting
-from asyncload._pipeline.sizing import Sizing
+from asyncload._pipeline.sizing import Budget, Sizing
 from asyncload._pipeline.state import (
     CLOSED,
     COLLATING,
@@ -75,7 +73,13 @@ from asyncload._pipeline.state import (
     WorkerLoad,
 )
 from asyncload._pipeline.unchecked import BatchCheck, UncheckedBatches
-from asyncload._pipeline.worker_requests import FileSizes, StorageRequest, WorkerRequest
+from asyncload._pipeline.worker_requests import (
+    BlockReads,
+    FileSizes,
+    SharedRead,
+    StorageRequest,
+    WorkerRequest,
+)
 from asyncload._report.meter import Meter
 from asyncload._sources.table import Span
 

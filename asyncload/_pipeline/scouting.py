@@ -15,11 +15,10 @@ from typing import Any
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import Block
 from asyncload._ipc.protocol import Answers, CallKey, ScoutedSample, StorageCall
-from asyncload._pipeline.block_reads import BlockReads
-from asyncload._pipeline.budget import Budget, blend
 from asyncload._pipeline.commands import AddAccount, CheckFile, Outbox, StartQuery
+from asyncload._pipeline.sizing import Budget, blend
 from asyncload._pipeline.state import Batch, Sample
-from asyncload._pipeline.worker_requests import FileSizes, StorageRequest, WorkerRequest
+from asyncload._pipeline.worker_requests import BlockReads, FileSizes, StorageRequest, WorkerRequest
 from asyncload._storage.base import StorageError
 
 _TASK_SAMPLES = 16

@@ -9,7 +9,7 @@ from asyncload._errors import redact
 from asyncload._ipc.arena import Allocator, Block
 from asyncload._ipc.protocol import KEPT_BATCHES, DecodedEntry, Failure, Feed, ItemFailure, RunSpec
 from asyncload._order.plan import BatchIndices, Plan
-from asyncload._pipeline.budget import Budget
+from asyncload._pipeline.sizing import Budget
 from asyncload._sources.table import Span
 
 

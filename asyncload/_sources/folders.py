@@ -7,16 +7,14 @@ import numpy as np
 
 from asyncload._arguments import check_options
 from asyncload._errors import ReadError, redact, show
-from asyncload._sources.columns import Files, Numbers
+from asyncload._sources.columns import Files, Numbers, Records
 from asyncload._sources.compact import Compact
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, absolute, is_junk, searching
-from asyncload._sources.nests import Records
 from asyncload._sources.source import Source, source_of
 from asyncload._storage import sync
-from asyncload._storage.base import Info
+from asyncload._storage.base import Info, as_folder
 from asyncload._storage.router import Storage
-from asyncload._storage.urls import as_folder
 
 # Those of torchvision's ImageFolder, so that both find the same samples.
 _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")

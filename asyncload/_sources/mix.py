@@ -14,15 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._arguments import whole
-from asyncload._order.blocks import Ints
-from asyncload._order.groups import Grouping, Groups, Pieces
 from asyncload._order.permutation import derive, permute, permute_one, scramble
-from asyncload._sources.grouping import DrawnGroups, LooseGroups, WovenGroups, joint_grouping
+from asyncload._order.plan import Grouping, Groups, Ints, Pieces
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, source_of, tables_of
 from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Table
-from asyncload._sources.views import Routed
+from asyncload._sources.views import DrawnGroups, LooseGroups, Routed, WovenGroups, joint_grouping
 
 _MIN_VECTORISED = 16  # below this, permuting one at a time beats NumPy's cost a call
 _TAG = 0x6D6978  # keeps these keys apart from the shuffle's

@@ -9,9 +9,9 @@ import contextlib
 from collections.abc import Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
+from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
 from asyncload._storage.base import Backend, Info, Read
-from asyncload._units import format_size
 
 T = TypeVar("T")
 

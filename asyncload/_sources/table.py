@@ -6,13 +6,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncload._sources.file import Span as Span
-from asyncload._sources.items import fill
+from asyncload._sources.file import fill
 from asyncload._sources.storable import Storable
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from asyncload._order.groups import Grouping
+    from asyncload._order.plan import Grouping
 
 # The seed and the epoch. Only a mix depends on them.
 EpochKey = tuple[int, int]

@@ -11,10 +11,10 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.etree import ElementTree
 
 from asyncload._storage.base import StorageError
+from asyncload._storage.context import Retry, Transient
 from asyncload._storage.http.connection import Exchange, version_of
 from asyncload._storage.key_listing import Page, Piece
-from asyncload._storage.retry import Retry, Transient
-from asyncload._storage.s3.signer import encode_key, encode_query
+from asyncload._storage.s3.credentials import encode_key, encode_query
 from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising
 
 _API_VERSION = "2021-08-06"

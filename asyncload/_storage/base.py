@@ -1,10 +1,61 @@
 """The one interface that every backend, and the cache in front of them, implements."""
 
-from collections.abc import AsyncIterator, Callable
+import hashlib
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from asyncload._errors import ReadError, redact, show
+
+# Telling URLs from paths. Nothing here normalises or unquotes: keys are opaque.
+
+_SCHEME = re.compile(r"((?:[a-zA-Z][a-zA-Z0-9+.-]*::)*[a-zA-Z][a-zA-Z0-9+._-]*)://")
+_SIGNED = re.compile(r"(?:^|&)(?:x-amz-signature|x-goog-signature|signature|sig)=", re.IGNORECASE)
+# What S3, CloudFront, Google and Azure change each time that they sign the same file.
+_SIGNING = re.compile(
+    r"(?:x-amz-[^=]*|x-goog-[^=]*|signature|expires|awsaccesskeyid|googleaccessid|policy"
+    r"|key-pair-id|sig|s[etpvr]|spr|sk(?:oid|tid|[tesv]))=",
+    re.IGNORECASE,
+)
+
+
+def scheme_of(text: str) -> str:
+    """A URL's scheme in lower case, or nothing for a path."""
+    match = _SCHEME.match(text)
+    return match[1].lower() if match else ""
+
+
+def is_local(text: str) -> bool:
+    return scheme_of(text) in ("", "file")
+
+
+def path_of(text: str) -> str:
+    """The path that a local name stands for, with `file://` dropped and `~` expanded."""
+    if text.startswith("/"):
+        return text
+    if text[:7].lower() == "file://":
+        text = text[7:]
+    return os.path.expanduser(text)
+
+
+def as_folder(url: str) -> str:
+    """What to put before a name in this folder."""
+    return url if not url or url.endswith("/") else url + "/"
+
+
+def without_secrets(url: str) -> str:
+    """A name for the file that holds no password or query, yet tells two queries apart."""
+    shown = redact(url)
+    if "?" in shown or "?" not in url:
+        return shown
+    query = url.partition("?")[2].partition("#")[0]
+    if _SIGNED.search(query):
+        query = "&".join(pair for pair in query.split("&") if not _SIGNING.match(pair))
+    digest = hashlib.sha256(query.encode("utf-8", "surrogatepass")).hexdigest()
+    return f"{shown}?{digest}" if query else shown
+
 
 # missing: no such file. range: the file ends before the range does. changed: not the version
 # in `if_match`. denied: refused, or no credentials. unavailable: retries ran out of time.
@@ -156,3 +207,51 @@ class Backend(Protocol):
         ...
 
     async def close(self) -> None: ...
+
+
+# A fast backend, and a general one for the buckets or hosts that it cannot serve.
+
+MAX_HOSTS = 4096  # for which the choice is remembered
+
+
+class Fallback:
+    """Sends each bucket or host to `fast` if it `suits`, and otherwise to the fallback."""
+
+    def __init__(
+        self, fast: Backend, fallback: Callable[[], Backend], suits: Callable[[str], bool]
+    ) -> None:
+        self._fast, self._make_fallback, self._suits = fast, fallback, suits
+        self._fallback: Backend | None = None
+        self._chosen: dict[str, Backend] = {}
+
+    def read(self, read: Read) -> Coroutine[Any, Any, None]:
+        return self.backend_for(read.url).read(read)
+
+    async def stat(self, url: str) -> Info:
+        return await self.backend_for(url).stat(url)
+
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
+
+    def identity(self, url: str) -> str:
+        return self._fast.identity(url)
+
+    async def close(self) -> None:
+        await self._fast.close()
+        if self._fallback is not None:
+            await self._fallback.close()
+
+    def backend_for(self, url: str) -> Backend:
+        host = url.split("/", 3)[2]
+        backend = self._chosen.get(host)
+        if backend is None:
+            if self._suits(url):
+                backend = self._fast
+            else:
+                backend = self._fallback = self._fallback or self._make_fallback()
+            if len(self._chosen) >= MAX_HOSTS:
+                self._chosen.clear()
+            self._chosen[host] = backend
+        return backend

@@ -13,16 +13,14 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from asyncload._storage.base import Backend, Info, Read, Skip, StorageError
-from asyncload._storage.context import Context
+from asyncload._storage.base import Backend, Info, Read, Skip, StorageError, without_secrets
+from asyncload._storage.context import Context, Retry, Transient
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.origin import Endpoint, Verify
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import header_lines
-from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.s3.credentials import Signer
 from asyncload._storage.s3.settings import Keys
-from asyncload._storage.s3.signer import Signer
-from asyncload._storage.urls import without_secrets
 
 PATIENCE = 10.0  # seconds without progress
 _MAX_BODY = 32 << 20  # a library streams a larger one itself

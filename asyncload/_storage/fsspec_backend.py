@@ -15,16 +15,29 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError, printable, redact, show
-from asyncload._storage.base import Info, Read, Skip, StorageError
-from asyncload._storage.context import BadSettings, Context, changed, check_size, wanted_length
-from asyncload._storage.fanout import fan_out
-from asyncload._storage.http.client import failure
-from asyncload._storage.http.download import MEMORY, too_large
-from asyncload._storage.retry import Retry, Transient
+from asyncload._storage.base import (
+    Info,
+    Read,
+    Skip,
+    StorageError,
+    as_folder,
+    scheme_of,
+    without_secrets,
+)
+from asyncload._storage.context import (
+    BadSettings,
+    Context,
+    Retry,
+    Transient,
+    changed,
+    check_size,
+    wanted_length,
+)
+from asyncload._storage.http.client import MEMORY, failure, too_large
+from asyncload._storage.key_listing import fan_out
 from asyncload._storage.s3.s3fs_backend import import_s3fs, s3fs_options
 from asyncload._storage.s3.settings import resolve
 from asyncload._storage.threads import Stalled
-from asyncload._storage.urls import as_folder, scheme_of, without_secrets
 from asyncload._storage.versions import same_version
 
 MAX_IDLE_SYSTEMS = 64  # one for each host, or for each archive in a chained URL

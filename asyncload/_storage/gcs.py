@@ -8,10 +8,10 @@ from typing import Any
 from urllib.parse import quote
 
 from asyncload._storage.base import Info, StorageError
+from asyncload._storage.context import Retry
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.key_listing import Page, Piece
-from asyncload._storage.retry import Retry
-from asyncload._storage.s3.signer import encode_query
+from asyncload._storage.s3.credentials import encode_query
 from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising, parse_json
 from asyncload._storage.versions import current_form
 

@@ -11,14 +11,12 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from asyncload._storage.base import Info, Read, Skip, StorageError
-from asyncload._storage.context import Context, Shared, changed
+from asyncload._storage.base import Info, Read, Skip, StorageError, as_folder
+from asyncload._storage.context import Context, Retry, Shared, Transient, changed
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.key_listing import skipped_below
-from asyncload._storage.retry import Retry, Transient
-from asyncload._storage.s3.signer import encode_key
-from asyncload._storage.urls import as_folder
+from asyncload._storage.s3.credentials import encode_key
 from asyncload._storage.vendor import StoreAccess, VendorClient, authorising, parse_json
 
 MAX_SIGNED_URLS = 20_000  # of about 1 KB each

@@ -5,13 +5,22 @@ import os
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
-from asyncload._storage import mounts, registered
-from asyncload._storage.base import Backend, Counters, Info, Read, Skip, StorageError
+from asyncload._storage import local, registered
+from asyncload._storage.base import (
+    Backend,
+    Counters,
+    Fallback,
+    Info,
+    Read,
+    Skip,
+    StorageError,
+    is_local,
+    path_of,
+    scheme_of,
+)
 from asyncload._storage.context import BadSettings, Context
-from asyncload._storage.fallback import Fallback
 from asyncload._storage.local import LocalBackend
 from asyncload._storage.threads import Stalled
-from asyncload._storage.urls import is_local, path_of, scheme_of
 
 if TYPE_CHECKING:
     from asyncload._storage.clients import Account
@@ -47,7 +56,7 @@ class Storage:
         self._recent: Backend = self._local  # it serves the bucket or host that was read last
         self._recent_root: tuple[str, ...] = ()
         self._pool: ConnectionPool | None = None
-        self._kinds: dict[str, mounts.DiskKind] = {}  # by folder
+        self._kinds: dict[str, local.DiskKind] = {}  # by folder
         self._levels_up = 1  # from a file to the folder that it answers for
 
     def limit_connections(self, limit: int) -> None:
@@ -56,7 +65,7 @@ class Storage:
 
     def omit_costly_sizes(self) -> None:
         """From now on, list files with no size or version where each would cost a request."""
-        self._local.names_only = mounts.bucket_mounts()
+        self._local.names_only = local.bucket_mounts()
 
     def add_account(self, account_id: str, account: "Account") -> None:
         """From now on, serve the `client+ID://` URLs of a user's own client."""
@@ -94,7 +103,7 @@ class Storage:
     def identity(self, url: str) -> str:
         return self._backend(url).identity(url)
 
-    async def disk_kind(self, url: str) -> mounts.DiskKind:
+    async def disk_kind(self, url: str) -> local.DiskKind:
         """The kind of disk that a file is on, after following symbolic links.
 
         The first file asked about answers for its folder, or among very many folders, for one
@@ -175,8 +184,8 @@ class Storage:
         return self._pool
 
 
-def _real_disk_kind(path: str) -> mounts.DiskKind:
-    mounts.forget()  # an automounter may have acted since
-    if mounts.disk_kind(path) == "network" or "\0" in path:
+def _real_disk_kind(path: str) -> local.DiskKind:
+    local.forget()  # an automounter may have acted since
+    if local.disk_kind(path) == "network" or "\0" in path:
         return "network"
-    return mounts.disk_kind(os.path.realpath(path))
+    return local.disk_kind(os.path.realpath(path))

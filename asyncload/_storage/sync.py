@@ -12,9 +12,8 @@ import aiofiles.os
 import uvloop
 
 from asyncload._errors import AsyncloadError, show
-from asyncload._storage.base import Read
+from asyncload._storage.base import Read, is_local, path_of
 from asyncload._storage.router import Storage
-from asyncload._storage.urls import is_local, path_of
 
 T = TypeVar("T")
 Options = Mapping[str, Any] | None

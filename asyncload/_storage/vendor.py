@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any, ClassVar
 
 from asyncload._storage import registered
-from asyncload._storage.base import Info, Skip, StorageError
-from asyncload._storage.context import Context, Shared
+from asyncload._storage.base import Info, Skip, StorageError, as_folder
+from asyncload._storage.context import Context, Retry, Shared, Transient
 from asyncload._storage.fsspec_backend import Identities, describe, open_filesystem
 from asyncload._storage.http.client import Client, failure
 from asyncload._storage.http.connection import Exchange
@@ -21,9 +21,7 @@ from asyncload._storage.http.origin import Endpoint, has_unusual_proxy
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import follow, header_lines
 from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece, list_keys
-from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.threads import Stalled
-from asyncload._storage.urls import as_folder
 
 # The libraries replace a token five minutes before it expires.
 _RENEW_SECONDS = 60

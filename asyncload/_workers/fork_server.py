@@ -16,10 +16,9 @@ import traceback
 from typing import Any, NamedTuple, NoReturn
 
 from asyncload._ipc import code_transfer, protocol
-from asyncload._ipc.arena import Arena
+from asyncload._ipc.arena import Arena, keep_freed_memory
 from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.lifetime import die_with_parent, ignore_group_signals, yield_to_trainer
-from asyncload._ipc.mapping import keep_freed_memory
 from asyncload._ipc.protocol import Failure
 from asyncload._workers import worker
 from asyncload._workers.io_client import IOClient, set_current_client

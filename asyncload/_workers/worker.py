@@ -1,22 +1,113 @@
 """Runs the tasks that the I/O process sends, and writes their results to shared memory."""
 
+import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK
-from asyncload._ipc.protocol import CollateTask, DecodeTask, Failure, Written
+from asyncload._ipc.protocol import CollateTask, DecodeTask, Failure, TaskTimes, Written
 from asyncload._ipc.serialization import Packer, unpack
+from asyncload._machine import thread_seconds
 from asyncload._order.generators import HeldGenerators
-from asyncload._workers import seeding, worker_info
-from asyncload._workers.collate import default_collate, deferred_collate
+from asyncload._workers import seeding
+from asyncload._workers.collate import default_collate, deferred_collate, without_torch
+from asyncload._workers.import_hook import ImportHook
 from asyncload._workers.io_client import IOClient
-from asyncload._workers.padding import without_torch
 from asyncload._workers.producer import WorkerConfig
-from asyncload._workers.timing import Timing
+
+# Where a worker's time goes, which sizes the pool and the tasks.
+
+_PROBE_EVERY = 0.02  # asking the kernel costs too much to do for each quick task
+_SLOW = 0.002
+
+
+class Timing:
+    """Counts from `begin` to `pause`, less the time spent waiting for the I/O process."""
+
+    def __init__(self, client: IOClient) -> None:
+        self._client = client
+        self._busy = self._blocked = self._queued = self._writing = 0.0
+        self._began = self._probed = 0.0
+        self._probe: tuple[float, float] | None = None
+
+    def begin(self) -> None:
+        self._began, self._probe = self._now(), None
+        if (now := time.monotonic()) - self._probed > _PROBE_EVERY:
+            self._probed, self._probe = now, thread_seconds()
+
+    def pause(self) -> None:
+        now, old = self._now(), self._probe
+        self._began, busy = now, max(0.0, now - self._began)
+        self._busy += busy
+        if old and busy > _SLOW and (new := thread_seconds()):
+            queued = min(busy, new[1] - old[1])
+            self._queued += queued
+            self._blocked += max(0.0, busy - queued - (new[0] - old[0]))
+            self._probe, self._probed = new, 0.0  # slow work is worth probing every time
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        began = self._now()
+        yield
+        self._writing += self._now() - began
+
+    def take(self) -> TaskTimes:
+        """The times since the last call."""
+        self.pause()
+        busy, blocked = self._busy, self._blocked
+        decoding = max(0.0, busy - self._writing) * (1 - self._queued / busy) if busy else 0.0
+        self._busy = self._blocked = self._queued = self._writing = 0.0
+        return TaskTimes(busy, blocked, decoding)
+
+    def _now(self) -> float:
+        return time.monotonic() - self._client.waited
+
+
+# What `torch.utils.data.get_worker_info()` says in a worker, whenever torch is imported.
+
+_MODULE = "torch.utils.data._utils.worker"
+
+_fields: dict[str, Any] = {}  # empty outside a worker
+_info: Any = None
+_hidden = False
+
+
+def describe(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """Make this process a worker in torch's eyes, with `seed` as its `torch.initial_seed()`."""
+    _fields.update(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
+    if module := sys.modules.get(_MODULE):
+        _tell(module)
+    else:
+        ImportHook([_MODULE], _tell).install()
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """In what it takes for its own worker, torch collates into `/dev/shm`, which may be tiny."""
+    _hide(True)
+    try:
+        yield
+    finally:
+        _hide(False)
+
+
+def _tell(module: Any) -> None:
+    global _info
+    sys.modules["torch"].default_generator.manual_seed(_fields["seed"])
+    _info = module.WorkerInfo(**_fields)
+    _hide(_hidden)
+
+
+def _hide(hide: bool) -> None:
+    global _hidden
+    _hidden = hide
+    if _info is not None:
+        vars(sys.modules[_MODULE])["_worker_info"] = None if hide else _info
+
 
 # Gives a batch's samples, untouched by any earlier attempt to collate them.
 Samples = Callable[[], list[Any]]
@@ -91,7 +182,7 @@ class Worker:
         own = (seeding.seed_sample(seed, 0, 0, seeding.START) >> 2) + worker_id
         seeding.seed_sample(seed, 0, worker_id, seeding.START)
         if not self._client.inline:
-            worker_info.describe(worker_id, num_workers, own, self._producer.dataset)
+            describe(worker_id, num_workers, own, self._producer.dataset)
 
     def serve(self) -> None:
         """Work until told to quit, or until the channel closes, which raises `Closed`."""
@@ -224,7 +315,7 @@ class Worker:
     ) -> Written | Failure:
         config, stage = self._config, "collate_fn"
         try:
-            with worker_info.hidden():
+            with hidden():
                 if config.collate_fn:
                     batch = self._user_collate(task, samples, position)
                 elif config.batched:

@@ -30,7 +30,7 @@ from asyncload._storage.clients import (
     describe_request,
 )
 from asyncload._storage.s3.settings import Keys, resolve
-from asyncload._workers.block_file import BlockFile, HeldBlocks
+from asyncload._workers.lazy_files import BlockFile, HeldBlocks
 from asyncload._wrap import libraries
 from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
 from asyncload._wrap.hooks import HOOKS

@@ -1,23 +1,24 @@
 """The replacements for `open`, `stat` and folder listings. patching.py puts them in place."""
 
+import atexit
 import contextlib
 import errno
 import io
 import os
+from collections.abc import Iterator
 from functools import partial
 from types import MethodType
 from typing import Any
 
 from asyncload._errors import redact, show
-from asyncload._storage.base import Info
-from asyncload._storage.urls import as_folder
-from asyncload._workers.block_file import HeldBlocks
-from asyncload._workers.io_client import FileData
-from asyncload._wrap import folders, spool
+from asyncload._storage.base import Info, as_folder
+from asyncload._workers.io_client import FileData, current_client
+from asyncload._workers.lazy_files import HeldBlocks
+from asyncload._wrap import files, spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.files import MemoryFile, RangeFile
-from asyncload._wrap.routes import as_text, as_url
+from asyncload._wrap.routes import Routes, as_text, as_url
 
 REAL: dict[str, Any] = {
     "open": open,
@@ -119,7 +120,7 @@ class Hooks:
         url = self.route(path) if options.get("dir_fd") is None else None
         if url is not None and self.access is not None:
             if url[0] != "/":
-                return folders.status(folders.describe(self.access, url))
+                return files.status(files.describe(self.access, url))
             # Times, owners and links come from the kernel, which has them ready after this.
             if self.access.sample is not None and options.get("follow_symlinks", True):
                 with contextlib.suppress(OSError):
@@ -154,13 +155,13 @@ class Hooks:
         infos = self._list(path)
         if infos is None:
             return REAL["listdir"](path)
-        return [folders.DirEntry(os.fspath(path), info).name for info in infos]
+        return [files.DirEntry(os.fspath(path), info).name for info in infos]
 
     def hook_scandir(self, path: Any = None) -> Any:
         infos = self._list(path)
         if infos is None:
             return REAL["scandir"](path)
-        return folders.DirEntries([folders.DirEntry(os.fspath(path), info) for info in infos])
+        return files.DirEntries([files.DirEntry(os.fspath(path), info) for info in infos])
 
     def route(self, path: Any) -> str | None:
         """The URL or path to ask for, or None to leave it to the OS."""
@@ -215,7 +216,7 @@ class Hooks:
         if url is None or self.access is None or (url[0] == "/" and not self.access.sample):
             return None
         try:
-            return folders.describe(self.access, url)
+            return files.describe(self.access, url)
         except FileNotFoundError:
             return False
         except OSError:
@@ -229,12 +230,12 @@ class Hooks:
             return self._list_path(self.access, url)
         infos = self.access.list(as_folder(url))
         if not infos:
-            folders.describe(self.access, url)
+            files.describe(self.access, url)
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), redact(url))
         # Some tools mark a folder with an empty object of the same name.
-        inner = {folders.leaf(info) for info in infos if info.is_folder}
-        kept = [i for i in infos if i.is_folder or i.size or folders.leaf(i) not in inner]
-        return sorted(kept, key=folders.leaf)
+        inner = {files.leaf(info) for info in infos if info.is_folder}
+        kept = [i for i in infos if i.is_folder or i.size or files.leaf(i) not in inner]
+        return sorted(kept, key=files.leaf)
 
     def _list_path(self, access: StorageAccess, path: str) -> list[Info] | None:
         """Outside a sample there is nothing to overlap with, and the kernel alone is quicker."""
@@ -251,3 +252,58 @@ class Hooks:
 
 
 HOOKS = Hooks()
+
+
+# `local_path`: a file name for libraries that open files in C.
+
+_native: dict[
+    int, tuple[StorageAccess, LocalCopies]
+] = {}  # by process, in an AsyncDataset's workers
+
+atexit.register(spool.sweep)  # workers keep recent copies, and may be killed holding them
+
+
+@contextlib.contextmanager
+def local_path(
+    url: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+) -> Iterator[str]:
+    """The name of a local, read-only copy of a remote file, valid until the block ends.
+
+    It is for libraries such as soundfile, safetensors, OpenCV and h5py, whose reads `wrap` cannot
+    see. The copy keeps the file's extension. A file on a local disk is named as it is. In a worker
+    the read goes through the loader's cache.
+
+    Args:
+        url: A URL or a path. A missing file raises `FileNotFoundError`.
+        storage_options: For use outside a loader. In a worker, the loader's own apply.
+    """
+    name = as_text(url)
+    if name is None:
+        raise TypeError(f"url must be a string or a path, not {url!r}")
+    access, copies = _reader(storage_options)
+    target = access.route(name)
+    if target is None:
+        os.stat(name)
+        yield name
+    else:
+        with contextlib.ExitStack() as stack:
+            try:
+                path = stack.enter_context(copies.use(target))
+            finally:
+                if access is not HOOKS.access:
+                    access.close()
+            yield path
+
+
+def _reader(options: dict[str, Any] | None) -> tuple[StorageAccess, LocalCopies]:
+    if HOOKS.access is not None and HOOKS.copies is not None:
+        return HOOKS.access, HOOKS.copies
+    client = current_client()
+    if client is None:
+        access = StorageAccess(None, Routes(), options)
+        return access, LocalCopies(access, keep=False)
+    if os.getpid() not in _native:
+        spool.sweep()
+        access = StorageAccess(client, Routes())
+        _native[os.getpid()] = access, LocalCopies(access, keep=True)
+    return _native[os.getpid()]

@@ -9,18 +9,94 @@ from typing import Any
 
 from asyncload._ipc.objects import attributes
 from asyncload._ipc.protocol import ALL_SAMPLES, DecodeTask, Failure, NamedCalls, Opened, ScoutTask
-from asyncload._order.keys import as_key
+from asyncload._order.plan import as_key
 from asyncload._workers import seeding
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import DECODE, TRANSFORM, seed_sample
-from asyncload._wrap import sandbox, shapes, spool
+from asyncload._wrap import sandbox, spool
 from asyncload._wrap.access import SampleReads, StorageAccess, WrittenFiles, run_user_code
 from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.patching import Patch
 from asyncload._wrap.routes import Routes, as_text, as_url
 from asyncload._wrap.scout import Scout, ScoutAccess
+
+# What a map-style dataset offers, seen through the datasets that wrap it.
+
+
+def is_map_style(value: object) -> bool:
+    indexed = hasattr(type(value), "__getitem__") and not isinstance(value, type)
+    return indexed and not _is_iterable_dataset(value)
+
+
+def refuse_iterable_dataset(value: object) -> None:
+    if _is_iterable_dataset(value):
+        raise TypeError(
+            f"wrap() takes a map-style dataset, and {type(value).__name__} is an IterableDataset. "
+            "Move the code that reads one shard into a function, and pass that to "
+            "asyncload.records(pattern, read=...)."
+        )
+
+
+def length(dataset: Any) -> int:
+    """0 for a dataset without one, which only a sampler can give keys to."""
+    return len(dataset) if hasattr(dataset, "__len__") else 0
+
+
+def _is_iterable_dataset(value: object) -> bool:
+    return any(base.__name__ == "IterableDataset" for base in type(value).__mro__)
+
+
+def layers(dataset: Any) -> Iterator[Any]:
+    """The dataset, and those inside it if it is a `Subset`, a `ConcatDataset` or their like."""
+    yield dataset
+    for inner in _inner(dataset):
+        yield from layers(inner)
+
+
+def epoch_setters(dataset: Any) -> list[Callable[[int], object]]:
+    """A wrapper that has its own `set_epoch` is trusted to pass it on."""
+    if callable(setter := getattr(dataset, "set_epoch", None)):
+        return [setter]
+    found = [setter for inner in _inner(dataset) for setter in epoch_setters(inner)]
+    return list(dict.fromkeys(found))
+
+
+def reads_batches(dataset: Any) -> bool:
+    """torch's own `__getitems__` methods only pass the call on, or else loop."""
+    method = getattr(dataset, "__getitems__", None)
+    if not callable(method):
+        return False
+    if getattr(method, "__module__", None) == "torch.utils.data.dataset":
+        return any(reads_batches(inner) for inner in _inner(dataset))
+    return True
+
+
+def _inner(dataset: Any) -> list[Any]:
+    fields = attributes(dataset)
+    parts = fields.get("datasets", ())
+    parts = list(parts.values()) if isinstance(parts, dict) else parts
+    found = [fields.get("dataset"), *(parts if isinstance(parts, list | tuple) else ())]
+    return [part for part in found if part is not dataset and is_map_style(part)]
+
+
+class WholeBatch:
+    """Takes a sample's place when `__getitems__` returns the batch in one piece."""
+
+    def __init__(self, batch: Any = None) -> None:
+        self.batch = batch
+
+
+class CollateWhole:
+    """Gives `collate_fn` exactly what `__getitems__` returned."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any]) -> None:
+        self.collate_fn = collate_fn
+
+    def __call__(self, samples: list[Any]) -> Any:
+        return self.collate_fn(samples[0].batch if type(samples[0]) is WholeBatch else samples)
+
 
 _SEARCHES = 2  # first samples, after which a worker looks again for libraries' generators
 _LOCAL_PATH = (
@@ -68,14 +144,14 @@ class DatasetProducer(SampleProducer):
     def load(self, client: IOClient) -> None:
         if self.dataset is None and self.factory:
             self.dataset = self.build(self.factory)
-            if (length := shapes.length(self.dataset)) != self.length:
+            if (built := length(self.dataset)) != self.length:
                 raise ValueError(
-                    f"your function built a dataset of {length} samples here, and of {self.length} "
+                    f"your function built a dataset of {built} samples here, and of {self.length} "
                     "in the training process. Every node must see the same files: mount them at "
                     "the same path, or read them from a URL such as s3://."
                 )
-        self._whole_batches = self.batched and shapes.reads_batches(self.dataset)
-        self._patch = Patch([*shapes.layers(self.dataset), self.transform])
+        self._whole_batches = self.batched and reads_batches(self.dataset)
+        self._patch = Patch([*layers(self.dataset), self.transform])
         if not client.inline:
             self._patch.apply()
 
@@ -100,7 +176,7 @@ class DatasetProducer(SampleProducer):
             access.close()
 
     def set_epoch(self, epoch: int) -> None:
-        for setter in shapes.epoch_setters(self.dataset):
+        for setter in epoch_setters(self.dataset):
             setter(epoch)
 
     def scout(self, task: ScoutTask) -> list[NamedCalls]:
@@ -181,7 +257,7 @@ class DatasetProducer(SampleProducer):
         if self.transform:
             fix = "transform takes one sample at a time, so do its work in collate_fn"
         elif self.unwraps:
-            return [shapes.WholeBatch(batch), *(shapes.WholeBatch() for _ in range(count - 1))]
+            return [WholeBatch(batch), *(WholeBatch() for _ in range(count - 1))]
         else:
             fix = "If that is a finished batch, pass collate_fn=lambda batch: batch"
         given = type(batch).__name__

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from asyncload._storage.mounts import disk_kind
+from asyncload._storage.local import disk_kind
 from asyncload._wrap import spool
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncload._ipc.protocol import NamedCalls, ReadFile, ScoutedSample, ScoutTask, StorageCall
-from asyncload._order.keys import as_key
+from asyncload._order.plan import as_key
 from asyncload._storage.base import StorageError
 from asyncload._workers.io_client import FileData
 from asyncload._workers.seeding import DECODE, seed_sample

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from asyncload._errors import AsyncloadError, redact
-from asyncload._ipc.mapping import anonymous_file
+from asyncload._ipc.arena import anonymous_file
 
 _SUFFIX = re.compile(r"(\.[A-Za-z0-9]{1,12}){1,2}$")  # two, for .nii.gz and .tar.gz
 _OURS = re.compile(r"[0-9a-f]{32}(\.[A-Za-z0-9]+)*")

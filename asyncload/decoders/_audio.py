@@ -1,7 +1,10 @@
 """Sound: which part of it to keep, and the SoX resampler."""
 
+import contextlib
 import dataclasses
+import io
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,20 +16,318 @@ from asyncload._errors import DecodeError
 from asyncload._sources.reader import check_inflated
 from asyncload.decoders._checks import (
     Clip,
+    Locate,
     Media,
+    Part,
     Samples,
     as_file,
     as_output,
     clip_start,
     contents,
     feature_of,
+    installed,
+    nameless,
     past_the_end,
     placement,
+    prefetch,
     require,
     seconds,
 )
-from asyncload.decoders._sound_segment import read_segment
-from asyncload.decoders._whole_sound import Sound, read_whole
+from asyncload.decoders._ffmpeg import read_ffmpeg
+from asyncload.decoders._ogg import OGG_MAGIC, read_ogg, read_ogg_segment
+
+# All of a sound: by libsndfile where it reads the whole file, and by FFmpeg for the rest.
+
+Sound = tuple[Samples, int]  # and the sample rate
+
+# libsndfile plays what there is of a cut file, and mentions the loss only in its log.
+_SHORT_CHUNK = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.M)
+_UNKNOWN_LENGTH = 0x7F000000  # a writer on a pipe puts this or more in the header
+UNKNOWN_FRAMES = 2**63 - 1  # libsndfile's SF_COUNT_MAX
+_MPEG_SYNC = re.compile(rb"\xff[\xe2-\xe7\xf2-\xf7\xfa-\xfd]")
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_MAX_TRAILER = 4096  # bytes of padding or junk that may follow a sound: about three MP3 frames
+
+
+class _NeedsFFmpeg(Exception):
+    """libsndfile cannot give the whole sound, which has at least `min_samples`."""
+
+    def __init__(self, reason: str, min_samples: int = 0) -> None:
+        super().__init__(reason)
+        self.min_samples = min_samples
+
+
+def read_whole(data: bytes, stream_index: int | None) -> Sound:
+    try:
+        return _read_ogg(data) if data.startswith(OGG_MAGIC) else _read_libsndfile(data)
+    except _NeedsFFmpeg as reason:
+        if not installed("av"):
+            raise DecodeError(f"{reason}. To read it with FFmpeg: pip install av") from None
+        samples, rate, _ = read_ffmpeg(io.BytesIO(data), stream_index)
+        if len(samples) < reason.min_samples:
+            raise DecodeError(f"{reason}. Correct the header, or convert the file") from None
+        return samples, rate
+
+
+def _read_ogg(data: bytes) -> Sound:
+    import soundfile
+
+    with contextlib.suppress(soundfile.LibsndfileError):
+        if sound := read_ogg(data):
+            return sound
+    raise _NeedsFFmpeg("the audio is truncated, or is not one Ogg stream of Vorbis or Opus")
+
+
+def _read_libsndfile(data: bytes) -> Sound:
+    import soundfile
+
+    stream = io.BytesIO(data)
+    try:
+        sound = soundfile.SoundFile(stream)
+    except soundfile.LibsndfileError as error:
+        raise _NeedsFFmpeg(
+            "the audio is truncated, malformed or in a format that libsndfile lacks, such as "
+            f".m4a ({error.error_string})"
+        ) from None
+    with sound:
+        if was_cut(sound.extra_info, len(data)):
+            raise DecodeError("the audio is truncated")
+        if sound.frames == UNKNOWN_FRAMES:
+            raise _NeedsFFmpeg("the audio's header does not give its length")
+        check_inflated("the audio", sound.frames * sound.channels * 4)
+        # A stream copy of part of a FLAC file keeps the header of the whole.
+        too_short = _NeedsFFmpeg if sound.format == "FLAC" else DecodeError
+        try:
+            samples = sound.read(sound.frames, dtype="float32", always_2d=True)
+        except soundfile.LibsndfileError as error:
+            raise too_short(f"the audio is truncated or malformed: {error.error_string}") from None
+        mpeg = sound.subtype.startswith("MPEG")
+        frames = data[first_mp3_frame(data) :] if mpeg else b""
+        estimated = mpeg and not states_length(frames)
+        if len(samples) < sound.frames:
+            # Some MP3 writers count the frame that holds the count.
+            size = stated_mp3_bytes(frames) if sound.frames - len(samples) <= 1152 else None
+            if not estimated and not (size and size <= len(frames)):
+                raise too_short("the audio is truncated")
+        elif is_more_sound(data[stream.tell() :], mpeg, estimated):
+            # FFmpeg can tell junk from compressed frames, but not from plain samples.
+            framed = mpeg or sound.format == "FLAC"
+            min_samples = 0 if framed else len(samples) + 1
+            raise _NeedsFFmpeg("the audio is longer than its header says", min_samples)
+        return samples, sound.samplerate
+
+
+def was_cut(log: str, size: int) -> bool:
+    """Some writers state the size of the file, or of its outer chunk, for that of the samples."""
+    if not (short := _SHORT_CHUNK.search(log)) or int(short[1]) in (size, size - 8):
+        return False
+    return int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH
+
+
+def states_length(frame: bytes) -> bool:
+    """Whether an MP3's first frame states the length, which is otherwise only an estimate."""
+    return any(tag in frame[:44] for tag in (b"Xing", b"Info"))
+
+
+def stated_mp3_bytes(frame: bytes) -> int | None:
+    """The size of all an MP3's frames, if its first states that."""
+    tag = max(frame.find(name, 0, 44) for name in (b"Xing", b"Info"))
+    if tag < 0 or int.from_bytes(frame[tag + 4 : tag + 8]) & 3 != 3:
+        return None
+    return int.from_bytes(frame[tag + 12 : tag + 16])
+
+
+def first_mp3_frame(head: bytes) -> int:
+    """Its offset, given a file's first ten bytes or more."""
+    if not head.startswith(b"ID3"):
+        return 0
+    return 10 + sum(byte << 7 * digit for digit, byte in enumerate(head[9:5:-1]))
+
+
+def is_more_sound(rest: bytes, mpeg: bool, estimated: bool) -> bool:
+    """Whether the bytes that libsndfile left unread are sound, and not tags, chunks or padding.
+
+    It stops at the header's length, or at its own estimate from an MP3's first frames.
+    """
+    rest = rest.partition(b"APETAGEX")[0]
+    joined_on = mpeg and bool(stated_mp3_bytes(rest[first_mp3_frame(rest) :]))
+    if joined_on or (estimated and _MPEG_SYNC.match(rest)):
+        return True
+    if len(rest.strip(b"\0")) <= _MAX_TRAILER:
+        return False
+    rest = rest.removeprefix(b"\0")  # chunks of odd size are padded
+    if _CHUNK_NAME.match(rest):
+        sizes = int.from_bytes(rest[4:8], "little"), int.from_bytes(rest[4:8], "big")
+        if min(sizes) <= len(rest):
+            return False
+    return mpeg or not rest.startswith(b"ID3")  # in MP3, a tag may begin a file that was joined on
+
+
+# Part of a sound, by seeking. Whatever is in doubt is left to a whole decode.
+
+# An MP3 frame borrows bits from those before it: at the lowest rates, from a dozen.
+_MP3_RUN_UP = 16 * 1152
+_SEARCHED = 48 << 10  # bytes on each side of a guessed place that a seek is likely to read
+_MP3_HEAD = 2048  # bytes that hold a first frame and the start of the next
+_MP3_KILOBITS = {  # by the header's index, for MPEG-1 and for the later versions
+    True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
+    False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
+}
+
+
+def read_segment(
+    file: Any, locate: Locate, needs_length: bool, stream_index: int | None
+) -> Part | None:
+    """The samples that `locate` names, or `None` if the whole must be decoded to find them."""
+    import soundfile
+
+    with contextlib.suppress(soundfile.LibsndfileError):
+        if file.read(len(OGG_MAGIC)) == OGG_MAGIC:
+            return read_ogg_segment(file, locate)
+        file.seek(0)
+        try:
+            sound = soundfile.SoundFile(nameless(file))
+        except soundfile.LibsndfileError:
+            if not installed("av"):
+                return None
+            return read_ffmpeg(file, stream_index, locate, needs_length)
+        with sound:
+            return _seek_libsndfile(sound, file, locate, needs_length)
+    return None
+
+
+def _seek_libsndfile(sound: Any, file: Any, locate: Locate, needs_length: bool) -> Part | None:
+    total, rate = sound.frames, sound.samplerate
+    if (
+        was_cut(sound.extra_info, _size(file))
+        or total in (0, UNKNOWN_FRAMES)
+        or not sound.seekable()
+    ):
+        return None
+    if sound.format == "FLAC" and not _flac_starts_at_zero(file):
+        return None
+    mpeg = sound.subtype.startswith("MPEG")
+    first_frame, head = _mp3_head(file) if mpeg else (0, b"")
+    estimated = mpeg and not states_length(head)
+    if needs_length and (estimated or not _ends_as_stated(sound, file, first_frame, head)):
+        return None
+    wanted = locate(total, rate)
+    at_end = not wanted or wanted.stop > total
+    if estimated and at_end:
+        return None
+    part = range(wanted.start, min(wanted.stop, total)) if wanted else range(total - 1, total)
+    check_inflated("the audio", len(part) * sound.channels * 4)
+    samples = None
+    if b"Info" in head[:44] and sound.subtype == "MPEG_LAYER_III":
+        samples = _read_constant_mp3(file, first_frame, head, rate, total, part)
+    if samples is None:
+        samples = _read(sound, file, part, _MP3_RUN_UP if mpeg else 0)
+        if at_end and is_more_sound(file.read(), mpeg, estimated=False):
+            return None
+    return (samples[: len(wanted)], rate, total) if len(samples) == len(part) else None
+
+
+def _ends_as_stated(sound: Any, file: Any, first_frame: int, mp3_head: bytes) -> bool:
+    """Whether the header's length can be trusted to place a clip."""
+    if mp3_head:  # to seek to its end is to read it all, but its first frame states its size
+        here = file.tell()
+        file.seek(first_frame + (stated_mp3_bytes(mp3_head) or _size(file)))
+        rest = file.read()
+        file.seek(here)
+    else:
+        sound.seek(sound.frames - (sound.format == "FLAC"))  # it raises if that part was cut off
+        here, rest = file.tell(), file.read()
+        file.seek(here)
+        sound.seek(0)
+    return not is_more_sound(rest, bool(mp3_head), estimated=False)
+
+
+def _flac_starts_at_zero(file: Any) -> bool:
+    """A stream copy of a later part keeps its frames' numbers, by which libsndfile would seek."""
+    here = file.tell()
+    file.seek(0)
+    at, is_last = first_mp3_frame(file.read(10)) + len(b"fLaC"), False
+    while not is_last:  # of the blocks of metadata
+        file.seek(at)
+        block = file.read(4)
+        at, is_last = at + 4 + int.from_bytes(block[1:]), len(block) < 4 or block[0] >= 0x80
+    file.seek(at)
+    frame = file.read(5)
+    file.seek(here)
+    return bool(frame[4:] == b"\0")
+
+
+def _read(sound: Any, file: Any, part: range, run_up: int) -> Samples:
+    start = max(0, part.start - run_up)
+    bytes_each = _size(file) / sound.frames
+    length = round(bytes_each * (part.stop - start))
+    if sound.format == "FLAC":  # its search starts from the same guess, in small reads
+        guess = round(bytes_each * start)
+        prefetch(file, guess - _SEARCHED, min(length, 4 * _SEARCHED) + 2 * _SEARCHED)
+    if start:
+        sound.seek(start)
+    prefetch(file, file.tell(), length)
+    samples: Samples = sound.read(part.stop - start, dtype="float32", always_2d=True)
+    return samples[part.start - start :]
+
+
+def _size(file: Any) -> int:
+    here, size = file.tell(), int(file.seek(0, io.SEEK_END))
+    file.seek(here)
+    return size
+
+
+def _mp3_head(file: Any) -> tuple[int, bytes]:
+    """Where the first frame starts, and the bytes there. The position is left as it was."""
+    here = file.tell()
+    file.seek(0)
+    start = file.seek(first_mp3_frame(file.read(10)))
+    head = file.read(_MP3_HEAD)
+    file.seek(here)
+    return start, head
+
+
+def _read_constant_mp3(
+    file: Any, first_frame: int, head: bytes, rate: int, total: int, part: range
+) -> Samples | None:
+    """Read an MP3 whose `Info` frame says that its bit rate is constant.
+
+    libsndfile would count the frames from the start. Here their places can be worked out, so it is
+    given a file of just the `Info` frame, which says how much to trim, and those that are wanted.
+    """
+    import soundfile
+
+    mpeg1 = head[1] & 0x18 == 0x18
+    per_frame, kilobits = 1152 if mpeg1 else 576, _MP3_KILOBITS[mpeg1]
+    info_size = per_frame * 125 * kilobits[head[2] >> 4] // rate + (head[2] >> 1 & 1)
+    info, header = bytearray(head[:info_size]), head[info_size : info_size + 3]
+    if not info_size or len(header) < 3 or header[0] != 0xFF:
+        return None
+    frame_size = per_frame * 125 * kilobits[header[2] >> 4] / rate  # padding makes up the fraction
+    skipped = max(0, part.start - _MP3_RUN_UP) // per_frame
+    frames = part.stop // per_frame - skipped + 8  # the encoder's delay is under 8 frames
+
+    here = file.tell()
+    file.seek(first_frame + info_size + round(skipped * frame_size) - 2)
+    body = file.read(round(frames * frame_size) + 4)
+    file.seek(here)
+    sync = re.escape(header[:2]) + b"[%b]" % re.escape(
+        bytes([header[2] & ~3 | n for n in range(4)])
+    )
+    found = re.search(sync, body[:7])
+    sound_bytes = _size(file) - first_frame - info_size
+    joined_on = part.stop == total and sound_bytes > (total / per_frame + 16) * frame_size + 4096
+    if found is None or joined_on:
+        return None
+    tag = info.index(b"Info")
+    if info[tag + 7] & 3 == 3:  # it states its size in bytes, and mpg123 warns if that is wrong
+        info[tag + 12 : tag + 16] = (len(info) + len(body) - found.start()).to_bytes(4, "big")
+    with soundfile.SoundFile(io.BytesIO(info + body[found.start() :])) as sound:
+        shift = skipped * per_frame
+        samples = np.empty((part.stop - shift, sound.channels), np.float32)
+        count = sound.buffer_read_into(samples, "float32")
+    return samples[part.start - shift : count]
+
 
 _FILTER_REACH = 512  # samples at the lower rate that the resampler sees on each side, with room
 

@@ -19,6 +19,7 @@ from asyncload.decoders._checks import (
     Media,
     Size,
     as_output,
+    as_picture,
     check_pixels,
     contents,
     feature_of,
@@ -27,7 +28,6 @@ from asyncload.decoders._checks import (
     placement,
 )
 from asyncload.decoders._resize import Box, Pixels, choose_box, resize
-from asyncload.decoders._torchvision import as_picture
 
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale only while that leaves the resizer this many pixels
 # for each one it makes. With fewer, the result drifts from a resize of the full picture.

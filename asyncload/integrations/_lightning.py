@@ -11,7 +11,7 @@ from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
 from asyncload._loader.dataset import AsyncDataset, schedule_of
-from asyncload._order import rounds
+from asyncload._order import guards
 
 _KEY = "asyncload"
 
@@ -76,7 +76,7 @@ class LightningResume(_Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         datasets, loaded, self._loaded = _datasets(trainer), self._loaded, []
-        over = rounds.epoch_is_over(trainer)
+        over = guards.epoch_is_over(trainer)
         if loaded and len(loaded) != len(datasets) and not over:
             raise ValueError(
                 f"the checkpoint has the states of {len(loaded)} AsyncDatasets, but training "
@@ -111,7 +111,7 @@ class LightningResume(_Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         for dataset in _datasets(trainer):
             # When Lightning reads ahead, it names the first epoch after that has begun.
-            schedule_of(dataset).cancel_request(rounds.epoch_of(trainer))
+            schedule_of(dataset).cancel_request(guards.epoch_of(trainer))
         self._recent.append(_states(trainer))
 
 
@@ -139,12 +139,12 @@ def _recount(trainer: Any, datasets: list[AsyncDataset]) -> None:
     counted = trainer.fit_loop.epoch_loop.batch_progress.current
     if not counted.processed:
         return
-    if rounds.epoch_is_over(trainer):
+    if guards.epoch_is_over(trainer):
         counted.increment_by(steps - counted.processed)
         return
     for schedule in map(schedule_of, datasets):
         # Only a set that lasts the whole epoch shows how much of that is done.
-        if schedule.batched and steps <= (length := rounds.steps_of(schedule)) < math.inf:
+        if schedule.batched and steps <= (length := guards.steps_of(schedule)) < math.inf:
             saved = schedule.resume_point
             left = 0 if saved and saved.finished else schedule.steps_left()
             if left is not None:

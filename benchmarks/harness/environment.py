@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from asyncload._lab.account import no_account
+from asyncload._lab.slow_s3 import no_account
 from benchmarks.data import CHECKOUT
 
 PEERS = CHECKOUT / ".venv-peers"

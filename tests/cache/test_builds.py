@@ -8,7 +8,7 @@ import pytest
 
 from asyncload._cache.layout import named_key
 from asyncload._cache.store import Cache
-from asyncload._ipc.mapping import anonymous_file
+from asyncload._ipc.arena import anonymous_file
 
 DATA = bytes(range(256)) * 400
 

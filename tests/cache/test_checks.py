@@ -7,11 +7,11 @@ import uvloop
 
 from asyncload._cache import checks as module
 from asyncload._cache.checks import Checks
-from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import CheckFile
-from asyncload._pipeline.concurrency import Concurrency
+from asyncload._pipeline.fetcher import Concurrency
+from asyncload._pipeline.read_service import Checker
 from asyncload._storage.base import HeapBlock, Read, StorageError
-from asyncload._storage.http import download
+from asyncload._storage.http import client
 from asyncload._storage.router import Storage
 
 
@@ -129,7 +129,7 @@ def test_the_first_batch_is_asked_for_at_once_and_does_not_wait_for_the_listing(
 
 def test_a_server_that_ignores_conditions_sends_no_unchanged_file(run, s3, monkeypatch):
     url = s3.put("a", b"data")
-    monkeypatch.setattr(download, "condition", lambda *_: "")
+    monkeypatch.setattr(client, "condition", lambda *_: "")
 
     async def test(checks):
         read = Read(url)

@@ -223,7 +223,7 @@ with Cache([folder], 10**9, print).writers[0].locked():
 def test_four_processes_share_a_limit_while_one_is_killed(open_cache, folder, spawn, moment):
     code = """
 from asyncload._cache.handles import Handle
-from asyncload._cache.index import CacheIndex
+from asyncload._cache.layout import CacheIndex
 first, moment = int(sys.argv[2]), sys.argv[3]
 write = Handle.write
 

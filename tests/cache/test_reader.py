@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 import uvloop
 
-from asyncload._cache import policy, validated, write_queue
+from asyncload._cache import checks, directory, write_queue
 from asyncload._cache.reader import CachedStorage
 from asyncload._storage import router
 from asyncload._storage.base import HeapBlock, Info, Read, StorageError
@@ -221,7 +221,7 @@ def test_readers_that_want_the_same_files_fetch_them_once(run, s3):
 @pytest.mark.parametrize("end", ["racing", "killed", "stopped", "cancelled"])
 def test_waiting_for_another_process_ends(run, s3, spawn, folder, monkeypatch, end):
     url = s3.put("a", DATA)
-    monkeypatch.setattr(policy, "claim_timeout", lambda _: 0.1 if end == "stopped" else 1000)
+    monkeypatch.setattr(directory, "claim_timeout", lambda _: 0.1 if end == "stopped" else 1000)
     code = """
 import sys, time
 from asyncload._cache import claims, layout, store
@@ -249,7 +249,7 @@ sys.stdin.readline()
 
 
 def test_cancelling_at_any_step_leaves_no_block_or_claim(run, s3, monkeypatch):
-    monkeypatch.setattr(policy, "claim_timeout", lambda _: 1000)
+    monkeypatch.setattr(directory, "claim_timeout", lambda _: 1000)
     data = content("big", 600_000)
     url = s3.put("a", data)
 
@@ -294,7 +294,7 @@ def test_a_stuck_disk_holds_up_no_read_and_bounded_memory(run, s3, warned, monke
 def test_one_small_piece_counts_as_the_block_that_it_keeps(run, s3, monkeypatch):
     url, go = s3.put("a", content("long", 40_000)), threading.Event()
     run(lambda cached: get(cached, url, 0, 30_000))
-    monkeypatch.setattr(policy, "claim_timeout", lambda _: 0)
+    monkeypatch.setattr(directory, "claim_timeout", lambda _: 0)
     monkeypatch.setattr(write_queue, "MAX_BYTES", 30_000)
     monkeypatch.setattr("asyncload._cache.store.Cache.add", lambda *_: go.wait())
 
@@ -349,7 +349,7 @@ def test_version_asks_once_a_file(run, s3):
 def test_local_files_are_copied_only_from_slower_disks(
     run, tmp_path, monkeypatch, source, cache, copied
 ):
-    monkeypatch.setattr("asyncload._storage.mounts.disk_kind", lambda _: source)
+    monkeypatch.setattr("asyncload._storage.local.disk_kind", lambda _: source)
     monkeypatch.setattr("asyncload._cache.store.disk_kind", lambda _: cache)
     path = tmp_path / "file"
     path.write_bytes(DATA)
@@ -364,9 +364,9 @@ def test_local_files_are_copied_only_from_slower_disks(
 def test_files_beyond_those_in_memory_are_validated_once(
     run, s3, folder, warned, monkeypatch, fault
 ):
-    monkeypatch.setattr(validated, "MAX_IN_MEMORY", 3)
+    monkeypatch.setattr(checks, "MAX_IN_MEMORY", 3)
     if fault:
-        monkeypatch.setattr(validated, "_SETUP", "PRAGMA max_page_count = 1; CREATE TABLE a (b)")
+        monkeypatch.setattr(checks, "_SETUP", "PRAGMA max_page_count = 1; CREATE TABLE a (b)")
     urls = [s3.put(str(n), DATA) for n in range(10)]
 
     async def epochs(cached):
@@ -382,7 +382,7 @@ def test_files_beyond_those_in_memory_are_validated_once(
 
 
 def test_memory_does_not_grow_with_the_files_seen(run, monkeypatch):
-    monkeypatch.setattr(validated, "MAX_IN_MEMORY", 100)
+    monkeypatch.setattr(checks, "MAX_IN_MEMORY", 100)
     monkeypatch.setattr(router, "MAX_FOLDERS", 100)
     monkeypatch.setattr(router, "_real_disk_kind", lambda _: "network")
     asked = itertools.count()

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncload._cache import layout, policy
-from asyncload._cache.options import cache_folders
-from asyncload._cache.store import Cache
+from asyncload._cache import directory, layout
+from asyncload._cache.store import Cache, cache_folders
 from tests.cache.helpers import content, disk_use, fill, hits, home, segments
 
 
@@ -200,13 +199,13 @@ def test_no_folders_is_no_cache(open_cache):
 
 
 def test_victims_stop_once_there_is_room():
-    all_ = [policy.Segment(used_at, used_at, 10) for used_at in (4, 1, 3, 2)]
-    assert [v.number for v in policy.victims(all_, 11, lambda number: number == 2)] == [1, 3]
-    assert policy.victims(all_, 0, lambda _: False) == []
+    all_ = [directory.Segment(used_at, used_at, 10) for used_at in (4, 1, 3, 2)]
+    assert [v.number for v in directory.victims(all_, 11, lambda number: number == 2)] == [1, 3]
+    assert directory.victims(all_, 0, lambda _: False) == []
 
 
 def test_a_reprieve_lasts_only_while_old_data_keeps_turning_up():
-    reprieve = policy.EvictionGrace()
+    reprieve = directory.EvictionGrace()
     assert not reprieve.holds(0, [b"nothing found yet"])
     assert [reprieve.holds(1, [bytes([n])]) for n in range(66)] == [True] * 64 + [False] * 2
     assert [reprieve.holds(2, [key]) for key in (b"a", b"b", b"a", b"c")] == [1, 1, 0, 0]

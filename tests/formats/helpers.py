@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import torch
 
-from asyncload._sources.items import files_in, fill
+from asyncload._sources.file import files_in, fill
 
 
 def read_all(source):

@@ -18,7 +18,7 @@ from PIL import Image, PngImagePlugin
 from asyncload import DecodeError, decoders
 from asyncload._ipc.serialization import Packer, Stack
 from asyncload._workers.collate import deferred_collate
-from asyncload.decoders import _image, _resize, _torchvision
+from asyncload.decoders import _checks, _image, _resize
 from tests.formats.helpers import put, written
 
 PHOTOS = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets" / "images"
@@ -148,7 +148,7 @@ def test_tensors_hold_what_the_arrays_do(tmp_path):
 
 def test_a_picture_that_is_guarded_against_torchvision_is_an_ordinary_array(monkeypatch):
     plain = np.asarray(decoders.image(32)(encoded(photo())))
-    monkeypatch.setattr(_torchvision, "_has_torchvision", lambda: True)
+    monkeypatch.setattr(_checks, "_has_torchvision", lambda: True)
     guarded = decoders.image(32)(encoded(photo()))
     assert type(guarded) is type(guarded / 2) is type(pickle.loads(pickle.dumps(guarded)))
     assert type(guarded) is not np.ndarray and repr(guarded) == repr(plain)

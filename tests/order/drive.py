@@ -5,7 +5,7 @@ import itertools
 import json
 import pickle
 
-from asyncload._order import agreement
+from asyncload._order import schedule as agreement
 from asyncload._order.schedule import Schedule
 
 

@@ -62,7 +62,7 @@ def test_what_cannot_be_padded_is_named(samples, value, text):
 def test_a_worker_pads_numpy_samples_without_torch():
     code = """
 import functools, sys, numpy as np
-from asyncload._workers.padding import without_torch, pad_collate
+from asyncload._workers.collate import without_torch, pad_collate
 collate = without_torch(functools.partial(pad_collate, value=9))
 batch, lengths = collate([{"a": np.ones(n, np.uint8), "b": n} for n in (1, 2)])
 print(batch["a"].rows.tolist(), lengths["a"].rows.tolist(), "torch" in sys.modules)

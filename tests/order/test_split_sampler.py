@@ -15,7 +15,7 @@ from torch.utils.data import (
 )
 
 from asyncload import AsyncDataset, AsyncloadError, wrap
-from asyncload._order import agreement
+from asyncload._order import schedule as agreement
 from tests.order.drive import draws, flat, make, make_ranks, saved, take
 
 

@@ -5,8 +5,7 @@ import pytest
 import uvloop
 
 from asyncload._ipc import arena
-from asyncload._pipeline.concurrency import Concurrency
-from asyncload._pipeline.fetcher import Fetcher, Transfer
+from asyncload._pipeline.fetcher import Concurrency, Fetcher, Transfer
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, HeapBlock, Read, StorageError
 from asyncload._storage.router import Storage

@@ -10,7 +10,7 @@ import uvloop
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.channel import Channel
 from asyncload._pipeline import pool
-from asyncload._pipeline.link import Turns
+from asyncload._pipeline.pool import Turns
 from asyncload._pipeline.scheduler import Activity
 from asyncload._pipeline.sizing import Sizing
 

@@ -8,11 +8,9 @@ import uvloop
 from asyncload._cache.checks import Checks
 from asyncload._ipc import arena
 from asyncload._ipc.protocol import StatFile
-from asyncload._pipeline.checker import Checker
 from asyncload._pipeline.commands import Answered, ReadDone, ReadFailed, ReadGrew, ReadRequest
-from asyncload._pipeline.concurrency import Concurrency
-from asyncload._pipeline.fetcher import Fetcher
-from asyncload._pipeline.read_service import ReadService
+from asyncload._pipeline.fetcher import Concurrency, Fetcher
+from asyncload._pipeline.read_service import Checker, ReadService
 from asyncload._report.meter import Meter
 from asyncload._storage.router import Storage
 

@@ -26,9 +26,8 @@ from asyncload._ipc.arena import NO_TASK, WHOLE_TASK, Heartbeat
 from asyncload._ipc.protocol import ENTRY_GONE, DecodedEntry, Failure, TaskDone, TaskTimes, Written
 from asyncload._order.plan import BatchIndices
 from asyncload._pipeline import commands, state
-from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.scheduler import Scheduler, replace_bad
-from asyncload._pipeline.sizing import Sizing
+from asyncload._pipeline.sizing import Budget, Sizing
 from asyncload._report.meter import Meter
 from asyncload._storage.base import StorageError
 

@@ -2,14 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from asyncload._workers import timing
+from asyncload._workers import worker
 
 
 @pytest.fixture
 def machine(monkeypatch):
     machine = SimpleNamespace(now=100.0, ran=0.0, queued=0.0, waited=0.0)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: machine.now))
-    monkeypatch.setattr(timing, "thread_seconds", lambda: (machine.ran, machine.queued))
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: machine.now))
+    monkeypatch.setattr(worker, "thread_seconds", lambda: (machine.ran, machine.queued))
     return machine
 
 
@@ -20,7 +20,7 @@ def spend(machine, blocked=0, **seconds):
 
 
 def test_waiting_for_room_while_writing_is_not_taken_from_decoding(machine):
-    clock = timing.Timing(machine)
+    clock = worker.Timing(machine)
     clock.begin()
     spend(machine, ran=1)
     with clock.writing():
@@ -29,7 +29,7 @@ def test_waiting_for_room_while_writing_is_not_taken_from_decoding(machine):
 
 
 def test_queueing_for_a_core_is_neither_blocking_nor_decoding(machine):
-    clock = timing.Timing(machine)
+    clock = worker.Timing(machine)
     clock.begin()
     spend(machine, ran=1, queued=4, blocked=2)
     assert clock.take() == pytest.approx((7, 2, 3))

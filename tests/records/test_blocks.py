@@ -25,9 +25,8 @@ from asyncload._ipc import arena, protocol
 from asyncload._ipc.arena import WHOLE_TASK, Heartbeat
 from asyncload._ipc.protocol import Failure, Region, TaskDone, TaskTimes, UnpackDone, Written
 from asyncload._pipeline import commands, record_blocks
-from asyncload._pipeline.budget import Budget
 from asyncload._pipeline.scheduler import Scheduler
-from asyncload._pipeline.sizing import Sizing
+from asyncload._pipeline.sizing import Budget, Sizing
 from asyncload._report.meter import Meter
 from asyncload._sources.records.index import actual_row
 from asyncload._sources.source import table_of

@@ -24,7 +24,7 @@ import torch
 
 import asyncload
 from asyncload import DecodeError, Source, records
-from asyncload._pipeline import spill
+from asyncload._pipeline import record_blocks
 from asyncload._sources.records import index
 from asyncload._sources.source import table_of
 from tests.cache.conftest import own_mounts  # noqa: F401
@@ -391,24 +391,24 @@ def test_a_spill_file_goes_to_the_first_folder_with_room(tmp_path, monkeypatch):
     (full := tmp_path / "full").mkdir()
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda at: usage._replace(free=9 * (at != str(full))))
-    file = spill.SpillFile([str(full), str(tmp_path / "absent"), str(tmp_path)], 5)
+    file = record_blocks.SpillFile([str(full), str(tmp_path / "absent"), str(tmp_path)], 5)
     assert Path(os.readlink(file.path)).parent == tmp_path
     file.release()
 
 
 def test_a_spill_file_needs_no_proc_and_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(spill, "_DESCRIPTORS", "/absent/{}")
+    monkeypatch.setattr(record_blocks, "_DESCRIPTORS", "/absent/{}")
     monkeypatch.delattr(os, "posix_fallocate", raising=False)
-    file = spill.SpillFile([str(tmp_path)], 5)
+    file = record_blocks.SpillFile([str(tmp_path)], 5)
     Path(file.path).write_bytes(b"hello")
     assert Path(file.path).parent == tmp_path and file.finish() == b"hello"
-    spill.SpillFile([str(tmp_path)], 5).release()
+    record_blocks.SpillFile([str(tmp_path)], 5).release()
     assert not os.listdir(tmp_path)
 
 
 def test_a_spill_file_with_no_room_anywhere_says_so(tmp_path):
     with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
-        spill.SpillFile([str(tmp_path / "absent")], 2**60)
+        record_blocks.SpillFile([str(tmp_path / "absent")], 2**60)
 
 
 def test_version_3_of_a_state_and_version_2_of_saved_records_still_load():

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import asyncload
 from asyncload import File, ReadError, Source, files, image_folder, manifest
 from asyncload._sources import listing
-from asyncload._sources.patterns import expand, matcher
-from asyncload._storage import mounts, sync
+from asyncload._sources.listing import expand, matcher
+from asyncload._storage import local, sync
 from tests.storage.helpers import on_loop
 from tests.support.scripted import Scripted, reply
 
@@ -254,7 +254,7 @@ def test_files_on_mountpoint_s3_are_listed_without_a_stat_each(tmp_path, monkeyp
     write(tmp_path, ["set/cat/1.jpg", "set/cat/2.jpg"])
     table = tmp_path / "mountinfo"
     table.write_text(f"1 1 0:9 / {tmp_path}/set ro - fuse mountpoint-s3 ro\n")
-    monkeypatch.setattr(mounts, "_TABLE", table)
+    monkeypatch.setattr(local, "_TABLE", table)
     with mock.patch("os.lstat", wraps=os.lstat) as lstat:
         found = [file for file, _ in image_folder(tmp_path / "set")]
     assert [(file.url[-5:], file.size) for file in found] == [("1.jpg", None), ("2.jpg", None)]

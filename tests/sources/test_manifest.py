@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import asyncload
 from asyncload import DecodeError, File, ReadError, manifest
-from asyncload._sources.manifest import delimited, text
+from asyncload._sources.manifest import delimited, readers
 from tests.records.shards import CODECS
 from tests.sources.test_source import assert_paths_agree
 
@@ -106,7 +106,7 @@ def test_a_frame_is_copied_and_its_index_ignored():
 
 def test_what_works_without_pyarrow(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    monkeypatch.setitem(sys.modules, "asyncload._sources.manifest.arrow", None)
+    monkeypatch.setitem(sys.modules, "asyncload._sources.manifest.sheet", None)
     assert list(read(JSON_LINES)) == ROWS
     assert list(read("007\r\n\r\n b, c.jpg\n8\n", "m.txt").column("path")) == [
         "/r/007",
@@ -217,7 +217,7 @@ def test_text_above_json_lines_is_not_taken_for_paths(read):
 
 
 def test_inflation_has_a_limit(read, monkeypatch):
-    monkeypatch.setattr(text, "_ALWAYS_ALLOWED", 1000)
+    monkeypatch.setattr(readers, "_ALWAYS_ALLOWED", 1000)
     with pytest.raises(DecodeError, match="inflates to over"):
         read(gzip.compress(b"a" * 10**6))
 
@@ -326,7 +326,10 @@ def test_an_encoding_is_never_guessed(read, caplog, word, encoding):
 @pytest.mark.parametrize("last", ["Last.", '"Quoted," he said.'])
 def test_rows_between_two_stray_quotes_are_kept(read, delimiter, last):
     texts = ["Plain.", '"It began at noon.', "Second.", 'And so it ended."', last]
-    rows = [("path", "text", "votes"), *((f"{n}.mp3", text, "2") for n, text in enumerate(texts))]
+    rows = [
+        ("path", "text", "votes"),
+        *((f"{n}.mp3", cell, "2") for n, cell in enumerate(texts)),
+    ]
     assert list(read("\n".join(map(delimiter.join, rows))).column("text")) == texts
 
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from asyncload import File
-from asyncload._sources.items import fill
+from asyncload._sources.file import fill
 from asyncload._sources.source import table_of
 from tests.formats.helpers import written
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload import File, Source, files, manifest, mix
-from asyncload._sources.items import files_in, fill
+from asyncload._sources.file import files_in, fill
 from asyncload._sources.source import as_source
 
 EPOCH_KEY = (0, 0)

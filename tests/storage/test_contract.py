@@ -9,7 +9,7 @@ import pytest
 
 from asyncload._storage import fsspec_backend
 from asyncload._storage.base import Read, StorageError
-from asyncload._storage.http import download
+from asyncload._storage.http import client as download
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal
 from tests.support.servers import sftp_through
 

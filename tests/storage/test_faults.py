@@ -11,9 +11,10 @@ import pytest
 import trustme
 
 import asyncload
-from asyncload._storage import fallback
+from asyncload._storage import base
 from asyncload._storage.base import Read, StorageError
-from asyncload._storage.http import download, origin, pool
+from asyncload._storage.http import client as download
+from asyncload._storage.http import origin, pool
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal, until
 from tests.support.s3 import LabS3
 from tests.support.scripted import Scripted, reply, s3_error, serve_object
@@ -555,7 +556,7 @@ async def test_framing_without_end_is_not_progress(start, more):
 @on_loop
 async def test_hosts_that_are_no_longer_used_are_forgotten(s3, monkeypatch):
     monkeypatch.setattr(pool, "MAX_UNUSED_ORIGINS", 4)
-    monkeypatch.setattr(fallback, "MAX_HOSTS", 4)
+    monkeypatch.setattr(base, "MAX_HOSTS", 4)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(0, 1, 6, "", ("127.0.0.1", 0))])
     s3.put("a", b"ok")
     async with opened() as storage:

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import asyncload
 from asyncload._storage import sync
 from asyncload._storage.base import StorageError
+from asyncload._storage.context import Transient
 from asyncload._storage.key_listing import Page
-from asyncload._storage.retry import Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.settings import resolve
 from tests.storage.helpers import listed, on_loop, opened

@@ -15,10 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncload._errors import AsyncloadError
-from asyncload._storage import mounts, sync
-from asyncload._storage.base import Read, StorageError
-from asyncload._storage.retry import Retry, Transient
-from asyncload._storage.urls import scheme_of
+from asyncload._storage import local, sync
+from asyncload._storage.base import Read, StorageError, scheme_of
+from asyncload._storage.context import Retry, Transient
 from tests.storage.helpers import Blocks, fetch, listed, on_loop, opened, refusal, until
 
 
@@ -115,7 +114,7 @@ def test_the_mount_table(tmp_path):
         "4 1 0:9 / /data rw - tmpfs none rw\n"
         "5 4 0:10 / /data rw - nfs4 server:/x rw\n"
     )
-    assert mounts.parse_mountinfo(table, str(tmp_path)) == {
+    assert local.parse_mountinfo(table, str(tmp_path)) == {
         "/": "fast",
         "/old disk": "spinning",
         "/vm": "fast",
@@ -136,7 +135,7 @@ def test_the_mount_table(tmp_path):
 )
 def test_kinds_of_mount(tmp_path, filesystem, kind):
     table = f"1 0 0:9 / /data rw - {filesystem} rw"
-    assert mounts.parse_mountinfo(table, str(tmp_path)) == {"/data": kind}
+    assert local.parse_mountinfo(table, str(tmp_path)) == {"/data": kind}
 
 
 @pytest.mark.mount
@@ -146,7 +145,7 @@ async def test_a_link_to_a_mount_is_on_the_network(mount, tmp_path):
     async with opened() as storage:
         assert await storage.disk_kind(f"{tmp_path}/link/a") == "network"
         assert await storage.disk_kind("s3://b/k") == "network"
-    assert mounts.disk_kind(mount.path) == mounts.disk_kind(mount.path / "a/b") == "network"
+    assert local.disk_kind(mount.path) == local.disk_kind(mount.path / "a/b") == "network"
 
 
 def test_what_is_a_url():

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 from asyncload._storage import sync
 from asyncload._storage.s3 import credentials
+from asyncload._storage.s3.credentials import Signer, encode_key, encode_query
 from asyncload._storage.s3.listing import split_url
 from asyncload._storage.s3.settings import Keys, resolve
-from asyncload._storage.s3.signer import Signer, encode_key, encode_query
 from tests.storage.helpers import fetch, listed, noise, on_loop, opened, refusal, until
 from tests.support.scripted import Scripted, reply, s3_error
 

@@ -15,7 +15,7 @@ import pytest
 
 import asyncload
 from asyncload._ipc.protocol import BLOCK_BYTES
-from asyncload._workers.block_file import HeldBlocks
+from asyncload._workers.lazy_files import HeldBlocks
 from asyncload._wrap.access import WHOLE_LIMIT
 from asyncload._wrap.files import MemoryFile, RangeFile
 from asyncload._wrap.routes import Routes, as_url

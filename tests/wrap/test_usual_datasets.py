@@ -80,10 +80,10 @@ def test_dataframe_with_padding_and_a_batch_sampler(tmp_path):
 
 @pytest.mark.mount
 def test_a_mount_is_recognised_even_behind_a_link(mount, tmp_path):
-    from asyncload._storage import mounts
+    from asyncload._storage import local
     from asyncload._wrap.routes import Routes
 
-    mounts.forget()
+    local.forget()
     (tmp_path / "data").symlink_to(mount.path)
     (tmp_path / "file").symlink_to(mount.path / "a")
     routes = Routes()

@@ -8,8 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import ArchiveMember
 from asyncload._sources.listing import is_junk
+
+# What a parser finds in an archive.
+
+PLAIN = -1  # as in tar: the range is the contents. Zip's own methods follow.
+STORED = 0
+DEFLATED = 8
+
+
+class ArchiveMember(NamedTuple):
+    """A file in an archive. In a zip, the range begins at the member's local header."""
+
+    name: str
+    start: int
+    length: int
+    method: int = PLAIN
+    packed: int = 0  # bytes of data in the range
+    size: int = 0  # bytes once inflated
+    crc: int = 0
+
 
 VERSION = 1
 

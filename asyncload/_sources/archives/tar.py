@@ -9,7 +9,7 @@ import zlib
 from typing import NamedTuple
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import ArchiveMember
+from asyncload._sources.archives.index import ArchiveMember
 from asyncload._sources.listing import is_junk
 from asyncload._sources.reader import Reader, check_limit, check_range
 

@@ -13,7 +13,7 @@ from typing import Any
 import deflate
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import DEFLATED, STORED, ArchiveMember
+from asyncload._sources.archives.index import DEFLATED, STORED, ArchiveMember
 from asyncload._sources.listing import is_junk
 from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
 

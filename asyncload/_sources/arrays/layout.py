@@ -1,14 +1,18 @@
 """How an array lies in a run of bytes, and making the array from them."""
 
+import ast
+import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.format import descr_to_dtype
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.member import ArchiveMember
-from asyncload._sources.reader import check_inflated
+from asyncload._sources.archives.index import ArchiveMember
+from asyncload._sources.reader import MAX_HEADER, Reader, check_inflated, check_limit, check_range
 
 _MAX_AXES = 64  # as in NumPy 2
 
@@ -111,3 +115,93 @@ class StoredArray:
     layout: ArrayLayout
     offset: int
     member: ArchiveMember | None = None
+
+
+# The header of a `.npy` file. NumPy has no public reader for all three versions of it.
+
+MAGIC = b"\x93NUMPY"
+MAX_NPY_HEADER = 1 << 20  # it is Python source, which is costly to parse; NumPy stops at 10 kB
+
+# Python 2 wrote a shape as (3L, 4L). Strings are matched so that they are stepped over.
+_PYTHON2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\d)L""")
+
+
+async def npy_header(reader: Reader, start: int, size: int) -> tuple[ArrayLayout, int]:
+    """The layout of the `.npy` in these `size` bytes, and how far into them its data begins."""
+    lead = bytes(await reader.read(start, 12))
+    if not lead.startswith(MAGIC) or lead[6] not in (1, 2, 3):
+        raise DecodeError("it is not a .npy of version 1, 2 or 3")
+    first = 10 if lead[6] == 1 else 12
+    length = int.from_bytes(lead[8:first], "little")
+    check_limit("its header", length, MAX_NPY_HEADER)
+    text = bytes(await reader.read(start + first, length))
+    try:
+        source = text.decode("utf-8" if lead[6] == 3 else "latin-1")
+        header = ast.literal_eval(_PYTHON2_LONG.sub(r"\1", source))
+        dtype, fortran = descr_to_dtype(header["descr"]), header["fortran_order"]
+        shape = counts("sides", header["shape"])
+    except (SyntaxError, ValueError, TypeError, LookupError, MemoryError, RecursionError) as error:
+        raise DecodeError("its .npy header is malformed") from error
+    check_dtype(dtype)
+    strides = packed_strides(shape[::-1], dtype.itemsize)[::-1] if fortran else None
+    layout = ArrayLayout(Element(dtype), shape, strides)
+    check_range(size, first + length, layout.extent)
+    return layout, first + length
+
+
+def check_dtype(dtype: np.dtype[Any]) -> None:
+    """Refuse a dtype that is not plain data: a file's bytes must never be taken for pointers."""
+    if dtype.hasobject:
+        raise DecodeError(
+            "it holds Python objects, which only pickle can load, and that could run code. "
+            "Save it with a numeric or fixed-width dtype."
+        )
+    if dtype.subdtype is not None or not dtype.itemsize:
+        raise DecodeError(f"an array cannot have the dtype {dtype}")
+
+
+# The header of a `.safetensors` file.
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+async def safetensors_header(reader: Reader) -> dict[str, StoredArray]:
+    length = int.from_bytes(await reader.read(0, 8), "little")
+    check_limit("its header", length, MAX_HEADER)
+    text = bytes(await reader.read(8, length))
+    try:
+        return {
+            name: _stored_array(name, entry, 8 + length, reader.size)
+            for name, entry in json.loads(text.decode()).items()
+            if name != "__metadata__"
+        }
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise DecodeError("its safetensors header is malformed") from error
+
+
+def _stored_array(name: str, entry: dict[str, object], base: int, size: int) -> StoredArray:
+    element = torch_element(_DTYPES.get(str(entry["dtype"]), ""))
+    if element is None:
+        raise DecodeError(f"{name!r} has the dtype {entry['dtype']!r}, which torch lacks")
+    shape = counts("sides", entry["shape"])
+    if entry["dtype"] == "F4" and shape:  # torch counts these in pairs
+        shape = (*shape[:-1], shape[-1] // 2)
+    layout = ArrayLayout(element, shape)
+    begin, end = counts("offsets", entry["data_offsets"])
+    if end - begin != layout.nbytes:
+        raise DecodeError(f"it is malformed: the shape and the size of {name!r} disagree")
+    check_range(size, base + begin, layout.nbytes)
+    return StoredArray(layout, base + begin)

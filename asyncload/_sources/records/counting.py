@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.listing import for_each
 from asyncload._sources.reader import RemoteReader, naming
@@ -26,7 +27,6 @@ from asyncload._sources.records.index import Extent, ShardIndex, is_near, spans_
 from asyncload._sources.records.shards import FORMATS, sidecar
 from asyncload._sources.records.table import fetch
 from asyncload._storage.base import Info
-from asyncload._units import format_size
 
 if TYPE_CHECKING:
     from asyncload._cache.store import Cache

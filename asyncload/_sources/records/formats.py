@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
 from asyncload._order import generators
 from asyncload._sources.compression import CODECS, inflate
 from asyncload._sources.reader import RemoteReader
 from asyncload._sources.records import index
 from asyncload._sources.records.index import BlockEntry, ShardIndex
-from asyncload._units import format_size
 
 _T = TypeVar("_T")
 

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncload._errors import DecodeError
-from asyncload._order.groups import Grouping, Groups
-from asyncload._order.samplers import is_torch, layers
+from asyncload._order.options import is_torch, layers
+from asyncload._order.plan import Grouping, Groups
 from asyncload._sources.compact import column_of
-from asyncload._sources.grouping import ConsecutiveGroups
 from asyncload._sources.listing import for_each
 from asyncload._sources.reader import naming
 from asyncload._sources.records.formats import (
@@ -30,11 +29,11 @@ from asyncload._sources.records.index import (
     is_near,
 )
 from asyncload._sources.records.lines import JsonLines
-from asyncload._sources.records.partitions import Partitions, values_at
+from asyncload._sources.records.shards import Partitions, values_at
 from asyncload._sources.records.tar import Tar
 from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
-from asyncload._sources.views import Routed
+from asyncload._sources.views import ConsecutiveGroups, Routed
 from asyncload._storage.base import Backend, Read
 
 OWN_FORMAT = "read="

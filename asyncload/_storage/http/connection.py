@@ -10,7 +10,7 @@ from typing import cast
 
 import httptools
 
-from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
+from asyncload._storage.context import PROGRESS_BYTES, Retry, Transient
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_ERROR_BYTES = 64 * 1024

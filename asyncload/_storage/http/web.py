@@ -7,16 +7,13 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 from urllib.parse import quote, urljoin
 
-from asyncload._storage.base import Backend, Info, Skip, StorageError
+from asyncload._storage.base import Backend, Fallback, Info, Skip, StorageError, without_secrets
 from asyncload._storage.context import Context
-from asyncload._storage.fallback import Fallback
 from asyncload._storage.http.client import MAX_REDIRECTS, REDIRECTS, Client, failure
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.origin import Endpoint, Verify, basic_credentials
-from asyncload._storage.http.pool import ConnectionPool
-from asyncload._storage.http.tracing import trace_config
+from asyncload._storage.http.pool import ConnectionPool, trace_config
 from asyncload._storage.s3.settings import S3_CLIENT_KWARGS, S3_OPTIONS
-from asyncload._storage.urls import without_secrets
 
 AGENT = "User-Agent: asyncload\r\n"
 _AS_STORED = "Accept-Encoding: identity\r\n"

@@ -7,20 +7,17 @@ from collections.abc import AsyncIterator, Coroutine, Mapping
 from functools import partial
 from typing import Any
 
-from asyncload._storage.base import Backend, Info, Read, Skip, StorageError
-from asyncload._storage.context import Context
-from asyncload._storage.fallback import Fallback
+from asyncload._storage.base import Backend, Fallback, Info, Read, Skip, StorageError
+from asyncload._storage.context import Context, Retry, Transient
 from asyncload._storage.http.client import REDIRECTS, Client
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import AGENT, follow, redirected
 from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece
-from asyncload._storage.retry import Retry, Transient
 from asyncload._storage.s3 import listing
-from asyncload._storage.s3.credentials import Credentials
-from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
+from asyncload._storage.s3.credentials import Credentials, Signer, encode_key, encode_query
+from asyncload._storage.s3.listing import STALE_KEYS, field, s3_failure
 from asyncload._storage.s3.settings import Keys, S3Settings, resolve
-from asyncload._storage.s3.signer import Signer, encode_key, encode_query
 
 _MAX_CORRECTIONS = 4  # of region or keys, in one attempt
 # Errors that a wrong region can cause. The reply to a HEAD has no code.

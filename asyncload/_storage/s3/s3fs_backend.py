@@ -12,15 +12,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from asyncload._storage.base import Counters, Info, Skip, StorageError
-from asyncload._storage.context import BadSettings, Context, Shared
+from asyncload._storage.context import (
+    PROGRESS_BYTES,
+    BadSettings,
+    Context,
+    Retry,
+    Shared,
+    Transient,
+)
 from asyncload._storage.http.client import Client
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.http.tracing import trace_config
+from asyncload._storage.http.pool import trace_config
 from asyncload._storage.key_listing import Page, Piece
-from asyncload._storage.retry import PROGRESS_BYTES, Retry, Transient
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import explain
-from asyncload._storage.s3.errors import STALE_KEYS, field, s3_failure
+from asyncload._storage.s3.listing import STALE_KEYS, field, s3_failure
 from asyncload._storage.s3.settings import S3Settings
 
 T = TypeVar("T")

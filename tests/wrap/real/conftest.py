@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from asyncload._storage import mounts
+from asyncload._storage import local
 from benchmarks.mount import serve
 
 if os.environ.get("ASYNCLOAD_REAL_DATASETS"):
@@ -29,5 +29,5 @@ def places(s3, monkeypatch):
     """One folder: on the local disk, on the mount, and as a bucket that needs no options."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
     with serve(s3.root, 1) as (point, _):
-        mounts.forget()
+        local.forget()
         yield s3.root / "data", str(point / "data"), "s3://data"
