@@ -138,7 +138,7 @@ class Run:
             return True
         return self._samples_drawn >= _SAMPLES_AHEAD and ahead >= _FIRST_DRAWS
 
-    def advance(self, delivery: Delivery | None = None) -> None:
+    def advance(self, delivery: Delivery) -> None:
         """One step is over."""
         self.step += 1
         if self._drawn:
@@ -147,8 +147,7 @@ class Run:
             if len(self._early) < KEPT_BATCHES:
                 self._early.append(batch)
         if self._streams:
-            if delivery:
-                self._lead.record(delivery, time.monotonic())
+            self._lead.record(delivery, time.monotonic())
             self._streams.reach(self.step)
             if self.finished:
                 self._streams.finish()
