@@ -17,8 +17,8 @@ from asyncload._order.schedule import Schedule
 #
 # Lightning names only its own epoch, e. Within that it may cycle a short training set R times, or
 # validate several times, and a number used twice would repeat an order and its random draws. So the
-# training passes are numbered from e * R, and the validation passes by the steps trained. Both follow
-# from Lightning's counters, so every rank and every resumed run finds the same numbers.
+# training passes are numbered from e * R, and the validation passes by the steps trained. Both
+# follow from Lightning's counters, so every rank and every resumed run finds the same numbers.
 
 _USE_CALLBACK = "Pass callbacks=[asyncload.integrations.LightningResume()] to the Trainer."
 

@@ -34,9 +34,10 @@ from asyncload._order.state import Checkpoint
 
 # Giving ranks one default seed, and telling them when they disagree.
 #
-# A collective would hang if one rank never came, as when only rank 0 peeks at a batch. So the seed is
-# a count that each rank keeps for itself. To compare, the first rank to arrive posts its facts to the
-# process group's key-value store, the others read them, and nobody waits for more than a moment.
+# A collective would hang if one rank never came, as when only rank 0 peeks at a batch. So the seed
+# is a count that each rank keeps for itself. To compare, the first rank to arrive posts its facts
+# to the process group's key-value store, the others read them, and nobody waits for more than a
+# moment.
 
 # Long enough for ranks that start together to hear of a difference. A later one finds it itself.
 _WAIT_SECONDS = 1.0

@@ -160,8 +160,9 @@ def check_pixels(height: int, width: int) -> None:
 # Pictures that refuse to be given to torchvision's transforms as NumPy arrays.
 #
 # Most v2 transforms return a NumPy array untouched, and `ToImage` and `ToTensor` take its axes for
-# height, width and channels. Neither raises, and torchvision has no hook. But each first asks whether
-# the array is a tensor or a PIL image, or hands it to NumPy, and both of those ask the array itself.
+# height, width and channels. Neither raises, and torchvision has no hook. But each first asks
+# whether the array is a tensor or a PIL image, or hands it to NumPy, and both of those ask the
+# array itself.
 
 
 def as_picture(pixels: NDArray[Any], tensor: bool) -> Any:

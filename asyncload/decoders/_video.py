@@ -45,8 +45,8 @@ from asyncload.decoders._resize import Box, Pixels, choose_box, resize
 
 # Some frames of a long video, decoded from the keyframe before them.
 #
-# All the packets are read before any is decoded, so a lazy file's misses cost little. Whatever is in
-# doubt is left to a decode from the start.
+# All the packets are read before any is decoded, so a lazy file's misses cost little. Whatever is
+# in doubt is left to a decode from the start.
 
 TOLERANCE = 0.001  # seconds; Matroska rounds a frame's time to this
 _MAX_REORDER = 16  # packets that may come before a frame and be shown after it, in H.264 and HEVC
