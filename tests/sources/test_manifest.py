@@ -106,7 +106,7 @@ def test_a_frame_is_copied_and_its_index_ignored():
 
 def test_what_works_without_pyarrow(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    monkeypatch.setitem(sys.modules, "asyncload._sources.manifest.sheet", None)
+    monkeypatch.setitem(sys.modules, "asyncload._sources.manifest.arrow", None)
     assert list(read(JSON_LINES)) == ROWS
     assert list(read("007\r\n\r\n b, c.jpg\n8\n", "m.txt").column("path")) == [
         "/r/007",

@@ -26,9 +26,8 @@ from asyncload._sources.views import Chain
 from asyncload._storage import sync
 from asyncload._storage.base import Backend, HeapBlock, Read, as_folder
 
-# Turns a manifest's paths into files.
-
 EMBEDDED = "holds the data itself. Read such a table with asyncload.records()"
+_SHARD_NAME = re.compile(rf"\.([ct]sv|jsonl|ndjson|parquet){CODEC_ENDING}", re.IGNORECASE)
 
 
 class Root:
@@ -51,127 +50,6 @@ class Root:
         return folder + (
             quote(path, errors="surrogateescape") + self.query if self.is_web else path
         )
-
-
-def files_of(values: Any, root: Root, where: Where) -> Column:
-    """A column of paths, or of lists of paths, as files."""
-    if isinstance(values, list):
-        return _from_list(values, root, where)
-    return _from_arrow(values, root, where)
-
-
-def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Where) -> Column:
-    """A column of objects, with a file at the end of each of these paths of keys.
-
-    A path goes through every member of a list, and passes over those that lack its key.
-    """
-
-    def mark(value: Any, keys: list[str], row: int, optional: bool) -> Any:
-        if _is_list(value):
-            return [mark(member, keys, row, bool(keys)) for member in value]
-        if not keys:
-            return _file(value, root, where, row)
-        if isinstance(value, Mapping) and value.get(keys[0]) is not None:
-            return {**value, keys[0]: mark(value[keys[0]], keys[1:], row, optional)}
-        if not optional:
-            raise Malformed(f"{where(row)} has no path under {'.'.join(keys)!r}")
-        return value
-
-    rows = values if isinstance(values, list) else values.to_pylist()
-    if ["path"] in paths and is_embedded(rows[0]):
-        if not rows[0].get("path"):
-            raise Malformed(f"{where(0)} {EMBEDDED}")
-        logging.getLogger("asyncload").warning("%s %s.", where(0), EMBEDDED)
-    for keys in paths:
-        marked = [mark(value, keys, row, False) for row, value in enumerate(rows)]
-        if sum(map(len, map(marked_in, marked))) == sum(map(len, map(marked_in, rows))):
-            raise Malformed(f"{where(0)} has no path under {'.'.join(keys)!r}, nor has any other")
-        rows = marked
-    return column_of(rows)
-
-
-def is_embedded(value: Any) -> bool:
-    """Whether a cell holds a file's contents, bare or as the Hugging Face Hub has them."""
-    return isinstance(value.get("bytes") if isinstance(value, Mapping) else value, bytes)
-
-
-def _is_list(value: Any) -> bool:
-    """Whether a cell has several values. pandas holds a list as an array."""
-    dimensions: int = getattr(value, "ndim", 0)
-    return isinstance(value, list | tuple) or dimensions > 0
-
-
-def _from_list(values: list[Any], root: Root, where: Where) -> Column:
-    if all(type(value) is str and value for value in values):
-        return Files(Strings.of(list(map(root.resolve, values))))
-    if all(map(_is_list, values)):
-        offsets = offsets_of(list(map(len, values)))
-        paths = [path for value in values for path in value]
-        return Lists(_from_list(paths, root, _within(where, offsets)), offsets)
-    return column_of([_file(value, root, where, row) for row, value in enumerate(values)])
-
-
-def _file(value: Any, root: Root, where: Where, row: int) -> File:
-    if isinstance(value, File):
-        return value
-    if is_embedded(value):
-        raise Malformed(f"{where(row)} {EMBEDDED}")
-    if type(value) is int:
-        value = str(value)
-    if not isinstance(value, str | os.PathLike) or not value:
-        missing = value is None or (
-            isinstance(value, str | float) and (value != value or not value)
-        )
-        fault = "has no path" if missing else f"has a {type(value).__name__} for a path"
-        raise Malformed(f"{where(row)} {fault}. Fill it in, or remove the row")
-    return File(root.resolve(url_text("path", value)))
-
-
-def _within(where: Where, offsets: Any) -> Where:
-    return lambda position: where(bisect_right(offsets, position) - 1)
-
-
-def _from_arrow(values: Any, root: Root, where: Where) -> Column:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    from asyncload._sources.manifest import sheet
-
-    paths = sheet.plain(values)
-    if sheet.is_list(paths.type) and not paths.null_count:
-        offsets = sheet.list_offsets(paths)
-        return Lists(_from_arrow(paths.flatten(), root, _within(where, offsets)), offsets)
-    if not sheet.is_text(paths.type) or paths.null_count:
-        return _from_list(paths.to_pylist(), root, where)
-    strings = sheet.strings_from(paths, root.folder)
-    if not len(strings) or (strings.offsets[1:] == strings.offsets[:-1]).any():
-        return _from_list(paths.to_pylist(), root, where)
-    first = strings.data.take(strings.offsets[:-1])
-    if (first == ord("/")).all():
-        return Files(strings.replace(prefix=""))
-    colons = strings.replace(prefix="").holds_any(":")
-    if not (root.is_web or colons or (first == ord("/")).any() or (first == ord(".")).any()):
-        return Files(strings)
-    complete = pc.starts_with(paths, "/")
-    if colons:
-        scheme = "".join(paths[0].as_py().partition("://")[:2])
-        if "://" in scheme and pc.all(pc.starts_with(paths, scheme)).as_py():
-            return Files(strings.replace(prefix=""))
-        complete = pc.or_(complete, pc.match_substring(paths, "://"))
-    if pc.all(complete).as_py():
-        return Files(strings.replace(prefix=""))
-    if root.is_web or (root.is_url and pc.any(pc.starts_with(paths, "../")).as_py()):
-        return _from_list(paths.to_pylist(), root, where)
-    if pc.any(dotted := pc.starts_with(paths, "./")).as_py():
-        paths = pc.if_else(dotted, pc.utf8_replace_slice(paths, 0, 2, ""), paths)
-    if not pc.any(complete).as_py():
-        return Files(sheet.strings_from(paths, root.folder))
-    nothing, folder = (pa.scalar(text, paths.type) for text in ("", root.folder))
-    joined = pc.binary_join_element_wise(pc.if_else(complete, nothing, folder), paths, nothing)
-    return Files(sheet.strings_from(joined))
-
-
-_SHARD_NAME = re.compile(rf"\.([ct]sv|jsonl|ndjson|parquet){CODEC_ENDING}", re.IGNORECASE)
 
 
 def manifest(
@@ -236,7 +114,7 @@ def _from_storage(
         if not sheets:
             raise Malformed("it has no rows")
         if untyped := {url: sheet for url, sheet in sheets.items() if sheet.number_style}:
-            from asyncload._sources.manifest.delimited import type_columns
+            from asyncload._sources.manifest.arrow import type_columns
 
             type_columns(untyped, request)
     columns = dict.fromkeys(name for sheet in sheets.values() for name in sheet.columns)
@@ -356,10 +234,131 @@ def _table(sheet: Sheet, wanted: list[str], root: Root) -> Compact:
             return nested_files_of(values, nested[name], root, where)
         if isinstance(values, list):
             return column_of(values)
-        from asyncload._sources.manifest.sheet import column_from
+        from asyncload._sources.manifest.arrow import column_from
 
         return column_from(values)
 
     fields = [field(name, values) for name, values in sheet.columns.items()]
     keys = [marked.get(name, name) for name in sheet.columns]
     return Compact(Records(fields, keys, sheet.folded), sheet.row_count())
+
+
+# From a column of paths to files
+
+
+def files_of(values: Any, root: Root, where: Where) -> Column:
+    """A column of paths, or of lists of paths, as files."""
+    if isinstance(values, list):
+        return _from_list(values, root, where)
+    return _from_arrow(values, root, where)
+
+
+def nested_files_of(values: Any, paths: list[list[str]], root: Root, where: Where) -> Column:
+    """A column of objects, with a file at the end of each of these paths of keys.
+
+    A path goes through every member of a list, and passes over those that lack its key.
+    """
+
+    def mark(value: Any, keys: list[str], row: int, optional: bool) -> Any:
+        if _is_list(value):
+            return [mark(member, keys, row, bool(keys)) for member in value]
+        if not keys:
+            return _file(value, root, where, row)
+        if isinstance(value, Mapping) and value.get(keys[0]) is not None:
+            return {**value, keys[0]: mark(value[keys[0]], keys[1:], row, optional)}
+        if not optional:
+            raise Malformed(f"{where(row)} has no path under {'.'.join(keys)!r}")
+        return value
+
+    rows = values if isinstance(values, list) else values.to_pylist()
+    if ["path"] in paths and is_embedded(rows[0]):
+        if not rows[0].get("path"):
+            raise Malformed(f"{where(0)} {EMBEDDED}")
+        logging.getLogger("asyncload").warning("%s %s.", where(0), EMBEDDED)
+    for keys in paths:
+        marked = [mark(value, keys, row, False) for row, value in enumerate(rows)]
+        if sum(map(len, map(marked_in, marked))) == sum(map(len, map(marked_in, rows))):
+            raise Malformed(f"{where(0)} has no path under {'.'.join(keys)!r}, nor has any other")
+        rows = marked
+    return column_of(rows)
+
+
+def is_embedded(value: Any) -> bool:
+    """Whether a cell holds a file's contents, bare or as the Hugging Face Hub has them."""
+    return isinstance(value.get("bytes") if isinstance(value, Mapping) else value, bytes)
+
+
+def _is_list(value: Any) -> bool:
+    """Whether a cell has several values. pandas holds a list as an array."""
+    dimensions: int = getattr(value, "ndim", 0)
+    return isinstance(value, list | tuple) or dimensions > 0
+
+
+def _from_list(values: list[Any], root: Root, where: Where) -> Column:
+    if all(type(value) is str and value for value in values):
+        return Files(Strings.of(list(map(root.resolve, values))))
+    if all(map(_is_list, values)):
+        offsets = offsets_of(list(map(len, values)))
+        paths = [path for value in values for path in value]
+        return Lists(_from_list(paths, root, _within(where, offsets)), offsets)
+    return column_of([_file(value, root, where, row) for row, value in enumerate(values)])
+
+
+def _file(value: Any, root: Root, where: Where, row: int) -> File:
+    if isinstance(value, File):
+        return value
+    if is_embedded(value):
+        raise Malformed(f"{where(row)} {EMBEDDED}")
+    if type(value) is int:
+        value = str(value)
+    if not isinstance(value, str | os.PathLike) or not value:
+        missing = value is None or (
+            isinstance(value, str | float) and (value != value or not value)
+        )
+        fault = "has no path" if missing else f"has a {type(value).__name__} for a path"
+        raise Malformed(f"{where(row)} {fault}. Fill it in, or remove the row")
+    return File(root.resolve(url_text("path", value)))
+
+
+def _within(where: Where, offsets: Any) -> Where:
+    return lambda position: where(bisect_right(offsets, position) - 1)
+
+
+def _from_arrow(values: Any, root: Root, where: Where) -> Column:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    from asyncload._sources.manifest import arrow
+
+    paths = arrow.plain(values)
+    if arrow.is_list(paths.type) and not paths.null_count:
+        offsets = arrow.list_offsets(paths)
+        return Lists(_from_arrow(paths.flatten(), root, _within(where, offsets)), offsets)
+    if not arrow.is_text(paths.type) or paths.null_count:
+        return _from_list(paths.to_pylist(), root, where)
+    strings = arrow.strings_from(paths, root.folder)
+    if not len(strings) or (strings.offsets[1:] == strings.offsets[:-1]).any():
+        return _from_list(paths.to_pylist(), root, where)
+    first = strings.data.take(strings.offsets[:-1])
+    if (first == ord("/")).all():
+        return Files(strings.replace(prefix=""))
+    colons = strings.replace(prefix="").holds_any(":")
+    if not (root.is_web or colons or (first == ord("/")).any() or (first == ord(".")).any()):
+        return Files(strings)
+    complete = pc.starts_with(paths, "/")
+    if colons:
+        scheme = "".join(paths[0].as_py().partition("://")[:2])
+        if "://" in scheme and pc.all(pc.starts_with(paths, scheme)).as_py():
+            return Files(strings.replace(prefix=""))
+        complete = pc.or_(complete, pc.match_substring(paths, "://"))
+    if pc.all(complete).as_py():
+        return Files(strings.replace(prefix=""))
+    if root.is_web or (root.is_url and pc.any(pc.starts_with(paths, "../")).as_py()):
+        return _from_list(paths.to_pylist(), root, where)
+    if pc.any(dotted := pc.starts_with(paths, "./")).as_py():
+        paths = pc.if_else(dotted, pc.utf8_replace_slice(paths, 0, 2, ""), paths)
+    if not pc.any(complete).as_py():
+        return Files(arrow.strings_from(paths, root.folder))
+    nothing, folder = (pa.scalar(text, paths.type) for text in ("", root.folder))
+    joined = pc.binary_join_element_wise(pc.if_else(complete, nothing, folder), paths, nothing)
+    return Files(arrow.strings_from(joined))

@@ -12,15 +12,17 @@ from typing import Any
 from asyncload._sources.columns import column_name
 from asyncload._sources.compression import CODEC_ENDING, codec_of, inflate
 from asyncload._sources.file import File
-from asyncload._sources.manifest.delimited import (
+from asyncload._sources.manifest.sheet import (
+    Data,
+    Malformed,
+    ManifestRequest,
+    Sheet,
     check_first_path,
     find_header,
     header_for,
+    import_arrow,
     path_list,
 )
-from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet, import_arrow
-
-# From a file's bytes to UTF-8.
 
 # Lists of numbered names shrink about 10 times under gzip, and a few hundred times under xz.
 MAX_MANIFEST_BYTES = 32 << 30
@@ -33,6 +35,16 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_TABLE_NAME = re.compile(rf"\.[ct]sv{CODEC_ENDING}", re.IGNORECASE)
+_JSON_NAME = re.compile(rf"\.(jsonl?|ndjson){CODEC_ENDING}", re.IGNORECASE)
+_JSON_START = re.compile(rb'\s*(?:(\{\s*")|\[\s*[{"\]])')
+_JSON_LINES_NAME = re.compile(rf"\.(jsonl|ndjson){CODEC_ENDING}", re.IGNORECASE)
+_PATH_KEY = re.compile("file|path", re.IGNORECASE)
+_JSON_VALUE = re.compile(r"[^ \t\r\n]")
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip file or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+}
 
 
 def inflated(data: Data) -> Data:
@@ -77,18 +89,6 @@ def as_utf8(data: Data, request: ManifestRequest) -> Data:
 
 def line_at(data: Data, offset: int) -> int:
     return 1 + max(data.count(b"\n", 0, offset), data.count(b"\r", 0, offset))
-
-
-_TABLE_NAME = re.compile(rf"\.[ct]sv{CODEC_ENDING}", re.IGNORECASE)
-_JSON_NAME = re.compile(rf"\.(jsonl?|ndjson){CODEC_ENDING}", re.IGNORECASE)
-_JSON_START = re.compile(rb'\s*(?:(\{\s*")|\[\s*[{"\]])')
-_JSON_LINES_NAME = re.compile(rf"\.(jsonl|ndjson){CODEC_ENDING}", re.IGNORECASE)
-_PATH_KEY = re.compile("file|path", re.IGNORECASE)
-_JSON_VALUE = re.compile(r"[^ \t\r\n]")
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip file or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-}
 
 
 def sheet_of_object(table: Any, wanted: list[str]) -> Sheet:
@@ -151,7 +151,7 @@ def sheet_of_bytes(data: Data, name: str, request: ManifestRequest) -> Sheet:
     if data.startswith(b"PAR1"):
         _refuse_names(request, "Parquet")
         import_arrow()
-        from asyncload._sources.manifest.sheet import read_parquet
+        from asyncload._sources.manifest.arrow import read_parquet
 
         return _of_arrow(read_parquet(data))
     for start, what in _OTHER_FORMATS.items():
@@ -179,7 +179,7 @@ def sheet_of_bytes(data: Data, name: str, request: ManifestRequest) -> Sheet:
             check_first_path(paths[:10], "its first line")
         return Sheet({wanted[0]: paths})
     import_arrow()
-    from asyncload._sources.manifest.delimited import read_delimited
+    from asyncload._sources.manifest.arrow import read_delimited
 
     return read_delimited(data, header, request)
 
@@ -231,7 +231,7 @@ def _json_lines(data: Data, wanted: list[str]) -> Sheet:
         return _by_column(rows, wanted)
 
     try:
-        from asyncload._sources.manifest.sheet import may_have_gained_keys, read_json_lines
+        from asyncload._sources.manifest.arrow import may_have_gained_keys, read_json_lines
     except ImportError:
         return Sheet(exact_columns(), where)
     if (table := read_json_lines(data)) is None:

@@ -1,30 +1,42 @@
-"""What the readers of every manifest format are given, and what they give back."""
+"""What the readers of a manifest share: the sheet that each gives, and the header of a text file.
 
+Nothing here needs pyarrow, so a list of paths or JSON Lines can be read without it.
+"""
+
+import csv
 import logging
-from collections.abc import Callable, Iterator
+import mimetypes
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
-
-from asyncload._sources.columns import (
-    Blobs,
-    Choices,
-    Column,
-    Lists,
-    Nothing,
-    Numbers,
-    Records,
-    Texts,
-)
-from asyncload._sources.compact import column_of
-from asyncload._sources.strings import Strings, offsets_of
+from asyncload._errors import show
+from asyncload._sources.columns import column_name, fold
 
 Data = bytes | bytearray
 Where = Callable[[int], str]  # names a row in a message; it may be slow
+
+
+# Python's built-in table, which is the same on every machine, and the usual data files it lacks.
+_KNOWN = {name[1:] for name in mimetypes.MimeTypes().types_map[True] if name[1:].isalnum()} | {
+    *("avif", "dcm", "exr", "flac", "gz", "jp2", "m4a", "mat", "mkv", "nii", "npy", "npz", "ogg"),
+    *("parquet", "pcd", "pkl", "ply", "pt", "pth", "safetensors", "sph", "webm", "webp"),
+}
+_EXTENSION = rf"\.(?i:{'|'.join(sorted(_KNOWN))})"
+_FILE_NAME = re.compile(rf"{_EXTENSION}(?:[?#].*)?\Z")
+# As in `a.jpg owl` or `id /data/a.wav`.
+_PATH_AND_MORE = re.compile(rf"{_EXTENSION} +\S|\S +(?:/|\w+://)")
+_NAME_AND_MORE = re.compile(rf"{_EXTENSION}[ ,;|]")
+_SAMPLE_BYTES = 1 << 16
+
+SPACES = " "  # as a delimiter: any run of white space
+
+_MAX_HEADER_LINES = 100
+_MAX_HEADER_BYTES = 1 << 20
+
+_DELIMITERS = ",\t;|"
+_PATH_AND_LABEL = re.compile(r"\S+\.\w+ +-?\d+")
 
 
 class Malformed(Exception):
@@ -90,152 +102,153 @@ def import_arrow() -> Any:
     return pyarrow
 
 
-# From Arrow's arrays to ours, so that helpers need no pyarrow.
-
-_is = pa.types
-
-
-def read_parquet(data: Data) -> Any:
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read()
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise Malformed(f"this Parquet file is cut short or damaged ({error})") from None
-
-
-def read_json_lines(data: Data) -> Any:
-    """A table, or None where pyarrow fails or would change a value."""
-    import pyarrow.json
-
-    try:
-        table = pyarrow.json.read_json(pa.BufferReader(data))
-        schema = pa.schema([(field.name, _without_dates(field.type)) for field in table.schema])
-        if schema != table.schema:
-            options = pyarrow.json.ParseOptions(explicit_schema=schema)
-            table = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options)
-        table.validate(full=True)
-    except pa.ArrowException:
+def find_header(data: Data, wanted: list[str], *, is_table: bool) -> Header | None:
+    """The first line that names all the file columns, or None for a plain list of paths."""
+    lines = data[:_MAX_HEADER_BYTES].splitlines(keepends=True)[:_MAX_HEADER_LINES]
+    texts = [line.decode(errors="ignore") for line in lines]
+    needed = set(map(fold, wanted))
+    found = []
+    for at in range(len(lines)):
+        splits = [(_cells(texts, at, delimiter), delimiter) for delimiter in _DELIMITERS]
+        fits = [split for split in splits if needed <= {fold(_bare(n)) for n in split[0][0]}]
+        if fits:
+            (names, taken), delimiter = max(fits, key=lambda split: len(split[0][0]))
+            end = sum(map(len, lines[: at + taken]))
+            found.append(Header([_bare(name) for name in names], delimiter, at + taken, end))
+            if sum(bool(name.strip()) for name in names) > 1:
+                return found[-1]  # a line with the name alone may have been a title
+    if found:
+        return found[0]
+    filled = [(number, text.strip()) for number, text in enumerate(texts, 1) if text.strip()]
+    if len(wanted) == 1 and _is_list([text for _, text in filled], is_table):
         return None
-    return None if any(map(_may_be_rounded, table.columns)) else table
+    widths = [max(map(text.count, _DELIMITERS)) for _, text in filled]
+    number, text = filled[widths.index(max(widths[:10]))] if filled else (1, "")
+    raise Malformed(
+        f"no header in its first {_MAX_HEADER_LINES} lines has "
+        f"{' and '.join(map(repr, wanted))}; line {number} is '{show(text)[:300]}'. Name the "
+        "column of paths with file_columns=. If the file has no header, name its columns, as in "
+        "names=['path', 'label'], or add a header"
+    )
 
 
-def _may_be_rounded(values: Any) -> bool:
-    """Whether any float, at any depth, is large enough to be an integer that lost digits."""
-    if _is.is_list(values.type):
-        return _may_be_rounded(pc.list_flatten(values))
-    if _is.is_struct(values.type):
-        return any(map(_may_be_rounded, values.flatten()))
-    return _is.is_floating(values.type) and (pc.max(pc.abs(values)).as_py() or 0) >= 2**53
+def _bare(name: str) -> str:
+    return name.removeprefix("# ").strip()  # as np.savetxt writes a header
 
 
-def may_have_gained_keys(values: Any) -> bool:
-    """Whether an object at any depth has a null, which pyarrow also gives for a key it lacked."""
-    if _is.is_list(values.type):
-        return may_have_gained_keys(pc.list_flatten(values))
-    if _is.is_struct(values.type):
-        fields = values.flatten()
-        return any(f.null_count > values.null_count or may_have_gained_keys(f) for f in fields)
-    return False
+def _cells(texts: list[str], at: int, delimiter: str) -> tuple[list[str], int]:
+    """The cells of the row that starts on this line, and how many lines it takes."""
+    reader = csv.reader(texts[at:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        return next(reader, []), reader.line_num
+    except csv.Error:
+        return [], 1
 
 
-def _without_dates(kind: Any) -> Any:
-    if _is.is_list(kind):
-        return pa.list_(_without_dates(kind.value_type))
-    if _is.is_struct(kind):
-        return pa.struct([(field.name, _without_dates(field.type)) for field in kind])
-    return pa.string() if _is.is_timestamp(kind) else kind
+def _is_list(lines: list[str], is_table: bool) -> bool:
+    if not lines or all(_PATH_AND_LABEL.fullmatch(line) for line in lines):
+        return False
+    if holds_more_than_paths(lines):
+        return False
+    if any(all(mark in line for line in lines[len(lines) // 2 :]) for mark in _DELIMITERS):
+        return not is_table and all("://" in line and "\t" not in line for line in lines)
+    # A first line unlike the paths below it is a header by another name.
+    pathlike = [bool(re.search(r"[./]", line)) for line in lines]
+    return pathlike[0] or not (is_table or (len(lines) > 1 and all(pathlike[1:])))
 
 
-def is_text(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
+def lines_of(data: Data) -> list[str]:
+    text = data.decode(errors="ignore")  # a sample may end inside a character
+    return re.split(r"\r\n?|\n", text) if "\r" in text else text.split("\n")
 
 
-def is_list(kind: Any) -> bool:
-    return bool(_is.is_list(kind) or _is.is_large_list(kind) or _is.is_fixed_size_list(kind))
+def holds_more_than_paths(lines: list[str]) -> bool:
+    return _most([_PATH_AND_MORE.search(line) for line in lines])
 
 
-def plain(values: Any) -> Any:
-    """The values in one of the few layouts that we read."""
-    if _is.is_dictionary(values.type):
-        values = values.cast(values.type.value_type)
-    if str(values.type) == "string_view" or _is.is_temporal(values.type):
-        return values.cast(pa.large_string())
-    if isinstance(values, pa.ChunkedArray) and not _is_bytes(values.type):
-        return values.combine_chunks()
-    return values
+def path_list(data: Data, request: ManifestRequest) -> list[str]:
+    """The path on each line that is not blank."""
+    paths = [path for line in lines_of(data) if (path := line.strip())]
+    if request.names is None and all(" " in p and not _FILE_NAME.search(p) for p in paths[:100]):
+        raise Malformed(
+            "each line may be one path with spaces, or several columns. If it is columns, name "
+            "them, as in names=['path', 'label']; if not, say so with names=['path']"
+        )
+    return paths
 
 
-def _is_bytes(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "binary", "large_binary")
+def header_for(data: Data, names: list[str], wanted: list[str]) -> Header:
+    """Stand in for the header that the file lacks, with the delimiter that most lines have."""
+    lines = _sample(data)
+    at = min(names.index(column_name(name, names) or name) for name in wanted)
+    for delimiter in "\t|;,":
+        rows = [row for line in lines if len(row := _split(line, delimiter)) > 1]
+        if len(rows) <= len(lines) / 2:
+            continue
+        # In `a.wav Hello, world` or `a.jpg 1,5` the comma belongs to a cell.
+        prose = delimiter in ";," and _most(
+            [" " in row[0].strip() and row[1][:1] == " " and not _ends_file(row[0]) for row in rows]
+        )
+        cut_late = _most([_NAME_AND_MORE.search("".join(row[at : at + 1]).strip()) for row in rows])
+        if delimiter == "\t" or not (prose or cut_late):
+            return Header(names, delimiter, 0, 0)
+    return Header(names, SPACES, 0, 0)
 
 
-def chunks(values: Any) -> list[Any]:
-    return list(values.chunks) if isinstance(values, pa.ChunkedArray) else [values]
+def split_on_spaces(data: Data, names: list[str], wanted: list[str]) -> list[tuple[int, list[str]]]:
+    """Each row and its line. The last cell, and a path with a known extension, may hold spaces."""
+    paths = {column_name(name, names) for name in wanted}
+    forms = [
+        [rf'("[^"]+"|{path})' if name in paths else r"(\S+)" for name in names[:-1]]
+        for path in (rf"\S.*?{_EXTENSION}", r"\S+")
+    ]
+    spaced, plain = (re.compile(r"\s+".join([*form, "(.+)"])) for form in forms)
+    first = spaced if _most([spaced.fullmatch(line) for line in _sample(data)]) else plain
+    rows = []
+    for number, line in enumerate(map(str.strip, lines_of(data)), 1):
+        if not line:
+            continue
+        if not (match := first.fullmatch(line) or plain.fullmatch(line)):
+            raise Malformed(
+                f"line {number} has {len(line.split())} cell(s) where names= has {len(names)}. "
+                "Complete or remove the line"
+            )
+        cells = zip(names, match.groups(), strict=True)
+        rows.append((number, [cell.strip('"') if name in paths else cell for name, cell in cells]))
+    return rows
 
 
-def column_from(values: Any) -> Column:
-    values = plain(values)
-    kind = values.type
-    if values.null_count == len(values):
-        return Nothing()
-    if values.null_count:
-        valid = plain(values.is_valid()).to_numpy(zero_copy_only=False)
-        options = [Nothing(), column_from(values.drop_null())]
-        return Choices(options, valid.astype(np.uint8), np.cumsum(valid) - 1)
-    if is_text(kind):
-        return Texts(strings_from(values))
-    if _is_bytes(kind):
-        return Blobs(*_joined(values))
-    if _is.is_float16(kind) or _is.is_decimal(kind):
-        return Numbers(np.array(values.to_numpy(zero_copy_only=False), np.float64))
-    if _is.is_integer(kind) or _is.is_floating(kind) or _is.is_boolean(kind):
-        return Numbers(values.to_numpy(zero_copy_only=False))
-    if is_list(kind):
-        return Lists(column_from(values.flatten()), list_offsets(values))
-    if _is.is_struct(kind):
-        return Records([column_from(field) for field in values.flatten()], [f.name for f in kind])
-    return column_of(values.to_pylist())
+def check_first_path(paths: list[str], line: str) -> None:
+    """Refuse a header or title that would otherwise become a row. `paths` are the first few."""
+    if len(paths) > 1 and not re.search(r"[./]", paths[0]) and all(map(_ends_file, paths[1:])):
+        raise Malformed(
+            f"{line} has {paths[0]!r:.80} for a path, and looks like a header or title. Remove it, "
+            "or leave names= out and give the header's name for the paths as file_columns="
+        )
 
 
-def list_offsets(lists: Any) -> NDArray[np.int64]:
-    return offsets_of(pc.list_value_length(lists).to_numpy())
+def check_order(columns: dict[str, list[str]], request: ManifestRequest) -> None:
+    """Warn if the file names are in another column than the paths. Each has its first few cells."""
+    named = [name for name, cells in columns.items() if cells and all(map(_ends_file, cells))]
+    if named and not any(column_name(name, named) for name in request.file_columns):
+        request.warn(
+            f"the file names seem to be in the column {named[0]!r}, which is not one of "
+            "file_columns=. Check the order of names=."
+        )
 
 
-def strings_from(texts: Any, prefix: str = "") -> Strings:
-    return Strings(*_joined(texts), prefix)
+def _sample(data: Data) -> list[str]:
+    return [text for line in lines_of(data[:_SAMPLE_BYTES]) if (text := line.strip(" "))][:100]
 
 
-def buffers(chunk: Any) -> tuple[NDArray[np.uint8], NDArray[Any]]:
-    """The bytes of an array of text, and where in them each value starts and ends."""
-    if not len(chunk):
-        return np.empty(0, np.uint8), np.zeros(1, np.int64)
-    _, ends, data = chunk.buffers()
-    width = np.dtype(np.int64 if str(chunk.type).startswith("large") else np.int32)
-    offsets = np.frombuffer(ends, width, len(chunk) + 1, chunk.offset * width.itemsize)
-    used = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
-    return used, offsets - offsets[0] if offsets[0] else offsets
+def _split(line: str, delimiter: str) -> list[str]:
+    quoting = csv.QUOTE_MINIMAL if delimiter in ";," else csv.QUOTE_NONE
+    return next(csv.reader([line], delimiter=delimiter, quoting=quoting))  # type: ignore[arg-type]
 
 
-def first_bytes(texts: Any) -> Iterator[tuple[bytes, bytes]]:
-    """A chunk at a time: each text's first byte, and the second of those that start with a 0.
-
-    No text may be empty.
-    """
-    for data, offsets in map(buffers, chunks(texts)):
-        first = data[offsets[:-1]]
-        zeros = np.flatnonzero(first == ord("0"))
-        seconds = offsets[zeros] + 1
-        yield first.tobytes(), data[seconds[seconds < offsets[zeros + 1]]].tobytes()
+def _ends_file(cell: str) -> bool:
+    return _FILE_NAME.search(cell.strip()) is not None
 
 
-def _joined(values: Any) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    parts = [buffers(chunk) for chunk in chunks(values)]
-    if len(parts) == 1:
-        return parts[0][0], parts[0][1].astype(np.int64, copy=False)
-    offsets = np.zeros(len(values) + 1, np.int64)
-    row = 0
-    for _, ends in parts:
-        np.add(ends, offsets[row], out=offsets[row : row + len(ends)], dtype=np.int64)
-        row += len(ends) - 1
-    return np.concatenate([np.empty(0, np.uint8), *(data for data, _ in parts)]), offsets
+def _most(marks: Sequence[object]) -> bool:
+    return sum(map(bool, marks)) > len(marks) / 2
