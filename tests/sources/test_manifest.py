@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import asyncload
 from asyncload import DecodeError, File, ReadError, manifest
-from asyncload._sources.manifest import delimited, readers
+from asyncload._sources.manifest import arrow, readers
 from tests.records.shards import CODECS
 from tests.sources.test_source import assert_paths_agree
 
@@ -185,7 +185,7 @@ def test_a_fault_is_named_with_its_line(read, data, words):
 
 
 def test_a_file_of_many_blocks(read, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    monkeypatch.setattr(arrow, "_BLOCK", 64)
     rows = [
         (f"{n}.jpg", n or None, f"t{n}", f"{n:02}" if n == 9 else str(n)) for n in range(99, -1, -1)
     ]
@@ -204,7 +204,7 @@ def test_a_file_of_many_blocks(read, monkeypatch):
     ],
 )
 def test_what_a_late_block_holds_counts(read, monkeypatch, last, expected):
-    monkeypatch.setattr(delimited, "_BLOCK", 64)
+    monkeypatch.setattr(arrow, "_BLOCK", 64)
     source = read("path,n,note\n" + "a,1,b\n" * 50 + ",,\n" * 50 + f"z,{last}\n")
     assert len(source) == 51
     assert (source[-1]["n"], source[-1]["note"]) == (expected or (7, "a,1,b\n" * 30 + "."))
