@@ -1,22 +1,27 @@
-"""What the backends of one `Storage` share."""
+"""What the backends of one `Storage` share: retries, deadlines, credentials and range checks."""
 
 import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from asyncload._storage.base import Counters, Read, StorageError
 from asyncload._storage.threads import Threads, Watchdog
 from asyncload._storage.versions import same_version
 
-# When to try again and when to give up. Plain policy: the caller supplies the time.
-
 # A private generator: the global one belongs to the user.
 _jitter = random.Random()
 
 # Fewer bytes than this in an attempt's whole timeout is a trickle, not progress.
 PROGRESS_BYTES = 16 * 1024
+
+T = TypeVar("T")
+
+# The libraries hand out credentials that are good for five minutes at least, where they can.
+_RENEW_SECONDS = 60
+_TRUST_SECONDS = 240
 
 
 class Transient(Exception):
@@ -29,7 +34,10 @@ class Transient(Exception):
 
 
 class Retry:
-    """The attempts at one request, which may go `timeout` seconds without progress."""
+    """When to try a request again, and when to give up: after `timeout` seconds without progress.
+
+    The caller supplies the time.
+    """
 
     __slots__ = ("best", "deadline", "failures", "silences", "timeout")
 
@@ -72,9 +80,6 @@ class Retry:
         return min(max(_jitter.uniform(0, ceiling), failure.wait or 0), left * 0.75)
 
 
-T = TypeVar("T")
-
-
 class BadSettings(Exception):
     """The options, variables or configuration files cannot work. The text holds no secret."""
 
@@ -114,7 +119,7 @@ class Context:
         self.max_connections = 4096
 
     def within(self, seconds: float) -> Deadline:
-        """A block that raises `TimeoutError` once `now` has advanced this far."""
+        """A context that raises `TimeoutError` once `now` has advanced this far."""
         return Deadline(self.watchdog, seconds)
 
     async def sleep(self, seconds: float) -> None:
@@ -162,6 +167,65 @@ class Shared(Generic[T]):
         if self._running is not None:
             self._running.cancel()
             await asyncio.wait([self._running])
+
+
+class RenewedCredentials(Generic[T]):
+    """Credentials from a vendor's library, renewed off the loop. One renewal serves every request.
+
+    Args:
+        build: Makes the library's provider of credentials. It may block, for `build_timeout`.
+        ask: Gets the current credentials from that provider. It may block.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        build: Callable[[], Any],
+        ask: Callable[[Any], T],
+        build_timeout: float | None = None,
+    ) -> None:
+        self._context = context
+        self._build, self._ask, self._build_timeout = build, ask, build_timeout
+        self._provider: Any = None
+        self.latest: T | None = None  # however old
+        self._built_at = self._loaded_at = self._tried_at = -math.inf
+        self._loading = Shared(self._load)
+
+    def current(self) -> T | None:
+        """The credentials, if they are recent enough to use. It starts a renewal that is due."""
+        now = self._context.now()
+        if now - self._loaded_at > _TRUST_SECONDS:
+            return None
+        if now - self._tried_at > _RENEW_SECONDS:
+            self._loading.start()
+        return self.latest
+
+    async def get(self, refused: T | None = None, min_age: float = 0) -> T:
+        """The credentials, after any wait. Raises `Stalled`, or whatever the library does.
+
+        If the server has `refused` the latest, a provider that is `min_age` seconds old is built
+        afresh, as it may think them good for a while yet.
+        """
+        now = self._context.now()
+        if refused is not None and refused == self.latest and now - self._built_at >= min_age:
+            self._provider, self._built_at, self._loaded_at = None, now, -math.inf
+        found = self.current() or await self._loading.join()
+        if found == refused and self._provider is None:  # that renewal was already under way
+            found = await self._loading.join()
+        return found
+
+    async def close(self) -> None:
+        await self._loading.close()
+
+    async def _load(self) -> T:
+        threads, now = self._context.threads, self._context.now
+        self._tried_at = now()
+        if self._provider is None:
+            self._provider = await threads.call(self._build, self._build_timeout)
+            self._built_at = now()
+        self.latest = await threads.call(partial(self._ask, self._provider))
+        self._loaded_at = now()
+        return self.latest
 
 
 def changed(url: str) -> StorageError:

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from asyncload._storage import registered
 from asyncload._storage.base import Info, Skip, StorageError, as_folder
-from asyncload._storage.context import Context, Retry, Shared, Transient
+from asyncload._storage.context import Context, RenewedCredentials, Retry, Transient
 from asyncload._storage.fsspec_backend import Identities, describe, open_filesystem
 from asyncload._storage.http.client import Client, failure
 from asyncload._storage.http.connection import Exchange
@@ -23,9 +23,6 @@ from asyncload._storage.http.web import follow, header_lines
 from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece, list_keys
 from asyncload._storage.threads import Stalled
 
-# The libraries replace a token five minutes before it expires.
-_RENEW_SECONDS = 60
-_TRUST_SECONDS = 240
 _REBUILD_SECONDS = 30  # a file system this new already has the newest credentials
 # These only tune fsspec's own reads and caches.
 _TUNING = frozenset(
@@ -45,48 +42,6 @@ class StoreAccess:
     sign: Callable[[str, str, str], str] | None = field(default=None, compare=False)
 
 
-class _Account:
-    """One account's `StoreAccess`, kept fresh off the loop. One renewal serves every request."""
-
-    def __init__(
-        self, context: Context, build: Callable[[], Any], ask: Callable[[Any], StoreAccess]
-    ) -> None:
-        self._context, self._build, self._ask = context, build, ask
-        self._fs: Any = None
-        self.access: StoreAccess | None = None
-        self._built_at = self._loaded_at = self._tried_at = 0.0
-        self._loading = Shared(self._load)
-
-    async def current(self) -> StoreAccess:
-        now = self._context.now()
-        if self.access is None or now - self._loaded_at > _TRUST_SECONDS:
-            return await self._loading.join()
-        if now - self._tried_at > _RENEW_SECONDS:
-            self._loading.start()
-        return self.access
-
-    def distrust(self, refused: StoreAccess) -> None:
-        """Have the library start afresh, as it may think refused credentials good for a while."""
-        now = self._context.now()
-        if self.access == refused and now - self._built_at >= _REBUILD_SECONDS:
-            self._fs, self._built_at, self._loaded_at = None, now, -float("inf")
-
-    async def close(self) -> None:
-        await self._loading.close()
-
-    async def _load(self) -> StoreAccess:
-        context = self._context
-        self._tried_at = context.now()
-        fs = self._fs
-        if fs is None:
-            # Importing the library can take longer than a short timeout.
-            fs = self._fs = await context.threads.call(self._build, max(context.timeout, 60))
-            self._built_at = context.now()
-        self.access = await context.threads.call(partial(self._ask, fs))
-        self._loaded_at = context.now()
-        return self.access
-
-
 class VendorClient(Client):
     """A store on the built-in HTTP client, with credentials from the vendor's library."""
 
@@ -98,11 +53,11 @@ class VendorClient(Client):
         super().__init__(context)
         self._pool, self._options = pool, options
         self._identities = Identities(options)
-        self._accounts: dict[str, _Account] = {}
+        self._accounts: dict[str, RenewedCredentials[StoreAccess]] = {}
 
     @classmethod
     def suits(cls, scheme: str, options: Mapping[str, Any]) -> bool:
-        """False if only the file system itself can do as the user has asked."""
+        """Whether the built-in client can honour these options. If not, fsspec must read."""
         from fsspec.config import conf
 
         given = {**conf.get(scheme, {}), **options}
@@ -112,7 +67,7 @@ class VendorClient(Client):
 
     @staticmethod
     def serves(url: str) -> bool:
-        """False for a kind of bucket that only the file system itself can read."""
+        """Whether the built-in client can read this kind of bucket."""
         return True
 
     def identity(self, url: str) -> str:
@@ -130,17 +85,18 @@ class VendorClient(Client):
         """The part of a URL that names an account, if the scheme has one."""
         return ""
 
-    def _account(self, url: str) -> _Account:
+    def _account(self, url: str) -> RenewedCredentials[StoreAccess]:
         name = self._account_in(url)
         if name not in self._accounts:
             build = partial(open_filesystem, f"{url.partition('://')[0]}://{name}", self._options)
-            self._accounts[name] = _Account(self._context, build, self._ask)
+            timeout = max(self._context.timeout, 60)  # importing the library can take a while
+            self._accounts[name] = RenewedCredentials(self._context, build, self._ask, timeout)
         return self._accounts[name]
 
-    async def _access(self, url: str) -> StoreAccess:
+    async def _access(self, url: str, refused: StoreAccess | None = None) -> StoreAccess:
         account = self._account(url)
         try:
-            return await account.current()
+            return await account.get(refused, _REBUILD_SECONDS)
         except StorageError as error:
             raise StorageError(error.kind, url, error.reason) from None
         except Stalled:
@@ -149,7 +105,7 @@ class VendorClient(Client):
             # Only the first line: the rest may quote what a credential service sent.
             said = describe(error, self._options).partition("\\n")[0]
             reason = f"{self.package} could not get credentials ({said})"
-            if account.access is not None:  # it has worked before
+            if account.latest is not None:  # it has worked before
                 raise Transient(reason) from None
             raise StorageError("denied", url, f"{reason}; {self.how_to_authenticate}") from None
 
@@ -178,8 +134,8 @@ class VendorClient(Client):
             await follow(self._pool, url, at, headers, private, True, exchange, on_redirect)
             if exchange.status != 401 or not private:
                 return
-            self._account(url).distrust(refused := access)
-            if (access := await self._access(url)) == refused:
+            refused, access = access, await self._access(url, access)
+            if access == refused:
                 return
 
     async def _get(self, url: str, target: str, retry: Retry) -> Exchange:

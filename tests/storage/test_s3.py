@@ -190,12 +190,21 @@ async def test_expired_credentials_are_refreshed_once(issued, client):
 
 
 @on_loop
+async def test_keys_with_a_line_break_are_never_sent(aws, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy\nkey")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    server = Scripted(lambda _: reply(200, b"ok"))
+    async with server, opened({"endpoint_url": server.url}) as storage:
+        for _ in range(2):
+            assert "line break" in str(await refusal(storage, "s3://b/k"))
+    assert not server.requests
+
+
+@on_loop
 async def test_credentials_are_renewed_in_the_background(issued, monkeypatch):
-    asked, ask = [], credentials.Credentials._ask_botocore
-    monkeypatch.setattr(credentials, "_RENEW_SECONDS", -1)
-    monkeypatch.setattr(
-        credentials.Credentials, "_ask_botocore", lambda c: asked.append(c) or ask(c)
-    )
+    asked, ask = [], credentials._ask_botocore
+    monkeypatch.setattr("asyncload._storage.context._RENEW_SECONDS", -1)
+    monkeypatch.setattr(credentials, "_ask_botocore", lambda c: asked.append(c) or ask(c))
     server = Scripted(lambda _: reply(200, b"ok"))
     async with server, opened({"endpoint_url": server.url}) as storage:
         await fetch(storage, "s3://b/k")

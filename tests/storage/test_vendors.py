@@ -121,7 +121,7 @@ async def test_a_gzip_encoded_object(gcs, client):
 async def test_google_credentials_are_renewed_by_their_library(gcs, monkeypatch):
     from google.oauth2.credentials import Credentials
 
-    monkeypatch.setattr(vendor, "_RENEW_SECONDS", 0)
+    monkeypatch.setattr("asyncload._storage.context._RENEW_SECONDS", 0)
     url, gcs.token = gcs.put("a", DATA), "first"
     secrets = dict.fromkeys(["refresh_token", "client_id", "client_secret"], "dummy")
     credentials = Credentials(None, token_uri=f"{gcs.url}/token", **secrets)
@@ -130,7 +130,7 @@ async def test_google_credentials_are_renewed_by_their_library(gcs, monkeypatch)
         assert await asyncio.gather(*(fetch(storage, url) for _ in range(9))) == [DATA] * 9
         assert gcs.counts["token"] == 1
         assert all("userProject=payer" in r.target for kind, r in gcs.seen if kind == "object")
-        monkeypatch.setattr(vendor, "_TRUST_SECONDS", -1)
+        monkeypatch.setattr("asyncload._storage.context._TRUST_SECONDS", -1)
         gcs.token, credentials.expiry = "second", datetime(2000, 1, 1)
         assert await fetch(storage, url) == DATA
     async with opened(gcs.storage_options) as storage:

@@ -119,7 +119,7 @@ class S3Backend(Client):
             target = f"{path}?{query}" if query else path
             keys = None
             if not settings.anonymous:
-                keys = self._credentials.current() or await self._credentials.load(url)
+                keys = self._credentials.current() or await self._credentials.get(url)
             signed = bucket.headers(keys, exchange.method, path, query)
             request = f"{exchange.method} {target} HTTP/1.1\r\n{signed}{headers}{AGENT}\r\n"
             await self._pool.send(url, bucket.origin, request.encode(), exchange)
@@ -147,7 +147,7 @@ class S3Backend(Client):
             self._locate(name, region)
             return True
         if keys is not None and code in STALE_KEYS:
-            return await self._credentials.replace(url, keys)
+            return await self._credentials.get(url, refused=keys) != keys
         return False
 
     async def _ask_region(self, url: str, bucket: _Bucket, keys: Keys | None, retry: Retry) -> str:
