@@ -30,7 +30,7 @@ class Closed(Exception):
 
 
 class Channel:
-    """Sending never blocks: what the socket will not take waits here for `flush`."""
+    """One end of a socket for messages. What the socket will not take waits here for `flush`."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)

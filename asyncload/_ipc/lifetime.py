@@ -1,4 +1,4 @@
-"""How helpers outlive stray signals and do not outlive the training process."""
+"""Keeping helper processes alive through stray signals, and ending them with the trainer."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, s
 
 
 def ignore_group_signals() -> None:
-    """Schedulers signal every process of a job, and only the trainer should react.
+    """Ignore the signals that schedulers send to a whole job, since only the trainer should react.
 
     A handler that does nothing is used because programs started by user code would inherit
     `SIG_IGN`. The trainer starts us with these signals blocked, which covers the time until now.
@@ -28,7 +28,7 @@ def ignore_group_signals() -> None:
 
 
 def yield_to_trainer() -> None:
-    """Keep our share of the CPU, but do not push the trainer off its core by waking."""
+    """Schedule this process as a batch job, so that waking does not preempt the trainer."""
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -43,7 +43,10 @@ def die_with_parent() -> None:
 
 
 def when_parent_exits(parent: int, action: Callable[[], object]) -> None:
-    """A socket's end-of-file is not enough: a child forked in C may hold the other end."""
+    """Call `action` on a thread once the parent process has exited.
+
+    A socket's end-of-file is not enough: a child forked in C may hold the other end.
+    """
 
     def watch() -> None:
         try:

@@ -38,7 +38,7 @@ class Stack:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Whether its bytes, type and shape are all there is to it."""
+    """Whether a value is a CPU tensor that its bytes, type and shape describe in full."""
     torch = sys.modules.get("torch")
     return bool(
         torch
@@ -71,7 +71,7 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 def _reduce_read_only(array: np.ndarray) -> Any:
-    """The receiver gets a copy, and torch would warn if that were marked read-only too."""
+    """Pickle a read-only array as a writable one, since torch would warn of the receiver's copy."""
     if not array.flags.c_contiguous or array.dtype.hasobject or not array.nbytes:
         return NotImplemented
     memory = Owner(array.ctypes.data, array.nbytes, array).view()

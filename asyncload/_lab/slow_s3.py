@@ -26,50 +26,31 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 from xml.sax.saxutils import escape
 
 import uvloop
 
-# An environment in which clients of the local server cannot reach the user's own account.
-
-
-@contextlib.contextmanager
-def no_account() -> Iterator[None]:
-    """Hide real credentials, profiles, proxies and the metadata service until the block ends."""
-    saved = dict(os.environ)
-    for name in saved:
-        if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
-            del os.environ[name]
-    os.environ.update(
-        AWS_ACCESS_KEY_ID="dummy-key",
-        AWS_SECRET_ACCESS_KEY="dummy-secret",
-        AWS_REGION="us-east-1",
-        AWS_DEFAULT_REGION="us-east-1",
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_CONFIG_FILE=os.devnull,
-        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        AWS_ENDPOINT_URL="http://127.0.0.1:9",  # a client with no endpoint fails on loopback
-    )
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)
-
-
-# A folder seen as S3 buckets: what the slow server answers, before any delay or fault.
-
-Answer = tuple[int, str, bytes | memoryview]  # status, header lines, body
-
 _MODIFIED = "Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
 _XML = "Content-Type: application/xml\r\n"
 _KEPT_BYTES = 1_500_000_000
 
+FAULTS = ("tail", "throttle", "reset", "cut", "hang", "trickle", "garbage")
+COUNTERS = ("get", "head", "list", "bytes", "not_modified", "connections", "peak_in_flight")
+_PIECE_BYTES = 128 * 1024
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: str  # whole lines
+    body: bytes | memoryview = b""
+
 
 def error(status: int, code: str) -> Answer:
-    return status, _XML, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+    body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
+    return Answer(status, _XML, body.encode())
 
 
 def _etag(found: os.stat_result) -> str:
@@ -106,7 +87,7 @@ class _KeyList:
 
 
 class Buckets:
-    """Answers GET and ListObjectsV2 from a folder that holds a subfolder for each bucket."""
+    """Answers GET and ListObjectsV2, with no delay or fault, from a folder of bucket folders."""
 
     def __init__(self, root: str) -> None:
         self.root = os.path.realpath(root)
@@ -124,15 +105,15 @@ class Buckets:
             found = None
         if found is None or not stat.S_ISREG(found.st_mode):
             is_bucket = found is not None and path.rstrip("/").count("/") == 1
-            return (200, "", b"") if is_bucket else error(404, "NoSuchKey")
+            return Answer(200, "") if is_bucket else error(404, "NoSuchKey")
         etag, size = _etag(found), found.st_size
         extra = f'ETag: "{etag}"\r\n{_MODIFIED}Accept-Ranges: bytes\r\n'
         if headers.get("if-match", etag).strip('"') != etag:
             return error(412, "PreconditionFailed")
         if headers.get("if-none-match", "").strip('"') == etag:
-            return 304, extra, b""
+            return Answer(304, extra)
         if "range" not in headers:
-            return 200, extra, self._whole(path, found)
+            return Answer(200, extra, self._whole(path, found))
         first, _, last = headers["range"].removeprefix("bytes=").partition("-")
         start = int(first) if first else max(0, size - int(last))
         stop = min(size, int(last) + 1) if first and last else size
@@ -144,7 +125,7 @@ class Buckets:
         else:
             with open(self.root + path, "rb", buffering=0) as file:
                 body = os.pread(file.fileno(), stop - start, start)
-        return 206, f"{extra}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", body
+        return Answer(206, f"{extra}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", body)
 
     def _whole(self, path: str, found: os.stat_result) -> memoryview:
         key = (found.st_ino, found.st_ctime_ns, found.st_size)
@@ -205,18 +186,13 @@ class Buckets:
             + "".join(rows)
             + "</ListBucketResult>"
         )
-        return 200, _XML + "Server: asyncload-lab\r\n", body.encode()  # known for byte order
-
-
-FAULTS = ("tail", "throttle", "reset", "cut", "hang", "trickle", "garbage")
-COUNTERS = ("get", "head", "list", "bytes", "not_modified", "connections", "peak_in_flight")
-_PIECE_BYTES = 128 * 1024
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+        # The client knows that a server of this name lists in byte order.
+        return Answer(200, _XML + "Server: asyncload-lab\r\n", body.encode())
 
 
 @dataclasses.dataclass
 class Conditions:
-    """What the network and the service do to each request. A rate is a share of requests."""
+    """What the network and the service do to each request. A rate is a fraction of requests."""
 
     latency_ms: float = 30  # median time to first byte
     jitter: float = 0.25  # sigma of the log-normal around that median
@@ -233,7 +209,7 @@ class Conditions:
     garbage_rate: float = 0  # answered with something that is not HTTP
     ignore_range: float = 0  # 1 answers every GET with the whole object
     # One reply in this many closes its connection; 0 is never. AWS closes each after 100 requests.
-    # Counting over all connections costs clients the same, and a short run sees its share.
+    # Counting over all connections costs clients the same, and even a short run sees some.
     close_every: float = 0
 
 
@@ -375,7 +351,7 @@ class ServerConnection(asyncio.Protocol):
         self.send_rest()
 
     def send_rest(self) -> None:
-        """A long body leaves as the client takes it. Encrypted whole, it would stop the loop."""
+        """Send a long body as the client takes it. Encrypting it whole would stop the loop."""
         while self.unsent and not self.paused and not self.transport.is_closing():
             piece, self.unsent = self.unsent[:_PIECE_BYTES], self.unsent[_PIECE_BYTES:]
             self.transport.write(piece)
@@ -473,6 +449,30 @@ class SlowS3:
             return dict(json.load(connection.getresponse()))
         finally:
             connection.close()
+
+
+@contextlib.contextmanager
+def no_account() -> Iterator[None]:
+    """Hide the user's credentials, profiles, proxies and metadata service in this context."""
+    saved = dict(os.environ)
+    for name in saved:
+        if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="dummy-key",
+        AWS_SECRET_ACCESS_KEY="dummy-secret",
+        AWS_REGION="us-east-1",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_ENDPOINT_URL="http://127.0.0.1:9",  # a client with no endpoint fails on loopback
+    )
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
 
 
 def main() -> None:

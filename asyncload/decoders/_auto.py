@@ -12,29 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncload._errors import DecodeError
-from asyncload._sources.arrays.contents import load
-from asyncload._sources.reader import MAX_INFLATED, MemoryReader, check_inflated, finish
+from asyncload._sources.reader import MAX_INFLATED, check_inflated
+from asyncload.decoders._array import array
 from asyncload.decoders._audio import audio
-from asyncload.decoders._checks import cell_bytes, contents, installed, is_cell
+from asyncload.decoders._checks import cell_bytes, installed, is_cell
 from asyncload.decoders._ffmpeg import best_stream, open_container
 from asyncload.decoders._image import MASK_ADVICE, image, would_spoil_a_mask
 from asyncload.decoders._video import video
-
-# Whole array files, by the parsers that `arrays` uses. Nothing in a file is ever run.
-
-
-def array() -> Callable[[bytes], Any]:
-    """Make a function from a `.npy`, `.npz`, `.safetensors` or `.pt` file's bytes to its arrays.
-
-    It gives an array, a dict of arrays, or the nest that was given to `torch.save`. Arrays are
-    NumPy's, and writable; dtypes that NumPy lacks, such as bfloat16, come as torch tensors.
-    """
-    return _decode_array
-
-
-def _decode_array(data: bytes) -> Any:
-    return finish(load(MemoryReader(contents("array", data))))
-
 
 Decoder = Callable[[bytes], Any]
 

@@ -1,4 +1,4 @@
-"""What the decoders share: checks of arguments, libraries and inputs, and their output."""
+"""What the decoders share: checks of arguments and inputs, and of how their output is used."""
 
 import functools
 import importlib.util
@@ -10,7 +10,7 @@ import sys
 import types
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +25,14 @@ Clip = Literal["center", "random"]
 Media = bytes | BinaryIO | dict[str, Any]  # a file's bytes, a lazy file, or a Hub cell
 Samples = NDArray[np.float32]  # [samples, channels]
 Locate = Callable[[int, int], range]  # from a sound's length and rate to the samples to read
-Part = tuple[Samples, int, int]  # some samples, then the whole sound's rate and length
+
+
+class Sound(NamedTuple):
+    """Some or all of a sound."""
+
+    samples: Samples
+    rate: int
+    total: int  # samples in the whole of it
 
 
 class CellBytes(bytes):
@@ -75,7 +82,7 @@ def height_and_width(size: object) -> Size | None:
 
 
 def installed(module: str) -> bool:
-    """Whether a module can be imported. It is not, as the training process needs no codec."""
+    """Whether a module is installed, found without importing it: the trainer needs no codec."""
     return importlib.util.find_spec(module) is not None
 
 
@@ -157,12 +164,7 @@ def check_pixels(height: int, width: int) -> None:
         raise DecodeError(f"{width}x{height} pixels is over the limit of {MAX_PIXELS:,}")
 
 
-# Pictures that refuse to be given to torchvision's transforms as NumPy arrays.
-#
-# Most v2 transforms return a NumPy array untouched, and `ToImage` and `ToTensor` take its axes for
-# height, width and channels. Neither raises, and torchvision has no hook. But each first asks
-# whether the array is a tensor or a PIL image, or hands it to NumPy, and both of those ask the
-# array itself.
+# Keeping NumPy pictures from torchvision's transforms.
 
 
 def as_picture(pixels: NDArray[Any], tensor: bool) -> Any:
@@ -171,11 +173,17 @@ def as_picture(pixels: NDArray[Any], tensor: bool) -> Any:
 
 
 class ChannelsFirst(np.ndarray[Any, Any]):
-    """An array that raises when torchvision looks at it, for as long as its channels come first."""
+    """An array that raises when torchvision looks at it, for as long as its channels come first.
+
+    Most v2 transforms return a NumPy array untouched, and `ToImage` and `ToTensor` take its axes
+    for height, width and channels. Neither raises, and torchvision has no hook. But each first asks
+    whether the array is a tensor or a PIL image, or hands it to NumPy, and both of those ask the
+    array itself.
+    """
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` reads this before it answers no."""
+        """Check the caller of `isinstance`, which reads this before it answers no."""
         _check_caller(self, sys._getframe(1))
         return type(self)
 
@@ -190,7 +198,7 @@ class ChannelsFirst(np.ndarray[Any, Any]):
         return np.asarray(array)[()]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """NumPy would copy a subclass into the pickle, and not put it in shared memory."""
+        """Pickle as a plain array, since NumPy keeps a subclass out of shared memory."""
         return _guarded, (np.asarray(self),)
 
     def __repr__(self) -> str:

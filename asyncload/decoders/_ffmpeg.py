@@ -1,4 +1,4 @@
-"""What the audio and video decoders share of PyAV: the choice of streams, and a file's clock."""
+"""Media through FFmpeg, by way of PyAV: a file's streams, its clock, and its sound."""
 
 import collections
 import contextlib
@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncload._errors import DecodeError
 from asyncload._sources.reader import check_inflated
-from asyncload.decoders._checks import Locate, Part, Samples, nameless, prefetch
+from asyncload.decoders._checks import Locate, Samples, Sound, nameless, prefetch
 
 SEEKABLE = ("mov", "matroska")  # their times are exact, and they have an index
 
@@ -19,6 +19,21 @@ _DURATION = re.compile(r"(\d+):(\d+):(\d+\.?\d*)")  # Matroska's tag on each tra
 _READ_BUFFER = 32 << 10  # PyAV reads this much at a time
 _JOINABLE = ("mpeg", "ogg")  # the clock of MPEG-TS, MPEG-PS and Ogg may start anew at any time
 _BACKWARD_RESET, _FORWARD_RESET = 0.1, 10.0  # seconds, as in ffmpeg
+
+_ENDLESS = 1 << 42  # samples; stands for a length that is not known yet
+_TIMED = ("mov", "matroska", "asf", "flv", "mpeg", "nut", "ogg")  # FFmpeg makes up others' times
+_STATE_A_DURATION = ("mov", "matroska", "asf")  # FFmpeg estimates that of others
+
+# In seconds:
+_ROUNDING = 0.002  # how far two timestamps in milliseconds may be out
+_MIN_GAP = 0.015  # a smaller gap or overlap is left, until several add up to this
+_RESTART_EVERY = 8
+_MARGIN = 0.5  # longer than any packet
+_PADDING = 0.25  # codecs pad a stream's duration by less than this
+
+_JITTER_FRAMES = 8  # a gap is real if this many frames in a row show it
+# The codecs whose frames have one size, and the packets that bring a new decoder up to speed.
+_RUN_UPS = {"aac": 3, "ac3": 3, "eac3": 3, "mp2": 3, "mp3": 24, "opus": 24, "alac": 1, "flac": 1}
 
 
 def open_container(file: Any, **options: str) -> Any:
@@ -103,28 +118,7 @@ def prefetch_between(stream: Any, file: Any, start: int, stop: int) -> None:
         prefetch(file, first.pos, end.pos + end.size - first.pos + _READ_BUFFER)
 
 
-# Sound through FFmpeg, laid out on the file's clock with silence in its gaps.
-#
-#     packets --decode--> frames, each with its timestamp --place--> samples, each in one place
-#
-# A segment has the same bits as that slice of the whole, even in a codec such as AAC, whose decoder
-# draws noise from a state that lasts for the whole stream. For that, the whole is itself decoded
-# afresh every few seconds, at a *restart*, and a segment is decoded from the restart before it.
-
-_ENDLESS = 1 << 42  # samples; stands for a length that is not known yet
-_TIMED = ("mov", "matroska", "asf", "flv", "mpeg", "nut", "ogg")  # FFmpeg makes up others' times
-_STATE_A_DURATION = ("mov", "matroska", "asf")  # FFmpeg estimates that of others
-
-# In seconds:
-_ROUNDING = 0.002  # how far two timestamps in milliseconds may be out
-_MIN_GAP = 0.015  # a smaller gap or overlap is left, until several add up to this
-_RESTART_EVERY = 8
-_MARGIN = 0.5  # longer than any packet
-_PADDING = 0.25  # codecs pad a stream's duration by less than this
-
-_JITTER_FRAMES = 8  # a gap is real if this many frames in a row show it
-# The codecs whose frames have one size, and the packets that bring a new decoder up to speed.
-_RUN_UPS = {"aac": 3, "ac3": 3, "eac3": 3, "mp2": 3, "mp3": 24, "opus": 24, "alac": 1, "flac": 1}
+# Reading sound.
 
 
 class _Frame(NamedTuple):
@@ -135,7 +129,7 @@ class _Frame(NamedTuple):
 
 def read_ffmpeg(
     file: Any, index: int | None, locate: Locate | None = None, needs_length: bool = False
-) -> Part:
+) -> Sound:
     """All of the stream with this index, or of the best, or the samples that `locate` names."""
     import av
 
@@ -162,7 +156,7 @@ def read_ffmpeg(
     if locate is not None:
         wanted = locate(total, rate)
         samples = samples[wanted.start : wanted.stop].copy()
-    return samples, rate, total
+    return Sound(samples, rate, total)
 
 
 def _open(file: Any) -> Any:
@@ -170,7 +164,15 @@ def _open(file: Any) -> Any:
 
 
 class _Track:
-    """The sound of an open container. Its first frames give the rate, channels and frame size."""
+    """The sound of an open container, laid out on the file's clock with silence in its gaps.
+
+        packets --decode--> frames, each with its timestamp --place--> samples, each in one place
+
+    The first frames give the rate, channels and frame size. A segment has the same bits as that
+    slice of the whole, even in a codec such as AAC, whose decoder draws noise from a state that
+    lasts for the whole stream. For that, the whole is itself decoded afresh every few seconds, at a
+    *restart*, and a segment is decoded from the restart before it.
+    """
 
     def __init__(self, container: Any, index: int | None) -> None:
         from av.stream import Discard
@@ -203,14 +205,14 @@ class _Track:
     def rate(self) -> int:
         return int(self._first.sample_rate)
 
-    def from_start(self, wanted: range) -> Part:
+    def from_start(self, wanted: range) -> Sound:
         return self._gather(self._all, wanted)
 
     def length(self, file: Any) -> int | None:
         """The number of samples, if it can be found by decoding only the last few seconds."""
         end = self._place(stated_seconds(self._container, self._stream) or 0)
         last = self.from_restart(file, range(end, _ENDLESS))
-        return last and last[2]
+        return last.total if last else None
 
     # Seeking.
 
@@ -262,8 +264,8 @@ class _Track:
             for p in (*recent, packet)
         )
 
-    def from_restart(self, file: Any, wanted: range) -> Part | None:
-        """`None` if there is no restart to begin from."""
+    def from_restart(self, file: Any, wanted: range) -> Sound | None:
+        """Decode the wanted samples from the restart before them. `None` if there is none."""
         import av
 
         if (due := self.restart_before(wanted.start)) is None:
@@ -364,7 +366,7 @@ class _Track:
 
     # Placing.
 
-    def _gather(self, frames: Iterator[_Frame], wanted: range) -> Part:
+    def _gather(self, frames: Iterator[_Frame], wanted: range) -> Sound:
         """The wanted samples. The length that comes with them is true if they reach the end."""
         pieces, end = [], 0
         for at, samples in _placed(frames, _MIN_GAP * self.rate):
@@ -384,7 +386,7 @@ class _Track:
         gathered = np.zeros((length, self._first.layout.nb_channels), np.float32)
         for at, samples in pieces:
             gathered[at : at + len(samples)] = samples
-        return gathered, self.rate, total
+        return Sound(gathered, self.rate, total)
 
     def _check_end(self, end: int) -> None:
         if self._format.startswith(_STATE_A_DURATION):

@@ -1,13 +1,18 @@
-"""Pictures: libjpeg-turbo for ordinary JPEGs, Pillow for everything else."""
+"""The image decoder, and the cropping and resizing that the video decoder uses too.
+
+libjpeg-turbo decodes ordinary JPEGs, and Pillow everything else.
+"""
 
 import contextlib
 import functools
 import io
 import logging
+import math
 import random
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,7 +32,9 @@ from asyncload.decoders._checks import (
     installed,
     placement,
 )
-from asyncload.decoders._resize import Box, Pixels, choose_box, resize
+
+Pixels = NDArray[np.uint8]
+Box = tuple[float, float, float, float]  # left, top, width, height
 
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale only while that leaves the resizer this many pixels
 # for each one it makes. With fewer, the result drifts from a resize of the full picture.
@@ -42,6 +49,10 @@ _EXIF_ORIENTATION = 0x0112
 # How the palette of PASCAL VOC's masks begins. DAVIS, LabelMe and many others use it too.
 _CLASS_PALETTE = bytes.fromhex("000000 800000 008000 808000 000080 800080 008080 808080 400000")
 MASK_ADVICE = "For its class numbers, decode it with its image: decoders.image()(data, mask=mask)"
+
+# The ranges of a random crop, as in the usual ImageNet recipe.
+_AREAS = (0.08, 1.0)
+_ASPECTS = (3 / 4, 4 / 3)
 
 
 def image(
@@ -191,6 +202,112 @@ def _opened(data: bytes) -> Iterator[Any]:
         raise DecodeError(f"the image is truncated or malformed: {error}") from error
 
 
+def _without_png_metadata(data: bytes) -> bytes:
+    """Drop a PNG's colour profile and text, which go unused, and which Pillow refuses if large."""
+    if not data.startswith(_PNG):
+        return data
+    kept, start, at = [], 0, len(_PNG)
+    while at + 12 <= len(data):
+        end = at + 12 + int.from_bytes(data[at : at + 4])
+        if data[at + 4 : at + 8] in _PNG_METADATA and not _PNG_ORIENTATION.search(data, at, end):
+            kept.append(data[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, data[start:]])
+
+
+def _grey_bytes(picture: Any) -> Pixels:
+    """Scale deep grey to 8 bits, where Pillow's own conversion would clip it."""
+    values = np.asarray(picture)
+    if picture.mode.startswith("I;16") or (
+        picture.mode == "I" and picture.format in ("PNG", "PPM")
+    ):
+        bits = picture.tag_v2[_TIFF_BITS_PER_SAMPLE][0] if picture.format == "TIFF" else 16
+        values = values >> (bits - 8)
+    elif picture.mode == "F" and 0 <= values.min() <= values.max() <= 1:
+        values = np.rint(values * 255)
+    elif not 0 <= values.min() <= values.max() <= 255 or (values % 1).any():
+        raise DecodeError(
+            f"the image holds {values.dtype} values from {values.min():g} to {values.max():g}, "
+            "and nothing says which are black and white. Read and scale it in a decode of your "
+            "own, starting from np.asarray(PIL.Image.open(io.BytesIO(data)))"
+        )
+    return values.astype(np.uint8)
+
+
+@functools.cache
+def _has_turbo() -> bool:
+    return installed("simplejpeg")
+
+
+# Cropping and resizing.
+
+
+def choose_box(height: int, width: int, size: Size | None, crop: str | None) -> Box:
+    if size is None or crop is None:
+        return 0, 0, width, height
+    if crop == "center":
+        return _centred(height, width, size[1] / size[0])
+    for _ in range(10):
+        area = height * width * random.uniform(*_AREAS)
+        aspect = math.exp(random.uniform(math.log(_ASPECTS[0]), math.log(_ASPECTS[1])))
+        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < across <= width and 0 < down <= height:
+            return random.randint(0, width - across), random.randint(0, height - down), across, down
+    return _centred(height, width, min(max(width / height, _ASPECTS[0]), _ASPECTS[1]))
+
+
+def _centred(height: int, width: int, aspect: float) -> Box:
+    across = max(1, min(width, round(height * aspect)))
+    down = max(1, min(height, round(width / aspect)))
+    return (width - across) // 2, (height - down) // 2, across, down
+
+
+def resize(pixels: Pixels, box: Box, size: Size) -> Pixels:
+    """Resample `box` of an [H, W, 3] picture with the filter of Pillow's BILINEAR."""
+    left, top, across, down = box
+    column, row = int(left), int(top)
+    pixels = pixels[row : math.ceil(top + down), column : math.ceil(left + across)]
+    height, width, _ = pixels.shape
+    left, top = left - column, top - row
+    across, down = min(across, width - left), min(down, height - top)
+
+    simd = _simd()
+    if simd is None:
+        from PIL import Image
+
+        corners = (left, top, left + across, top + down)
+        return np.asarray(
+            Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR, corners)
+        )
+    options = _bilinear()
+    if (across, down) != (width, height):
+        options = options.copy()
+        options.crop_box = simd.CropBox(left, top, across, down)
+    source = simd.ImageData(width, height, simd.PixelType.U8x3, pixels.tobytes())
+    target = simd.ImageData(size[1], size[0], simd.PixelType.U8x3)
+    # A resizer holds scratch memory, so threads cannot share one.
+    simd.Resizer().resize(source, target, options)
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(*size, 3)
+
+
+@functools.cache
+def _simd() -> ModuleType | None:
+    try:
+        import cykooz_resizer
+    except ImportError:
+        return None
+    module: ModuleType = cykooz_resizer
+    return module
+
+
+@functools.cache
+def _bilinear() -> Any:
+    import cykooz_resizer as simd
+
+    return simd.ResizeOptions(resize_alg=simd.ResizeAlg.convolution(simd.FilterType.bilinear))
+
+
 # Hub cells.
 
 
@@ -280,41 +397,3 @@ def _nearest(classes: NDArray[Any], box: Box, size: Size) -> NDArray[Any]:
     rows = top + (np.arange(size[0]) + 0.5) * down / size[0]
     columns = left + (np.arange(size[1]) + 0.5) * across / size[1]
     return classes.take(rows.astype(int), axis=0).take(columns.astype(int), axis=1)
-
-
-def _without_png_metadata(data: bytes) -> bytes:
-    """Drop a PNG's colour profile and text, which go unused, and which Pillow refuses if large."""
-    if not data.startswith(_PNG):
-        return data
-    kept, start, at = [], 0, len(_PNG)
-    while at + 12 <= len(data):
-        end = at + 12 + int.from_bytes(data[at : at + 4])
-        if data[at + 4 : at + 8] in _PNG_METADATA and not _PNG_ORIENTATION.search(data, at, end):
-            kept.append(data[start:at])
-            start = end
-        at = end
-    return b"".join([*kept, data[start:]])
-
-
-def _grey_bytes(picture: Any) -> Pixels:
-    """Scale deep grey to 8 bits, where Pillow's own conversion would clip it."""
-    values = np.asarray(picture)
-    if picture.mode.startswith("I;16") or (
-        picture.mode == "I" and picture.format in ("PNG", "PPM")
-    ):
-        bits = picture.tag_v2[_TIFF_BITS_PER_SAMPLE][0] if picture.format == "TIFF" else 16
-        values = values >> (bits - 8)
-    elif picture.mode == "F" and 0 <= values.min() <= values.max() <= 1:
-        values = np.rint(values * 255)
-    elif not 0 <= values.min() <= values.max() <= 255 or (values % 1).any():
-        raise DecodeError(
-            f"the image holds {values.dtype} values from {values.min():g} to {values.max():g}, "
-            "and nothing says which are black and white. Read and scale it in a decode of your "
-            "own, starting from np.asarray(PIL.Image.open(io.BytesIO(data)))"
-        )
-    return values.astype(np.uint8)
-
-
-@functools.cache
-def _has_turbo() -> bool:
-    return installed("simplejpeg")

@@ -16,7 +16,7 @@ import numpy as np
 
 from asyncload._errors import DecodeError
 from asyncload._sources.reader import check_inflated
-from asyncload.decoders._checks import Locate, Part, Samples, prefetch
+from asyncload.decoders._checks import Locate, Samples, Sound, prefetch
 
 OGG_MAGIC = b"OggS"
 
@@ -45,8 +45,8 @@ class _OggPage(NamedTuple):
         return self.start + len(self.data)
 
 
-def read_ogg(data: bytes) -> tuple[Samples, int] | None:
-    """All the sound and its rate. `None` unless the file is one stream of Vorbis or Opus."""
+def read_ogg(data: bytes) -> Sound | None:
+    """All the sound. `None` unless the file is one stream of Vorbis or Opus."""
     pages = list(_pages(io.BytesIO(data), 0))
     if not pages or any(page.flags & _FIRST_PAGE for page in pages[1:]):
         return None
@@ -57,12 +57,14 @@ def read_ogg(data: bytes) -> tuple[Samples, int] | None:
         return None
     pages = [page for page in pages if page.start >= stream.first.start]
     if stream.first.flags & _LAST_PAGE:  # one page has no start or gaps to tell of
-        return _decode(data[: stream.first.end])[:2]
+        samples, rate, _ = _decode(data[: stream.first.end])
+        return Sound(samples, rate, len(samples))
     start, samples, rate = stream.decode(pages)
-    return samples[-stream.place(start, start, rate) :], rate
+    samples = samples[-stream.place(start, start, rate) :]
+    return Sound(samples, rate, len(samples))
 
 
-def read_ogg_segment(file: Any, locate: Locate) -> Part | None:
+def read_ogg_segment(file: Any, locate: Locate) -> Sound | None:
     """The samples that `locate` names, or `None` if all the file must be read for them."""
     import soundfile
 
@@ -79,7 +81,7 @@ def read_ogg_segment(file: Any, locate: Locate) -> Part | None:
         origin = stream.first.granule - sound.frames * scale
     total = (last.granule - origin) // scale + stream.place(origin, origin, rate)
     if not (wanted := locate(total, rate)):
-        return np.empty((0, sound.channels), np.float32), rate, total
+        return Sound(np.empty((0, sound.channels), np.float32), rate, total)
     zero = max(origin, 0) + stream.pre_skip
     begin = _page_before(file, stream.first, last, zero + (wanted.start - _RUN_UP * rate) * scale)
     if begin is None:
@@ -96,7 +98,7 @@ def read_ogg_segment(file: Any, locate: Locate) -> Part | None:
         return None
     start, samples, _ = stream.decode(pages)
     first = stream.place(start, origin, rate)
-    return samples[wanted.start - first : wanted.stop - first], rate, total
+    return Sound(samples[wanted.start - first : wanted.stop - first], rate, total)
 
 
 class _OggStream(NamedTuple):
@@ -176,18 +178,18 @@ class _OggStream(NamedTuple):
         return self._gaps(pages[: middle + 1]) + self._gaps(pages[middle:])
 
 
-def _decode(data: bytes) -> tuple[Samples, int, int]:
-    """The samples, the rate, and how many samples the timestamps span."""
+def _decode(data: bytes) -> Sound:
+    """Decode a file. The total is what its timestamps span, which includes any gaps."""
     import soundfile
 
     with soundfile.SoundFile(io.BytesIO(data)) as sound:
         check_inflated("the audio", sound.frames * sound.channels * 4)
         samples = np.empty((sound.frames, sound.channels), np.float32)
-        return samples[: _read_into(sound, samples)], sound.samplerate, sound.frames
+        return Sound(samples[: _read_into(sound, samples)], sound.samplerate, sound.frames)
 
 
 def _read_into(sound: Any, samples: Samples) -> int:
-    """soundfile seeks after each read of a seekable file, which may fail where there are gaps."""
+    """Fill `samples` with no seek after it, as soundfile's may fail where there are gaps."""
     sound.seekable = lambda: False
     return int(sound.buffer_read_into(samples, "float32")) if len(samples) else 0
 
@@ -197,9 +199,10 @@ def _page_before(file: Any, low: _OggPage, high: _OggPage, granule: float) -> _O
     for attempt in range(_SEARCHES):
         if granule < low.granule:
             return low
-        share = (granule - low.granule) / max(1, high.granule - low.granule)
-        share = min(share, 1) if attempt < 3 or attempt % 2 else 0.5  # the bit rate may vary widely
-        guess = low.start + round(share * (high.start - low.start)) - _MAX_PAGE // 2
+        fraction = min(1, (granule - low.granule) / max(1, high.granule - low.granule))
+        if attempt >= 3 and not attempt % 2:  # bisect too, as the bit rate may vary widely
+            fraction = 0.5
+        guess = low.start + round(fraction * (high.start - low.start)) - _MAX_PAGE // 2
         near = guess <= low.end
         prefetch(file, max(guess, low.end), _MAX_PAGE)
         for page in _pages(file, low.end) if near else _pages_from(file, guess):

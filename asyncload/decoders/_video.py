@@ -1,4 +1,8 @@
-"""Video, through FFmpeg by way of PyAV."""
+"""The video decoder, through FFmpeg by way of PyAV.
+
+A clip is decoded from the keyframe before it. All its packets are read before any is decoded, so a
+lazy file's misses cost little. Where seeking might not be exact, it decodes from the start.
+"""
 
 import bisect
 import collections
@@ -41,133 +45,11 @@ from asyncload.decoders._ffmpeg import (
     stated_seconds,
     stream_to_decode,
 )
-from asyncload.decoders._resize import Box, Pixels, choose_box, resize
+from asyncload.decoders._image import Box, Pixels, choose_box, resize
 
-# Some frames of a long video, decoded from the keyframe before them.
-#
-# All the packets are read before any is decoded, so a lazy file's misses cost little. Whatever is
-# in doubt is left to a decode from the start.
-
-TOLERANCE = 0.001  # seconds; Matroska rounds a frame's time to this
+_TOLERANCE = 0.001  # seconds; Matroska rounds a frame's time to this
 _MAX_REORDER = 16  # packets that may come before a frame and be shown after it, in H.264 and HEVC
 _SEEKS = 6  # each goes back twice as far as the last
-
-
-class Timeline(NamedTuple):
-    """What a container's header says of a video stream."""
-
-    frames: int  # an estimate, if the rate varies
-    seconds: float
-    delay: float  # seconds from the file's start to the first frame
-
-
-class Excerpt(NamedTuple):
-    """Packets from a keyframe on, and the times of the frames to keep, in the stream's units."""
-
-    packets: list[Any]
-    times: list[int]
-
-
-def timeline_of(container: Any, stream: Any) -> Timeline | None:
-    """`None` unless the stream can be sought in."""
-    seconds = stated_seconds(container, stream)
-    if not container.format.name.startswith(SEEKABLE) or not seconds or stream.start_time is None:
-        return None
-    if not container.format.name.startswith("mov"):  # Matroska gives the time of the end
-        seconds -= start_of(stream)
-    elif not stream.frames and stream.index_entries:  # and so does a fragmented mp4
-        seconds -= max(0, float(stream.index_entries[0].timestamp * stream.time_base))
-    rate = stream.average_rate or stream.guessed_rate
-    if not rate or seconds * rate < 1:
-        return None
-    return Timeline(round(seconds * rate), seconds, start_of(stream) - clock_zero(container))
-
-
-def frame_at(times: list[Any], time: float) -> int:
-    """The place of the frame that is on show at this time."""
-    return max(0, bisect.bisect_right(times, time) - 1)
-
-
-def find_excerpt(
-    stream: Any,
-    file: Any,
-    timeline: Timeline,
-    offset: float,
-    span: int | None,
-    choose: Callable[[int, int], list[int]],
-) -> Excerpt | None:
-    """The `span` frames from `offset` seconds into the file, of which `choose` picks some.
-
-    `choose(first, count)` gives places among `count` frames, of which `first` is the one at the
-    offset. It may go below 0 to ask for earlier frames.
-    """
-    container, second = stream.container, float(1 / stream.time_base)
-    origin, back = stream.start_time, 0.0
-    target = origin + (offset - timeline.delay + TOLERANCE) * second
-    end = origin + timeline.seconds * second
-    ticks_each = timeline.seconds / timeline.frames * second
-    for _ in range(_SEEKS):
-        start = max(origin, int(min(target, end) - back))
-        container.seek(start, stream=stream)
-        if span is not None and target < end:
-            stop = int(target + (span + _MAX_REORDER + 2) * ticks_each)
-            prefetch_between(stream, file, start, stop)
-        packets, ended = _packets(container, stream, target, span)
-        if not packets or any(packet.pts is None or packet.is_corrupt for packet in packets):
-            return None
-        # Frames that come after a keyframe and are shown before it need the keyframe before.
-        times = sorted(p.pts for p in packets if p.pts >= packets[0].pts and not p.is_discard)
-        if not times or len(set(times)) < len(times):
-            return None
-        longest = max(3 * ticks_each, *(packet.duration or 0 for packet in packets))
-        if ended and end - times[-1] > max(0.25 * second, longest):
-            return None  # it may be truncated
-        last_end = max(end, times[-1] + ticks_each)  # a header may understate a varying rate's
-        if ended and offset >= (lasts := round((last_end - origin) / second + timeline.delay, 6)):
-            raise past_the_end("video", offset, lasts)
-        places = choose(frame_at(times, target), len(times))
-        if times[0] <= origin or (times[0] <= target and places[0] >= 0):
-            if places[0] < 0:
-                places = choose(0, max(len(times), span or 0))
-            return Excerpt(packets, [times[min(place, len(times) - 1)] for place in places])
-        back = 2 * back + max(second / 2, -places[0] * ticks_each)
-    return None
-
-
-def decode_excerpt(stream: Any, excerpt: Excerpt) -> Iterator[Any]:
-    """The frames at the excerpt's times, in order. It ends early if one does not come out."""
-    codec, wanted = stream.codec_context, set(excerpt.times)
-    last = max(at for at, packet in enumerate(excerpt.packets) if packet.pts in wanted)
-    times = iter(excerpt.times)
-    time, exact = next(times, None), False
-    for packet in [*excerpt.packets[: last + 1], None]:
-        if packet is not None and codec.name == "h264":  # nothing refers to most of its B-frames
-            codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-        for frame in codec.decode(packet):
-            # With intra refresh a keyframe gives no picture, and those after it are only close.
-            exact |= frame.pts == excerpt.packets[0].pts
-            while exact and time is not None and frame.pts == time and not frame.is_corrupt:
-                yield frame
-                time = next(times, None)
-
-
-def _packets(
-    container: Any, stream: Any, target: float, span: int | None
-) -> tuple[list[Any], bool]:
-    """Those from the next keyframe until `span` frames from `target` are sure to be among them.
-
-    The flag says whether the stream ended first.
-    """
-    packets: list[Any] = []
-    later = 0
-    for packet in container.demux(stream):
-        if packet.size and (packets or packet.is_keyframe):
-            packets.append(packet)
-            later += packet.pts is None or packet.pts > target
-            if span is not None and later >= span + _MAX_REORDER:
-                return packets, False
-    return packets, True
-
 
 # Demuxer options to try. The first spares FFmpeg reading and decoding the video's first frames to
 # learn about it, which takes 6 ms. The second is for streams whose headers say too little,
@@ -253,7 +135,7 @@ class _Video:
         return self.frames and (self.frames - 1) * (self.stride or 1) + 1
 
     def _places(self, first: int, count: int) -> range:
-        """Those of a clip from the frame `first`, in a video of `count`, even past its end."""
+        """The numbers of a clip's frames from `first`, in a video of `count`, even past its end."""
         return range(first, first + self._span if self._span else count, self.stride or 1)
 
     def _by_seeking(
@@ -263,7 +145,7 @@ class _Video:
             if options and not container.format.name.startswith("mov"):
                 return None
             stream, span = _video_stream(container, index), self._span
-            if not (timeline := timeline_of(container, stream)) or not stream.width:
+            if not (timeline := _timeline_of(container, stream)) or not stream.width:
                 return None
             if (time := offset) is None:
                 first = clip_start(self.clip, timeline.frames - (span or 0))
@@ -276,15 +158,15 @@ class _Video:
                     first = min(first, count - span)
                 return list(self._places(first, count))
 
-            excerpt = find_excerpt(stream, file, timeline, time, span, choose)
+            excerpt = _find_excerpt(stream, file, timeline, time, span, choose)
             if excerpt is None:
                 return None
-            return self._pixels(decode_excerpt(stream, excerpt), len(excerpt.times))
+            return self._pixels(_decode_excerpt(stream, excerpt), len(excerpt.times))
 
     def _from_start(
         self, data: bytes, index: int | None, offset: float | None, count: int | None
     ) -> Pixels | int:
-        """The result, or else how many frames there proved to be."""
+        """Decode a clip. If there proved to be fewer than `count` frames, give their number."""
         with open_container(io.BytesIO(data)) as container:
             stream = _video_stream(container, index)
             packets = list(container.demux(stream))
@@ -361,6 +243,128 @@ def _upright(pixels: Pixels, matrix: tuple[int, int, int, int]) -> Pixels:
     return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
+# Decoding a clip by seeking.
+
+
+class _Timeline(NamedTuple):
+    """What a container's header says of a video stream."""
+
+    frames: int  # an estimate, if the rate varies
+    seconds: float
+    delay: float  # seconds from the file's start to the first frame
+
+
+class _Excerpt(NamedTuple):
+    """Packets from a keyframe on, and the times of the frames to keep, in the stream's units."""
+
+    packets: list[Any]
+    times: list[int]
+
+
+def _timeline_of(container: Any, stream: Any) -> _Timeline | None:
+    """What the header says of a stream's timing. `None` unless the stream can be sought in."""
+    seconds = stated_seconds(container, stream)
+    if not container.format.name.startswith(SEEKABLE) or not seconds or stream.start_time is None:
+        return None
+    if not container.format.name.startswith("mov"):  # Matroska gives the time of the end
+        seconds -= start_of(stream)
+    elif not stream.frames and stream.index_entries:  # and so does a fragmented mp4
+        seconds -= max(0, float(stream.index_entries[0].timestamp * stream.time_base))
+    rate = stream.average_rate or stream.guessed_rate
+    if not rate or seconds * rate < 1:
+        return None
+    return _Timeline(round(seconds * rate), seconds, start_of(stream) - clock_zero(container))
+
+
+def _frame_at(times: list[Any], time: float) -> int:
+    """The place of the frame that is on show at this time."""
+    return max(0, bisect.bisect_right(times, time) - 1)
+
+
+def _find_excerpt(
+    stream: Any,
+    file: Any,
+    timeline: _Timeline,
+    offset: float,
+    span: int | None,
+    choose: Callable[[int, int], list[int]],
+) -> _Excerpt | None:
+    """The `span` frames from `offset` seconds into the file, of which `choose` picks some.
+
+    `choose(first, count)` gives places among `count` frames, of which `first` is the one at the
+    offset. It may go below 0 to ask for earlier frames.
+    """
+    container, second = stream.container, float(1 / stream.time_base)
+    origin, back = stream.start_time, 0.0
+    target = origin + (offset - timeline.delay + _TOLERANCE) * second
+    end = origin + timeline.seconds * second
+    ticks_each = timeline.seconds / timeline.frames * second
+    for _ in range(_SEEKS):
+        start = max(origin, int(min(target, end) - back))
+        container.seek(start, stream=stream)
+        if span is not None and target < end:
+            stop = int(target + (span + _MAX_REORDER + 2) * ticks_each)
+            prefetch_between(stream, file, start, stop)
+        packets, ended = _packets(container, stream, target, span)
+        if not packets or any(packet.pts is None or packet.is_corrupt for packet in packets):
+            return None
+        # Frames that come after a keyframe and are shown before it need the keyframe before.
+        times = sorted(p.pts for p in packets if p.pts >= packets[0].pts and not p.is_discard)
+        if not times or len(set(times)) < len(times):
+            return None
+        longest = max(3 * ticks_each, *(packet.duration or 0 for packet in packets))
+        if ended and end - times[-1] > max(0.25 * second, longest):
+            return None  # it may be truncated
+        last_end = max(end, times[-1] + ticks_each)  # a header may understate a varying rate's
+        if ended and offset >= (lasts := round((last_end - origin) / second + timeline.delay, 6)):
+            raise past_the_end("video", offset, lasts)
+        places = choose(_frame_at(times, target), len(times))
+        if times[0] <= origin or (times[0] <= target and places[0] >= 0):
+            if places[0] < 0:
+                places = choose(0, max(len(times), span or 0))
+            return _Excerpt(packets, [times[min(place, len(times) - 1)] for place in places])
+        back = 2 * back + max(second / 2, -places[0] * ticks_each)
+    return None
+
+
+def _decode_excerpt(stream: Any, excerpt: _Excerpt) -> Iterator[Any]:
+    """The frames at the excerpt's times, in order. It ends early if one does not come out."""
+    codec, wanted = stream.codec_context, set(excerpt.times)
+    last = max(at for at, packet in enumerate(excerpt.packets) if packet.pts in wanted)
+    times = iter(excerpt.times)
+    time, exact = next(times, None), False
+    for packet in [*excerpt.packets[: last + 1], None]:
+        if packet is not None and codec.name == "h264":  # nothing refers to most of its B-frames
+            codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+        for frame in codec.decode(packet):
+            # With intra refresh a keyframe gives no picture, and those after it are only close.
+            exact |= frame.pts == excerpt.packets[0].pts
+            while exact and time is not None and frame.pts == time and not frame.is_corrupt:
+                yield frame
+                time = next(times, None)
+
+
+def _packets(
+    container: Any, stream: Any, target: float, span: int | None
+) -> tuple[list[Any], bool]:
+    """Read packets from the next keyframe until they hold `span` frames from `target` on.
+
+    The flag says whether the stream ended first.
+    """
+    packets: list[Any] = []
+    later = 0
+    for packet in container.demux(stream):
+        if packet.size and (packets or packet.is_keyframe):
+            packets.append(packet)
+            later += packet.pts is None or packet.pts > target
+            if span is not None and later >= span + _MAX_REORDER:
+                return packets, False
+    return packets, True
+
+
+# Decoding from the start.
+
+
 def _decoded(stream: Any, packets: list[Any]) -> Iterator[Any]:
     """All the frames. A broadcast may begin with packets that depend on some before the file."""
     import av
@@ -415,8 +419,8 @@ def _frame_on_show(times: list[float], each: float, offset: float) -> int:
     if offset >= times[-1] + each:
         raise past_the_end("video", offset, times[-1] + each)
     if offset < times[0]:
-        return -int((times[0] - offset + TOLERANCE) / each)
-    return frame_at(times, offset + TOLERANCE)
+        return -int((times[0] - offset + _TOLERANCE) / each)
+    return _frame_at(times, offset + _TOLERANCE)
 
 
 def _count_frames(container: Any, stream: Any, packets: list[Any]) -> int:

@@ -18,7 +18,7 @@ from PIL import Image, PngImagePlugin
 from asyncload import DecodeError, decoders
 from asyncload._ipc.serialization import Packer, Stack
 from asyncload._workers.collate import deferred_collate
-from asyncload.decoders import _checks, _image, _resize
+from asyncload.decoders import _checks, _image
 from tests.formats.helpers import put, written
 
 PHOTOS = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets" / "images"
@@ -47,7 +47,7 @@ def difference(found, data, size=None, box=None):
 def either_path(request, monkeypatch):
     if request.param == "pillow":
         monkeypatch.setattr(_image, "_has_turbo", lambda: False)
-        monkeypatch.setattr(_resize, "_simd", lambda: None)
+        monkeypatch.setattr(_image, "_simd", lambda: None)
 
 
 @pytest.mark.parametrize("name", ["china", "flower"])
@@ -166,7 +166,7 @@ def test_crops(side, either_path):
     boxes = set()
     for seed in range(10):
         random.seed(seed)
-        left, top, across, down = _resize.choose_box(375, 500, size, "random")
+        left, top, across, down = _image.choose_box(375, 500, size, "random")
         assert across * down > 0.079 * 375 * 500 and 0.74 < across / down < 1.35
         boxes.add(box := (left, top, left + across, top + down))
         random.seed(seed)

@@ -17,7 +17,7 @@ OPUS, LOSSY, RESAMPLED = 1e-2, 1e-4, 1e-4  # within what docs/lazy.md states
 @pytest.fixture
 def only_by_seeking(monkeypatch):
     def forbid():
-        monkeypatch.setattr(_audio, "read_whole", None)
+        monkeypatch.setattr(_audio, "_read_whole", None)
         monkeypatch.setattr(_video._Video, "_from_start", None)
 
     return forbid
