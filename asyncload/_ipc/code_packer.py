@@ -22,14 +22,20 @@ import cloudpickle
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
-from asyncload._ipc.objects import is_generator, state_bytes
+from asyncload._ipc.objects import (
+    SITE_FOLDER,
+    cells_of,
+    imports_in,
+    is_generator,
+    is_installed,
+    state_bytes,
+    steps_of,
+)
 from asyncload._ipc.serialization import Packer
 
 # Which modules are the user's own, and what a function's bytecode reads and writes.
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _NEVER_THE_USERS = frozenset({"__main__", "__mp_main__", "asyncload", "numpy", "torch"})
-_INSTALLED = re.compile(r".*/(site|dist)-packages(?=/)")
 _FILLERS = frozenset({"add", "append", "extend", "insert", "setdefault", "update"})
 _REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getmembers", "methodcaller", "vars"})
 
@@ -69,9 +75,9 @@ def _is_users_spec(spec: ModuleSpec) -> bool:
         return False
     if file and not file.endswith((".py", ".pyc")):
         return False
-    if installed := _INSTALLED.match(place):
+    if installed := SITE_FOLDER.match(place):
         return place[installed.end() + 1 :].partition("/")[0] in _from_folders(installed[0])
-    return not place.startswith(_STANDARD_LIBRARY)
+    return not is_installed(place)
 
 
 @functools.cache
@@ -101,15 +107,11 @@ class CodeUses(NamedTuple):
 def uses_of(code: CodeType) -> CodeUses:
     """Read a function's bytecode. This runs none of it."""
     inner = [uses_of(const) for const in code.co_consts if isinstance(const, CodeType)]
-    steps = [
-        step
-        for step in dis.get_instructions(code)
-        if step.opname not in ("EXTENDED_ARG", "NOT_TAKEN", "PUSH_NULL", "TO_BOOL")
-    ]
+    steps = steps_of(code)
     texts = {const for const in code.co_consts if isinstance(const, str)}
     words = {text for text in texts if text.isidentifier()}
     words.update(*(re.findall(r"\.(\w+)", text) for text in texts if "{" in text))
-    imports = set(_imports(steps))
+    imports = set(imports_in(steps))
     if not {"__import__", "import_module", "modules"}.isdisjoint(code.co_names):
         imports |= {text for text in texts if re.fullmatch(r"\w[\w.]*", text)}
     writes = set(_writes(steps)) | (words if "setattr" in code.co_names else set())
@@ -129,15 +131,6 @@ def uses_of(code: CodeType) -> CodeUses:
         frozenset(set(_flags(steps)).union(*(uses.once for uses in inner))),
         _reflects(steps) or any(uses.reflects for uses in inner),
     )
-
-
-def _imports(steps: list[dis.Instruction]) -> Iterator[str]:
-    """Each module that it imports, and each name from one that could be a module too."""
-    for at, step in enumerate(steps):
-        if step.opname == "IMPORT_NAME":
-            yield (module := "." * steps[at - 2].argval + step.argval)
-            dot = "." if step.argval else ""
-            yield from (module + dot + name for name in steps[at - 1].argval or ())
 
 
 def _writes(steps: list[dis.Instruction]) -> Iterator[str]:
@@ -269,10 +262,7 @@ def settings_of(function: FunctionType) -> dict[str, Any]:
     code = function.__code__
     parameters = code.co_varnames[: code.co_argcount]
     found = dict(zip(parameters[::-1], (function.__defaults__ or ())[::-1], strict=False))
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            found[name] = cell.cell_contents
-    return found | (function.__kwdefaults__ or {}) | vars(function)
+    return found | cells_of(function) | (function.__kwdefaults__ or {}) | vars(function)
 
 
 def is_bookkeeping(name: str, member: Any) -> bool:

@@ -12,20 +12,30 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from asyncload._ipc.objects import ATOMS, as_bytes, attributes, is_generator, state_bytes, state_of
+from asyncload._ipc.objects import (
+    ATOMS,
+    as_bytes,
+    attributes,
+    cells_of,
+    is_generator,
+    is_installed,
+    names_in,
+    state_bytes,
+    state_of,
+)
 
 T = TypeVar("T")
 
 _MAX_ITEMS = 256  # a larger container is taken for data, unless its ends hold generators
 _MAX_SHARING = 10_000  # in a larger one, they must hold generators of their own
 _MAX_OBJECTS = 100_000  # about half a second of searching
-_INSTALLED = (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NO_GENERATORS = sys.stdlib_module_names | {"asyncload", "numpy", "pandas", "pyarrow", "torch"}
 # The attributes in which libraries' transforms keep their generators.
 _LIBRARY_OF = {"R": "monai", "random_generator": "albumentations", "py_random": "albumentations"}
@@ -285,22 +295,15 @@ def _items(container: Any, base: Any, probing: bool) -> Iterable[tuple[int, Any]
 
 def _function_parts(function: FunctionType) -> Iterator[tuple[Any, Any]]:
     code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            yield name, cell.cell_contents
+    yield from cells_of(function).items()
     yield from (("__defaults__", function.__defaults__), ("keywords", function.__kwdefaults__))
     # Following the globals of installed code would lead through whole libraries.
-    if code.co_filename.startswith(_INSTALLED) or "-packages" + os.sep in code.co_filename:
+    if is_installed(code.co_filename) or code.co_filename.startswith(_OUR_FOLDER):
         return
-    names = sorted(_names_in(code))
+    names = sorted(names_in(code))
     for name in names:
         value = function.__globals__.get(name)
         if type(value) is not ModuleType:
             yield name, value
         elif value.__name__.partition(".")[0] not in _NO_GENERATORS:
             yield from (((name, inner), vars(value).get(inner)) for inner in names)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
-    return set(code.co_names).union(*inner)
