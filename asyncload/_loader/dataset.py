@@ -20,7 +20,6 @@ from asyncload._order import guards, ranks
 from asyncload._order.schedule import Schedule
 from asyncload._report.meter import write_trace
 from asyncload._report.stats import Stats
-from asyncload._sources.records.table import check_sampler, record_marks, record_tables
 from asyncload._sources.source import as_source, storage_options_of, table_of
 from asyncload._storage.base import is_local, path_of
 from asyncload._storage.local import disk_kind
@@ -122,15 +121,14 @@ class AsyncDataset(IterableDataset[Any]):
         items = as_source(source, checked.storage_options)
         if not len(items):
             raise ValueError(f"the source has no items: {source!r}")
-        for table in record_tables(table_of(items)):
-            table.check_usable(cache_decoded=checked.cache_decoded)
+        table, given = table_of(items), batch_sampler if sampler is None else sampler
+        table.check_usable(cache_decoded=checked.cache_decoded, sampler=given)
         if storage_options is None:
             checked.storage_options = storage_options_of(items)
         order["shards_unasked"] = True
-        self._epochs = Epochs(SourceWorkload(table_of(items), decode, transform), checked, order)
+        self._epochs = Epochs(SourceWorkload(table, decode, transform), checked, order)
         self._epochs.schedule.order.recount()  # so that a mistake in the lengths shows now
-        self._epochs.schedule.marks = record_marks(table_of(items))
-        check_sampler(table_of(items), batch_sampler if sampler is None else sampler)
+        self._epochs.schedule.marks = table.checkpoint_marks()
 
     def __copy__(self) -> Self:
         """A copy has helpers and a cursor of its own."""

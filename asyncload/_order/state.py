@@ -55,7 +55,7 @@ class Checkpoint:
 
 
 def write(checkpoint: Checkpoint, size: int, fingerprint: str, marks: str = "") -> dict[str, Any]:
-    """`marks` are those of `record_marks`."""
+    """`marks` are those of `Table.checkpoint_marks`."""
     fields = dataclasses.asdict(checkpoint)
     has_divisions = checkpoint.order.startswith(RECORD_ORDER)
     if not has_divisions:

@@ -94,6 +94,9 @@ class LazyTable(Table):
     def fingerprint(self) -> str:
         return self.base.fingerprint()
 
+    def bases(self) -> Sequence[Table]:
+        return [self.base]
+
     def unlisted(self) -> Table:
         return LazyTable(self.base.unlisted())
 

@@ -1,13 +1,15 @@
 """What stands behind a `Source`, and is all that the pipeline knows of one."""
 
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from asyncload._sources.file import Span as Span
 from asyncload._sources.file import fill
 from asyncload._sources.storable import Storable
+from asyncload._sources.strings import fingerprint_of
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,6 +22,8 @@ EpochKey = tuple[int, int]
 # The `storage_options` of the source that is asking for an item or a column. Records must be read
 # to answer, and a table holds no credentials.
 asking_options: ContextVar[dict[str, Any] | None] = ContextVar("asking_options", default=None)
+
+_passed_over: "weakref.WeakSet[Table]" = weakref.WeakSet()  # by any dataset of this process
 
 
 class SpanTable(Protocol):
@@ -56,6 +60,43 @@ class Table(Storable, ABC):
     def grouping(self) -> "Grouping | None":
         """Which items share a block. `None` unless some are records."""
         return None
+
+    def bases(self) -> Sequence["Table"]:
+        """The tables that it takes its items from."""
+        return ()
+
+    def user_objects(self) -> list[Any]:
+        """The user's functions and sequences that make its items. Nothing else in it can change."""
+        return [found for base in self.bases() for found in base.user_objects()]
+
+    def readers(self) -> list[Callable[[Any], Any]]:
+        """The user's functions that the pipeline runs on stored bytes, to find their items."""
+        return []
+
+    def spend_listing(self) -> bool:
+        """Note that a pass begins. True if it is the first since all of its files were listed."""
+        fresh = [self not in _passed_over, *(base.spend_listing() for base in self.bases())]
+        _passed_over.add(self)
+        return all(fresh)
+
+    def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:  # noqa: B027
+        """Raise if a dataset with these options could not read it. Most tables suit any."""
+
+    def checkpoint_marks(self) -> str:
+        """What a checkpoint holds of a source with records, besides its fingerprint.
+
+        The first word is its `contents`, and the second a digest of each `read=`.
+        """
+        digests = self.read_digests()
+        return f"{self.contents()} {fingerprint_of(digests)}" if digests else ""
+
+    def contents(self) -> str:
+        """A fingerprint that does not depend on how records are grouped into blocks."""
+        return self.fingerprint()
+
+    def read_digests(self) -> list[str]:
+        """A digest of `read=` for each table of records in it."""
+        return []
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         """What `decode` gets, given the bytes of the item's spans. Override it to go faster."""

@@ -137,6 +137,13 @@ class Lazy(Table):
     def item(self, index: int, epoch_key: EpochKey) -> Any:
         return self.items[index]
 
+    def user_objects(self) -> list[Any]:
+        return [self.items]
+
+    def spend_listing(self) -> bool:
+        """The items of a user's sequence may come from a listing of any age."""
+        return False
+
     def fingerprint(self) -> str:
         plain = isinstance(self.items, range)
         return fingerprint_of(self.items if plain else type(self.items).__name__, self.count)
@@ -163,6 +170,12 @@ class Mapped(Table):
 
     def fingerprint(self) -> str:
         return fingerprint_of("map", self.base.fingerprint())
+
+    def bases(self) -> Sequence[Table]:
+        return [self.base]
+
+    def user_objects(self) -> list[Any]:
+        return [self.fn, *self.base.user_objects()]
 
     def unlisted(self) -> Table:
         return Mapped(self.base.unlisted(), self.fn)
@@ -230,6 +243,22 @@ class Routed(Table):
     def class_names(self) -> list[str] | None:
         first, *others = (part.class_names() for part in self.parts)
         return first if all(other == first for other in others) else None
+
+    def bases(self) -> Sequence[Table]:
+        return self.parts
+
+    def readers(self) -> list[Callable[[Any], Any]]:
+        return [reader for part in self.parts for reader in part.readers()]
+
+    def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:
+        for part in self.parts:
+            part.check_usable(cache_decoded=cache_decoded, sampler=sampler)
+
+    def contents(self) -> str:
+        return fingerprint_of(self.route.fingerprint(), [part.contents() for part in self.parts])
+
+    def read_digests(self) -> list[str]:
+        return [digest for part in self.parts for digest in part.read_digests()]
 
     def is_estimated(self) -> bool:
         return any(part.is_estimated() for part in self.parts)

@@ -31,7 +31,6 @@ from asyncload._sources.records.index import (
 from asyncload._sources.records.lines import JsonLines
 from asyncload._sources.records.shards import Partitions, values_at
 from asyncload._sources.records.tar import Tar
-from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
 from asyncload._sources.views import ConsecutiveGroups, Routed
 from asyncload._storage.base import Backend, Read
@@ -135,13 +134,30 @@ class RecordTable(Table):
                 arrays.append(column_of(values).array(len(values)))
         return np.concatenate(arrays)
 
-    def check_usable(self, *, cache_decoded: str | None) -> None:
+    def readers(self) -> list[Callable[[Any], Any]]:
+        return [self.read] if self.read else []
+
+    def contents(self) -> str:
+        return self.blocks.contents()
+
+    def read_digests(self) -> list[str]:
+        return [self.read_digest]
+
+    def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:
         """Raise now what would otherwise fail every block of a dataset."""
         format_of(self.format, self.columns, self.read)
         if cache_decoded:
             raise ValueError(
                 "cache_decoded cannot be used with records, which are fetched and cached by the "
                 "block. Leave it out: cache_dir alone keeps the blocks"
+            )
+        blind = "BatchSampler", "SequentialSampler", "RandomSampler", "DistributedSampler"
+        if self.is_estimated() and not all(
+            any(is_torch(layer, name) for name in blind) for layer in layers(sampler)
+        ):
+            raise TypeError(
+                "this sampler cannot be used with estimated records, because an index names "
+                "another record each epoch. Use shuffle=True, or leave counts= out"
             )
 
     def unpack(
@@ -252,33 +268,6 @@ def record_tables(table: Table) -> list[RecordTable]:
     if isinstance(table, Routed):
         return [found for part in table.parts for found in record_tables(part)]
     return [table] if isinstance(table, RecordTable) else []
-
-
-def check_sampler(table: Table, sampler: Any) -> None:
-    """Refuse a sampler that tells records apart by index, if their counts are estimates."""
-    blind = "BatchSampler", "SequentialSampler", "RandomSampler", "DistributedSampler"
-    if sampler is None or not table.is_estimated():
-        return
-    if not all(any(is_torch(layer, name) for name in blind) for layer in layers(sampler)):
-        raise TypeError(
-            "this sampler cannot be used with estimated records, because an index names another "
-            "record each epoch. Use shuffle=True, or leave counts= out"
-        )
-
-
-def record_marks(table: Table) -> str:
-    """What a checkpoint holds of a source with records, besides its fingerprint.
-
-    The first word is a fingerprint that leaves out the blocks, and the second a digest of `read`.
-    """
-
-    def contents(part: Table) -> str:
-        if isinstance(part, Routed):
-            return fingerprint_of(part.route.fingerprint(), [*map(contents, part.parts)])
-        return part.blocks.contents() if isinstance(part, RecordTable) else part.fingerprint()
-
-    digests = [part.read_digest for part in record_tables(table)]
-    return f"{contents(table)} {fingerprint_of(digests)}" if digests else ""
 
 
 def reads_of(table: Table) -> Iterator[Span]:
