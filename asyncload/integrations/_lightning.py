@@ -25,7 +25,7 @@ def _callback_base() -> Any:
         names = ["pytorch_lightning" if old else "lightning.pytorch"]
     packages = [importlib.import_module(name) for name in names]
     for package in packages:
-        if TorchVersion(package.__version__) < (2, 5):  # older ones keep other counts at a resume
+        if TorchVersion(package.__version__) < "2.5":  # older ones keep other counts at a resume
             raise ImportError(
                 f"LightningResume needs Lightning 2.5 or later, but {package.__name__} is "
                 f"{package.__version__}: pip install --upgrade lightning"
