@@ -23,12 +23,14 @@ class Files:
 
     bucket: str
     count: int
-    suffix: str
+    suffix: str  # or several, with spaces between, which the files take in turn
     distinct: int
     make: Callable[[int], bytes]
 
     def key(self, index: int) -> str:
-        return f"{index // max(100, self.count // 100):03d}/{index:06d}{self.suffix}"
+        suffixes = self.suffix.split()
+        name = f"{index:06d}{suffixes[index % len(suffixes)]}"
+        return f"{index // max(100, self.count // 100):03d}/{name}"
 
     def path(self, index: int) -> Path:
         return ROOT / self.bucket / self.key(index)
@@ -52,6 +54,15 @@ def photograph(seed: int, size: tuple[int, int] = (500, 375), quality: int = 95)
     left, top = (int(n) for n in np.random.default_rng(seed).integers((140, 52)))
     image = Image.open(folder / name).crop((left, top, left + 500, top + 375)).resize(size)
     image.save(out := io.BytesIO(), "JPEG", quality=quality)
+    return out.getvalue()
+
+
+def mask(seed: int) -> bytes:
+    """A PNG of class numbers, in patches, the size of a photograph."""
+    from PIL import Image
+
+    patches = np.random.default_rng(seed).integers(21, size=(15, 20), dtype=np.uint8)
+    Image.fromarray(patches).resize((500, 375), Image.NEAREST).save(out := io.BytesIO(), "PNG")
     return out.getvalue()
 
 
@@ -100,6 +111,7 @@ def shards(of: Files) -> Files:
 _LOOSE = [
     Files("small", 60_000, ".bin", 64, lambda i: noise(16_000, i)),
     Files("images", 20_000, ".jpg", 64, photograph),
+    Files("pairs", 40_000, ".jpg .png", 128, lambda i: (mask if i % 2 else photograph)(i // 2)),
     Files("volumes", 4_000, ".npy", 2, lambda i: volume(140, i)),
     Files("quarter-volumes", 4_000, ".npy", 2, lambda i: volume(35, i)),
     Files("npy", 20_000, ".npy", 64, lambda i: npy(np.frombuffer(noise(16_000, i), np.uint8))),

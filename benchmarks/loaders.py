@@ -33,10 +33,17 @@ def ours(job: Job, tar: bool = False, **options):
     return functools.partial(AsyncDataset, items(job, tar), job.function, **options)
 
 
-def wrapped(job: Job, **options):
+def _path_dataset(job: Job, listed: int):
+    """With `listed` it also holds a list of that many paths and labels, as `ImageFolder` does."""
+    dataset = work.PathDataset(job.grouped(job.urls()), job.decode)
+    dataset.samples = [(f"{job.folder}/{index:09d}.jpg", index % 1000) for index in range(listed)]
+    return dataset
+
+
+def wrapped(job: Job, boto: bool = False, listed: int = 0, **options):
     from asyncload import wrap
 
-    dataset = work.PathDataset(job.grouped(job.urls()), job.decode)
+    dataset = _boto_dataset(job) if boto else _path_dataset(job, listed)
     return functools.partial(wrap, dataset, batch_size=job.batch_size, shuffle=True, **options)
 
 
@@ -49,9 +56,8 @@ def _torch_loader(job: Job, dataset, workers: int, epochs: bool = False):
     )
 
 
-def paths(job: Job, workers: int, epochs: bool = False):
-    dataset = work.PathDataset(job.grouped(job.urls()), job.decode)
-    return _torch_loader(job, dataset, workers, epochs)
+def paths(job: Job, workers: int, epochs: bool = False, listed: int = 0):
+    return _torch_loader(job, _path_dataset(job, listed), workers, epochs)
 
 
 class _Objects:
@@ -111,12 +117,16 @@ class GatheredObjects(ObstoreObjects):
         return [self.decode(item) for item in self.loop.run_until_complete(self.gather(indices))]
 
 
-def boto(job: Job, workers: int, epochs: bool = False):
+def _boto_dataset(job: Job):
     import boto3
 
     # Forked workers inherit the parsed service model, which spares each of them 0.2 s.
     boto3.client("s3")
-    return _torch_loader(job, Boto3Objects(job), workers, epochs)
+    return Boto3Objects(job)
+
+
+def boto(job: Job, workers: int, epochs: bool = False):
+    return _torch_loader(job, _boto_dataset(job), workers, epochs)
 
 
 def gather(job: Job, workers: int):

@@ -47,6 +47,18 @@ def pillow(item):
     return load_image(io.BytesIO(item[0])), item[1]
 
 
+def load_pair(files):
+    """An image, with its mask as a fourth channel."""
+    from PIL import Image
+
+    image = load_image(files[0])
+    return np.dstack([image, np.array(Image.open(files[1]).resize((224, 224), Image.NEAREST))])
+
+
+def pair(item):
+    return load_pair([io.BytesIO(data) for data in item[0]]), item[1]
+
+
 @functools.cache
 def _our_decoder():
     from asyncload import decoders
@@ -56,24 +68,6 @@ def _our_decoder():
 
 def turbo(item):
     return _our_decoder()(bytes(item[0])), item[1]
-
-
-def _resized(image):
-    import cv2
-
-    return cv2.resize(image, (224, 224))
-
-
-def load_with_opencv(path):
-    import cv2
-
-    return _resized(cv2.imread(path))
-
-
-def opencv(item):
-    import cv2
-
-    return _resized(cv2.imdecode(np.frombuffer(item[0], np.uint8), cv2.IMREAD_COLOR)), item[1]
 
 
 def npy(item):
@@ -128,7 +122,7 @@ class PathDataset:
         self.paths = paths
         self.load = {
             "pillow": load_image,
-            "opencv": load_with_opencv,
+            "pair": load_pair,
             "npy": np.load,
             "clip": _frames,
             "raw": _bytes,

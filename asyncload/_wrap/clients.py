@@ -485,6 +485,7 @@ HOOK_MAKERS: dict[str, dict[str, Callable[[Any], Any]]] = {
     "botocore.client": {"BaseClient._make_api_call": _boto_api_call},
     "botocore.httpsession": {"URLLib3Session.send": _boto_send},
     "botocore.credentials": {"CredentialResolver.load_credentials": _boto_credentials},
+    "h5py._hl.dataset": {"Dataset.__init__": libraries.refusing_virtual_datasets},
     "requests.adapters": {"HTTPAdapter.send": _requests_send},
     "urllib.request": {"AbstractHTTPHandler.do_open": _urllib_open},
     **{

@@ -14,6 +14,7 @@ from asyncload._loader.dataset import AsyncDataset
 from asyncload._loader.epochs import Epochs
 from asyncload._loader.options import LoaderOptions, check_function, count, split_options
 from asyncload._order.handles import GivenSampler
+from asyncload._order.schedule import draw_seed
 from asyncload._workers.collate import default_collate
 from asyncload._workers.producer import DatasetWorkers
 from asyncload._wrap import sandbox
@@ -69,7 +70,7 @@ def wrap(
         drop_last: Leave out a last batch that is short.
         timeout: Seconds without progress after which a read or a worker is given up. 0 is 300.
         worker_init_fn: Runs in each new worker, with its id.
-        generator: Its initial seed is the default for `seed`.
+        generator: The default for `seed` is drawn from it.
         multiprocessing_context: `"spawn"` or `"forkserver"` makes the workers fresh interpreters.
         prefetch_factor: How many batches each worker may be ahead; 2 by default. Reads go further,
             within `prefetch_bytes`.
@@ -86,8 +87,8 @@ def wrap(
             f"cache_decoded={options['cache_decoded']!r} needs AsyncDataset: wrap() cannot tell "
             "which files a sample depends on without running it"
         )
-    if generator is not None:
-        options.setdefault("seed", generator.initial_seed())
+    if generator is not None and options.get("seed") is None:
+        options["seed"] = draw_seed(generator)
     options = {"shard": None, **options, "any_key": True}
     options.update(batch_size=batch_size, shuffle=shuffle, drop_last=drop_last)
     options.update(sampler=sampler, batch_sampler=batch_sampler, worker_init_fn=worker_init_fn)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import os
+import stat
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -43,6 +44,12 @@ _ORDERED_LISTING = 900  # a longer one comes in pieces, and so not in the kernel
 _real_open = open
 
 
+def _is_pipe(file: Any) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return not isinstance(file, int) and stat.S_ISFIFO(REAL["stat"](file).st_mode)
+    return False
+
+
 class Hooks:
     """The state behind the hooks, and the hooks themselves.
 
@@ -72,6 +79,8 @@ class Hooks:
         if binary is None:
             if not reading and opener is None and self._writes_nowhere(file):
                 file = spool.anonymous_copy(b"")
+            elif self.access and self.access.scouting and _is_pipe(file):
+                file = os.devnull  # what it read would be gone for the worker
             return _real_open(file, mode, buffering, encoding, errors, newline, closefd, opener)
         if "b" in mode:
             if encoding is not None or errors is not None or newline is not None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asyncload._errors import redact, show
-from asyncload._wrap import companions
+from asyncload._wrap import companions, spool
 from asyncload._wrap.access import StopSample, StorageAccess
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.routes import is_scheme
@@ -159,14 +159,28 @@ def _stand_in(
     if reply.data is None and entry.takes_opener:
         keywords["opener"] = functools.partial(_open_quietly, access)
         return url
-    if has_companions:
-        access.warn(
-            f"{show(url)} seems to link to other files, which cannot be followed from a URL: a "
-            "virtual dataset would read as its fill value. Open those files by their own names."
-        )
     if reply.data is None and entry.takes_file:
         return HOOKS.hook_open(url, "rb")
     return stack.enter_context(copies.use(url))
+
+
+def refusing_virtual_datasets(real: Any) -> Any:
+    """For h5py's `Dataset.__init__`. With its other files out of reach, one reads as its fill."""
+
+    def check(dataset: Any, *args: Any, **keywords: Any) -> None:
+        real(dataset, *args, **keywords)
+        if HOOKS.access is None or not dataset.is_virtual:
+            return
+        name = dataset.file.filename
+        others = {source.file_name for source in dataset.virtual_sources()} - {"."}
+        if name.startswith(spool.folder()) or dataset.file.driver == "fileobj":
+            for other in sorted(path for path in others if not os.path.isabs(path)):
+                raise OSError(
+                    f"the virtual dataset {show(dataset.name)} has its data in {show(other)}, which "
+                    "h5py cannot find from a copy of its file. Open that one by its own name."
+                )
+
+    return check
 
 
 def _open_quietly(access: StorageAccess, name: str, mode: str = "rb") -> Any:

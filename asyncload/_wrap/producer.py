@@ -163,7 +163,7 @@ class DatasetProducer(SampleProducer):
         if type(sample) is Failure or not self.transform:
             return sample
         self._client.beat(task.id, place)
-        seed_sample(task.seed, task.epoch, task.positions[place], TRANSFORM)
+        seed_sample(task.seed, task.epoch, task.positions[place], TRANSFORM, twins=False)
         try:
             return self.transform(sample)
         except BaseException as error:

@@ -305,3 +305,18 @@ def test_a_mount_is_read_concurrently_and_cached(mount, tmp_path):
     (mount.root / "5/a.npy").unlink()
     offline = {"cache_dir": tmp_path, "cache_validate": False}
     assert in_worker(lambda: np.load(root / "5/a.npy").tolist(), **offline) == [5, 5, 5]
+
+
+def test_a_virtual_dataset_from_a_url_is_refused_and_not_read_as_its_fill(s3, tmp_path):
+    import h5py
+
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["x"] = [1, 2]
+    layout = h5py.VirtualLayout((2,), "i8")
+    layout[:] = h5py.VirtualSource("part.h5", "x", (2,))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    url = s3.put("all.h5", (tmp_path / "all.h5").read_bytes())
+    assert in_worker(lambda: h5py.File(tmp_path / "all.h5")["x"][0], remote=tmp_path) == 1
+    with pytest.raises(asyncload.DecodeError, match=r"has its data in part\.h5"):
+        in_worker(lambda: h5py.File(url)["x"][0], s3)
