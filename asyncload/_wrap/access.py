@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from asyncload._errors import redact
 from asyncload._ipc.protocol import (
@@ -111,6 +111,13 @@ class WrittenFiles:
         return 2 + zlib.crc32(ascii(parts).encode()) % (len(self._flags) - 2)
 
 
+class _Seen(NamedTuple):
+    """What need not be asked of storage again."""
+
+    large: dict[str, FileData]
+    folders: set[str]  # `os.path.realpath` asks about each one above a file
+
+
 class StorageAccess:
     """One process's way to storage. With no client, or in a fork of its owner, it reads itself."""
 
@@ -128,9 +135,15 @@ class StorageAccess:
         self.options = options if client is None else client.settings.storage_options
         self.written = written or WrittenFiles()
         self.sample: SampleReads | None = None  # the one that is running, with all its threads
-        self._large: dict[str, FileData] = {}
-        self._large_run: int | None = None
+        self._seen, self._run = _Seen({}, set()), client.run if client else None
         self._direct: dict[int, _OwnStorage] = {}  # by process
+
+    @property
+    def seen(self) -> _Seen:
+        """It lasts for one pass."""
+        if self.client and self.client.run != self._run:
+            self._seen, self._run = _Seen({}, set()), self.client.run
+        return self._seen
 
     def is_hosted(self) -> bool:
         """Whether calls can go to an I/O process."""
@@ -153,10 +166,7 @@ class StorageAccess:
 
         None leaves a path to the OS, which knows best what to do with a folder or a device.
         """
-        sample, run = self.sample, self.client.run if self.client else None
-        if run != self._large_run:
-            self._large, self._large_run = {}, run
-        reply = self._large.get(url)
+        sample, reply = self.sample, self.seen.large.get(url)
         if sample is not None and (last := sample.last) and last[0] == url:
             reply = last[1]
         if reply is None or url in self.written:
@@ -168,7 +178,7 @@ class StorageAccess:
                 raise self._translate(answer, ReadFile(url))
             reply = answer
             if answer.data is None:
-                self._large[url] = answer
+                self.seen.large[url] = answer
         assert reply
         if sample is not None:
             sample.url, sample.last = url, (url, reply)
@@ -239,7 +249,7 @@ class StorageAccess:
     def _ask(self, call: StorageCall) -> Any:
         reply = self.answer(call)
         if isinstance(reply, StorageError):
-            self._large.pop(call.url, None)
+            self.seen.large.pop(call.url, None)
             raise self._translate(reply, call)
         return reply
 

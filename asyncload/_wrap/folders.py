@@ -18,12 +18,16 @@ def describe(access: StorageAccess, url: str) -> Info:
     """A file, or a folder. In an object store, a folder is a prefix that some key has."""
     if url[0] == "/":
         return access.stat(url)
+    folder = Info(as_folder(url), 0, None, is_folder=True)
+    if url in access.seen.folders and url not in access.written:
+        return folder
     if not url.endswith("/") and "/" in url.partition("://")[2]:
         with contextlib.suppress(FileNotFoundError):
             return access.stat(url)
     if url.startswith(("http:", "https:")) or not access.list(as_folder(url)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), redact(url))
-    return Info(as_folder(url), 0, None, is_folder=True)
+    access.seen.folders.add(url)
+    return folder
 
 
 def leaf(info: Info) -> str:

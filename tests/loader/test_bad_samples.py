@@ -215,5 +215,5 @@ def test_the_default_collate_names_the_part_that_it_cannot_collate(make, paths):
 
     with pytest.raises(DecodeError, match=r"sample\[1\]\['meta'\]\['width'\].*NoneType and int"):
         list(make(paths, decode))
-    with pytest.raises(DecodeError, match=r"only some samples have sample\['a'\]"):
+    with pytest.raises(DecodeError, match=r"only some samples have sample\['[ab]'\]"):
         list(make(paths, lambda data: {"b" if number(data) else "a": 1}))

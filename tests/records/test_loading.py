@@ -216,9 +216,12 @@ def test_read_may_yield_anything_and_what_outgrows_memory_goes_to_disk(make, tmp
         dict(zip(*(flat(part) for part in zip(*dataset, strict=True)), strict=True)) for _ in "12"
     ]
     assert sorted(made[0]) == list(range(80)) and made[0] == made[1]
-    with open(f"/proc/{io_process(dataset).pid}/maps") as maps:
-        spilled = [line for line in maps if "(deleted)" in line and "memfd" not in line]
-    assert 5 <= len(spilled) <= 8
+
+    def spilled():
+        with open(f"/proc/{io_process(dataset).pid}/maps") as maps:
+            return sum("(deleted)" in line and "memfd" not in line for line in maps)
+
+    eventually(lambda: 5 <= spilled() <= 8)  # as the next pass is read ahead
     scale[0] = 2
     dataset.refresh()
     assert sorted(flat(ids for ids, _ in dataset)) == list(range(0, 160, 2))

@@ -7,6 +7,7 @@ import io
 import os
 import random
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from asyncload._ipc.protocol import BLOCK_BYTES
 from asyncload._workers.block_file import HeldBlocks
 from asyncload._wrap.access import WHOLE_LIMIT
 from asyncload._wrap.files import MemoryFile, RangeFile
+from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.routes import Routes, as_url
 from tests.wrap.support import Calls, flat, in_worker, loader, npy, numbered, read, samples
 
@@ -296,6 +298,7 @@ def test_a_mount_is_read_concurrently_and_cached(mount, tmp_path):
     def get(self, index):
         (name,) = os.listdir(root / str(index))
         assert os.path.isfile(root / str(index) / name) and not (root / "none").exists()
+        time.sleep(0.02 * (not HOOKS.access.scouting))
         return int(np.load(root / str(index) / name)[0])
 
     with loader(Calls(get, 24), cache_dir=tmp_path) as wrapped:

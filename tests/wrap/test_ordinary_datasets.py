@@ -20,6 +20,14 @@ import asyncload
 N = 96
 
 
+@pytest.fixture(autouse=True, scope="module")
+def zarrs_loop():
+    """zarr keeps a loop open for the life of the process, from its first use."""
+    import zarr
+
+    zarr.zeros(1)
+
+
 @pytest.fixture
 def paths(tmp_path):
     (tmp_path / "data").mkdir()
@@ -246,6 +254,7 @@ def test_a_step_counter_in_shared_memory_reaches_the_workers(load):
     for batch in load(dataset):  # noqa: B007
         dataset.step += 1
     assert batch[-1] > 50
+    del dataset.step  # and with it its descriptor
 
 
 def test_a_sampler_hears_feedback_within_a_few_batches(paths, load):

@@ -1,5 +1,6 @@
 """`wrap` yields exactly DataLoader's batches."""
 
+import gc
 import os
 
 import pytest
@@ -56,6 +57,7 @@ def test_datasets_built_on_a_bucket(s3):
     assert_same(batches, expected_of(usual.Together(kinds, s3.root / "data"), batch_size=4))
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # as such datasets do, they close nothing
 def test_local_handles_that_a_factory_opened_are_not_shared_between_workers(tmp_path):
     kinds = [usual.Tar, usual.Zip]
     write(kinds, tmp_path)
@@ -65,6 +67,8 @@ def test_local_handles_that_a_factory_opened_are_not_shared_between_workers(tmp_
     ) as loader:
         batches = list(loader)
     assert_same(batches, expected_of(usual.Together(kinds, tmp_path), batch_size=20, sampler=order))
+    del loader
+    gc.collect()
 
 
 def test_dataframe_with_padding_and_a_batch_sampler(tmp_path):

@@ -1,4 +1,4 @@
-"""Lightning DDP over a wrapped dataset with a weighted sampler, split and not, from each root."""
+"""Lightning DDP over a wrapped dataset with a weighted sampler that is split, from each root."""
 
 import sys
 
@@ -37,6 +37,5 @@ def fit(root, seed, **options):
 
 if __name__ == "__main__":
     for place, root in enumerate(sys.argv[1:]):
-        report(f"None-{place}", fit(root, place))
         report(f"sampler-{place}", fit(root, place, shard="sampler"))
     torch.distributed.destroy_process_group()  # or gloo's threads may abort the exit

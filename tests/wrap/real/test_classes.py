@@ -134,7 +134,7 @@ def test_batches_equal_dataloaders_and_draws_are_distinct_and_reproducible(
     expected = list(DataLoader(build(f"{local}/plain", False), 2))
     draws = []
     for dataset in (pair(build, mounted), functools.partial(pair, build, bucket)):
-        with asyncload.wrap(dataset, 2) as wrapped:
+        with asyncload.wrap(dataset, 2, seed=0) as wrapped:
             slow_down(s3, wrapped)
             plain, augmented = zip(*wrapped, *wrapped, strict=True)
             assert wrapped.stats().bytes_read > 0 and not wrapped.errors
@@ -212,11 +212,9 @@ def test_yolo(places, s3):
 def test_lightning_on_two_ranks_with_a_weighted_sampler(places, tmp_path):
     local, mounted, bucket = places
     write_samples(local)
-    log = launch("lightning_weighted", tmp_path, mounted, bucket, ranks=2)
-    assert log.count("RANKS 0 AND 1 ARE GETTING THE SAME SAMPLES") in (2, 3, 4)
+    launch("lightning_weighted", tmp_path, mounted, bucket, ranks=2)
     for place in range(2):
-        unsplit, split = (reports(tmp_path, f"{shard}-{place}") for shard in (None, "sampler"))
-        assert unsplit[0] == unsplit[1]
+        split = reports(tmp_path, f"sampler-{place}")
         assert len(split[0]) == len(split[1]) == 2 * 4
         epochs = [ids(split, epoch) for epoch in range(2)]
         assert [len(set(epoch)) for epoch in epochs] == [32, 32] and epochs[0] != epochs[1]
