@@ -7,6 +7,7 @@ import io
 import os
 import random
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from asyncload._ipc.protocol import BLOCK_BYTES
 from asyncload._workers.lazy_files import HeldBlocks
 from asyncload._wrap.access import WHOLE_LIMIT
 from asyncload._wrap.files import MemoryFile, RangeFile
+from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.routes import Routes, as_url
 from tests.wrap.support import Calls, flat, in_worker, loader, npy, numbered, read, samples
 
@@ -296,6 +298,7 @@ def test_a_mount_is_read_concurrently_and_cached(mount, tmp_path):
     def get(self, index):
         (name,) = os.listdir(root / str(index))
         assert os.path.isfile(root / str(index) / name) and not (root / "none").exists()
+        time.sleep(0.02 * (not HOOKS.access.scouting))
         return int(np.load(root / str(index) / name)[0])
 
     with loader(Calls(get, 24), cache_dir=tmp_path) as wrapped:
@@ -305,3 +308,18 @@ def test_a_mount_is_read_concurrently_and_cached(mount, tmp_path):
     (mount.root / "5/a.npy").unlink()
     offline = {"cache_dir": tmp_path, "cache_validate": False}
     assert in_worker(lambda: np.load(root / "5/a.npy").tolist(), **offline) == [5, 5, 5]
+
+
+def test_a_virtual_dataset_from_a_url_is_refused_and_not_read_as_its_fill(s3, tmp_path):
+    import h5py
+
+    with h5py.File(tmp_path / "part.h5", "w") as file:
+        file["x"] = [1, 2]
+    layout = h5py.VirtualLayout((2,), "i8")
+    layout[:] = h5py.VirtualSource("part.h5", "x", (2,))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    url = s3.put("all.h5", (tmp_path / "all.h5").read_bytes())
+    assert in_worker(lambda: h5py.File(tmp_path / "all.h5")["x"][0], remote=tmp_path) == 1
+    with pytest.raises(asyncload.DecodeError, match=r"has its data in part\.h5"):
+        in_worker(lambda: h5py.File(url)["x"][0], s3)
