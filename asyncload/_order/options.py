@@ -18,16 +18,16 @@ from asyncload._order.ranks import RankInfo
 class OrderOptions:
     """Making one checks the arguments, alone and together."""
 
-    batch_size: int | None
-    shuffle: bool | str | None
-    drop_last: bool
-    sampler: Any
-    batch_sampler: Any
-    seed: int | None
-    shard: bool | str | None
-    rank: int | None
-    world_size: int | None
-    even_batches: bool
+    batch_size: int | None = 1
+    shuffle: bool | str | None = False
+    drop_last: bool = False
+    sampler: Any = None
+    batch_sampler: Any = None
+    seed: int | None = None
+    shard: bool | str | None = True
+    rank: int | None = None
+    world_size: int | None = None
+    even_batches: bool = True
     any_key: bool = False  # a sampler may give whatever the dataset takes, not only indices
     shards_unasked: bool = False  # `shard=None` then shards, where otherwise it is an error
 

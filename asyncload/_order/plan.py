@@ -178,6 +178,11 @@ class Plan(Protocol):
         """One past the last step. `batch` answers for every step from 0, even before `first`."""
         ...
 
+    @property
+    def stretch(self) -> int:
+        """How many consecutive steps to deal to one pipeline, since they need the same bytes."""
+        ...
+
     def bind(self, shared: Any) -> None:
         """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
         ...
@@ -227,6 +232,10 @@ class BlockPlan(ABC):
     @property
     def stop(self) -> int:
         return self.steps
+
+    @functools.cached_property
+    def stretch(self) -> int:
+        return 1
 
     @abstractmethod
     def cursor(self, step: int) -> int:

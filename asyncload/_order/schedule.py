@@ -310,42 +310,19 @@ class Schedule:
         count: Callable[[], int],
         fingerprint: Callable[[int], str],
         *,
-        batch_size: int | None = 1,
-        shuffle: bool | str | None = False,
-        drop_last: bool = False,
-        sampler: Any = None,
-        batch_sampler: Any = None,
-        seed: int | None = None,
-        shard: bool | str | None = True,
-        rank: int | None = None,
-        world_size: int | None = None,
-        even_batches: bool = True,
-        any_key: bool = False,
-        shards_unasked: bool = False,
         grouping: Grouping | None = None,
+        **order: Any,
     ) -> None:
-        self.options = OrderOptions(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            seed=seed,
-            shard=shard,
-            rank=rank,
-            world_size=world_size,
-            even_batches=even_batches,
-            any_key=any_key,
-            shards_unasked=shards_unasked,
-        )
+        """`order` holds fields of `OrderOptions`."""
+        self.options = options = OrderOptions(**order)
         self.order = Order(count, fingerprint, self.options, grouping)
-        self.batched = batch_size is not None or batch_sampler is not None
+        self.batched = options.batch_size is not None or options.batch_sampler is not None
         self.shared = self.order.layout or self.order.grouping
         # Set where a wrapper splits our samples among ranks, which then need one order.
         self.split_outside = False
         self._seed = self.options.seed
-        self._torch_seed = draw_seed() if seed is None else 0
-        self._name = "" if shard is False else name_dataset()
+        self._torch_seed = draw_seed() if options.seed is None else 0
+        self._name = "" if options.shard is False else name_dataset()
         self._intent = _Intent()
         self._pass: Pass | None = None
         # What the very first pass was begun with, until it is known not to have been a peek.
