@@ -5,7 +5,6 @@ pickle would keep of them. Installed code counts by its name and by the files th
 """
 
 import contextlib
-import dis
 import functools
 import importlib
 import importlib.util
@@ -13,7 +12,6 @@ import inspect
 import os
 import random
 import sys
-import sysconfig
 import threading
 import warnings
 import weakref
@@ -32,10 +30,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
-from asyncload._ipc.objects import ATOMS, attributes
+from asyncload._ipc.objects import (
+    ATOMS,
+    attributes,
+    cells_of,
+    codes_in,
+    imports_in,
+    is_library,
+    module_file,
+    names_in,
+    steps_of,
+)
 from asyncload._ipc.serialization import tensor_bytes
 
-_LIBRARIES = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _MAX_READ = 2**26  # bytes; a larger file, mapped or named, counts by its size and time
 _MAX_FOLDER = 100  # files; one with more holds data, and not a saved tokenizer
 _MISSING = object()
@@ -242,7 +249,7 @@ class _Walk:
         bound = dict(defaults) | (function.__kwdefaults__ or {}) | cells_of(function) | dict(named)
         bound |= dict(zip(positional, arguments, strict=False))
         reads, imports = _reads_in(code)
-        names = {name for inner in codes_in(code) for name in inner.co_names}
+        names = names_in(code)
         texts = {c for inner in codes_in(code) for c in inner.co_consts if type(c) is str}
         self.writes |= bool(names & _WRITING_CALLS or ("open" in names and texts & _WRITING_MODES))
         self._loads_folders |= "from_pretrained" in names
@@ -301,23 +308,20 @@ class _Walk:
         top = (module or "").partition(".")[0]
         if top and top not in sys.stdlib_module_names:
             self.simple &= top != "asyncload"  # whose decoders have changed between releases
-            for file in filter(None, map(_file_of, {top, module or top})):
+            for file in filter(None, map(module_file, {top, module or top})):
                 with contextlib.suppress(OSError):
                     self.libraries.add(f"{top} {_stamp(file)}")
 
 
 def _reads_in(code: CodeType) -> tuple[set[tuple[str, _Path]], set[str]]:
     """Each variable that code loads, with the attributes that follow, and what it imports."""
-    reads, imports = set(), set()
+    reads, imports = set(), set[str]()
     for inner in codes_in(code):
-        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        steps = steps_of(inner)
+        imports.update(imports_in(steps))
         cells = inner.co_cellvars + inner.co_freevars
         for at, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME":
-                level, members = steps[at - 2].argval, steps[at - 1].argval
-                name = "." * level + step.argval
-                imports |= {name, *(f"{name}{'.' * bool(step.argval)}{m}" for m in members or ())}
-            elif any(load in step.opname for load in _LOADS):
+            if any(load in step.opname for load in _LOADS):
                 *others, name = step.argval if isinstance(step.argval, tuple) else [step.argval]
                 end = at + 1
                 while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -329,43 +333,9 @@ def _reads_in(code: CodeType) -> tuple[set[tuple[str, _Path]], set[str]]:
     return reads, imports
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """Code, and that of its comprehensions, lambdas and inner functions."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-def cells_of(function: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            found[name] = cell.cell_contents
-    return found
-
-
 def _is_users(function: Any) -> bool:
     """Whether it is a function of the user's. A decorator copies `__module__`, but not globals."""
     return type(function) is FunctionType and not is_library(function.__globals__.get("__name__"))
-
-
-def is_library(module: str | None) -> bool:
-    top = (module or "__main__").partition(".")[0]
-    if top == "asyncload" or top in sys.stdlib_module_names:
-        return True
-    file = "" if top == "__main__" else _file_of(module or "") or _file_of(top)
-    return file.startswith(_LIBRARIES) or "-packages" + os.sep in file
-
-
-def _file_of(module: str) -> str:
-    """Where a module is, or a package would be imported from."""
-    if loaded := sys.modules.get(module):
-        return attributes(loaded).get("__file__") or ""
-    with contextlib.suppress(ImportError, ValueError):
-        if "." not in module and (spec := importlib.util.find_spec(module)):
-            return spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return ""
 
 
 def _stamp(path: str) -> tuple[int, int]:

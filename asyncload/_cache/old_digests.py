@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
-from asyncload._cache.code_digest import cells_of, codes_in, is_library
+from asyncload._ipc.objects import cells_of, codes_in, is_library
 
 
 class _Overlooked(Exception):
