@@ -13,7 +13,8 @@ from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
 
 from asyncload._cache.handles import MAX_BUFFERS, Buffer, Handle
 from asyncload._ipc.arena import anonymous_file, map_file
-from asyncload._storage.versions import current_form, has_other_form, same_version
+from asyncload._migrations import current_form, has_other_form
+from asyncload._storage.versions import same_version
 
 FORMAT = 1
 ALIGNMENT = 64

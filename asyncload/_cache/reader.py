@@ -16,7 +16,8 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from asyncload._cache import directory, layout, old_keys
+from asyncload import _migrations
+from asyncload._cache import directory, layout
 from asyncload._cache.checks import OWN_CREDENTIALS, Checks
 from asyncload._cache.handles import Handle
 from asyncload._cache.layout import (
@@ -30,7 +31,7 @@ from asyncload._cache.layout import (
 )
 from asyncload._cache.store import SMALL, Cache
 from asyncload._cache.write_queue import Claims, WriteQueue
-from asyncload._storage.base import Counters, HeapBlock, Info, Read, ReadBuffer, is_local
+from asyncload._storage.base import Counters, HeapBlock, Info, Read, ReadBuffer, is_local, path_of
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.threads import Call, Stalled, Threads
@@ -273,11 +274,13 @@ class CachedStorage:
         """A serialized item as 0.1.0 had it, whose digest may be the key of a decoded entry."""
         old = {}
         for url, version in {(url, version) for url, *_, version in spans if version}:
-            if old_keys.may_have_old_form(url, version):
-                find = functools.partial(old_keys.old_form, url, version)
-                with contextlib.suppress(OSError, ValueError, Stalled):
+            with contextlib.suppress(OSError, ValueError, Stalled):
+                if url.startswith(("gs://", "gcs://")):
+                    old[version] = _migrations.old_google_version(version)
+                elif is_local(url) and version.count("-") == 1:
+                    find = functools.partial(_migrations.old_local_version, path_of(url), version)
                     old[version] = await self._context.threads.call(find)
-        return old_keys.with_versions(item, old) if old else item
+        return _migrations.with_versions(item, old) if old else item
 
     async def covers(self, url: str) -> bool:
         """Whether this file is copied to the cache: only if it comes from somewhere slower."""

@@ -282,6 +282,7 @@ def column_name(name: str, names: Collection[str]) -> str | None:
 class Row(dict[Any, Any]):
     """A row whose keys were folded. It still answers to the names as its file spells them."""
 
+    __module__ = "asyncload._sources.nests"  # in the keys of decoded entries: see `_migrations`
     __slots__ = ()
 
     def __missing__(self, key: Any) -> Any:

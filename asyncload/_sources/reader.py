@@ -1,4 +1,4 @@
-"""How the parsers of archives and arrays see a file, and the limits that they share.
+"""What the parsers of archives, arrays and shards share: readers, limits and `ArchiveMember`.
 
 A parser is a coroutine over a `Reader`, so the same code serves storage and bytes in memory. It
 raises `DecodeError` without the file's name, and `naming` adds that.
@@ -7,7 +7,7 @@ raises `DecodeError` without the file's name, and `naming` adds that.
 import asyncio
 import contextlib
 from collections.abc import Coroutine, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
@@ -23,6 +23,23 @@ _MIN_READ = 4096  # so that the fields of one header do not cost a round trip ea
 _CHUNK = 4 << 20
 _AHEAD = 4
 _PEEK = 64 << 10
+
+# How a member of an archive is packed.
+PLAIN = -1  # as in tar: the range is the contents. Zip's own methods follow.
+STORED = 0
+DEFLATED = 8
+
+
+class ArchiveMember(NamedTuple):
+    """A file in an archive. In a zip, the range begins at the member's local header."""
+
+    name: str
+    start: int
+    length: int
+    method: int = PLAIN
+    packed: int = 0  # bytes of data in the range
+    size: int = 0  # bytes once inflated
+    crc: int = 0
 
 
 class Reader(Protocol):

@@ -79,7 +79,7 @@ class Table(Storable, ABC):
         _passed_over.add(self)
         return all(fresh)
 
-    def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:  # noqa: B027
+    def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:
         """Raise if a dataset with these options could not read it. Most tables suit any."""
 
     def checkpoint_marks(self) -> str:

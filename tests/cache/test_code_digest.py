@@ -14,7 +14,7 @@ import torch
 
 import asyncload
 from asyncload._cache.code_digest import code_digest
-from asyncload._cache.old_digests import old_digests
+from asyncload._migrations import old_digests
 
 
 def digest_of(source, value):

@@ -1,5 +1,6 @@
-"""Version 0.1.0 wrote `fixtures/v1`. Never write it again: add a folder for a new format."""
+"""Releases wrote these fixtures. Never write one again: add another for a new format."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -45,3 +46,19 @@ def test_version_1_decoded_samples_are_found_and_open(folder):
         "Pair(file=b'bc', label=7) 44850 2",
         "{'files': [b'abcd']} 44850 2",
     ]
+
+
+def test_all_that_the_second_release_stored_opens(tmp_path, folder):
+    """Each kind of source, saved and pickled, with its state, its index and its cache entries."""
+    fixtures = Path(__file__).parent / "fixtures"
+    shutil.unpack_archive(fixtures / "second-release.zip", tmp_path)
+    home(folder).mkdir(0o700, parents=True)
+    for path in (tmp_path / "kept-cache").iterdir():
+        shutil.copyfile(path, home(folder) / path.name).chmod(0o600)
+    expected = json.loads((tmp_path / "seen.json").read_text())
+    seen = json.loads(run([sys.executable, fixtures / "second_release.py", tmp_path]))
+    # Other indexes are made again, since their shards are now read by other rules.
+    expected["lines"]["fetched to index"] = False
+    if sys.version_info[:2] != (3, 11):  # the digest of its `decode` holds that Python's bytecode
+        expected["lazy"] |= {name: seen["lazy"][name] for name in ("bytes read", "decoded hits")}
+    assert seen == expected

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import asyncload
-from asyncload._cache import layout, old_keys
+from asyncload._cache import layout
 from asyncload._cache.decoded import DecodedCache
+from asyncload._migrations import current_form, old_google_version
 from asyncload._storage import versions
-from asyncload._storage.versions import current_form, local_version, same_version
+from asyncload._storage.versions import local_version, same_version
 from tests.cache.test_reader import DATA, get, run  # noqa: F401
 
 
@@ -121,5 +122,5 @@ def test_decoded_entries_whose_keys_hold_an_old_local_version_still_hit(
 
 
 def test_a_generation_gives_the_etag_that_it_came_from():
-    etag = old_keys.old_form("gs://bucket/a", "1700000000123456")
-    assert len(etag) == 16 and versions.current_form(etag) == "1700000000123456"
+    etag = old_google_version("1700000000123456")
+    assert len(etag) == 16 and current_form(etag) == "1700000000123456"

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from asyncload import File, Source, files, manifest, mix
 from asyncload._sources.file import files_in, fill
 from asyncload._sources.source import as_source
+from tests.loader.work import run
+from tests.records.shards import tar_of
 
 EPOCH_KEY = (0, 0)
 Pair = collections.namedtuple("Pair", "file label")
@@ -229,3 +231,33 @@ def test_fingerprints_follow_items_and_not_versions_or_signatures(tmp_path):
 
 def test_repr_hides_secrets():
     assert repr(File("https://u:pw@h/a?sig=1", 2, 3)) == "File('https://h/a', start=2, length=3)"
+
+
+WITHOUT_PYARROW = """
+import sys, psutil, asyncload
+from asyncload import archives, manifest, records
+
+folder = sys.argv[1]
+if sys.argv[2] == "installed":
+    source = manifest(folder + "/m.csv")
+else:
+    sys.modules["pyarrow"] = None
+    source = manifest(folder + "/m.jsonl") + manifest(folder + "/m.txt")
+source += archives(folder + "/a.tar") + records(folder + "/a.tar") + records(folder + "/m.jsonl")
+with asyncload.AsyncDataset(source, len, batch_size=None, num_workers=1) as dataset:
+    count, helpers = len(list(dataset)), psutil.Process().children(recursive=True)
+    mapped = {part.path for helper in helpers for part in helper.memory_maps()}
+print(count, len(helpers) > 1, any("pyarrow" in path for path in mapped))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the helpers' memory maps")
+@pytest.mark.parametrize(("pyarrow", "count"), [("installed", 4), ("missing", 5)])
+def test_helpers_never_load_pyarrow_for_manifests_tars_or_json_lines(tmp_path, pyarrow, count):
+    (tmp_path / "m.csv").write_text("path,n\nm.txt,1\n")
+    (tmp_path / "m.jsonl").write_text('{"path": "m.txt"}\n')
+    (tmp_path / "m.txt").write_text("m.csv\n")
+    (tmp_path / "a.tar").write_bytes(tar_of([("a.txt", b"a")]))
+    assert (
+        run([sys.executable, "-c", WITHOUT_PYARROW, tmp_path, pyarrow]) == f"{count} True False\n"
+    )

@@ -4,158 +4,31 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from asyncload._arguments import check_options, format_size
 from asyncload._cache.store import cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.index import (
-    PLAIN,
     VERSION,
     ArchiveIndex,
-    ArchiveMember,
+    archive_table,
     dumps,
     index_of,
     loads,
 )
 from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
-from asyncload._sources.archives.zip import MAGICS, ends_as_zip, open_member, unpack, zip_members
-from asyncload._sources.file import File, file_of, url_text
+from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
+from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options, find_each, for_each
-from asyncload._sources.reader import RemoteReader, ScanReader, naming
+from asyncload._sources.reader import ArchiveMember, RemoteReader, ScanReader, naming
 from asyncload._sources.source import Source, source_of
-from asyncload._sources.storable import Rebuilt
-from asyncload._sources.strings import Hasher, Strings, digest, offsets_of, scalars
-from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 from asyncload._storage.base import Info
 
 if TYPE_CHECKING:
     from asyncload._cache.store import Cache
     from asyncload._storage.router import Storage
-
-
-# The samples of many archives as items.
-
-Shard = tuple[str, int, str | None, str | None]  # url, size, listed, if_match
-
-_RANGE_FIELDS = ("extension", "start", "length")
-_ZIP_FIELDS = ("method", "packed", "size", "crc")
-
-
-class _Zipped(File):
-    """The byte range of a zip's member, which `decode` gets inflated and checked."""
-
-    __slots__ = ("_packing",)
-
-    def __init__(self, span: Span, packing: list[int]) -> None:
-        self._set_span(span)
-        self._packing = packing
-
-    def _convert(self, data: bytes) -> bytes:
-        return bytes(unpack(data, *self._packing))
-
-    def _convert_lazily(self, stream: Any) -> Any:
-        return open_member(stream, *self._packing)
-
-
-class ArchiveTable(Rebuilt, Table):
-    """The samples of many archives.
-
-    Sample `i` is in `shards[homes[i]]`, and has the members `firsts[i]` up to `firsts[i + 1]`.
-
-    `members` has an array for each field of an index's records, less the zip ones if all are tars.
-    """
-
-    kind = "archives"
-
-    def __init__(
-        self,
-        shards: list[Shard],
-        keys: Strings,
-        extensions: list[str],
-        homes: NDArray[Any],
-        firsts: NDArray[Any],
-        members: dict[str, NDArray[Any]],
-    ) -> None:
-        self._shards, self._keys, self._extensions = shards, keys, extensions
-        self._arrays: dict[str, Any] = {"homes": homes, "firsts": firsts, "members": members}
-        self._shard_numbers, self._firsts = scalars(homes), scalars(firsts)
-        self._extension, self._start, self._length = (scalars(members[f]) for f in _RANGE_FIELDS)
-        self._zip = [scalars(members[field]) for field in _ZIP_FIELDS if field in members]
-
-    def state(self) -> dict[str, Any]:
-        fields = {"shards": self._shards, "keys": self._keys, "extensions": self._extensions}
-        return fields | self._arrays
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def item(self, index: int, epoch_key: EpochKey) -> Any:
-        sample: dict[str, Any] = {"__key__": self._keys[index]}
-        for (extension, packing), span in zip(self._parts(index), self._spans(index), strict=True):
-            sample[extension] = file_of(span) if packing is None else _Zipped(span, packing)
-        return sample
-
-    def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
-        sample: dict[str, Any] = {"__key__": self._keys[index]}
-        for (extension, packing), data in zip(self._parts(index), payloads, strict=True):
-            sample[extension] = data if packing is None else bytes(unpack(data, *packing))
-        return sample
-
-    def _parts(self, index: int) -> Iterator[tuple[str, list[int] | None]]:
-        for member in range(self._firsts[index], self._firsts[index + 1]):
-            zipped = self._zip and self._zip[0][member] != PLAIN
-            packing = [field[member] for field in self._zip] if zipped else None
-            yield self._extensions[self._extension[member]], packing
-
-    def span_table(self) -> SpanTable:
-        return self
-
-    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
-        return [self._spans(index) for index in indices]
-
-    def _spans(self, index: int) -> list[Span]:
-        url, size, listed, if_match = self._shards[self._shard_numbers[index]]
-        return [
-            (url, self._start[member], self._length[member], size, listed, if_match)
-            for member in range(self._firsts[index], self._firsts[index + 1])
-        ]
-
-    def fingerprint(self) -> str:
-        hasher = Hasher()
-        digest(hasher, self.kind, [redact(shard[0]) for shard in self._shards], self._extensions)
-        digest(hasher, self._arrays["homes"], self._arrays["firsts"])
-        self._keys.digest(hasher)
-        return hasher.hexdigest()
-
-    def unlisted(self) -> Table:
-        shards = [(url, size, None, if_match) for url, size, _, if_match in self._shards]
-        table: Table = self.replace(shards=shards)
-        return table
-
-
-def archive_table(shards: list[Info], indexes: list[ArchiveIndex]) -> ArchiveTable:
-    numbers: dict[str, int] = {}
-    renumbered = []
-    for index in indexes:
-        shared = [numbers.setdefault(extension, len(numbers)) for extension in index.extensions]
-        renumbered.append(np.array(shared, np.uint32)[index.records["extension"]])
-    zipped = any((index.records["method"] != PLAIN).any() for index in indexes)
-    members = {"extension": np.concatenate(renumbered)}
-    for field in _RANGE_FIELDS[1:] + (_ZIP_FIELDS if zipped else ()):
-        members[field] = np.concatenate([index.records[field] for index in indexes])
-    return ArchiveTable(
-        [(info.url, info.size, info.version, info.version) for info in shards],
-        Strings.of([key for index in indexes for key in index.keys]),
-        list(numbers),
-        np.repeat(np.arange(len(shards), dtype=np.uint32), [len(index.keys) for index in indexes]),
-        offsets_of(np.concatenate([index.counts for index in indexes])),
-        members,
-    )
 
 
 Path = str | os.PathLike[str]

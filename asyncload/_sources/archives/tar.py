@@ -9,9 +9,8 @@ import zlib
 from typing import NamedTuple
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.index import ArchiveMember
 from asyncload._sources.listing import is_junk
-from asyncload._sources.reader import Reader, check_limit, check_range
+from asyncload._sources.reader import ArchiveMember, Reader, check_limit, check_range
 
 BLOCK = 512
 MAX_EXTENDED = 16 << 20  # a pax header or GNU long name

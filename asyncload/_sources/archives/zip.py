@@ -13,9 +13,16 @@ from typing import Any
 import deflate
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.index import DEFLATED, STORED, ArchiveMember
 from asyncload._sources.listing import is_junk
-from asyncload._sources.reader import Reader, check_inflated, check_limit, check_range
+from asyncload._sources.reader import (
+    DEFLATED,
+    STORED,
+    ArchiveMember,
+    Reader,
+    check_inflated,
+    check_limit,
+    check_range,
+)
 
 MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 MAX_DIRECTORY = 2 << 30  # about twenty million members

@@ -33,6 +33,9 @@ from asyncload._storage.base import Backend, Info
 class _Row(File):
     """The byte range of one row, which `decode` gets as an array."""
 
+    __module__ = (
+        "asyncload._sources.arrays.table"  # in the keys of decoded entries: see `_migrations`
+    )
     __slots__ = ("_layout",)
 
     def __init__(self, span: Span, layout: ArrayLayout) -> None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.index import STORED, ArchiveMember
 from asyncload._sources.archives.zip import MAGICS, data_start, unpack, zip_members
 from asyncload._sources.arrays.layout import (
     MAGIC,
@@ -23,6 +22,8 @@ from asyncload._sources.arrays.layout import (
 )
 from asyncload._sources.reader import (
     MAX_HEADER,
+    STORED,
+    ArchiveMember,
     MemoryReader,
     Reader,
     check_inflated,

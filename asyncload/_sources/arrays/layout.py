@@ -11,8 +11,14 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.index import ArchiveMember
-from asyncload._sources.reader import MAX_HEADER, Reader, check_inflated, check_limit, check_range
+from asyncload._sources.reader import (
+    MAX_HEADER,
+    ArchiveMember,
+    Reader,
+    check_inflated,
+    check_limit,
+    check_range,
+)
 
 _MAX_AXES = 64  # as in NumPy 2
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from asyncload._errors import DecodeError
-from asyncload._sources.archives.index import ArchiveIndex, ArchiveMember, index_of
+from asyncload._sources.archives.index import ArchiveIndex, index_of
 from asyncload._sources.archives.tar import BLOCK, tar_members
 from asyncload._sources.reader import (
+    ArchiveMember,
     MemoryReader,
     Reader,
     RemoteReader,
