@@ -1,4 +1,4 @@
-"""Checks of the kinds of argument that several public names take."""
+"""Checks of the kinds of argument that several public names take, and byte counts as text."""
 
 import numbers
 import operator
@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i)?)?b?\s*", re.IGNORECASE)
 
 
 def whole(name: str, value: Any, *, least: int | None = 1) -> int:
@@ -30,11 +32,6 @@ def check_options(storage_options: object) -> dict[str, Any] | None:
     if not isinstance(storage_options, Mapping):  # not quoted: it may be a secret
         raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}")
     return dict(storage_options)
-
-
-# Byte counts as people write them.
-
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i)?)?b?\s*", re.IGNORECASE)
 
 
 def parse_size(name: str, value: object) -> int:

@@ -1,4 +1,4 @@
-"""What this process may use of the machine, and what it has used."""
+"""The cores, memory and descriptors that this process may use, and the time that it has used."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""What several commands share: the arguments that name a source, and tables for the terminal."""
 
 import argparse
 import json
@@ -67,11 +67,8 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError("""must be a JSON object, such as '{"anon": true}'""")
 
 
-# Columns for the terminal.
-
-
 def format_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned left and the others right."""
+    """Lay rows out in columns. The first is aligned left and the others right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows

@@ -19,6 +19,7 @@ from asyncload._arguments import format_size
 from asyncload._cli.arguments import add_source, format_table, open_source
 from asyncload._errors import printable, show
 from asyncload._machine import cpus
+from asyncload._report.stats import Stats, cache_could_help
 from asyncload._sources.records.table import record_tables
 from asyncload._sources.source import table_of
 
@@ -32,7 +33,7 @@ class Level(NamedTuple):
     reads: int
     files_per_second: float
     bytes_per_second: float
-    stats: Any
+    stats: Stats
 
 
 def _levels(text: str) -> list[int]:
@@ -204,12 +205,12 @@ def advice(levels: Sequence[Level], decoded: Level | None, unit: str = "files") 
     return "\n".join(lines)
 
 
-def _limit(stats: Any) -> str:
+def _limit(stats: Stats) -> str:
     """What holds a run with decoding back, and the changes that are open to its source."""
     if stats.bottleneck == "decode":
-        cache = "" if stats._has_records else ", or cache_decoded"
+        cache = ", or cache_decoded" if cache_could_help(stats) else ""
         return f"Decoding is the limit: use more cores or a faster decoder{cache}."
-    if stats._reads_a_fast_disk:
+    if not cache_could_help(stats):
         return "Storage is the limit, and no cache would beat a local SSD."
     return "Storage is the limit: cache_dir would speed up every epoch but the first."
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         flush=True,
     )
     with tempfile.TemporaryDirectory(prefix="asyncload-demo-") as folder, no_account():
-        epochs = list(_race(Path(folder), args.images))
+        epochs = list(_run_loaders(Path(folder), args.images))
     if any(epoch.checksums != epochs[0].checksums for epoch in epochs):
         raise AsyncloadError("the loaders delivered different images")
     rows = [
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _race(folder: Path, count: int) -> Iterator[_Epoch]:
+def _run_loaders(folder: Path, count: int) -> Iterator[_Epoch]:
     from torch.utils.data import DataLoader
 
     keys = demo_images.generate(folder / "s3", count)

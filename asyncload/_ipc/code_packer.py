@@ -33,11 +33,14 @@ from asyncload._ipc.objects import (
 )
 from asyncload._ipc.serialization import Packer
 
-# Which modules are the user's own, and what a function's bytecode reads and writes.
-
 _NEVER_THE_USERS = frozenset({"__main__", "__mp_main__", "asyncload", "numpy", "torch"})
 _FILLERS = frozenset({"add", "append", "extend", "insert", "setdefault", "update"})
 _REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getmembers", "methodcaller", "vars"})
+
+LRU_CACHE = type(functools.lru_cache(len))
+
+
+# Which modules are the user's own.
 
 
 def is_importable(module: Any) -> bool:
@@ -89,6 +92,9 @@ def _from_folders(site: str) -> frozenset[str]:
         if '"dir_info"' in (read(origin.name) or "") and "conda" not in (read("INSTALLER") or ""):
             found.update(re.findall(r"^[^/,]+", read("RECORD") or "", re.MULTILINE))
     return frozenset(found)
+
+
+# What a function's bytecode reads and writes.
 
 
 class CodeUses(NamedTuple):
@@ -186,7 +192,7 @@ def _reflects(steps: list[dis.Instruction]) -> bool:
     return False
 
 
-LRU_CACHE = type(functools.lru_cache(len))
+# Pickling and hashing.
 
 
 class Met(NamedTuple):
@@ -197,7 +203,7 @@ class Met(NamedTuple):
 
 
 class Digest(NamedTuple):
-    """Equal for equal values. Equal values may still differ here, as sets do between processes."""
+    """A hash of a value. Equal values may still differ here, as sets do between processes."""
 
     value: bytes
     draws: bytes  # the states of the random generators in it, which `value` leaves out

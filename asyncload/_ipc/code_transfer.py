@@ -1,7 +1,12 @@
-"""Sends the user's code and data to a fresh interpreter, in one anonymous file.
+"""Sending the user's code and data to a fresh interpreter, in one anonymous file.
 
 The file holds two pickles, and then where the second starts. The first is the value. The second,
 which is loaded first, has the globals and class attributes that it uses from the user's modules.
+
+A fresh interpreter imports those modules anew, and so misses what the trainer has set in them. The
+trainer makes a `Survey` of the values in use, and `apply` replaces each that differs from the fresh
+import's. Equal ones are not even unpickled. A value that cannot be pickled is taken apart, down to
+its handles: locks, clients and open files, of which the fresh import must have its own.
 """
 
 import argparse
@@ -43,16 +48,78 @@ from asyncload._ipc.code_packer import (
 from asyncload._ipc.objects import attributes
 from asyncload._ipc.serialization import Packer, unpack
 
-# Carries the globals and class attributes that code uses from the user's own modules.
-#
-# A fresh interpreter imports those modules anew, and so misses what the trainer has set in them.
-# The trainer makes a `Survey` of the values in use, and `apply` replaces each that differs from the
-# fresh import's. Equal ones are not even unpickled. A value that cannot be pickled is taken apart,
-# down to its handles: locks, clients and open files, of which the fresh import must have its own.
-
 _MAX_DEPTH = 12  # to which a value is taken apart
 _DESCRIPTOR_NAME = re.compile(r"(^|_)(fd|fileno|descriptor)s?($|_)", re.IGNORECASE)
 _MISSING: Any = object()
+
+_replaced = contextlib.ExitStack()  # closing it makes the modules a fresh import again
+
+_OFFSET = struct.Struct("Q")
+
+
+class Unpacked(NamedTuple):
+    value: Any
+    classes: list[Any]
+
+
+class PackedCode(NamedTuple):
+    """A pickle in an anonymous file, which its holder must close."""
+
+    fd: int
+    classes: list[Any]  # every class and function inside, in the order that `load` gives them
+    met: Sequence[Met] = ()  # where a `Survey` of it starts
+
+
+class _Roster:
+    """Pickled last, it lists the classes met so far. They are in the memo, so cost nothing."""
+
+
+class _RosterPacker(CodePacker):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not _Roster:
+            return super().reducer_override(value)
+        self.roots = list(self.met.values())
+        self.carried, copied = Survey(self.roots).pack()
+        found = {id(code): code for code in [*(met.code for met in self.roots), *copied]}
+        self.roster = [code for code in found.values() if isinstance(code, type | FunctionType)]
+        return list, (self.roster,)
+
+
+def pack(value: Any) -> PackedCode:
+    """Write a value, and the globals it uses, to a file. `TypeError` if it cannot be pickled."""
+    packer = _RosterPacker()
+    try:
+        packer.pack((value, _Roster()))
+        carried = Packer({}).pack(packer.carried)
+    except Exception as error:
+        raise TypeError(f"{type(error).__name__}: {error}") from error
+    offset = packer.size + -packer.size % 64
+    size = offset + carried.size + _OFFSET.size
+    fd = anonymous_file("asyncload-code")
+    try:
+        os.ftruncate(fd, size)
+        view = map_file(fd, size, private=False)
+        packer.write(view)
+        carried.write(view[offset:])
+        _OFFSET.pack_into(view, size - _OFFSET.size, offset)
+    except BaseException:
+        os.close(fd)
+        raise
+    return PackedCode(fd, packer.roster, packer.roots)
+
+
+def load(fd: int) -> Unpacked:
+    """Read and close the file. Arrays are shared with other readers until written to."""
+    try:
+        view = map_file(fd, os.fstat(fd).st_size, private=True)
+    finally:
+        os.close(fd)
+    [offset] = _OFFSET.unpack_from(view, len(view) - _OFFSET.size)
+    apply(unpack(view[offset:], ()))
+    return Unpacked(*unpack(view, ()))
+
+
+# Surveying the user's modules, in the trainer.
 
 
 class _Place(NamedTuple):
@@ -279,7 +346,7 @@ class Survey:
 
 
 def _digest(value: Any, met: list[Met], *, in_module: bool = True) -> Digest | None:
-    """`None` if it cannot be pickled. The code in it is added to `met`."""
+    """Digest a value, and add the code in it to `met`. `None` if it cannot be pickled."""
     hasher = Hasher(in_module=in_module)
     try:
         return hasher.digest(value)
@@ -298,7 +365,7 @@ def _is_users_class(kind: type) -> bool:
 
 
 def _is_descriptor(place: _Place, value: Any) -> bool:
-    """A file descriptor pickles like any number, but means nothing in another process."""
+    """Whether it holds a file descriptor, which pickles but means nothing in another process."""
     if not _DESCRIPTOR_NAME.search(str(place.keys[-1])):
         return False
     numbers = value.values() if type(value) is dict else value if type(value) is list else [value]
@@ -342,9 +409,7 @@ def _kind(value: Any) -> str:
     return f"{kind.__qualname__}({detail})" if detail else kind.__qualname__
 
 
-# In the fresh interpreter.
-
-_replaced = contextlib.ExitStack()  # closing it makes the modules a fresh import again
+# Applying a survey, in the fresh interpreter.
 
 
 def apply(carried: dict[_Place, _Entry]) -> None:
@@ -438,68 +503,3 @@ def _put(holder: Any, key: Any, value: Any) -> None:
     else:
         base: Any = type if isinstance(holder, type) else object
         base.__delattr__(holder, key) if value is _MISSING else base.__setattr__(holder, key, value)
-
-
-_OFFSET = struct.Struct("Q")
-
-
-class Unpacked(NamedTuple):
-    value: Any
-    classes: list[Any]
-
-
-class PackedCode(NamedTuple):
-    """A pickle in an anonymous file, which its holder must close."""
-
-    fd: int
-    classes: list[Any]  # every class and function inside, in the order that `load` gives them
-    met: Sequence[Met] = ()  # where a `Survey` of it starts
-
-
-class _Roster:
-    """Pickled last, it lists the classes met so far. They are in the memo, so cost nothing."""
-
-
-class _RosterPacker(CodePacker):
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not _Roster:
-            return super().reducer_override(value)
-        self.roots = list(self.met.values())
-        self.carried, copied = Survey(self.roots).pack()
-        found = {id(code): code for code in [*(met.code for met in self.roots), *copied]}
-        self.roster = [code for code in found.values() if isinstance(code, type | FunctionType)]
-        return list, (self.roster,)
-
-
-def pack(value: Any) -> PackedCode:
-    """Raises `TypeError` if something in `value` cannot be pickled."""
-    packer = _RosterPacker()
-    try:
-        packer.pack((value, _Roster()))
-        carried = Packer({}).pack(packer.carried)
-    except Exception as error:
-        raise TypeError(f"{type(error).__name__}: {error}") from error
-    offset = packer.size + -packer.size % 64
-    size = offset + carried.size + _OFFSET.size
-    fd = anonymous_file("asyncload-code")
-    try:
-        os.ftruncate(fd, size)
-        view = map_file(fd, size, private=False)
-        packer.write(view)
-        carried.write(view[offset:])
-        _OFFSET.pack_into(view, size - _OFFSET.size, offset)
-    except BaseException:
-        os.close(fd)
-        raise
-    return PackedCode(fd, packer.roster, packer.roots)
-
-
-def load(fd: int) -> Unpacked:
-    """Read and close the file. Arrays are shared with other readers until written to."""
-    try:
-        view = map_file(fd, os.fstat(fd).st_size, private=True)
-    finally:
-        os.close(fd)
-    [offset] = _OFFSET.unpack_from(view, len(view) - _OFFSET.size)
-    apply(unpack(view[offset:], ()))
-    return Unpacked(*unpack(view, ()))

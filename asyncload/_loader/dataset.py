@@ -221,7 +221,7 @@ class AsyncDataset(IterableDataset[Any]):
         may_shuffle = order.shuffle is True and order.shard is not False
         return dataclasses.replace(
             stats,
-            _has_records=self._epochs.workload.has_records,
+            _reads_blocks=self._epochs.workload.has_records,
             _cores=cpus(ranks.local_ranks()),
             _may_shuffle_by_node=may_shuffle and ranks.spans_machines(),
             _reads_a_fast_disk=bool(files) and all(map(_is_on_fast_disk, files)),

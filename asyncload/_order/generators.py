@@ -160,7 +160,7 @@ class SamplerStreams:
                     self._first_use.setdefault(at, number)
 
     def reach(self, step: int) -> None:
-        """This batch is next. A generator whose copy it used jumps away, so as not to echo it."""
+        """Before this batch, reseed each generator whose copy drew it, so no draw is repeated."""
         for at, number in self._first_use.items():
             if number <= step and at not in self._jumped:
                 generator = self._private[at].generator
@@ -168,7 +168,7 @@ class SamplerStreams:
                 self._jumped[at] = state_bytes(generator)
 
     def finish(self) -> None:
-        """A generator that only the sampler used goes on from where the sampler stopped."""
+        """End the pass. A generator that only the sampler used goes on from where that stopped."""
         for at, state in self._jumped.items():
             if state_bytes(self._private[at].generator) == state:
                 restore_generators([self._private[at][:2]])
@@ -221,7 +221,7 @@ def restore_generators(saved: Iterable[tuple[Any, Any]]) -> None:
 
 
 def _search(roots: Iterable[tuple[Any, Any]], *, probing: bool = False) -> dict[int, _Held]:
-    """Breadth first, so that a change far from a generator does not move it."""
+    """Find generators by place. It is breadth first, so a distant change does not move one."""
     found: dict[int, tuple[Any, tuple[Any, ...]]] = {}
     in_library = set()  # ids
     seen = {id(generator): generator for generator in global_generators()}
@@ -274,7 +274,7 @@ def _parts(value: Any, probing: bool) -> Iterator[tuple[Any, Any]]:
 
 
 def _items(container: Any, base: Any, probing: bool) -> Iterable[tuple[int, Any]]:
-    """Of a table of samples only the ends are looked at: a forked worker copies what it touches."""
+    """The items to search. A large table is only probed, as a fork copies what it touches."""
     count = base.__len__(container)
     items: Any = dict.values(container) if base is dict else container
     items_type = type(items) if base is dict else base

@@ -1,18 +1,18 @@
-"""`LengthBatches`, and the layout that it works out once for all epochs."""
+"""`LengthBatches`: its layout, which is worked out once, and the plan of each epoch."""
 
 import dataclasses
 import functools
 import heapq
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from asyncload._order.permutation import derive, permute, permute_within
-from asyncload._order.plan import BLOCK_SAMPLES, BlockPlan, Ints, runs
+from asyncload._order.plan import SAMPLES_AT_ONCE, BlockPlan, Ints, runs
 
 # A band is the lengths that share a float32's exponent and first five bits, so they are within
 # 3.2% of each other. Items swap places only inside a band, which costs about 1% of padding.
@@ -20,6 +20,8 @@ _BAND_SHIFT = 18
 _BANDS = 1 << (31 - _BAND_SHIFT)
 # Working a piece at a time keeps the cost linear once the arrays outgrow the CPU's cache.
 _PIECE = 1 << 16
+
+_SHARES_KEY = derive(2)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,21 +150,24 @@ def layout_of(batches: LengthBatches) -> Layout:
     return batches._layout
 
 
-# An epoch of `LengthBatches`.
-#
-# The batches' slots never change, so neither does the step count. Each epoch deals the items of a
-# band into its slots afresh, and shuffles the steps. A step is a run of neighbouring batches, one
-# for each rank, so that ranks work on like lengths at the same time.
+class _Part(NamedTuple):
+    """Some consecutive samples of a batch."""
 
-_SHARES_KEY = derive(2)
-
-# A part of a batch: the batch's turn in the epoch, the samples before the part, and those in it.
-_Part = tuple[int, int, int]
+    turn: int  # the batch's, in the epoch
+    skipped: int  # its samples before these
+    size: int
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class LengthPlan(BlockPlan):
-    """The cursor is the next batch's turn times the widest batch, plus the samples taken of it."""
+    """An epoch of `LengthBatches`.
+
+    The batches' slots never change, so neither does the step count. Each epoch shuffles the items
+    of a band among its slots, and shuffles the steps. A step is a run of neighbouring batches, one
+    for each rank, so that ranks work on like lengths at the same time.
+
+    The cursor is the next batch's turn times the widest batch, plus the samples taken of it.
+    """
 
     layout: Layout = dataclasses.field(compare=False, repr=False)
     digest: str
@@ -201,8 +206,8 @@ class LengthPlan(BlockPlan):
         turn, skipped, _ = parts[(step - whole) * self.rank_info.world]
         return turn * self.widest + skipped
 
-    def _block_steps(self) -> int:
-        return BLOCK_SAMPLES * self.batches // len(self.layout.items) or 1
+    def _steps_at_once(self) -> int:
+        return SAMPLES_AT_ONCE * self.batches // len(self.layout.items) or 1
 
     def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
         rank, world, _ = self.rank_info
@@ -282,21 +287,21 @@ class LengthPlan(BlockPlan):
             unsplit = (self.steps - 1 - whole) * world
             whole = self.steps - 1
             ordinals, skipped, counts = ordinals[unsplit:], skipped[unsplit:], counts[unsplit:]
-        batches = list(zip(ordinals.tolist(), skipped.tolist(), counts.tolist(), strict=True))
+        batches = list(map(_Part, ordinals.tolist(), skipped.tolist(), counts.tolist()))
         return whole, _split(batches, min(wanted, spare))
 
 
 def _split(batches: list[_Part], extra: int) -> list[_Part]:
     """Make `extra` more parts, each time from the batch whose parts are largest."""
     ways = [1] * len(batches)
-    largest = [(-float(count), n) for n, (_, _, count) in enumerate(batches)]
+    largest = [(-float(batch.size), n) for n, batch in enumerate(batches)]
     heapq.heapify(largest)
     for _ in range(extra):
         n = largest[0][1]
         ways[n] += 1
-        heapq.heapreplace(largest, (-batches[n][2] / ways[n], n))
+        heapq.heapreplace(largest, (-batches[n].size / ways[n], n))
     return [
-        (turn, skipped + count * part // n, count * (part + 1) // n - count * part // n)
+        _Part(turn, skipped + count * part // n, count * (part + 1) // n - count * part // n)
         for (turn, skipped, count), n in zip(batches, ways, strict=True)
         for part in range(n)
     ]

@@ -1,4 +1,8 @@
-"""What the I/O process is told about an epoch."""
+"""Plans: which samples make up each batch of an epoch, as the I/O process is told.
+
+It has the `Plan` interface and what all plans share, the plan for plain files, and the groups by
+which a plan sees a source of records.
+"""
 
 import dataclasses
 import functools
@@ -18,9 +22,254 @@ from asyncload._order.permutation import derive, permute, permute_within, scramb
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 
-# What the order knows of a source of records: which items are fetched together, and the cost.
-
 Ints = NDArray[np.int64]
+
+# Enough samples that NumPy's cost a call vanishes, and few enough to take about a millisecond.
+SAMPLES_AT_ONCE = 4096
+
+# Machines' shares ignore the seed, so that a cache filled by one run serves the next.
+_SHARES_KEY = derive(1)
+
+
+class BatchIndices(NamedTuple):
+    """Which samples make up a batch."""
+
+    positions: list[int]  # in the epoch, over all ranks; with seed and epoch, each seeds its sample
+    indices: list[int]  # in the source
+
+
+class Plan(Protocol):
+    """The batches that one rank has left in one epoch.
+
+    It is a pure function. Unpickling and using it runs no user code and imports no torch.
+    """
+
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def key(self) -> Hashable:
+        """Plans with equal keys give equal batches, so work read ahead for one serves the other."""
+        ...
+
+    @property
+    def first(self) -> int:
+        """The step to start from."""
+        ...
+
+    @property
+    def stop(self) -> int:
+        """One past the last step. `batch` answers for every step from 0, even before `first`."""
+        ...
+
+    @property
+    def stretch(self) -> int:
+        """How many consecutive steps to deal to one pipeline, since they need the same bytes."""
+        ...
+
+    def bind(self, shared: Any) -> None:
+        """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
+        ...
+
+    def batch(self, step: int) -> BatchIndices: ...
+
+
+class _Batches(NamedTuple):
+    """Consecutive batches, end to end."""
+
+    edges: list[int]  # where each begins, and then where the last ends
+    positions: list[int]
+    indices: list[int]
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class BlockPlan(ABC):
+    """A `Plan` that computes many batches at once, and gives the checkpoint before each step.
+
+    `origin` is the cursor at step 0. It is 0 unless the epoch was begun with other batches, by a
+    run with another batch size or world size. `begun` is where rank 0 of that run stood: the order
+    of the rest of the epoch must stay the one that it started.
+    """
+
+    seed: int
+    epoch: int
+    rank_info: RankInfo
+    begun: RankInfo
+    origin: int = 0
+    first: int = 0
+
+    def __post_init__(self) -> None:
+        self._computed: dict[int, _Batches] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_computed": {}}
+
+    @property
+    def key(self) -> Hashable:
+        named = (field.name for field in dataclasses.fields(self) if field.compare)
+        return (type(self).__name__, *(getattr(self, name) for name in named))
+
+    @property
+    @abstractmethod
+    def steps(self) -> int:
+        """The steps that the busiest rank takes."""
+
+    @property
+    def stop(self) -> int:
+        return self.steps
+
+    @functools.cached_property
+    def stretch(self) -> int:
+        return 1
+
+    @abstractmethod
+    def cursor(self, step: int) -> int:
+        """How far all ranks together have got before `step`, which is below `steps`."""
+
+    @abstractmethod
+    def _steps_at_once(self) -> int: ...
+
+    @abstractmethod
+    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        """The size of each of these consecutive steps, and all their positions and indices."""
+
+    def bind(self, shared: Any) -> None:  # noqa: B027 - most plans need no bulk arrays
+        pass
+
+    def batch(self, step: int) -> BatchIndices:
+        span = self._steps_at_once()
+        number, offset = divmod(step, span)
+        batches = self._computed.get(number)
+        if batches is None or offset + 1 >= len(batches.edges):
+            if not 0 <= step < self.stop:
+                raise IndexError(f"step {step} is not in range({self.stop})")
+            steps = np.arange(number * span, min((number + 1) * span, self.stop))
+            counts, positions, indices = self._compute(steps)
+            edges = [0, *np.cumsum(counts).tolist()]
+            batches = _Batches(edges, positions.tolist(), indices.tolist())
+            # The ones before are kept, for a caller that looks back to replace a bad sample.
+            self._computed = dict([*self._computed.items()][-1:]) | {number: batches}
+        start, end = batches.edges[offset], batches.edges[offset + 1]
+        return BatchIndices(batches.positions[start:end], batches.indices[start:end])
+
+    def checkpoint(self, start: Checkpoint, step: int) -> Checkpoint:
+        """Where a pass that began at `start` stands before `step`, which is below `steps`."""
+        return dataclasses.replace(start, cursor=self.cursor(step))
+
+    def count_samples(self) -> int:
+        """How many samples this rank takes from step 0 on."""
+        return sum(len(self.batch(step).indices) for step in range(self.stop))
+
+    def from_step(self, step: int) -> Self:
+        return dataclasses.replace(self, first=step)
+
+    def from_cursor(self, cursor: int) -> Self:
+        """The rest of the epoch: the very same steps if the cursor lies between two of them."""
+        low, high = 0, self.steps
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self.cursor(middle) < cursor else (low, middle)
+        if low < self.steps and self.cursor(low) == cursor:
+            return self.from_step(low)
+        return dataclasses.replace(self, origin=cursor)
+
+
+def runs(starts: Ints, counts: Ints, stride: int = 1) -> Ints:
+    """The ranges that begin at `starts` and have `counts` members, end to end."""
+    before = np.cumsum(counts) - counts
+    members: Ints = np.repeat(starts - before * stride, counts) + np.arange(counts.sum()) * stride
+    return members
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class FixedSizePlan(BlockPlan):
+    """A plan in which all ranks together take `size` items, each `batch_size` at a time."""
+
+    size: int
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    even: bool
+
+    @property
+    def steps(self) -> int:
+        whole, rest = divmod(self.size - self.origin, self.batch_size * self.rank_info.world)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def _steps_at_once(self) -> int:
+        return SAMPLES_AT_ONCE // self.batch_size or 1
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class SlicePlan(FixedSizePlan):
+    """Each rank takes its slice of a window that moves along one order.
+
+    The cursor is a position in the order, so it holds at any batch size and world size.
+    """
+
+    @property
+    def stop(self) -> int:
+        steps = self.steps
+        if self.even or not steps:
+            return steps
+        return steps - int(self._slices(np.array([steps - 1]))[1][0] == 0)
+
+    def cursor(self, step: int) -> int:
+        return int(self._edges(np.array([step]))[0])
+
+    def count_samples(self) -> int:
+        full = max(0, self.steps - 2)
+        return full * self.batch_size + int(self._slices(np.arange(full, self.steps))[1].sum())
+
+    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
+        starts, counts = self._slices(steps)
+        positions = runs(starts, counts, self.rank_info.nodes)
+        return counts, positions, self._order(positions % self.size)
+
+    def _edges(self, steps: Ints) -> Ints:
+        """Where the windows of these steps begin. Positions past the size are repeats."""
+        world, last = self.rank_info.world, self.steps - 1
+        edges = self.origin + steps * (self.batch_size * world)
+        if self.drop_last:
+            return edges
+        start = self.origin + last * self.batch_size * world
+        if last > 0 and self.batch_size > 1:
+            start = min(start, self.size - world)
+        edges[steps == last] = start
+        edges[steps > last] = max(self.size, start + world) if self.even else self.size
+        return edges
+
+    def _slices(self, steps: Ints) -> tuple[Ints, Ints]:
+        """This rank's first position in each step, and how many it takes.
+
+        Machine `k` of `n` owns the positions that leave `k` when divided by `n`. Its ranks take
+        consecutive slices of those.
+        """
+        nodes = self.rank_info.nodes
+        local = self.rank_info.world // nodes
+        node, local_rank = divmod(self.rank_info.rank, local)
+        low, high = self._edges(steps), self._edges(steps + 1)
+        owned = low + (node - low) % nodes
+        each, spare = np.divmod((high - owned + nodes - 1) // nodes, local)
+        starts = owned + (local_rank * each + np.minimum(local_rank, spare)) * nodes
+        return starts, each + (local_rank < spare)
+
+    def _order(self, positions: Ints) -> Ints:
+        if not self.shuffle:
+            return positions
+        key, nodes = derive(self.seed, self.epoch), self.begun.nodes
+        if nodes == 1:
+            return permute(positions, self.size, key)
+        ordinals, owners = np.divmod(positions, nodes)
+        shares = (self.size - owners + nodes - 1) // nodes
+        slots = permute_within(ordinals, shares, owners, key) * nodes + owners
+        return permute(slots, self.size, _SHARES_KEY)
+
+
+# What a plan knows of a source of records: which items are fetched together, and the cost.
 
 
 class Groups(ABC):
@@ -122,7 +371,10 @@ class SamplerKey(int):
 
 
 def as_index(key: Any, *, batched: bool) -> int:
-    """Unless samples are `batched`, an array is a list of indices even if it has only one."""
+    """A sampler's key as an index, or else as a `SamplerKey`.
+
+    Unless samples are `batched`, an array is a list of indices even if it has only one.
+    """
     try:
         if (batched or not getattr(key, "ndim", 0)) and abs(index := operator.index(key)) < 2**63:
             return index
@@ -140,240 +392,5 @@ def as_index(key: Any, *, batched: bool) -> int:
 
 
 def as_key(index: Any) -> Any:
-    """What the sampler gave."""
+    """The key that the sampler gave for this index."""
     return pickle.loads(index.pickled) if type(index) is SamplerKey else index
-
-
-class BatchIndices(NamedTuple):
-    """Which samples make up a batch."""
-
-    positions: list[int]  # in the epoch, over all ranks; with seed and epoch, each seeds its sample
-    indices: list[int]  # in the source
-
-
-class Plan(Protocol):
-    """The batches that one rank has left in one epoch.
-
-    It is a pure function. Unpickling and using it runs no user code and imports no torch.
-    """
-
-    @property
-    def seed(self) -> int: ...
-
-    @property
-    def epoch(self) -> int: ...
-
-    @property
-    def key(self) -> Hashable:
-        """Plans with equal keys give equal batches, so work read ahead for one serves the other."""
-        ...
-
-    @property
-    def first(self) -> int:
-        """The step to start from."""
-        ...
-
-    @property
-    def stop(self) -> int:
-        """One past the last step. `batch` answers for every step from 0, even before `first`."""
-        ...
-
-    @property
-    def stretch(self) -> int:
-        """How many consecutive steps to deal to one pipeline, since they need the same bytes."""
-        ...
-
-    def bind(self, shared: Any) -> None:
-        """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
-        ...
-
-    def batch(self, step: int) -> BatchIndices: ...
-
-
-# What our plans have in common: batches computed a block at a time, and a cursor.
-
-
-# Enough samples that NumPy's cost a call vanishes, and few enough to take about a millisecond.
-BLOCK_SAMPLES = 4096
-
-
-@dataclasses.dataclass(kw_only=True, eq=False)
-class BlockPlan(ABC):
-    """A `Plan` that also says where a checkpoint stands before each step.
-
-    `origin` is the cursor at step 0. It is 0 unless the epoch was begun with other batches, by a
-    run with another batch size or world size. `begun` is where rank 0 of that run stood: the order
-    of the rest of the epoch must stay the one that it started.
-    """
-
-    seed: int
-    epoch: int
-    rank_info: RankInfo
-    begun: RankInfo
-    origin: int = 0
-    first: int = 0
-
-    def __post_init__(self) -> None:
-        self._blocks: dict[int, tuple[list[int], list[int], list[int]]] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_blocks": {}}
-
-    @property
-    def key(self) -> Hashable:
-        named = (field.name for field in dataclasses.fields(self) if field.compare)
-        return (type(self).__name__, *(getattr(self, name) for name in named))
-
-    @property
-    @abstractmethod
-    def steps(self) -> int:
-        """The steps that the busiest rank takes."""
-
-    @property
-    def stop(self) -> int:
-        return self.steps
-
-    @functools.cached_property
-    def stretch(self) -> int:
-        return 1
-
-    @abstractmethod
-    def cursor(self, step: int) -> int:
-        """How far all ranks together have got before `step`, which is below `steps`."""
-
-    @abstractmethod
-    def _block_steps(self) -> int: ...
-
-    @abstractmethod
-    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
-        """The size of each of these consecutive steps, and all their positions and indices."""
-
-    def bind(self, shared: Any) -> None:  # noqa: B027 - most plans need no bulk arrays
-        pass
-
-    def batch(self, step: int) -> BatchIndices:
-        span = self._block_steps()
-        number, offset = divmod(step, span)
-        block = self._blocks.get(number)
-        if block is None or offset + 1 >= len(block[0]):
-            if not 0 <= step < self.stop:
-                raise IndexError(f"step {step} is not in range({self.stop})")
-            steps = np.arange(number * span, min((number + 1) * span, self.stop))
-            counts, positions, indices = self._compute(steps)
-            block = [0, *np.cumsum(counts).tolist()], positions.tolist(), indices.tolist()
-            # The block before is kept, for a caller that looks back to replace a bad sample.
-            self._blocks = dict([*self._blocks.items()][-1:]) | {number: block}
-        start, end = block[0][offset], block[0][offset + 1]
-        return BatchIndices(block[1][start:end], block[2][start:end])
-
-    def checkpoint(self, start: Checkpoint, step: int) -> Checkpoint:
-        """Where a pass that began at `start` stands before `step`, which is below `steps`."""
-        return dataclasses.replace(start, cursor=self.cursor(step))
-
-    def count_samples(self) -> int:
-        """How many samples this rank takes from step 0 on."""
-        return sum(len(self.batch(step)[1]) for step in range(self.stop))
-
-    def from_step(self, step: int) -> Self:
-        return dataclasses.replace(self, first=step)
-
-    def from_cursor(self, cursor: int) -> Self:
-        """The rest of the epoch: the very same steps if the cursor lies between two of them."""
-        low, high = 0, self.steps
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if self.cursor(middle) < cursor else (low, middle)
-        if low < self.steps and self.cursor(low) == cursor:
-            return self.from_step(low)
-        return dataclasses.replace(self, origin=cursor)
-
-
-def runs(starts: Ints, counts: Ints, stride: int = 1) -> Ints:
-    """The ranges that begin at `starts` and have `counts` members, end to end."""
-    before = np.cumsum(counts) - counts
-    members: Ints = np.repeat(starts - before * stride, counts) + np.arange(counts.sum()) * stride
-    return members
-
-
-# Batches of a fixed size: each rank takes its slice of a window that moves along one order.
-
-# Machines' shares ignore the seed, so that a cache filled by one run serves the next.
-_SHARES_KEY = derive(1)
-
-
-@dataclasses.dataclass(kw_only=True, eq=False)
-class SlicePlan(BlockPlan):
-    """The cursor is a position in the order, so it holds at any batch size and world size."""
-
-    size: int
-    batch_size: int
-    shuffle: bool
-    drop_last: bool
-    even: bool
-
-    @property
-    def steps(self) -> int:
-        whole, rest = divmod(self.size - self.origin, self.batch_size * self.rank_info.world)
-        return whole + (rest > 0 and not self.drop_last)
-
-    @property
-    def stop(self) -> int:
-        steps = self.steps
-        if self.even or not steps:
-            return steps
-        return steps - int(self._slices(np.array([steps - 1]))[1][0] == 0)
-
-    def cursor(self, step: int) -> int:
-        return int(self._edges(np.array([step]))[0])
-
-    def count_samples(self) -> int:
-        full = max(0, self.steps - 2)
-        return full * self.batch_size + int(self._slices(np.arange(full, self.steps))[1].sum())
-
-    def _block_steps(self) -> int:
-        return BLOCK_SAMPLES // self.batch_size or 1
-
-    def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
-        starts, counts = self._slices(steps)
-        positions = runs(starts, counts, self.rank_info.nodes)
-        return counts, positions, self._order(positions % self.size)
-
-    def _edges(self, steps: Ints) -> Ints:
-        """Where the windows of these steps begin. Positions past the size are repeats."""
-        world, last = self.rank_info.world, self.steps - 1
-        edges = self.origin + steps * (self.batch_size * world)
-        if self.drop_last:
-            return edges
-        start = self.origin + last * self.batch_size * world
-        if last > 0 and self.batch_size > 1:
-            start = min(start, self.size - world)
-        edges[steps == last] = start
-        edges[steps > last] = max(self.size, start + world) if self.even else self.size
-        return edges
-
-    def _slices(self, steps: Ints) -> tuple[Ints, Ints]:
-        """This rank's first position in each step, and how many it takes.
-
-        Machine `k` of `n` owns the positions that leave `k` when divided by `n`. Its ranks take
-        consecutive slices of those.
-        """
-        nodes = self.rank_info.nodes
-        local = self.rank_info.world // nodes
-        node, local_rank = divmod(self.rank_info.rank, local)
-        low, high = self._edges(steps), self._edges(steps + 1)
-        owned = low + (node - low) % nodes
-        each, spare = np.divmod((high - owned + nodes - 1) // nodes, local)
-        return owned + (local_rank * each + np.minimum(local_rank, spare)) * nodes, each + (
-            local_rank < spare
-        )
-
-    def _order(self, positions: Ints) -> Ints:
-        if not self.shuffle:
-            return positions
-        key, nodes = derive(self.seed, self.epoch), self.begun.nodes
-        if nodes == 1:
-            return permute(positions, self.size, key)
-        ordinals, owners = np.divmod(positions, nodes)
-        shares = (self.size - owners + nodes - 1) // nodes
-        slots = permute_within(ordinals, shares, owners, key) * nodes + owners
-        return permute(slots, self.size, _SHARES_KEY)

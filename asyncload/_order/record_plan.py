@@ -1,4 +1,8 @@
-"""The plan for records: blocks are shuffled and dealt, so that a rank fetches only its own."""
+"""The plan for records: blocks are shuffled and divided, so that a rank fetches only its own.
+
+Only integers decide an order, so it is the same on every machine. Saved states depend on it:
+changing a constant of the order needs a new state version.
+"""
 
 import dataclasses
 import functools
@@ -12,19 +16,23 @@ import numpy as np
 
 from asyncload._arguments import format_size
 from asyncload._order.permutation import derive, permute_within, scramble
-from asyncload._order.plan import BLOCK_SAMPLES, BlockPlan, Grouping, Groups, Ints, Pieces, runs
+from asyncload._order.plan import FixedSizePlan, Grouping, Groups, Ints, Pieces, runs
 from asyncload._order.state import Checkpoint, Division, write_divisions
-
-# The order in which one rank takes its share of an epoch's records.
-#
-# Only integers decide an order, so it is the same on every machine. Saved states depend on it:
-# changing a constant here needs a new state version.
 
 # An epoch opens with this many blocks at once, or with an eighth of the window if that is less.
 # With one, its first batches would hold one class. With all, the first would wait for a window.
 _OPENING_BLOCKS = 8
-_OPENING_SHARE = 8
+_OPENING_DIVISOR = 8
 _SEARCH_SLACK = 512  # records; to sort this many more costs less than another step of a search
+
+_TAG = 0x726563  # keeps these keys apart from those of other orders
+# Machines' shares ignore the seed, so that a cache filled by one run serves the next.
+_MACHINES_KEY = derive(_TAG)
+_MIN_OPEN_BLOCKS = 8  # with fewer, a batch of sorted data has little variety
+# A longer stretch has fewer blocks that straddle its ends, but all its batches wait in memory.
+_CHEAP_STRETCH = 64_000_000  # stored bytes
+
+_log = logging.getLogger("asyncload")
 
 
 class RankShare(ABC):
@@ -96,7 +104,7 @@ class ShuffledShare(RankShare):
         self.window = min(window, total)
         scale = 2**60 // total
         offsets, width = (np.cumsum(stored) - stored) * scale, self.window * scale
-        opening = min(int(offsets[:_OPENING_BLOCKS][-1]), window * scale // _OPENING_SHARE)
+        opening = min(int(offsets[:_OPENING_BLOCKS][-1]), window * scale // _OPENING_DIVISOR)
         self._opens = np.maximum(offsets, opening)
         # The last half window closes together, or an epoch would end on one class as well.
         closes = np.clip(offsets + width, opening + width // 2, offsets[-1] + width // 2)
@@ -118,7 +126,7 @@ class ShuffledShare(RankShare):
         return Pieces(pieces.groups, pieces.firsts + given, pieces.counts - given)
 
     def uses(self) -> tuple[Ints, Ints, Ints]:
-        """Goes by each piece's mean rate, with a margin of six standard deviations of the noise."""
+        """Estimate from each piece's mean rate, with a margin of six standard deviations."""
         count = len(self._opens)
         times = np.concatenate([self._opens, self._closes])
         order = np.argsort(times, kind="stable")
@@ -175,16 +183,6 @@ class ShuffledShare(RankShare):
         return times
 
 
-_TAG = 0x726563  # keeps these keys apart from those of other orders
-# Machines' shares ignore the seed, so that a cache filled by one run serves the next.
-_MACHINES_KEY = derive(_TAG)
-_MIN_OPEN_BLOCKS = 8  # with fewer, a batch of sorted data has little variety
-# A longer stretch has fewer blocks that straddle its ends, but all its batches wait in memory.
-_CHEAP_STRETCH = 64_000_000  # stored bytes
-
-_log = logging.getLogger("asyncload")
-
-
 class BlockUses(NamedTuple):
     """The blocks that a plan needs, in the order in which it first does."""
 
@@ -195,7 +193,7 @@ class BlockUses(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class RecordPlan(BlockPlan):
+class RecordPlan(FixedSizePlan):
     """Ranks get shares that differ by one record at most, and take them in step.
 
     The cursor counts the records that all ranks have taken. If the ranks change within an epoch,
@@ -204,11 +202,6 @@ class RecordPlan(BlockPlan):
 
     grouping: Grouping = dataclasses.field(compare=False, repr=False)
     divisions: tuple[Division, ...]
-    size: int
-    batch_size: int
-    shuffle: bool
-    drop_last: bool
-    even: bool
 
     def __getstate__(self) -> dict[str, Any]:
         bulk = ("grouping", "_share", "_dealt")
@@ -216,11 +209,6 @@ class RecordPlan(BlockPlan):
 
     def bind(self, shared: Any) -> None:
         self.grouping = shared
-
-    @property
-    def steps(self) -> int:
-        whole, rest = divmod(self.size - self.origin, self.batch_size * self.rank_info.world)
-        return whole + (rest > 0 and not self.drop_last)
 
     @property
     def stop(self) -> int:
@@ -239,7 +227,7 @@ class RecordPlan(BlockPlan):
         return self._edge(self.steps) - self._edge(0)
 
     def block_uses(self) -> BlockUses | None:
-        """`None` if the order jumps between more blocks than could be kept."""
+        """When each block is needed. `None` if the order jumps between more than could be kept."""
         if not self._own or not (self.shuffle or keeps_to_blocks(self.grouping)):
             return None
         groups = self.grouping.at((self.seed, self.epoch))
@@ -285,9 +273,6 @@ class RecordPlan(BlockPlan):
             return min(edge, (self.size - begun) // world - 1)
         return edge
 
-    def _block_steps(self) -> int:
-        return BLOCK_SAMPLES // self.batch_size or 1
-
     def _compute(self, steps: Ints) -> tuple[Ints, Ints, Ints]:
         edges = np.array([self._edge(step) for step in range(steps[0], steps[-1] + 2)])
         places = np.arange(edges[0], edges[-1])
@@ -298,7 +283,7 @@ class RecordPlan(BlockPlan):
 
     @functools.cached_property
     def _share(self) -> RankShare:
-        """With fewer records than ranks, some have none, and repeat another's."""
+        """This rank's share. With fewer records than ranks, some repeat another's."""
         rank = self.rank_info.rank % (self.size - self.divisions[-1].cursor)
         return self._share_of(self._dealt, len(self.divisions) - 1, rank)
 

@@ -7,219 +7,29 @@ Three things can decide where the next pass starts, and they bind only in `begin
     neither             the epoch after the last pass, unless that was a first peek
 """
 
-import collections
 import copy
 import dataclasses
 import functools
-import json
 import logging
-import os
 import sys
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
-
-from xxhash import xxh3_64_hexdigest
+from typing import Any, NamedTuple
 
 from asyncload._arguments import flag, whole
 from asyncload._errors import AsyncloadError
-from asyncload._order import options as samplers
 from asyncload._order import ranks, state
-from asyncload._order.options import OrderOptions, tell_epoch
-from asyncload._order.orders import Order
+from asyncload._order.options import (
+    Order,
+    OrderOptions,
+    own_epoch,
+    replicas,
+    shards_itself,
+    tell_epoch,
+)
 from asyncload._order.passes import Pass, PlannedPass, SampledPass, SplitPass
 from asyncload._order.plan import BatchIndices, BlockPlan, Grouping, Plan
-from asyncload._order.ranks import RankInfo, process_group
+from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
-
-# Giving ranks one default seed, and telling them when they disagree.
-#
-# A collective would hang if one rank never came, as when only rank 0 peeks at a batch. So the seed
-# is a count that each rank keeps for itself. To compare, the first rank to arrive posts its facts
-# to the process group's key-value store, the others read them, and nobody waits for more than a
-# moment.
-
-# Long enough for ranks that start together to hear of a difference. A later one finds it itself.
-_WAIT_SECONDS = 1.0
-
-_built: collections.Counter[str] = collections.Counter()
-# By source, rank and world size: the count at which each dataset ran its first pass.
-_counts: collections.defaultdict[Hashable, dict[Hashable, int]] = collections.defaultdict(dict)
-
-
-def common_seed(shard: Hashable, dataset: Hashable) -> int:
-    """The number of datasets that ran a pass over this shard before this one did."""
-    counts = _counts[shard]
-    return counts.get(dataset, max(len(counts), max(counts.values(), default=-1) + 1))
-
-
-def count_dataset(shard: Hashable, dataset: Hashable, count: int) -> None:
-    """Note that this dataset has run a pass, so that later ones take seeds above `count`."""
-    _counts[shard][dataset] = count
-
-
-def name_dataset() -> str:
-    """A name that the same dataset gets on every rank: the calls that built it, and a count.
-
-    A dataset that only some ranks build comes from other calls, and so upsets no other's name.
-    """
-    frame: Any = sys._getframe(1)
-    calls: list[str] = []
-    while frame and len(calls) < 2:
-        if not str(frame.f_globals.get("__name__")).startswith("asyncload."):
-            calls.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
-            if frame.f_code.co_name == "<module>":
-                break
-        frame = frame.f_back
-    site = ",".join(calls)
-    _built[site] += 1
-    return f"{site}#{_built[site]}"
-
-
-def can_compare(rank_info: RankInfo) -> bool:
-    group = process_group()
-    if not group or rank_info.world == 1:
-        return False
-    return (rank_info.rank, rank_info.world) == (group.get_rank(), group.get_world_size())
-
-
-def compare(name: str, rank_info: RankInfo, facts: dict[str, Any], *, first: bool) -> None:
-    """Raise if any rank is known to differ. Only the `first` call posts and waits."""
-    key = _key(name)
-    try:
-        store = _store()
-        if first:
-            _post(store, key, rank_info, facts)
-        disagreement = (
-            store.get(f"{key}/quarrel").decode() if store.add(f"{key}/differ", 0) else None
-        )
-    except (AttributeError, RuntimeError):
-        # The store is private to torch, and goes when its host does. The check is a courtesy.
-        return
-    if disagreement:
-        raise AsyncloadError(
-            f"ranks disagree, so they would repeat some samples and miss others: {disagreement}. "
-            "Give every rank the same source, seed and batch options, or pass shard=False if each "
-            "rank has its own data."
-        )
-
-
-def first_to_draw(drawn: object, rank: int) -> int:
-    """The first rank that reported `drawn`, which is `rank` itself if none has. It never waits."""
-    key = _key(f"drawn/{xxh3_64_hexdigest(json.dumps(drawn).encode())}")
-    try:
-        return int(_store().compare_set(key, "", str(rank)))
-    except (AttributeError, RuntimeError):
-        return rank
-
-
-def _store() -> Any:
-    return process_group().distributed_c10d._get_default_store()
-
-
-def _key(name: str) -> str:
-    return f"asyncload/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-
-
-def _post(store: Any, key: str, rank_info: RankInfo, facts: dict[str, Any]) -> None:
-    rank, theirs = json.loads(store.compare_set(key, "", json.dumps([rank_info.rank, facts])))
-    differences = [
-        f"the {what} is {theirs.get(what)!r} on rank {rank} but {value!r} on rank {rank_info.rank}"
-        for what, value in facts.items()
-        if theirs.get(what) != value
-    ]
-    if differences:
-        store.set(f"{key}/quarrel", "; ".join(differences))
-        store.add(f"{key}/differ", 1)
-    arrived = store.add(f"{key}/arrived", 1)
-    deadline, pause = time.monotonic() + _WAIT_SECONDS, 0.002
-    while arrived < rank_info.world and not differences and time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(2 * pause, 0.1)
-        arrived = store.add(f"{key}/arrived", 0)
-
-
-# The `.sampler` and `.batch_sampler` that frameworks look for.
-
-
-class _Schedule(Protocol):
-    def set_epoch(self, n: int) -> None: ...
-    def upcoming(self) -> BlockPlan | None: ...
-
-
-class OwnSampler:
-    """Stands where no sampler was given. It lists this rank's indices for the coming pass."""
-
-    def __init__(self, schedule: _Schedule) -> None:
-        self._schedule = schedule
-
-    def set_epoch(self, epoch: int) -> None:
-        self._schedule.set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[int]:
-        plan = self._plan()
-        return (index for step in range(plan.stop) for index in plan.batch(step).indices)
-
-    def __len__(self) -> int:
-        return self._plan().count_samples()
-
-    def _plan(self) -> BlockPlan:
-        if (plan := self._schedule.upcoming()) is None:
-            raise TypeError("the indices come from the batch_sampler: use that")
-        return plan
-
-    def __bool__(self) -> bool:
-        return True
-
-
-class GivenSampler:
-    """The user's sampler in all but identity, with a `set_epoch` that the dataset hears too."""
-
-    def __init__(self, schedule: _Schedule, sampler: Any) -> None:
-        vars(self).update(_schedule=schedule, _sampler=sampler)
-
-    def set_epoch(self, epoch: int) -> None:
-        tell_epoch(self._sampler, epoch)
-        self._schedule.set_epoch(epoch)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Training loops often call `set_epoch` only on an instance of `DistributedSampler`."""
-        return type(self._sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sampler, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._sampler, name, value)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _same, (self._sampler,)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._sampler
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __eq__(self, other: object) -> bool:
-        return self._sampler is (other._sampler if type(other) is GivenSampler else other)
-
-    def __hash__(self) -> int:
-        return id(self._sampler)
-
-    def __repr__(self) -> str:
-        return repr(self._sampler)
-
-
-def _same(sampler: Any) -> Any:
-    return sampler
-
-
-__all__ = ["Pass", "Schedule"]
 
 _log = logging.getLogger("asyncload")
 
@@ -255,7 +65,7 @@ class EpochPredictor:
         self._repeats = 0  # passes in this epoch
         self._last_repeats = 1  # and in the one before
 
-    def record(self, epoch: int, *, named: bool) -> None:
+    def observe(self, epoch: int, *, named: bool) -> None:
         if epoch != self._epoch:
             self._last_repeats, self._repeats = self._repeats or self._last_repeats, 0
         self._epoch, self._named = epoch, named
@@ -276,14 +86,14 @@ class _OpeningCheck:
         if not self._passes_left or rank_info.world == 1 or not ranks.process_group():
             return
         # Ranks are meant to draw alike under tensor parallelism, or with fewer samples than ranks.
-        parts = samplers.replicas(order.options.given)
+        parts = replicas(order.options.given)
         if parts == 1 or parts == rank_info.world <= order.size:
             self._passes_left -= 1
             about, refuse = (order.fingerprint, begun.epoch), order.options.shard is None
             begun.report_opening(functools.partial(self._compare, about, rank_info.rank, refuse))
 
     def _compare(self, about: object, rank: int, refuse: bool, indices: list[int]) -> None:
-        if not indices or (other := first_to_draw([about, indices], rank)) == rank:
+        if not indices or (other := ranks.first_to_draw([about, indices], rank)) == rank:
             return
         message = (
             f"ranks {min(rank, other)} and {max(rank, other)} are getting the same samples: their "
@@ -299,7 +109,7 @@ class _OpeningCheck:
 class Schedule:
     """The cursor of one dataset. It does no I/O, and takes no lock."""
 
-    last_round = -1  # the number that `rounds` gave the latest of Lightning's training passes
+    last_round = -1  # the number that `guards` gave the latest of Lightning's training passes
     # Gives the loader that Accelerate prepared, if that began the latest pass and is still alive.
     prepared_loader: Callable[[], Any] | None = None
     _suggested_seed: int | None = None
@@ -322,7 +132,7 @@ class Schedule:
         self.split_outside = False
         self._seed = self.options.seed
         self._torch_seed = draw_seed() if options.seed is None else 0
-        self._name = "" if options.shard is False else name_dataset()
+        self._name = "" if options.shard is False else ranks.name_dataset()
         self._intent = _Intent()
         self._pass: Pass | None = None
         # What the very first pass was begun with, until it is known not to have been a peek.
@@ -415,7 +225,7 @@ class Schedule:
             # Frameworks name the epoch again after the user has said where in it to start.
             request = earlier
         self._intent = self._intent._replace(request=request)
-        self._sampler_epoch = samplers.own_epoch(self.options.given)
+        self._sampler_epoch = own_epoch(self.options.given)
 
     def state_dict(self) -> dict[str, Any]:
         checkpoint = self._pass.checkpoint() if self._pass and not self._intent.loaded else None
@@ -440,15 +250,15 @@ class Schedule:
         self._announce(rank_info, intent)
         self._compare(rank_info, start.seed)
         self._sampler_leads = not self._intent.request and self._sampler_request() is not None
-        samplers.tell_epoch(self.options.given, start.epoch)
-        self._sampler_epoch = samplers.own_epoch(self.options.given)
+        tell_epoch(self.options.given, start.epoch)
+        self._sampler_epoch = own_epoch(self.options.given)
         begun = self._open(start, start_batch, rank_info)
         if self.options.given is not None and not self.options.splits_sampler:
             self._openings.watch(begun, self.order, rank_info)
         self._count_for_later_seeds(begun, rank_info)
         if self._peeked():
             self._predictor = EpochPredictor()
-        self._predictor.record(start.epoch, named=intent.request is not None)
+        self._predictor.observe(start.epoch, named=intent.request is not None)
         self._first = intent if self._pass is None else None
         self._intent, self._pass = _Intent(), begun
         return begun
@@ -473,7 +283,7 @@ class Schedule:
                 return None
             # A first pass that has yet to hand anything over is more likely an epoch than a peek.
             intent = self._pending() if self._pass is None or self._pass.taken else self._intent
-            moved = samplers.own_epoch(self.options.given) != self._sampler_epoch
+            moved = own_epoch(self.options.given) != self._sampler_epoch
             asked = self._intent.request or intent.loaded or moved
             if self._pass and not asked and not (self._pass.taken and self._peeked()):
                 intent = _Intent(_Request(self._predictor.next_epoch()))
@@ -496,8 +306,8 @@ class Schedule:
         return _Intent(request, loaded)
 
     def _sampler_request(self) -> _Request | None:
-        """A loop written for DataLoader calls `set_epoch` on its sampler. Once it has, follow."""
-        epoch = samplers.own_epoch(self.options.given)
+        """The epoch that the loop gave to the sampler's own `set_epoch`, as with DataLoader."""
+        epoch = own_epoch(self.options.given)
         if epoch is None or (epoch == self._sampler_epoch and not self._sampler_leads):
             return None
         return _Request(epoch)
@@ -523,12 +333,12 @@ class Schedule:
         )
 
     def _seed_on(self, rank_info: RankInfo) -> int:
-        """A state's, the user's or a trainer's; else one that ranks share, or the one drawn."""
+        """The seed: a state's, the user's or a trainer's; else the ranks' common one, or drawn."""
         for seed in self._seed, self._suggested_seed:
             if seed is not None:
                 return seed
         keys = self._count_keys(rank_info)
-        return common_seed(*keys) if keys else self._torch_seed
+        return ranks.common_seed(*keys) if keys else self._torch_seed
 
     def _count_keys(self, rank_info: RankInfo) -> tuple[Hashable, Hashable] | None:
         """Name our shard and this dataset, if ranks need one seed. A copy has the same names."""
@@ -542,8 +352,8 @@ class Schedule:
         if keys := self._count_keys(rank_info):
             # A loaded seed is the count from before the checkpoint, and counting goes on from it.
             counted = self.options.seed is None and self._suggested_seed is None
-            count = begun.seed if counted else common_seed(*keys)
-            note = functools.partial(count_dataset, *keys, count)
+            count = begun.seed if counted else ranks.common_seed(*keys)
+            note = functools.partial(ranks.count_dataset, *keys, count)
             if self._pass is None:
                 begun.on_under_way = note
                 begun.notify_if_under_way()
@@ -620,8 +430,8 @@ class Schedule:
         self._announced = rank_info
 
     def _check_unranked(self) -> None:
-        """Tasks with no rank may be the ranks of one job, or jobs of their own, as in a sweep."""
-        if self.options.rank is not None or samplers.shards_itself(self.options.given):
+        """Refuse or warn of several tasks with no rank: they may be one job's, or a sweep."""
+        if self.options.rank is not None or shards_itself(self.options.given):
             return
         started = ranks.unranked_tasks()
         if (tasks := max(started, ranks.unranked_slurm_slots())) == 1:
@@ -639,7 +449,7 @@ class Schedule:
     def _compare(self, rank_info: RankInfo, seed: int) -> None:
         options = self.options
         ours = options.given is None or options.splits_sampler
-        if not ours or not can_compare(rank_info):
+        if not ours or not ranks.can_compare(rank_info):
             return
         facts = {
             "seed": seed,
@@ -653,4 +463,79 @@ class Schedule:
         }
         first, self._compared = self._compared != self._loads, self._loads
         # A loaded state brings its own seed, so a peek from before it is not held against a rank.
-        compare(f"{self._name}/{self._loads}", rank_info, facts, first=first)
+        ranks.compare(f"{self._name}/{self._loads}", rank_info, facts, first=first)
+
+
+# The `.sampler` and `.batch_sampler` that frameworks look for.
+
+
+class OwnSampler:
+    """The `.sampler` where none was given. It lists this rank's indices for the coming pass."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    def set_epoch(self, epoch: int) -> None:
+        self._schedule.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[int]:
+        plan = self._plan()
+        return (index for step in range(plan.stop) for index in plan.batch(step).indices)
+
+    def __len__(self) -> int:
+        return self._plan().count_samples()
+
+    def _plan(self) -> BlockPlan:
+        if (plan := self._schedule.upcoming()) is None:
+            raise TypeError("the indices come from the batch_sampler: use that")
+        return plan
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class GivenSampler:
+    """The user's sampler in all but identity, with a `set_epoch` that the dataset hears too."""
+
+    def __init__(self, schedule: Schedule, sampler: Any) -> None:
+        vars(self).update(_schedule=schedule, _sampler=sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        tell_epoch(self._sampler, epoch)
+        self._schedule.set_epoch(epoch)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """The sampler's class, as loops often call `set_epoch` only on a `DistributedSampler`."""
+        return type(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._sampler, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _same, (self._sampler,)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._sampler
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return self._sampler is (other._sampler if type(other) is GivenSampler else other)
+
+    def __hash__(self) -> int:
+        return id(self._sampler)
+
+    def __repr__(self) -> str:
+        return repr(self._sampler)
+
+
+def _same(sampler: Any) -> Any:
+    return sampler

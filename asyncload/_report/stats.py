@@ -1,4 +1,4 @@
-"""The snapshot that `stats()` returns, and its verdict."""
+"""The snapshot that `stats()` returns, its advice, and the trainer's waits that go into it."""
 
 import dataclasses
 import math
@@ -12,62 +12,10 @@ from asyncload._arguments import format_size
 from asyncload._ipc.protocol import Delivery
 from asyncload._report.meter import EVENTS_KEPT, Event
 
-# The training process's record of what it waited for.
-
-
-class Waits:
-    """Totals of the time inside `next()`, by cause, and the latest waits for the trace."""
-
-    def __init__(self) -> None:
-        self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
-        self._causes = dict.fromkeys(("startup", "storage", "decode", "sampler"), 0.0)
-        self._samples = self._batches = 0
-        self._seconds = self._first = self._longest = self._last = 0.0
-
-    def record(self, delivery: Delivery, first: bool, began: float, sampler: float) -> None:
-        """Note a `next()` that has just ended, and spent `sampler` seconds in the user's sampler.
-
-        The rest is split at the moments when the workers were up and when the batch was read.
-        """
-        ended = time.monotonic()
-        start = min(ended, began + sampler)
-        up = min(max(start, delivery.workers_ready_at), ended)
-        read = min(max(up, delivery.read_at), ended)
-        shares = {
-            "sampler": start - began,
-            "startup": up - start,
-            "storage": read - up,
-            "decode": ended - read,
-        }
-        for cause, seconds in shares.items():
-            self._causes[cause] += seconds
-        cause = max(shares, key=shares.__getitem__)
-        name = f"wait for {cause}" if ended - began > 0.001 else "next"
-        self.events.append(Event("training", 0, name, began, ended))
-        self._samples += delivery.samples
-        self._batches += 1
-        self._seconds += ended - (began if first else self._last)
-        self._last = ended
-        self._longest = max(self._longest, ended - began)
-        if first:
-            self._first = ended - began
-
-    def figures(self) -> dict[str, Any]:
-        return {
-            "samples": self._samples,
-            "batches": self._batches,
-            "seconds": self._seconds,
-            "wait_seconds": sum(self._causes.values()),
-            "first_batch_seconds": self._first,
-            "longest_wait_seconds": self._longest,
-            **{f"{cause}_wait_seconds": seconds for cause, seconds in self._causes.items()},
-        }
-
-
 Bottleneck = Literal["storage", "decode", "sampler", "training"]
 
-IO_BUSY = 0.8  # an I/O process that is busy for this share of its time is holding reads up
-_NEGLIGIBLE = 0.05  # a smaller share of time spent waiting is not worth a change
+IO_BUSY = 0.8  # an I/O process that is busy for this fraction of its time is holding reads up
+_NEGLIGIBLE = 0.05  # a smaller fraction of time spent waiting is not worth a change
 _IDLE_WORKERS = 0.5  # busy for less of their time, they are not what training waits for
 _OVERFETCH = 8  # bytes fetched for each byte of samples; no common codec is so wasteful
 
@@ -89,11 +37,11 @@ class Stats:
         latency_p50, latency_p90, latency_p99: Of recent reads from storage.
         slowest_files: Five `(url, seconds)` pairs.
         workers, worker_restarts: Running now, and replaced.
-        worker_use, worker_blocked: The share of their time that they were busy; and the share of
-            that in which they used no CPU.
+        worker_use, worker_blocked: The fraction of their time that they were busy; and the
+            fraction of that in which they used no CPU.
         io_processes, io_concurrency, prefetch_bytes: The settings in force now.
         held_bytes, peak_held_bytes: What counts toward `prefetch_bytes`.
-        estimate_error: The share of records left out or repeated under `counts="estimate"`.
+        estimate_error: The fraction of records left out or repeated under `counts="estimate"`.
     """
 
     samples: int = 0
@@ -140,7 +88,7 @@ class Stats:
     _check_seconds: float = field(default=0.0, repr=False)  # asking whether files have changed
     _unpack_seconds: float = field(default=0.0, repr=False)  # turning blocks into records
     # What decides whether a change is open to this dataset, and could help it.
-    _has_records: bool = field(default=False, repr=False)
+    _reads_blocks: bool = field(default=False, repr=False)
     _cores: float = field(default=math.inf, repr=False)  # this rank's
     _may_shuffle_by_node: bool = field(default=False, repr=False)
     _reads_a_fast_disk: bool = field(default=False, repr=False)  # which the cache does not copy
@@ -164,7 +112,7 @@ class Stats:
         return self._io_use >= IO_BUSY and self._io_use > self.worker_use + 0.1
 
     @property
-    def _hit_share(self) -> float:
+    def _hit_rate(self) -> float:
         hits = self.cache_hits + self.decoded_hits
         return hits / max(1, hits + self.cache_misses)
 
@@ -192,12 +140,12 @@ class Stats:
             f"start-up {self.startup_wait_seconds:.1f} s",
             f"  storage    {format_size(self.bytes_read)} in {self.requests:,} requests, "
             f"{self.latency_p50 * 1e3:.0f} ms typical, {self.latency_p99 * 1e3:.0f} ms at p99; "
-            f"{self.retries:,} retried, {self.hedges:,} raced",
+            f"{self.retries:,} retried, {self.hedges:,} hedged",
         ]
         if self._overfetch >= _OVERFETCH:
             lines.append(f"  fetched    {self._overfetch:,.0f} times the bytes of the samples made")
         if self.cache_hits or self.decoded_hits or self.cache_misses:
-            lines.append(f"  cache      {self._hit_share:.0%} hits")
+            lines.append(f"  cache      {self._hit_rate:.0%} hits")
         processes = f"{self.io_processes} process{'es' * (self.io_processes != 1)}"
         lines.append(f"  I/O        {processes}, busy {self._io_use:.0%} of the time")
         lines.append(f"  workers    {self.workers}, busy {self.worker_use:.0%} of the time")
@@ -268,7 +216,7 @@ class Stats:
         if self.throttled > 0.01 * self.requests:
             cache = "" if "cache_dir" in self._fixed else "set cache_dir, or "
             return f"The storage is throttling: {cache}spread keys over more prefixes."
-        fetches_much = "cache_dir" in self._fixed and self._hit_share <= 0.9
+        fetches_much = "cache_dir" in self._fixed and self._hit_rate <= 0.9
         if self._check_seconds > self.storage_wait_seconds / 2 and not fetches_much:
             return (
                 "The time goes in checking, at each pass, that no file has changed. If none does "
@@ -276,7 +224,7 @@ class Stats:
             )
         if self._no_scouts:
             return "Reads do not overlap within a worker: raise num_workers."
-        if self._overfetch >= _OVERFETCH and self._has_records:
+        if self._overfetch >= _OVERFETCH and self._reads_blocks:
             return (
                 "Most of what is fetched goes unused: give records() only the columns that you "
                 "need, and shuffle with shuffle=True, since a sampler fetches blocks many times."
@@ -291,7 +239,7 @@ class Stats:
             )
         if self._io_is_full:
             return f"The I/O process is the limit, not the storage itself: {self._more_io()}."
-        if self._hit_share > 0.9:
+        if self._hit_rate > 0.9:
             return "Nearly all comes from the cache, so its disk is the limit: use a faster one."
         if "io_concurrency" in self._fixed:
             return 'Raise io_concurrency or leave it "auto".'
@@ -310,7 +258,7 @@ class Stats:
         for name, total in (("num_workers", self.workers), ("io_concurrency", self.io_concurrency)):
             if name in self._fixed and total <= self.io_processes:
                 return f"raise {name}, so that there can be more of them"
-        if self._has_records and self._cores > 2:
+        if self._reads_blocks and self._cores > 2:
             return 'set io_processes, which "auto" leaves at one for records'
         return "give the job more cores, so that there can be more of them"
 
@@ -319,10 +267,15 @@ class Stats:
         return self.peak_held_bytes >= self.prefetch_bytes / 2
 
 
+def cache_could_help(stats: Stats) -> bool:
+    """Whether `cache_decoded` could ease a bottleneck of decoding, or `cache_dir` any other."""
+    return not (stats._reads_blocks if stats.bottleneck == "decode" else stats._reads_a_fast_disk)
+
+
 def make_stats(pipelines: Mapping[str, Any], **trainer: Any) -> Stats:
     """Join what the pipelines have counted to what the training process has.
 
-    Use is a share of the time inside passes, so that a loader's rest between them does not count.
+    Use is a fraction of the time inside passes, so that a rest between them does not count.
     """
     figures = dict(pipelines)
     seconds = max(1e-9, trainer["seconds"] - trainer["startup_wait_seconds"])
@@ -340,3 +293,52 @@ def make_stats(pipelines: Mapping[str, Any], **trainer: Any) -> Stats:
         "estimate_error": figures.pop("misjudged", 0) / max(1, figures.pop("records", 0)),
     }
     return Stats(**figures, **derived, **trainer)
+
+
+class Waits:
+    """Totals of the time inside `next()`, by cause, and the latest waits for the trace."""
+
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        self._causes = dict.fromkeys(("startup", "storage", "decode", "sampler"), 0.0)
+        self._samples = self._batches = 0
+        self._seconds = self._first = self._longest = self._last = 0.0
+
+    def record(self, delivery: Delivery, first: bool, began: float, sampler: float) -> None:
+        """Note a `next()` that has just ended, and spent `sampler` seconds in the user's sampler.
+
+        The rest is split at the moments when the workers were up and when the batch was read.
+        """
+        ended = time.monotonic()
+        start = min(ended, began + sampler)
+        up = min(max(start, delivery.workers_ready_at), ended)
+        read = min(max(up, delivery.read_at), ended)
+        parts = {
+            "sampler": start - began,
+            "startup": up - start,
+            "storage": read - up,
+            "decode": ended - read,
+        }
+        for cause, seconds in parts.items():
+            self._causes[cause] += seconds
+        cause = max(parts, key=parts.__getitem__)
+        name = f"wait for {cause}" if ended - began > 0.001 else "next"
+        self.events.append(Event("training", 0, name, began, ended))
+        self._samples += delivery.samples
+        self._batches += 1
+        self._seconds += ended - (began if first else self._last)
+        self._last = ended
+        self._longest = max(self._longest, ended - began)
+        if first:
+            self._first = ended - began
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "samples": self._samples,
+            "batches": self._batches,
+            "seconds": self._seconds,
+            "wait_seconds": sum(self._causes.values()),
+            "first_batch_seconds": self._first,
+            "longest_wait_seconds": self._longest,
+            **{f"{cause}_wait_seconds": seconds for cause, seconds in self._causes.items()},
+        }

@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from asyncload._storage.base import StorageError
 from asyncload._storage.context import Retry, Transient
 from asyncload._storage.http.connection import Exchange, version_of
-from asyncload._storage.key_listing import Page, Piece
+from asyncload._storage.key_listing import ListingPage, Piece
 from asyncload._storage.s3.credentials import encode_key, encode_query
 from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising
 
@@ -71,7 +71,7 @@ class AzureBackend(KeyStoreClient):
             self._token = credential, token
         return str(token.token)
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage:
         query = {"restype": "container", "comp": "list", "include": "metadata"}
         given = {"prefix": piece.prefix, "delimiter": "/" * piece.delimited, "marker": piece.token}
         query |= {name: value for name, value in given.items() if value}
@@ -116,7 +116,7 @@ def _version_of_file(url: str, reply: Exchange, size: int | None) -> str | None:
     return version_of(reply, size)
 
 
-def _page(body: bytes | bytearray) -> Page:
+def _page(body: bytes | bytearray) -> ListingPage:
     try:
         if b"<!DOCTYPE" in body:
             raise ValueError
@@ -138,7 +138,7 @@ def _page(body: bytes | bytearray) -> Page:
         folders = [_name(folder) for folder in root.iterfind("Blobs/BlobPrefix")]
     except (ElementTree.ParseError, ValueError):
         raise Transient("the reply is not a valid List Blobs listing") from None
-    return Page(files, folders, root.findtext("NextMarker") or None)
+    return ListingPage(files, folders, root.findtext("NextMarker") or None)
 
 
 def _name(row: ElementTree.Element) -> str:

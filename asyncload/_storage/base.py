@@ -1,4 +1,4 @@
-"""The one interface that every backend, and the cache in front of them, implements."""
+"""The interface that every backend, and the cache in front of them, implements; and its URLs."""
 
 import hashlib
 import os
@@ -9,8 +9,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from asyncload._errors import ReadError, redact, show
 
-# Telling URLs from paths. Nothing here normalises or unquotes: keys are opaque.
-
 _SCHEME = re.compile(r"((?:[a-zA-Z][a-zA-Z0-9+.-]*::)*[a-zA-Z][a-zA-Z0-9+._-]*)://")
 _SIGNED = re.compile(r"(?:^|&)(?:x-amz-signature|x-goog-signature|signature|sig)=", re.IGNORECASE)
 # What S3, CloudFront, Google and Azure change each time that they sign the same file.
@@ -20,48 +18,13 @@ _SIGNING = re.compile(
     re.IGNORECASE,
 )
 
-
-def scheme_of(text: str) -> str:
-    """A URL's scheme in lower case, or nothing for a path."""
-    match = _SCHEME.match(text)
-    return match[1].lower() if match else ""
-
-
-def is_local(text: str) -> bool:
-    return scheme_of(text) in ("", "file")
-
-
-def path_of(text: str) -> str:
-    """The path that a local name stands for, with `file://` dropped and `~` expanded."""
-    if text.startswith("/"):
-        return text
-    if text[:7].lower() == "file://":
-        text = text[7:]
-    return os.path.expanduser(text)
-
-
-def as_folder(url: str) -> str:
-    """What to put before a name in this folder."""
-    return url if not url or url.endswith("/") else url + "/"
-
-
-def without_secrets(url: str) -> str:
-    """A name for the file that holds no password or query, yet tells two queries apart."""
-    shown = redact(url)
-    if "?" in shown or "?" not in url:
-        return shown
-    query = url.partition("?")[2].partition("#")[0]
-    if _SIGNED.search(query):
-        query = "&".join(pair for pair in query.split("&") if not _SIGNING.match(pair))
-    digest = hashlib.sha256(query.encode("utf-8", "surrogatepass")).hexdigest()
-    return f"{shown}?{digest}" if query else shown
-
-
 # missing: no such file. range: the file ends before the range does. changed: not the version
 # in `if_match`. denied: refused, or no credentials. unavailable: retries ran out of time.
 Kind = Literal["missing", "range", "changed", "denied", "unavailable", "other"]
 # Given a folder's own name, whether a recursive listing leaves it out.
 Skip = Callable[[str], bool] | None
+
+MAX_HOSTS = 4096  # for which a `Fallback` remembers its choice
 
 
 class StorageError(ReadError):
@@ -138,9 +101,7 @@ class Read:
         self.url = url
         self.start = start
         self.length = length  # None reads to the end; otherwise exactly this many bytes
-        self.size = (
-            size  # of the whole file; out of date, unless the version is one of the next two
-        )
+        self.size = size  # of the whole file; it holds only for one of the next two versions
         self.listed = listed  # the version that this run's listing saw; it validates the cache
         self.if_match = if_match  # the version that offsets came from; any other is "changed"
         self.allocate = allocate
@@ -209,11 +170,6 @@ class Backend(Protocol):
     async def close(self) -> None: ...
 
 
-# A fast backend, and a general one for the buckets or hosts that it cannot serve.
-
-MAX_HOSTS = 4096  # for which the choice is remembered
-
-
 class Fallback:
     """Sends each bucket or host to `fast` if it `suits`, and otherwise to the fallback."""
 
@@ -255,3 +211,42 @@ class Fallback:
                 self._chosen.clear()
             self._chosen[host] = backend
         return backend
+
+
+# Telling URLs from paths. Nothing here normalises or unquotes: keys are opaque.
+
+
+def scheme_of(text: str) -> str:
+    """A URL's scheme in lower case, or nothing for a path."""
+    match = _SCHEME.match(text)
+    return match[1].lower() if match else ""
+
+
+def is_local(text: str) -> bool:
+    return scheme_of(text) in ("", "file")
+
+
+def path_of(text: str) -> str:
+    """The path that a local name stands for, with `file://` dropped and `~` expanded."""
+    if text.startswith("/"):
+        return text
+    if text[:7].lower() == "file://":
+        text = text[7:]
+    return os.path.expanduser(text)
+
+
+def as_folder(url: str) -> str:
+    """What to put before a name in this folder."""
+    return url if not url or url.endswith("/") else url + "/"
+
+
+def without_secrets(url: str) -> str:
+    """A name for the file that holds no password or query, yet tells two queries apart."""
+    shown = redact(url)
+    if "?" in shown or "?" not in url:
+        return shown
+    query = url.partition("?")[2].partition("#")[0]
+    if _SIGNED.search(query):
+        query = "&".join(pair for pair in query.split("&") if not _SIGNING.match(pair))
+    digest = hashlib.sha256(query.encode("utf-8", "surrogatepass")).hexdigest()
+    return f"{shown}?{digest}" if query else shown

@@ -96,7 +96,7 @@ class _FileSystem:
     """An fsspec file system, called the way that suits it: on a loop, or on a thread."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        """Slow: call it off the loop."""
+        """Open the file system. It is slow, so call it off the loop."""
         self.fs = fs = open_filesystem(url, options)
         self.users = 0
         self.broken = False  # its connection has gone, and only a new instance would reconnect
@@ -127,7 +127,7 @@ class _FileSystem:
         )
 
     async def close(self, context: Context) -> None:
-        """fsspec has no common way to close; these are the ways that its implementations have."""
+        """Close it in each way that fsspec's implementations have, as there is no common one."""
         fs = self.fs
         with contextlib.suppress(Exception):
             if not self._is_async:
@@ -437,7 +437,7 @@ def _version(entry: Mapping[str, Any]) -> str | None:
 
 
 def _inside(folder: str, name: str) -> str:
-    """In a chained URL such as `zip://a::s3://b/c.zip`, the path is in the first link."""
+    """The path in a URL. In a chained one like `zip://a::s3://b/c.zip`, it is the first link's."""
     inner, chain, outer = folder.partition("::")
     if "://" in inner and "://" in outer:
         return as_folder(inner) + name + chain + outer

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from asyncload._storage.base import Info, StorageError
 from asyncload._storage.context import Retry
 from asyncload._storage.http.connection import Exchange
-from asyncload._storage.key_listing import Page, Piece
+from asyncload._storage.key_listing import ListingPage, Piece
 from asyncload._storage.s3.credentials import encode_query
 from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising, parse_json
 from asyncload._storage.versions import current_form
@@ -45,14 +45,14 @@ class GcsBackend(KeyStoreClient):
             fs.base.removesuffix("/storage/v1/").rstrip("/"), authorising(headers), query
         )
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage:
         query = {"prefix": piece.prefix, "maxResults": "1000", "fields": _FIELDS}
         if piece.delimited:
             query["delimiter"] = "/"
         if piece.token is not None:
             query["pageToken"] = piece.token
         target = f"/storage/v1/b/{_escape(_split(url)[0])}/o?{encode_query(query)}"
-        page: Page = parse_json(await self._get(url, target, retry), _page)
+        page: ListingPage = parse_json(await self._get(url, target, retry), _page)
         return page
 
     async def _stat(self, url: str, retry: Retry) -> Info:
@@ -98,8 +98,8 @@ def _file(item: Any) -> tuple[str, int, str | None]:
     return item["name"], size, _version(str(item["generation"]), item.get("storageClass"), size)
 
 
-def _page(listing: Any) -> Page:
+def _page(listing: Any) -> ListingPage:
     if listing.get("kind", "storage#objects") != "storage#objects" or "error" in listing:
         raise ValueError
     files = [_file(item) for item in listing.get("items") or ()]
-    return Page(files, listing.get("prefixes") or [], listing.get("nextPageToken") or None)
+    return ListingPage(files, listing.get("prefixes") or [], listing.get("nextPageToken") or None)

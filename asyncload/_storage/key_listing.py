@@ -17,38 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from asyncload._storage.base import Info, Skip, StorageError
 
-# Run the steps of a listing concurrently. Each gives a page and more steps.
-
 Step = TypeVar("Step")
-
-
-async def fan_out(
-    first: Step, take: Callable[[Step], Awaitable[tuple[list[Info], Iterable[Step]]]], width: int
-) -> AsyncIterator[list[Info]]:
-    """Yield the pages of `first` and of the steps that follow from it, `width` at a time.
-
-    The first failure, or closing the iterator, cancels the steps in flight.
-    """
-    waiting = [first]
-    running: set[asyncio.Future[tuple[list[Info], Iterable[Step]]]] = set()
-    done: asyncio.Queue[asyncio.Future[tuple[list[Info], Iterable[Step]]]] = asyncio.Queue()
-    try:
-        while waiting or running:
-            while waiting and len(running) < width:
-                task = asyncio.ensure_future(take(waiting.pop()))
-                task.add_done_callback(done.put_nowait)
-                running.add(task)
-            finished = await done.get()
-            running.remove(finished)
-            page, more = finished.result()
-            waiting += more
-            if page:
-                yield page
-    finally:
-        for unfinished in running:
-            unfinished.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-
 
 MAX_PAGE_BYTES = 32 << 20  # 5,000 keys of the greatest length, all escaped, take 20 MB
 _WIDTH = 64
@@ -57,7 +26,7 @@ _FEW_FOLDERS = 20  # on a page; with more, a request for each folder would cost 
 _DIGITS = frozenset("0123456789")
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
     """One reply to a listing request."""
 
     files: list[tuple[str, int, str | None]]  # key, size, version
@@ -85,7 +54,7 @@ class Piece(NamedTuple):
 def list_keys(
     root: str,
     folder: str,
-    fetch: Callable[[Piece], Awaitable[Page]],
+    fetch: Callable[[Piece], Awaitable[ListingPage]],
     *,
     recursive: bool,
     prefix: str = "",
@@ -208,3 +177,31 @@ def _by_character(piece: Piece, names: list[str]) -> list[Piece]:
 
 def _beyond(prefix: str, past: str, delimited: bool, before: str | None = None) -> Piece:
     return Piece(prefix, delimited, past + _LAST, before, past=past)
+
+
+async def fan_out(
+    first: Step, take: Callable[[Step], Awaitable[tuple[list[Info], Iterable[Step]]]], width: int
+) -> AsyncIterator[list[Info]]:
+    """Run a listing's steps, `width` at a time, and yield their pages. Each may give more steps.
+
+    The first failure, or closing the iterator, cancels the steps in flight.
+    """
+    waiting = [first]
+    running: set[asyncio.Future[tuple[list[Info], Iterable[Step]]]] = set()
+    done: asyncio.Queue[asyncio.Future[tuple[list[Info], Iterable[Step]]]] = asyncio.Queue()
+    try:
+        while waiting or running:
+            while waiting and len(running) < width:
+                task = asyncio.ensure_future(take(waiting.pop()))
+                task.add_done_callback(done.put_nowait)
+                running.add(task)
+            finished = await done.get()
+            running.remove(finished)
+            page, more = finished.result()
+            waiting += more
+            if page:
+                yield page
+    finally:
+        for unfinished in running:
+            unfinished.cancel()
+        await asyncio.gather(*running, return_exceptions=True)

@@ -1,7 +1,7 @@
-"""Daemon threads for calls that may block for ever, such as those on a dead NFS mount.
+"""Daemon threads for calls that may block for ever, and the watchdog that times calls out.
 
-`ThreadPoolExecutor` joins its threads at exit, so one stuck call would hang the interpreter, and
-it wakes the loop once for each result.
+`ThreadPoolExecutor` joins its threads at exit, so one call stuck on a dead NFS mount would hang the
+interpreter. It also wakes the loop once for each result.
 """
 
 import asyncio
@@ -14,7 +14,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-# One timer for every call in flight, in place of a timer each. It stops when there are none.
+T = TypeVar("T")
+
+_MAX_THREADS = 4096
 
 
 class Watched(Protocol):
@@ -24,8 +26,9 @@ class Watched(Protocol):
 class Watchdog:
     """Checks deadlines, on a clock that runs only while the loop is able to hear an answer.
 
-    A tick that comes late shows that the process was suspended, starved of CPU or busy. That time
-    is not the storage's fault, so the clock stands still from when a tick is due until it comes.
+    One timer serves every call in flight, and stops when there are none. A tick that comes late
+    shows that the process was suspended, starved of CPU or busy. That time is not the storage's
+    fault, so the clock stands still from when a tick is due until it comes.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -65,11 +68,6 @@ class Watchdog:
         now = self.now()
         for watched in tuple(self._watched):
             watched.check(now)
-
-
-T = TypeVar("T")
-
-_MAX_THREADS = 4096
 
 
 class Stalled(Exception):

@@ -20,7 +20,7 @@ from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.origin import Endpoint, has_unusual_proxy
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import follow, header_lines
-from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece, list_keys
+from asyncload._storage.key_listing import MAX_PAGE_BYTES, ListingPage, Piece, list_keys
 from asyncload._storage.threads import Stalled
 
 _REBUILD_SECONDS = 30  # a file system this new already has the newest credentials
@@ -167,7 +167,7 @@ class KeyStoreClient(VendorClient):
     def _key_in(self, url: str) -> str: ...
 
     @abstractmethod
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page: ...
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage: ...
 
     def list(
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None

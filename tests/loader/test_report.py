@@ -140,8 +140,8 @@ def test_the_advice_on_reading_agrees_with_the_figures(figures, said):
         ({"throttled": 1, "_fixed": {"cache_dir"}}, "cache_dir"),
         ({"_fixed": {"cache_dir"}}, "node"),
         ({"_reads_a_fast_disk": True}, "cache_dir"),
-        ({"_has_records": True, "bytes_read": 99, "_bytes_decoded": 1}, "part that"),
-        ({"_has_records": True, "_io_use": 0.9}, "more cores"),
+        ({"_reads_blocks": True, "bytes_read": 99, "_bytes_decoded": 1}, "part that"),
+        ({"_reads_blocks": True, "_io_use": 0.9}, "more cores"),
     ],
 )
 def test_no_advice_on_reading_is_given_that_could_not_help(figures, unsaid):

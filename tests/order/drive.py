@@ -5,7 +5,7 @@ import itertools
 import json
 import pickle
 
-from asyncload._order import schedule as agreement
+from asyncload._order import ranks
 from asyncload._order.schedule import Schedule
 
 
@@ -19,7 +19,7 @@ class Fingerprint:
 
 def new_process():
     """Forget the datasets that have run, which decide a sharded one's default seed."""
-    agreement._counts.clear()
+    ranks._counts.clear()
 
 
 def make(size, **options):

@@ -15,7 +15,6 @@ from torch.utils.data import (
 )
 
 from asyncload import AsyncDataset, AsyncloadError, wrap
-from asyncload._order import schedule as agreement
 from tests.order.drive import draws, flat, make, make_ranks, saved, take
 
 
@@ -109,10 +108,10 @@ def test_bad_options(options, message):
 def on_two_ranks(monkeypatch):
     """Runs a pass on each rank, one after the other, so neither can be waiting for its peer."""
     store = torch.distributed.HashStore()
-    monkeypatch.setattr(agreement, "_store", lambda: store)
+    monkeypatch.setattr("asyncload._order.ranks._store", lambda: store)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    monkeypatch.setattr(agreement, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr("asyncload._order.ranks._WAIT_SECONDS", 0)
 
     def run(action):
         for rank in range(2):

@@ -9,7 +9,6 @@ import pytest
 
 from asyncload._storage import fsspec_backend
 from asyncload._storage.base import Read, StorageError
-from asyncload._storage.http import client as download
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal
 from tests.support.servers import sftp_through
 
@@ -135,9 +134,9 @@ async def test_versions(store, request):
 @every
 @on_loop
 async def test_long_reads_and_cancellation(store, monkeypatch):
-    monkeypatch.setattr(download, "PARTS_ABOVE", 100_000)
-    monkeypatch.setattr(download, "PART_BYTES", 70_000)
-    monkeypatch.setattr(download, "FIRST_PART_BYTES", 10_000)
+    monkeypatch.setattr("asyncload._storage.http.client.PARTS_ABOVE", 100_000)
+    monkeypatch.setattr("asyncload._storage.http.client.PART_BYTES", 70_000)
+    monkeypatch.setattr("asyncload._storage.http.client.FIRST_PART_BYTES", 10_000)
     monkeypatch.setattr(fsspec_backend, "_CHUNK", 200_000)
     data, blocks = noise(700_001), Blocks()
     url = store.put("long", data)

@@ -13,7 +13,6 @@ import trustme
 import asyncload
 from asyncload._storage import base
 from asyncload._storage.base import Read, StorageError
-from asyncload._storage.http import client as download
 from asyncload._storage.http import origin, pool
 from tests.storage.helpers import Blocks, fetch, listed, noise, on_loop, opened, refusal, until
 from tests.support.s3 import LabS3
@@ -25,9 +24,9 @@ clients = pytest.mark.parametrize("client", [None, "s3fs"])
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(download, "PARTS_ABOVE", 50_000)
-    monkeypatch.setattr(download, "PART_BYTES", 30_000)
-    monkeypatch.setattr(download, "FIRST_PART_BYTES", 10_000)
+    monkeypatch.setattr("asyncload._storage.http.client.PARTS_ABOVE", 50_000)
+    monkeypatch.setattr("asyncload._storage.http.client.PART_BYTES", 30_000)
+    monkeypatch.setattr("asyncload._storage.http.client.FIRST_PART_BYTES", 10_000)
 
 
 @clients

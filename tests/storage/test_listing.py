@@ -13,7 +13,7 @@ import asyncload
 from asyncload._storage import sync
 from asyncload._storage.base import StorageError
 from asyncload._storage.context import Transient
-from asyncload._storage.key_listing import Page
+from asyncload._storage.key_listing import ListingPage
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.settings import resolve
 from tests.storage.helpers import listed, on_loop, opened
@@ -40,14 +40,14 @@ class Model:
             at = max(at, bisect.bisect_right(keys, piece.after))
         while at < len(keys) and keys[at].startswith(piece.prefix):
             if len(files) + len(folders) == min(self.page, listing.page_size(piece)):
-                return Page(files, folders, str(at), self.known)
+                return ListingPage(files, folders, str(at), self.known)
             if piece.delimited and (cut := keys[at].find("/", len(piece.prefix))) >= 0:
                 folders.append(keys[at][: cut + 1])
                 at = bisect.bisect_left(keys, keys[at][:cut] + "0")
             else:
                 files.append((keys[at], 1, "v"))
                 at += 1
-        return Page(files, folders, None, self.known)
+        return ListingPage(files, folders, None, self.known)
 
     async def names(self, recursive=True, prefix="", skip=None):
         pages = listing.list_folder("s3://b", recursive, prefix, skip, self.fetch)
@@ -66,7 +66,9 @@ class ByFolder(Model):
         at = int(piece.token or 0)
         page = list(rows)[at : at + self.page]
         token = str(at + self.page) if at + self.page < len(rows) else None
-        return Page([(k, 1, "v") for k in page if not rows[k]], [k for k in page if rows[k]], token)
+        return ListingPage(
+            [(k, 1, "v") for k in page if not rows[k]], [k for k in page if rows[k]], token
+        )
 
 
 SERVERS = {

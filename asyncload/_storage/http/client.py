@@ -1,4 +1,7 @@
-"""Reads and stats over HTTP. Subclasses address and authorise the requests."""
+"""Reads and stats over HTTP: checking each reply, placing its bytes, and trying again.
+
+Subclasses of `Client` address and authorise the requests.
+"""
 
 import asyncio
 import re
@@ -21,8 +24,6 @@ from asyncload._storage.context import (
 from asyncload._storage.http.connection import MAX_ERROR_BYTES, Exchange, version_of
 from asyncload._storage.versions import same_version
 
-# Checking a reply against the read that it answers, and choosing where its bytes go.
-
 # One stream gives about 80 MB/s, so parts pay for their extra round trip only on long reads.
 PARTS_ABOVE = 32 << 20
 PART_BYTES = 8 << 20
@@ -31,6 +32,10 @@ FIRST_PART_BYTES = 1 << 20
 MEMORY = memory()
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19}|\*)\s*")
 _STRONG = re.compile(r"(?!W/)[!#-~]+")
+
+REDIRECTS = (301, 302, 303, 307, 308)
+MAX_REDIRECTS = 10
+_PARTS_AT_ONCE = 8
 
 
 class Replaced(Exception):
@@ -188,13 +193,8 @@ def too_large(read: Read, size: int) -> StorageError:
     return StorageError("other", read.url, reason)
 
 
-REDIRECTS = (301, 302, 303, 307, 308)
-MAX_REDIRECTS = 10
-_PARTS_AT_ONCE = 8
-
-
 def failure(url: str, status: int, code: str = "", retry_after: str = "") -> Exception:
-    """What an unwelcome status means. The server's own prose may echo a secret, so none is used."""
+    """The error for an unwelcome status. It omits the server's text, which may echo a secret."""
     said = f"HTTP {status} {code}".rstrip()
     if status in (408, 429, 500, 502, 503, 504) or 520 <= status < 530:
         wait = float(retry_after) if retry_after.isdecimal() else None

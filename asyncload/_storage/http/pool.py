@@ -1,4 +1,4 @@
-"""Connections for every origin, within one limit on sockets."""
+"""Connections for every origin, within one limit on sockets; and hooks for aiohttp's own pool."""
 
 import asyncio
 import errno
@@ -16,39 +16,7 @@ from asyncload._storage.http.connection import Connection, Exchange
 from asyncload._storage.http.origin import Endpoint, Origin, ProxyRefused, Verify, tls_context
 from asyncload._storage.threads import Stalled
 
-# Hooks for the aiohttp sessions inside s3fs and fsspec's HTTP client.
-
 _PUBLIC = {"accept", "accept-encoding", "if-match", "if-none-match", "range", "user-agent"}
-
-
-def trace_config(counters: Counters) -> Any:
-    """Counts each request that is sent, and keeps private headers from following a redirect.
-
-    By itself, aiohttp holds back only `Authorization` from another origin.
-    """
-    import aiohttp
-    from yarl import URL
-
-    async def sent(session: Any, context: Any, request: Any) -> None:
-        counters.requests += 1
-
-    async def redirected(session: Any, context: Any, request: Any) -> None:
-        reply = request.response
-        location = reply.headers.get("Location") or reply.headers.get("URI") or ""
-        try:
-            same = reply.url.join(URL(location)).origin() == reply.url.origin()
-        except ValueError:
-            same = False
-        if not same:
-            for name in {name.lower() for name in request.headers} - _PUBLIC:
-                del request.headers[name]
-
-    config: Any = aiohttp.TraceConfig()
-    config.on_request_headers_sent.append(sent)
-    config.on_request_redirect.append(redirected)
-    config.freeze()
-    return config
-
 
 # A reply that fits is taken in one system call and copied; the rest of a longer one is not copied.
 _SCRATCH_BYTES = 128 * 1024
@@ -262,11 +230,39 @@ class ConnectionPool:
                 if now >= self._short_until:
                     self._short_limit = len(self._open)
                 spare = max(1, len(self._open) - _SPARE_DESCRIPTORS)
-                self._short_limit, self._short_until = (
-                    max(1, min(self._short_limit, spare)),
-                    now + 5,
-                )
+                self._short_limit = max(1, min(self._short_limit, spare))
+                self._short_until = now + 5
                 return Transient(reason)
         if not origin.reached and now - (retry.deadline - retry.timeout) > _FIRST_CONTACT_SECONDS:
             return StorageError("unavailable", url, f"{reason}; check the address and the network")
         return Transient(reason)
+
+
+def trace_config(counters: Counters) -> Any:
+    """Hooks for the aiohttp sessions inside s3fs and fsspec's HTTP client.
+
+    They count each request that is sent, and keep private headers from following a redirect. By
+    itself, aiohttp holds back only `Authorization` from another origin.
+    """
+    import aiohttp
+    from yarl import URL
+
+    async def sent(session: Any, context: Any, request: Any) -> None:
+        counters.requests += 1
+
+    async def redirected(session: Any, context: Any, request: Any) -> None:
+        reply = request.response
+        location = reply.headers.get("Location") or reply.headers.get("URI") or ""
+        try:
+            same = reply.url.join(URL(location)).origin() == reply.url.origin()
+        except ValueError:
+            same = False
+        if not same:
+            for name in {name.lower() for name in request.headers} - _PUBLIC:
+                del request.headers[name]
+
+    config: Any = aiohttp.TraceConfig()
+    config.on_request_headers_sent.append(sent)
+    config.on_request_redirect.append(redirected)
+    config.freeze()
+    return config

@@ -65,7 +65,7 @@ def _through_fsspec(
 
 
 def header_lines(headers: Mapping[str, str]) -> str:
-    """Raises `ValueError`, with the header's name, unless each is one line of ASCII."""
+    """Headers as request lines. `ValueError` names any that is not one line of ASCII."""
     for name, value in headers.items():
         if not _HEADER.fullmatch(f"{name}: {value}"):
             raise ValueError(name)

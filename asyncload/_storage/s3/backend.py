@@ -3,20 +3,19 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from functools import partial
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from asyncload._storage.base import Backend, Fallback, Info, Read, Skip, StorageError
+from asyncload._storage.base import Backend, Fallback, Read, StorageError
 from asyncload._storage.context import Context, Retry, Transient
-from asyncload._storage.http.client import REDIRECTS, Client
+from asyncload._storage.http.client import REDIRECTS
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.pool import ConnectionPool
 from asyncload._storage.http.web import AGENT, follow, redirected
-from asyncload._storage.key_listing import MAX_PAGE_BYTES, Page, Piece
+from asyncload._storage.key_listing import MAX_PAGE_BYTES, ListingPage, Piece
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import Credentials, Signer, encode_key, encode_query
-from asyncload._storage.s3.listing import STALE_KEYS, field, s3_failure
+from asyncload._storage.s3.listing import STALE_KEYS, S3Client, field, s3_failure
 from asyncload._storage.s3.settings import Keys, S3Settings, resolve
 
 _MAX_CORRECTIONS = 4  # of region or keys, in one attempt
@@ -62,16 +61,14 @@ class _Bucket:
         return self._signer.headers(method, path, query, time.time())
 
 
-class S3Backend(Client):
+class S3Backend(S3Client):
     """S3 through the built-in client: it addresses and signs requests, and learns regions."""
 
     def __init__(self, context: Context, pool: ConnectionPool, settings: S3Settings) -> None:
-        super().__init__(context)
+        super().__init__(context, settings)
         self._pool = pool
-        self._settings = settings
         self._credentials = Credentials(context, settings)
         self._buckets: dict[str, _Bucket] = {}
-        self._identity_prefix = settings.identity_prefix()
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
         """Fill in the read's outcome. It is no coroutine itself, which saves a frame."""
@@ -85,21 +82,10 @@ class S3Backend(Client):
         else:
             await super().read(read)
 
-    def list(
-        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
-    ) -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> Page:
-            return await self._context.retrying(url, partial(self._list_page, url, piece))
-
-        return listing.list_folder(url, recursive, prefix, skip, fetch)
-
-    def identity(self, url: str) -> str:
-        return self._identity_prefix + url.partition("://")[2]
-
     async def close(self) -> None:
         await self._credentials.close()
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage:
         query = {"list-type": "2", "encoding-type": "url", **listing.query(piece)}
         reply = Exchange(retry, max_body=MAX_PAGE_BYTES)
         await self._send(url, "", reply, encode_query(query))

@@ -1,16 +1,17 @@
-"""The requests and replies of ListObjectsV2, for either client."""
+"""What the built-in and the s3fs clients share: ListObjectsV2, and what S3's errors mean."""
 
 import re
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from asyncload._storage.base import Info, Kind, Skip, StorageError, as_folder
-from asyncload._storage.context import Transient
-from asyncload._storage.http.client import failure
-from asyncload._storage.key_listing import Page, Piece, list_keys
-
-# What S3's error codes mean to the user.
+from asyncload._storage.context import Context, Retry, Transient
+from asyncload._storage.http.client import Client, failure
+from asyncload._storage.key_listing import ListingPage, Piece, list_keys
+from asyncload._storage.s3.settings import S3Settings
 
 STALE_KEYS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId"}
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded"}
@@ -32,28 +33,32 @@ _DENIED = (
     "the bucket, a key that is not there is refused too"
 )
 
-
-def field(body: bytes | bytearray, name: bytes) -> str:
-    """A one-word element of an error, which need not be well-formed XML."""
-    match = re.search(rb"<%b>([\w.-]{1,64})</" % name, body)
-    return match[1].decode() if match else ""
-
-
-def s3_failure(url: str, status: int, code: str, retry_after: str = "") -> Exception:
-    said = f"HTTP {status} {code}".rstrip()
-    if code in _MEANINGS:
-        kind, meaning = _MEANINGS[code]
-        return StorageError(kind, url, f"{meaning} ({said})")
-    if status < 500 and status != 429 and (code in _THROTTLED or code in _PASSING):
-        return Transient(f"the server said {said}", throttled=code in _THROTTLED)
-    if status == 403:
-        return StorageError("denied", url, f"{_DENIED} ({said})")
-    return failure(url, status, code, retry_after)
-
-
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 # "AmazonS3" is not among them, since servers with another order also give that name.
 _SERVERS_IN_BYTE_ORDER = ("MinIO", "asyncload-lab")
+
+
+class S3Client(Client):
+    """The listing and cache identity of an S3 backend. A subclass fetches each page."""
+
+    def __init__(self, context: Context, settings: S3Settings) -> None:
+        super().__init__(context)
+        self._settings = settings
+        self._identity_prefix = settings.identity_prefix()
+
+    @abstractmethod
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage: ...
+
+    def list(
+        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
+    ) -> AsyncIterator[list[Info]]:
+        async def fetch(piece: Piece) -> ListingPage:
+            return await self._context.retrying(url, partial(self._list_page, url, piece))
+
+        return list_folder(url, recursive, prefix, skip, fetch)
+
+    def identity(self, url: str) -> str:
+        return self._identity_prefix + url.partition("://")[2]
 
 
 def split_url(url: str) -> tuple[str, str]:
@@ -94,7 +99,11 @@ def in_byte_order(url: str, on_aws: bool, server: str) -> bool:
 
 
 def list_folder(
-    url: str, recursive: bool, prefix: str, skip: Skip, fetch: Callable[[Piece], Awaitable[Page]]
+    url: str,
+    recursive: bool,
+    prefix: str,
+    skip: Skip,
+    fetch: Callable[[Piece], Awaitable[ListingPage]],
 ) -> AsyncIterator[list[Info]]:
     """`Backend.list`, given a function that fetches one page."""
     url = as_folder(url)
@@ -110,7 +119,7 @@ def list_folder(
     )
 
 
-def parse_page(body: bytes | bytearray) -> Page:
+def parse_page(body: bytes | bytearray) -> ListingPage:
     try:
         if b"<!DOCTYPE" in body:
             raise ValueError
@@ -139,8 +148,29 @@ def parse_page(body: bytes | bytearray) -> Page:
     if root.findtext(space + "EncodingType") == "url":
         files = [(_decode(name), n, version) for name, n, version in files]
         folders = [_decode(name) for name in folders]
-    return Page(files, folders, token)
+    return ListingPage(files, folders, token)
 
 
 def _decode(name: str) -> str:
     return unquote_plus(name, errors="surrogateescape") if "%" in name or "+" in name else name
+
+
+# Errors.
+
+
+def field(body: bytes | bytearray, name: bytes) -> str:
+    """A one-word element of an error, which need not be well-formed XML."""
+    match = re.search(rb"<%b>([\w.-]{1,64})</" % name, body)
+    return match[1].decode() if match else ""
+
+
+def s3_failure(url: str, status: int, code: str, retry_after: str = "") -> Exception:
+    said = f"HTTP {status} {code}".rstrip()
+    if code in _MEANINGS:
+        kind, meaning = _MEANINGS[code]
+        return StorageError(kind, url, f"{meaning} ({said})")
+    if status < 500 and status != 429 and (code in _THROTTLED or code in _PASSING):
+        return Transient(f"the server said {said}", throttled=code in _THROTTLED)
+    if status == 403:
+        return StorageError("denied", url, f"{_DENIED} ({said})")
+    return failure(url, status, code, retry_after)

@@ -7,11 +7,11 @@ s3fs's own reads give no ETag, take no conditions and show no progress.
 import contextlib
 import importlib
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncload._storage.base import Counters, Info, Skip, StorageError
+from asyncload._storage.base import Counters, StorageError
 from asyncload._storage.context import (
     PROGRESS_BYTES,
     BadSettings,
@@ -20,13 +20,12 @@ from asyncload._storage.context import (
     Shared,
     Transient,
 )
-from asyncload._storage.http.client import Client
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.pool import trace_config
-from asyncload._storage.key_listing import Page, Piece
+from asyncload._storage.key_listing import ListingPage, Piece
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.credentials import explain
-from asyncload._storage.s3.listing import STALE_KEYS, field, s3_failure
+from asyncload._storage.s3.listing import STALE_KEYS, S3Client, field, s3_failure
 from asyncload._storage.s3.settings import S3Settings
 
 T = TypeVar("T")
@@ -65,27 +64,15 @@ def _traced_session(counters: Counters) -> type:
     return TracedSession
 
 
-class S3fsBackend(Client):
+class S3fsBackend(S3Client):
     """S3 for the settings that the built-in client does not support."""
 
     def __init__(self, context: Context, settings: S3Settings) -> None:
-        super().__init__(context)
-        self._settings = settings
+        super().__init__(context, settings)
         self._fs: Any = None
         self._rebuilt_at = -float(_REBUILD_SECONDS)
         self._opening = Shared(self._open)
         self._clients = contextlib.AsyncExitStack()
-
-    def list(
-        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
-    ) -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> Page:
-            return await self._context.retrying(url, partial(self._list_page, url, piece))
-
-        return listing.list_folder(url, recursive, prefix, skip, fetch)
-
-    def identity(self, url: str) -> str:
-        return self._settings.identity_prefix() + url.partition("://")[2]
 
     async def close(self) -> None:
         await self._opening.close()
@@ -107,7 +94,7 @@ class S3fsBackend(Client):
         self._fs = fs
         return fs
 
-    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> Page:
+    async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage:
         query: dict[str, Any] = {
             name.title().replace("-", ""): value for name, value in listing.query(piece).items()
         }
@@ -122,7 +109,7 @@ class S3fsBackend(Client):
             raise Transient("the reply is not a valid ListObjectsV2 listing")
         rows = reply.get("Contents", ())
         server = reply["ResponseMetadata"]["HTTPHeaders"].get("server", "")
-        return Page(
+        return ListingPage(
             [(row["Key"], row["Size"], row.get("ETag", "").strip('"') or None) for row in rows],
             [row["Prefix"] for row in reply.get("CommonPrefixes", ())],
             reply["NextContinuationToken"] if reply["IsTruncated"] else None,
