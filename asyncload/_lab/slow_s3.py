@@ -42,15 +42,15 @@ _PIECE_BYTES = 128 * 1024
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: str  # whole lines
     body: bytes | memoryview = b""
 
 
-def error(status: int, code: str) -> Answer:
+def error(status: int, code: str) -> Response:
     body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
-    return Answer(status, _XML, body.encode())
+    return Response(status, _XML, body.encode())
 
 
 def _etag(found: os.stat_result) -> str:
@@ -98,22 +98,22 @@ class Buckets:
     def forget(self) -> None:
         self._indexes.clear()
 
-    def get(self, path: str, headers: dict[str, str]) -> Answer:
+    def get(self, path: str, headers: dict[str, str]) -> Response:
         try:
             found = None if ".." in path.split("/") else os.stat(self.root + path)
         except (OSError, ValueError):
             found = None
         if found is None or not stat.S_ISREG(found.st_mode):
             is_bucket = found is not None and path.rstrip("/").count("/") == 1
-            return Answer(200, "") if is_bucket else error(404, "NoSuchKey")
+            return Response(200, "") if is_bucket else error(404, "NoSuchKey")
         etag, size = _etag(found), found.st_size
         extra = f'ETag: "{etag}"\r\n{_MODIFIED}Accept-Ranges: bytes\r\n'
         if headers.get("if-match", etag).strip('"') != etag:
             return error(412, "PreconditionFailed")
         if headers.get("if-none-match", "").strip('"') == etag:
-            return Answer(304, extra)
+            return Response(304, extra)
         if "range" not in headers:
-            return Answer(200, extra, self._whole(path, found))
+            return Response(200, extra, self._whole(path, found))
         first, _, last = headers["range"].removeprefix("bytes=").partition("-")
         start = int(first) if first else max(0, size - int(last))
         stop = min(size, int(last) + 1) if first and last else size
@@ -125,7 +125,7 @@ class Buckets:
         else:
             with open(self.root + path, "rb", buffering=0) as file:
                 body = os.pread(file.fileno(), stop - start, start)
-        return Answer(206, f"{extra}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", body)
+        return Response(206, f"{extra}Content-Range: bytes {start}-{stop - 1}/{size}\r\n", body)
 
     def _whole(self, path: str, found: os.stat_result) -> memoryview:
         key = (found.st_ino, found.st_ctime_ns, found.st_size)
@@ -141,7 +141,7 @@ class Buckets:
                 self._kept += len(body)
         return body
 
-    def list(self, bucket: str, query: dict[str, str]) -> Answer:
+    def list(self, bucket: str, query: dict[str, str]) -> Response:
         top = os.path.join(self.root, bucket)
         if bucket not in os.listdir(self.root):
             return error(404, "NoSuchBucket")
@@ -187,7 +187,7 @@ class Buckets:
             + "</ListBucketResult>"
         )
         # The client knows that a server of this name lists in byte order.
-        return Answer(200, _XML + "Server: asyncload-lab\r\n", body.encode())
+        return Response(200, _XML + "Server: asyncload-lab\r\n", body.encode())
 
 
 @dataclasses.dataclass
@@ -239,7 +239,7 @@ class Service:
 
     def answer(
         self, kind: str, path: str, query: dict[str, str], headers: dict[str, str]
-    ) -> Answer:
+    ) -> Response:
         conditions = self.conditions
         if self.happens("throttle", conditions.throttle_rate):
             return error(503, "SlowDown")

@@ -7,13 +7,13 @@ import re
 from typing import Any
 from urllib.parse import quote
 
+from asyncload._migrations import current_form
 from asyncload._storage.base import Info, StorageError
 from asyncload._storage.context import Retry
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.key_listing import ListingPage, Piece
 from asyncload._storage.s3.credentials import encode_query
 from asyncload._storage.vendor import KeyStoreClient, StoreAccess, authorising, parse_json
-from asyncload._storage.versions import current_form
 
 _CONDITION = re.compile(r'(If-(?:None-)?Match): "(.*)"\r\n')
 _PARAMETERS = {"If-Match": "ifGenerationMatch", "If-None-Match": "ifGenerationNotMatch"}
