@@ -1,4 +1,4 @@
-"""`wrap`: an `AsyncDataset` over a map-style dataset, with DataLoader's surface."""
+"""The trainer's side of `wrap`: the dataset as a workload, behind DataLoader's surface."""
 
 import copy
 import dataclasses
@@ -23,12 +23,17 @@ from asyncload._loader.workload import Workload
 from asyncload._order.schedule import GivenSampler, draw_seed
 from asyncload._workers.collate import default_collate
 from asyncload._workers.producer import DatasetWorkers, WorkerConfig
-from asyncload._wrap import producer as shapes
 from asyncload._wrap import sandbox, spool
-from asyncload._wrap.producer import CollateWhole, DatasetProducer
+from asyncload._wrap.producer import (
+    CollateWhole,
+    DatasetProducer,
+    is_map_style,
+    layers,
+    length,
+    reads_batches,
+    refuse_iterable_dataset,
+)
 from asyncload._wrap.routes import as_text, as_url
-
-# A wrapped dataset as the training process sees it.
 
 Prefixes = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 
@@ -50,8 +55,8 @@ class DatasetWorkload(Workload):
         )
         producer.batched = options["batch_size"] is not None or options["batch_sampler"] is not None
         producer.transform = options.get("transform")
-        shapes.refuse_iterable_dataset(dataset)
-        builds = callable(dataset) and not shapes.is_map_style(dataset)
+        refuse_iterable_dataset(dataset)
+        builds = callable(dataset) and not is_map_style(dataset)
         self._factory = dataset if builds else None
         producer.dataset = producer.build(dataset) if builds else dataset
         sampled = options["sampler"] is not None or options["batch_sampler"] is not None
@@ -83,10 +88,8 @@ class DatasetWorkload(Workload):
     def adopt_collate_fn(self, collate_fn: Any) -> Any:
         """The workers' function, which must unwrap what `__getitems__` gives in one piece."""
         producer = self.producer
-        producer.unwraps = producer.batched and shapes.reads_batches(producer.dataset)
-        return (
-            shapes.CollateWhole(collate_fn or default_collate) if producer.unwraps else collate_fn
-        )
+        producer.unwraps = producer.batched and reads_batches(producer.dataset)
+        return CollateWhole(collate_fn or default_collate) if producer.unwraps else collate_fn
 
     def set_epoch(self, epoch: int) -> None:
         """Call the dataset's own, here and then in any workers that persist."""
@@ -108,7 +111,7 @@ class DatasetWorkload(Workload):
         return code_transfer.pack(dataclasses.replace(config, producer=self._portable_producer()))
 
     def count(self) -> int:
-        return shapes.length(self.producer.dataset)
+        return length(self.producer.dataset)
 
     def fingerprint(self, count: int) -> str:
         """Nothing but the length can be known of the samples without reading them."""
@@ -116,7 +119,7 @@ class DatasetWorkload(Workload):
 
     def explain_unpicklable(self, error: Exception) -> str:
         dataset = self.producer.dataset
-        parts = (item for layer in shapes.layers(dataset) for item in attributes(layer).items())
+        parts = (item for layer in layers(dataset) for item in attributes(layer).items())
         found = [
             f"{name} (a {type(part).__name__})" for name, part in parts if not _can_pickle(part)
         ]
@@ -133,14 +136,14 @@ class DatasetWorkload(Workload):
 
 
 def _check(dataset: Any, *, needs_length: bool, built: bool) -> None:
-    shapes.refuse_iterable_dataset(dataset)
+    refuse_iterable_dataset(dataset)
     sized = hasattr(dataset, "__len__") or not needs_length
-    if built and not (shapes.is_map_style(dataset) and sized):
+    if built and not (is_map_style(dataset) and sized):
         raise TypeError(
             "the function given to wrap() must return a dataset with __getitem__ and __len__, "
             f"not a {type(dataset).__name__}"
         )
-    if not shapes.is_map_style(dataset):
+    if not is_map_style(dataset):
         raise TypeError(
             "wrap() takes a map-style dataset, with __getitem__ and __len__, or a function that "
             f"builds one, not {type(dataset)!r}. For a list of files, use AsyncDataset."

@@ -1,4 +1,4 @@
-"""What a hooked `open` returns."""
+"""What the hooks return in place of the OS's own objects: files, `stat` results and entries."""
 
 import contextlib
 import errno
@@ -129,7 +129,7 @@ class RangeFile(BlockFile):
         super().close()
 
 
-# `os.stat` and `os.scandir` results for storage that has only keys and sizes.
+# Folders, for storage that has only keys and sizes.
 
 
 def describe(access: StorageAccess, url: str) -> Info:

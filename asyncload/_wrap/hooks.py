@@ -1,4 +1,7 @@
-"""The replacements for `open`, `stat` and folder listings. patching.py puts them in place."""
+"""How user code reaches remote files: the hooks for `open`, `stat` and listings, and `local_path`.
+
+patching.py puts the hooks in place.
+"""
 
 import atexit
 import contextlib
@@ -263,11 +266,8 @@ class Hooks:
 HOOKS = Hooks()
 
 
-# `local_path`: a file name for libraries that open files in C.
-
-_native: dict[
-    int, tuple[StorageAccess, LocalCopies]
-] = {}  # by process, in an AsyncDataset's workers
+# For `local_path` in the workers of an `AsyncDataset`, which have no hooks. By process.
+_native: dict[int, tuple[StorageAccess, LocalCopies]] = {}
 
 atexit.register(spool.sweep)  # workers keep recent copies, and may be killed holding them
 

@@ -19,9 +19,8 @@ from asyncload._wrap.files import leaf
 from asyncload._wrap.hooks import HOOKS
 from asyncload._wrap.routes import is_scheme
 
-# Files that a library reads together with others, and that a lone copy would get wrong.
-
-# Files that only name others, or that are half of a pair.
+# A lone copy is wrong for a file that is read with others. These only name others, or are half of a
+# pair.
 INDEXES = (".m3u8", ".mpd", ".ffconcat", ".vrt", ".mhd", ".nhdr", ".hdr", ".img", ".img.gz")
 
 _WHOLE_RASTERS = (".tif", ".tiff", ".jp2", ".png", ".jpg", ".jpeg")

@@ -22,7 +22,7 @@ from asyncload._wrap.patching import Patch
 from asyncload._wrap.routes import Routes, as_text, as_url
 from asyncload._wrap.scout import Scout, ScoutAccess
 
-# What a map-style dataset offers, seen through the datasets that wrap it.
+# What a map-style dataset offers, seen through `Subset` and its like.
 
 
 def is_map_style(value: object) -> bool:

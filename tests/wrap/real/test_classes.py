@@ -1,6 +1,7 @@
 """Public Dataset classes, on the mount and from S3, with no option of ours."""
 
 import collections
+import contextlib
 import functools
 import os
 
@@ -108,12 +109,13 @@ def pair(build, root):
     return StackDataset(build(f"{root}/plain", False), build(f"{root}/alike", True))
 
 
-def slow_down(s3, wrapped):
+@contextlib.contextmanager
+def slowed(s3):
     """Once the dataset is built, make reads last long enough to be seen side by side."""
-    s3.set(latency_ms=0)
-    len(wrapped)
     s3.set(latency_ms=50)
     s3.reset()
+    yield
+    s3.set(latency_ms=0)
 
 
 def images_of(batch):
@@ -134,8 +136,7 @@ def test_batches_equal_dataloaders_and_draws_are_distinct_and_reproducible(
     expected = list(DataLoader(build(f"{local}/plain", False), 2))
     draws = []
     for dataset in (pair(build, mounted), functools.partial(pair, build, bucket)):
-        with asyncload.wrap(dataset, 2, seed=0) as wrapped:
-            slow_down(s3, wrapped)
+        with asyncload.wrap(dataset, 2, seed=0) as wrapped, slowed(s3):
             plain, augmented = zip(*wrapped, *wrapped, strict=True)
             assert wrapped.stats().bytes_read > 0 and not wrapped.errors
         torch.testing.assert_close(list(plain), expected * 2, rtol=0, atol=0)
@@ -200,8 +201,7 @@ def test_yolo(places, s3):
     torch.manual_seed(0)
     expected, share = run(DataLoader(build(local), multiprocessing_context="fork", **options))
     for dataset in (build(mounted), lambda: build(bucket)):
-        with asyncload.wrap(dataset, **options) as wrapped:
-            slow_down(s3, wrapped)
+        with asyncload.wrap(dataset, **options) as wrapped, slowed(s3):
             plain, ours = run(wrapped)
         torch.testing.assert_close(plain, expected, rtol=0, atol=0)
         print(f"the two commonest images fill {ours:.1%} of slots; under DataLoader {share:.1%}")
