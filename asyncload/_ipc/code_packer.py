@@ -4,7 +4,6 @@ import contextlib
 import dis
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 import io
 import mmap
@@ -86,9 +85,11 @@ def _is_users_spec(spec: ModuleSpec) -> bool:
 @functools.cache
 def _from_folders(site: str) -> frozenset[str]:
     """The top-level files and folders that `pip install .` has put here."""
+    from importlib.metadata import PathDistribution  # slow to import, and seldom needed
+
     found: set[str] = set()
     for origin in Path(site).glob("*.dist-info/direct_url.json"):
-        read = importlib.metadata.PathDistribution(origin.parent).read_text
+        read = PathDistribution(origin.parent).read_text
         if '"dir_info"' in (read(origin.name) or "") and "conda" not in (read("INSTALLER") or ""):
             found.update(re.findall(r"^[^/,]+", read("RECORD") or "", re.MULTILINE))
     return frozenset(found)

@@ -280,7 +280,7 @@ def _is_loader(dataset: Any) -> bool:
 # Evaluation.
 
 
-class _Row(NamedTuple):
+class _ResultRow(NamedTuple):
     """A row of a batch of results."""
 
     place: int  # where it belongs among all rows
@@ -381,7 +381,7 @@ class Evaluation:
         located = ((steps[run[0]], run) for run in runs)
         return [_select(results[step], run - starts[step], sizes[step]) for step, run in located]
 
-    def _take(self, batches: Iterator[Any]) -> tuple[Any, list[_Row]]:
+    def _take(self, batches: Iterator[Any]) -> tuple[Any, list[_ResultRow]]:
         """The next batch and its rows, of which there are none at the end."""
         if (batch := next(batches, _END)) is _END:
             return None, []
@@ -396,8 +396,8 @@ class Evaluation:
         parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]
         sizes = [size for size in map(find_batch_size, parts) if size]
         if sizes and len(places) not in sizes:  # samples were skipped, joined or split
-            return inputs, [_Row(places[0], False)] * sizes[0]
-        return inputs, [_Row(place, True) for place in places]
+            return inputs, [_ResultRow(places[0], False)] * sizes[0]
+        return inputs, [_ResultRow(place, True) for place in places]
 
     def _without_padding(self, positions: list[int]) -> list[int]:
         """Give the repeats that fill a split sampler's last step the place of its first sample."""
@@ -408,7 +408,7 @@ class Evaluation:
         is_repeat = (self._taken - 1) * world + rank >= len(options.given)
         return [0] * len(positions) if is_repeat else positions
 
-    def _note(self, rows: list[_Row | None]) -> None:
+    def _note(self, rows: list[_ResultRow | None]) -> None:
         self._kept, places = [], []
         for row in rows:
             self._kept.append(row is not None and not (row.is_sample and row.place in self._seen))

@@ -67,7 +67,7 @@ class S3Backend(S3Client):
     def __init__(self, context: Context, pool: ConnectionPool, settings: S3Settings) -> None:
         super().__init__(context, settings)
         self._pool = pool
-        self._credentials = Credentials(context, settings)
+        self._aws_keys = Credentials(context, settings)
         self._buckets: dict[str, _Bucket] = {}
 
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
@@ -83,7 +83,7 @@ class S3Backend(S3Client):
             await super().read(read)
 
     async def close(self) -> None:
-        await self._credentials.close()
+        await self._aws_keys.close()
 
     async def _list_page(self, url: str, piece: Piece, retry: Retry) -> ListingPage:
         query = {"list-type": "2", "encoding-type": "url", **listing.query(piece)}
@@ -105,7 +105,7 @@ class S3Backend(S3Client):
             target = f"{path}?{query}" if query else path
             keys = None
             if not settings.anonymous:
-                keys = self._credentials.current() or await self._credentials.get(url)
+                keys = self._aws_keys.current() or await self._aws_keys.get(url)
             signed = bucket.headers(keys, exchange.method, path, query)
             request = f"{exchange.method} {target} HTTP/1.1\r\n{signed}{headers}{AGENT}\r\n"
             await self._pool.send(url, bucket.origin, request.encode(), exchange)
@@ -133,7 +133,7 @@ class S3Backend(S3Client):
             self._locate(name, region)
             return True
         if keys is not None and code in STALE_KEYS:
-            return await self._credentials.get(url, refused=keys) != keys
+            return await self._aws_keys.get(url, refused=keys) != keys
         return False
 
     async def _ask_region(self, url: str, bucket: _Bucket, keys: Keys | None, retry: Retry) -> str:
