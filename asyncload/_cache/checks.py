@@ -22,7 +22,19 @@ from asyncload._cache.layout import encode
 from asyncload._storage.base import Backend, Info
 from asyncload._storage.versions import same_version
 
-# The version that each file was seen to have in one pass, in bounded memory.
+# Such a URL is read with a user's own credentials, and leave to list or stat is not leave to read.
+OWN_CREDENTIALS = "client+"
+MAX_REQUESTS = 512  # in flight, so that a large first batch takes one round trip
+
+# A web server has no listing, and that of a disk or mount costs a `stat` for each file.
+_BUCKET = re.compile(r"(?!https?:|file:)[a-z0-9]+://[^/]+/", re.IGNORECASE)
+_MIN_FILES = 16  # that are worth a listing
+_MAX_ENTRIES_EACH = 10  # listed for each file that is wanted; a page costs about 12 requests
+_SINGLE_SHARE = 1 / 40  # of a pass's files, which keep training going until the listing ends
+_PATIENCE = 5.0  # seconds after which nothing waits for a listing any more
+_MAX_SCOPES = 10_000
+
+Ask = Callable[[str], Awaitable[str | None]]  # a file's version, from storage
 
 MAX_IN_MEMORY = 100_000  # URLs, at about 200 bytes each
 _SETUP = """
@@ -99,21 +111,6 @@ class ValidatedVersions:
 
 def _key(url: str) -> int:
     return xxh3_64_intdigest(encode(url)) - 2**63
-
-
-# Such a URL is read with a user's own credentials, and leave to list or stat is not leave to read.
-OWN_CREDENTIALS = "client+"
-MAX_REQUESTS = 512  # in flight, so that a large first batch takes one round trip
-
-# A web server has no listing, and that of a disk or mount costs a `stat` for each file.
-_BUCKET = re.compile(r"(?!https?:|file:)[a-z0-9]+://[^/]+/", re.IGNORECASE)
-_MIN_FILES = 16  # that are worth a listing
-_MAX_ENTRIES_EACH = 10  # listed for each file that is wanted; a page costs about 12 requests
-_SINGLE_SHARE = 1 / 40  # of a pass's files, which keep training going until the listing ends
-_PATIENCE = 5.0  # seconds after which nothing waits for a listing any more
-_MAX_SCOPES = 10_000
-
-Ask = Callable[[str], Awaitable[str | None]]  # a file's version, from storage
 
 
 @dataclass

@@ -14,7 +14,7 @@ from asyncload._cache.layout import CacheEntry, IndexEntry
 from asyncload._cache.store import Cache
 from asyncload._ipc.arena import map_file
 
-_DIGEST_KIND = 0xC0D2  # the top bits of an entry's digest of `decode`, since 0.1.0
+_DIGEST_KIND = 0xC0D2  # the top bits of an entry's digest of `decode`; 0.1.0 kept all 64
 _MAPPED = 256 << 10  # below this a copy is cheaper, and a process may have only 65,530 mappings
 _REMEMBERED = 1 << 20  # from this size, a checksum is checked again only if the segment changes
 _MAX_REMEMBERED = 1 << 21
@@ -135,7 +135,7 @@ class DecodedCache:
         self, key: bytes, file: Handle, index_entry: IndexEntry
     ) -> tuple[memoryview, str | None]:
         """Read or map an entry. Gives its bytes, and its version or `None` if it is damaged."""
-        offset, head, size = index_entry[3:]
+        offset, head, size = index_entry.offset, index_entry.head_size, index_entry.size
         if size < _MAPPED:
             view = _aligned_memory(size)
             return view, self._cache.read_into(view, key, file, index_entry)

@@ -1,4 +1,7 @@
-"""One cache folder, open for reading. Nothing here waits for another process."""
+"""One cache folder, open for reading, and the rules for which of its segments are evicted.
+
+Nothing here waits for another process.
+"""
 
 import contextlib
 import errno
@@ -12,7 +15,8 @@ from asyncload._cache.handles import Handle
 from asyncload._cache.layout import CacheIndex, IndexEntry, StaleIndex
 from asyncload._errors import printable
 
-# How big things may be, and what makes room.
+WRITER = 0  # the byte of the lock file that writers take; byte N marks segment N as in use
+DAMAGED = "was damaged or deleted; what was lost will be read from storage again"
 
 
 class Segment(NamedTuple):
@@ -77,10 +81,6 @@ class EvictionGrace:
 def claim_timeout(size: int | None) -> float:
     """Seconds to wait for another process's fetch, which may be stopped, before making our own."""
     return min(5 + (size or 0) / 5e6, 60)
-
-
-WRITER = 0  # the byte of the lock file that writers take; byte N marks segment N as in use
-DAMAGED = "was damaged or deleted; what was lost will be read from storage again"
 
 
 class CacheDir:
@@ -194,11 +194,11 @@ class CacheDir:
         index_entry = self.find(key)
         if index_entry is None:
             return None
-        unsure = version is not None and index_entry[1] != layout.tag(version)
+        unsure = version is not None and index_entry.tag != layout.tag(version)
         if unsure and not layout.may_have_other_tag(version or ""):
             return None
-        _, _, number, offset, head, size = index_entry
-        handle = self.segment(number)
+        offset, head, size = index_entry.offset, index_entry.head_size, index_entry.size
+        handle = self.segment(index_entry.segment)
         if handle is None:
             return None
         sane = layout.ALIGNMENT <= head <= layout.LONGEST_HEAD

@@ -1,4 +1,4 @@
-"""Version 1 of the on-disk format, as docs/cache.md describes it."""
+"""The on-disk format, as docs/cache.md describes it: keys, records in segments, and the index."""
 
 import contextlib
 import errno
@@ -19,15 +19,29 @@ from asyncload._storage.versions import same_version
 FORMAT = 1
 ALIGNMENT = 64
 HEADER = struct.Struct("<Q16sQI")  # checksum, key, payload size, version size
-INDEX_ENTRY = struct.Struct(
-    "<8sIIIIQ"
-)  # half the key, version tag, segment, offset, head, payload size
+INDEX_ENTRY = struct.Struct("<8sIIIIQ")  # an `IndexEntry`
 LONGEST_HEAD = 4096
 LONGEST_VERSION = LONGEST_HEAD - HEADER.size
 _TAG_BITS = 0xFFFFFFFF
 SEGMENT_NAME = re.compile(r"[0-9a-f]{8}\.seg")
 
-IndexEntry = tuple[bytes, int, int, int, int, int]
+BUCKET = 32 * INDEX_ENTRY.size
+BATCH = MAX_BUFFERS
+_FIRST_BUCKETS = 4
+_CHUNK = 4096 * BUCKET
+_EMPTY = bytes(INDEX_ENTRY.size)
+_TITLE = f"asyncload cache index {FORMAT}\n".encode().ljust(BUCKET, b"\0")
+
+
+class IndexEntry(NamedTuple):
+    """Where the index says that a key's record is."""
+
+    short_key: bytes  # its first half
+    tag: int  # of the record's version
+    segment: int  # 0 in a place that is free
+    offset: int
+    head_size: int
+    size: int  # of the payload
 
 
 class CacheEntry(NamedTuple):
@@ -141,21 +155,11 @@ def index_entries_in(fd: int, segment: int) -> Iterator[IndexEntry]:
         version = version_in(data, key, None)
         if version is None or not any(key) or head > len(data) or offset + head + size > end:
             return
-        yield key[:8], tag(version), segment, offset, head, size
+        yield IndexEntry(key[:8], tag(version), segment, offset, head, size)
         offset += head + aligned(size)
 
 
-# The hash table that says where entries are. It is only a hint: records vouch for themselves.
-#
-# Readers take no lock. Writers hold the folder's lock. A table that has been replaced is cut to
-# nothing, so a short read is how every other process learns to open the new one.
-
-BUCKET = 32 * INDEX_ENTRY.size
-BATCH = MAX_BUFFERS
-_FIRST_BUCKETS = 4
-_CHUNK = 4096 * BUCKET
-_EMPTY = bytes(INDEX_ENTRY.size)
-_TITLE = f"asyncload cache index {FORMAT}\n".encode().ljust(BUCKET, b"\0")
+# The index
 
 
 class StaleIndex(OSError):
@@ -163,7 +167,12 @@ class StaleIndex(OSError):
 
 
 class CacheIndex:
-    """An open index file: buckets of entries that say where each key's record is."""
+    """An open index file: buckets of entries that say where each key's record is.
+
+    It is only a hint: records vouch for themselves. Readers take no lock, and writers hold the
+    folder's. An index that has been replaced is cut to nothing, so a short read is how every other
+    process learns to open the new one.
+    """
 
     def __init__(self, path: str, flags: int) -> None:
         self.file = Handle(path, flags)
@@ -191,7 +200,10 @@ class CacheIndex:
         if os.preadv(self.file.fd, (bucket,), offset, flags) != BUCKET:
             raise StaleIndex
         at = bucket.find(short)
-        return None if at % INDEX_ENTRY.size else INDEX_ENTRY.unpack_from(bucket, at)
+        if at % INDEX_ENTRY.size:
+            return None
+        # Every cache hit comes here, and this takes half the time of the class's own constructor.
+        return tuple.__new__(IndexEntry, INDEX_ENTRY.unpack_from(bucket, at))
 
     def in_memory(self, key: bytes) -> bool:
         """Whether `find` would not wait for the disk."""
@@ -201,9 +213,8 @@ class CacheIndex:
     def entries(self) -> Iterator[IndexEntry]:
         for offset in range(BUCKET, self.size, _CHUNK):
             data = os.pread(self.file.fd, _CHUNK, offset)
-            yield from (
-                index_entry for index_entry in INDEX_ENTRY.iter_unpack(data) if index_entry[2]
-            )
+            found = map(IndexEntry._make, INDEX_ENTRY.iter_unpack(data))
+            yield from (entry for entry in found if entry.segment)
 
     def insert(
         self, index_entries: Sequence[IndexEntry], live: Callable[[], set[int]]
@@ -217,7 +228,8 @@ class CacheIndex:
         if self._view is None:
             self._view = map_file(self.file.fd, self.size, private=False)
         numbers = [
-            int.from_bytes(index_entry[0], "little") & self._mask for index_entry in index_entries
+            int.from_bytes(index_entry.short_key, "little") & self._mask
+            for index_entry in index_entries
         ]
         starts = {number: i * BUCKET for i, number in enumerate(set(numbers))}
         views = [self._view[(n + 1) * BUCKET : (n + 2) * BUCKET] for n in starts]
@@ -228,7 +240,7 @@ class CacheIndex:
             data = bytearray(os.pread(scratch, size, 0))
             for index_entry, number in zip(index_entries, numbers, strict=True):
                 start = starts[number]
-                at = data.find(index_entry[0], start, start + BUCKET)
+                at = data.find(index_entry.short_key, start, start + BUCKET)
                 if at % INDEX_ENTRY.size:
                     at = _free_offset(data, start, live)
                 if at < 0:
@@ -263,7 +275,7 @@ def _free_offset(data: bytearray, start: int, live: Callable[[], set[int]]) -> i
         return at
     segments, free = live(), -1
     for at in range(start, start + BUCKET, INDEX_ENTRY.size):
-        if INDEX_ENTRY.unpack_from(data, at)[2] not in segments:
+        if IndexEntry._make(INDEX_ENTRY.unpack_from(data, at)).segment not in segments:
             data[at : at + INDEX_ENTRY.size], free = _EMPTY, at
     return free
 

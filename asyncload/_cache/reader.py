@@ -29,108 +29,13 @@ from asyncload._cache.layout import (
     tag,
     version_in,
 )
-from asyncload._cache.store import SMALL, Cache
+from asyncload._cache.store import ABSENT, SMALL, UNSURE, Cache, NotFound
 from asyncload._cache.write_queue import Claims, WriteQueue
 from asyncload._storage.base import Counters, HeapBlock, Info, Read, ReadBuffer, is_local, path_of
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.threads import Call, Stalled, Threads
 from asyncload._storage.versions import same_version
-
-# Serving a range of a file from the cache's copy of all of it.
-
-_CHUNK = 4 << 20
-_MAX_RANGE_THREADS = 8
-_MAX_REMEMBERED = 100_000
-
-
-class WholeFiles:
-    """One checksum covers a whole entry, so each is read through once a run, and then trusted."""
-
-    def __init__(self, cache: Cache, threads: Threads) -> None:
-        self._cache = cache
-        self._threads = threads
-        self._turns = asyncio.Semaphore(_MAX_RANGE_THREADS)
-        self._sound: set[bytes] = set()  # the heads of entries, which hold their checksums
-        self._busy: dict[bytes, asyncio.Event] = {}  # by key
-        self._stalled = False
-
-    async def load(
-        self, read: Read, key: bytes, version: str | None
-    ) -> tuple[ReadBuffer, str] | None:
-        """The read's bytes and their version, if the entry with this key has them."""
-        read.waiting = True
-        try:
-            while key in self._busy:  # or each would check the same entry
-                await self._busy[key].wait()
-            self._busy[key] = asyncio.Event()
-            try:
-                async with self._turns:
-                    call = _LoadRange(self._cache, read, key, version, self._sound)
-                    return None if self._stalled else await self._threads.run(call)
-            finally:
-                self._busy.pop(key).set()
-        except Stalled:
-            self._stalled = True
-            return None
-        finally:
-            read.waiting = False
-
-
-class _LoadRange(Call[tuple[ReadBuffer, str] | None]):
-    """The loading of one range, on a thread."""
-
-    __slots__ = ("cache", "key", "read", "sound", "version")
-
-    def __init__(
-        self, cache: Cache, read: Read, key: bytes, version: str | None, sound: set[bytes]
-    ) -> None:
-        super().__init__()
-        self.cache, self.read, self.key, self.version, self.sound = cache, read, key, version, sound
-
-    def run(self) -> tuple[ReadBuffer, str] | None:
-        located = self.cache.locate(self.key, self.version)
-        try:
-            return located and self._load(*located)
-        except OSError as error:
-            self.cache.unreadable(self.key, error)
-            return None
-
-    def _load(self, file: Handle, index_entry: IndexEntry) -> tuple[ReadBuffer, str] | None:
-        read, (_, _, _, offset, head_size, size) = self.read, index_entry
-        head = os.pread(file.fd, head_size, offset)
-        version = layout.version_in(head, self.key, None) if len(head) == head_size else None
-        if version is None or not layout.matches(self.version, version):
-            return None
-        if read.length is None or read.start + read.length > size:
-            return None  # storage will say what is wrong
-        payload = offset + head_size
-        if head not in self.sound:
-            if not layout.checksum_holds(head, self._digest(file, payload, size)):
-                self.cache.damaged(self.key, index_entry)
-                return None
-            if len(self.sound) >= _MAX_REMEMBERED:
-                self.sound.clear()
-            self.sound.add(head)
-        block, filled = read.allocate(read.length), False
-        try:
-            filled = file.read_into(block.view, payload + read.start)
-        finally:
-            if not filled:
-                block.release()
-        return (block, version) if filled else None
-
-    def _digest(self, file: Handle, start: int, size: int) -> int:
-        hasher = xxh3_64()
-        for at in range(0, size, _CHUNK):
-            hasher.update(os.pread(file.fd, min(_CHUNK, size - at), start + at))
-            self.progress += 1
-        return hasher.intdigest()
-
-    def discard(self, result: tuple[ReadBuffer, str] | None) -> None:
-        if result:
-            result[0].release()
-
 
 Found = tuple[ReadBuffer, str]  # with the version
 Hit = tuple[ReadBuffer, str | None]  # with the version, if storage gave one
@@ -139,6 +44,9 @@ _MAX_THREADS = 32  # reading the cache's disk
 _REMOTE = ("s3://", "https://", "http://")  # the commonest, which `covers` need not look into
 _UNCACHED_AFTER = 256  # files in a row that are not copied; looking for more is then waste
 _DECODE_SECONDS = 5.0  # allowed to the holder of a claim on top of the time to fetch
+_CHUNK = 4 << 20
+_MAX_RANGE_THREADS = 8
+_MAX_REMEMBERED = 100_000
 
 
 class CachedStorage:
@@ -188,10 +96,10 @@ class CachedStorage:
                 try:
                     key = file_key(identity(url), start, length)
                     index_entry = find(key, version)
-                    if index_entry is False:
+                    if index_entry is ABSENT:
                         result = None if key in self._claims.held else key
-                    elif index_entry is not True and index_entry[5] <= SMALL:
-                        block = allocate(index_entry[5])
+                    elif index_entry is not UNSURE and index_entry.size <= SMALL:
+                        block = allocate(index_entry.size)
                         found = load(block.view, key, index_entry)
                         if found is not None and (
                             version in (None, found) or matches(version, found)
@@ -265,7 +173,7 @@ class CachedStorage:
                     return info
         info = await checks.describe(url, listed, earlier)
         found = self._cache.find_now(key, info.version)
-        if info.version and (isinstance(found, bool) or found[1] != tag(info.version)):
+        if info.version and (isinstance(found, NotFound) or found.tag != tag(info.version)):
             entry = CacheEntry(key, info.version, [info.size.to_bytes(8, "little")], 8)
             self.write_queue.offer([entry], HeapBlock(0), 0, None)
         return info
@@ -360,7 +268,7 @@ class CachedStorage:
         if self._cache.absent_now(key, version):
             return False
         if self._validate and version is None:
-            maybe = self._cache.find_now(key, None) is True  # which is not worth a request
+            maybe = self._cache.find_now(key, None) is UNSURE  # which is not worth a request
             if maybe or read.url.startswith(OWN_CREDENTIALS):
                 return False
             version = await checks.version(read.url, None)
@@ -408,7 +316,7 @@ class CachedStorage:
         entries = []
         if read.pieces:
             found, wanted = [cache.find_now(key, version) for key in keys], tag(version)
-            lacking = [isinstance(entry, bool) or entry[1] != wanted for entry in found]
+            lacking = [isinstance(entry, NotFound) or entry.tag != wanted for entry in found]
             lost = not any(lacking)  # the index has them all, yet it missed: the segment has gone
             for key, (start, size), lacks in zip(keys, read.pieces, lacking, strict=True):
                 if (lacks or lost) and cache.accepts(key, size):
@@ -442,10 +350,10 @@ class _EntryLoader:
         block = None
         for number, key in enumerate(keys):
             index_entry = cache.find_now(key, version)
-            if isinstance(index_entry, bool):
+            if isinstance(index_entry, NotFound):
                 break
             if block is None:
-                size = _size(read) if read.pieces else index_entry[5]
+                size = _size(read) if read.pieces else index_entry.size
                 if size > SMALL:
                     break
                 block = read.allocate(size)
@@ -511,15 +419,107 @@ class _Load(Call[Found | None]):
             result[0].release()
 
 
+class WholeFiles:
+    """Serves a range of a file from the cache's copy of all of it.
+
+    One checksum covers a whole entry, so each is read through once a run, and then trusted.
+    """
+
+    def __init__(self, cache: Cache, threads: Threads) -> None:
+        self._cache = cache
+        self._threads = threads
+        self._turns = asyncio.Semaphore(_MAX_RANGE_THREADS)
+        self._sound: set[bytes] = set()  # the heads of entries, which hold their checksums
+        self._busy: dict[bytes, asyncio.Event] = {}  # by key
+        self._stalled = False
+
+    async def load(self, read: Read, key: bytes, version: str | None) -> Found | None:
+        """The read's bytes and their version, if the entry with this key has them."""
+        read.waiting = True
+        try:
+            while key in self._busy:  # or each would check the same entry
+                await self._busy[key].wait()
+            self._busy[key] = asyncio.Event()
+            try:
+                async with self._turns:
+                    call = _LoadRange(self._cache, read, key, version, self._sound)
+                    return None if self._stalled else await self._threads.run(call)
+            finally:
+                self._busy.pop(key).set()
+        except Stalled:
+            self._stalled = True
+            return None
+        finally:
+            read.waiting = False
+
+
+class _LoadRange(Call[Found | None]):
+    """The loading of one range, on a thread."""
+
+    __slots__ = ("cache", "key", "read", "sound", "version")
+
+    def __init__(
+        self, cache: Cache, read: Read, key: bytes, version: str | None, sound: set[bytes]
+    ) -> None:
+        super().__init__()
+        self.cache, self.read, self.key, self.version, self.sound = cache, read, key, version, sound
+
+    def run(self) -> Found | None:
+        located = self.cache.locate(self.key, self.version)
+        try:
+            return located and self._load(*located)
+        except OSError as error:
+            self.cache.unreadable(self.key, error)
+            return None
+
+    def _load(self, file: Handle, index_entry: IndexEntry) -> Found | None:
+        read = self.read
+        offset, head_size, size = index_entry.offset, index_entry.head_size, index_entry.size
+        head = os.pread(file.fd, head_size, offset)
+        version = layout.version_in(head, self.key, None) if len(head) == head_size else None
+        if version is None or not layout.matches(self.version, version):
+            return None
+        if read.length is None or read.start + read.length > size:
+            return None  # storage will say what is wrong
+        payload = offset + head_size
+        if head not in self.sound:
+            if not layout.checksum_holds(head, self._digest(file, payload, size)):
+                self.cache.damaged(self.key, index_entry)
+                return None
+            if len(self.sound) >= _MAX_REMEMBERED:
+                self.sound.clear()
+            self.sound.add(head)
+        block, filled = read.allocate(read.length), False
+        try:
+            filled = file.read_into(block.view, payload + read.start)
+        finally:
+            if not filled:
+                block.release()
+        return (block, version) if filled else None
+
+    def _digest(self, file: Handle, start: int, size: int) -> int:
+        hasher = xxh3_64()
+        for at in range(0, size, _CHUNK):
+            hasher.update(os.pread(file.fd, min(_CHUNK, size - at), start + at))
+            self.progress += 1
+        return hasher.intdigest()
+
+    def discard(self, result: Found | None) -> None:
+        if result:
+            result[0].release()
+
+
 def _recall(cache: Cache, url: str, size_key: bytes, whole_key: bytes) -> Info | None:
     """What the cache knows of a file, from its recorded size or from a copy of it. It blocks."""
     if found := cache.load(size_key, None, HeapBlock):
         return Info(url, int.from_bytes(found[0].view, "little"), _from_storage(found[1]))
     if located := cache.locate(whole_key, None):
-        file, (_, _, _, offset, head, size) = located
+        file, entry = located
         with contextlib.suppress(OSError, struct.error):
-            if version := version_in(os.pread(file.fd, head, offset), whole_key, None):
-                return Info(url, size, _from_storage(version))
+            if version := version_in(
+                os.pread(file.fd, entry.head_size, entry.offset), whole_key, None
+            ):
+                return Info(url, entry.size, _from_storage(version))
     return None
 
 

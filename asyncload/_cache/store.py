@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import enum
 import errno
 import os
 from collections.abc import Callable, Sequence
+from typing import Final
 
 from asyncload._cache import layout
 from asyncload._cache.directory import DAMAGED, CacheDir
@@ -14,7 +16,18 @@ from asyncload._cache.writer import CacheWriter
 from asyncload._storage.base import HeapBlock, ReadBuffer
 from asyncload._storage.local import disk_kind
 
-# Checking `cache_dir`.
+SMALL = 512 << 10  # the most that is copied and summed without leaving the event loop
+
+
+class NotFound(enum.Enum):
+    """Why a look-up that may not wait has no entry to give."""
+
+    ABSENT = enum.auto()  # it is certainly not in the cache
+    UNSURE = enum.auto()  # only a look-up that may wait for the disk can tell
+
+
+ABSENT: Final = NotFound.ABSENT
+UNSURE: Final = NotFound.UNSURE
 
 
 def cache_folders(cache_dir: object) -> list[str]:
@@ -32,9 +45,6 @@ def cache_folders(cache_dir: object) -> list[str]:
             raise ValueError(f"cache_dir must be a folder on a local disk, got {given!r}")
         folders.append(os.path.abspath(os.path.expanduser(path)))
     return list(dict.fromkeys(folders))
-
-
-SMALL = 512 << 10  # the most that is copied and summed without leaving the event loop
 
 
 class Cache:
@@ -115,8 +125,9 @@ class Cache:
         located = self.locate(key, version)
         if located is None:
             return None
-        block = allocate(located[1][5])
-        found = self.read_into(block.view, key, *located)
+        file, index_entry = located
+        block = allocate(index_entry.size)
+        found = self.read_into(block.view, key, file, index_entry)
         if found is None or not layout.matches(version, found):
             block.release()
             return None
@@ -126,12 +137,12 @@ class Cache:
         self, view: memoryview, key: bytes, file: Handle, index_entry: IndexEntry
     ) -> str | None:
         """Fill a view with a located entry and give its version, or `None` for a fault."""
-        offset, head = index_entry[3:5]
+        offset, head = index_entry.offset, index_entry.head_size
         try:
             data = os.pread(file.fd, head, offset)
             if (
                 len(data) == head
-                and len(view) == index_entry[5]
+                and len(view) == index_entry.size
                 and file.read_into(view, offset + head)
             ):
                 version = layout.version_in(data, key, view)
@@ -145,29 +156,29 @@ class Cache:
 
     def absent_now(self, key: bytes, version: str | None) -> bool:
         """True only if the entry is certainly not here. Never waits for the disk."""
-        return self.find_now(key, version) is False
+        return self.find_now(key, version) is ABSENT
 
-    def find_now(self, key: bytes, version: str | None) -> IndexEntry | bool:
-        """Where it may be; False if it is certainly not here; True if only `locate` can tell."""
+    def find_now(self, key: bytes, version: str | None) -> IndexEntry | NotFound:
+        """Where the key's record may be, as far as can be told without waiting for the disk."""
         if not self.local:
-            return True
+            return UNSURE
         directory = self.directories[key[15] % len(self.directories)]
         index = directory.index
         if index is None:
-            return directory.locks is not None
+            return ABSENT if directory.locks is None else UNSURE
         try:
             if self._ask_first and not index.in_memory(key):
-                return True
+                return UNSURE
             index_entry = index.find(key, self._no_wait)
         except OSError as error:
             if error.errno == errno.EOPNOTSUPP:  # as on overlayfs, and tmpfs, where nothing waits
                 self._do_without_flag()
-            return True
+            return UNSURE
         if index_entry is None:
-            return False
-        if version is None or index_entry[1] == layout.tag(version):
+            return ABSENT
+        if version is None or index_entry.tag == layout.tag(version):
             return index_entry
-        return layout.may_have_other_tag(version) and index_entry
+        return index_entry if layout.may_have_other_tag(version) else ABSENT
 
     def _do_without_flag(self) -> None:
         self._no_wait = 0
@@ -175,15 +186,15 @@ class Cache:
 
     def read_now(self, view: memoryview, key: bytes, index_entry: IndexEntry) -> str | None:
         """As `read_into`, but only from memory. Faults are left for `read_into` to report."""
-        _, _, number, offset, size, length = index_entry
-        file = self.directories[key[15] % len(self.directories)].opened.get(number)
-        if file is None or not layout.ALIGNMENT <= size <= layout.LONGEST_HEAD:
+        offset, head_size, size = index_entry.offset, index_entry.head_size, index_entry.size
+        file = self.directories[key[15] % len(self.directories)].opened.get(index_entry.segment)
+        if file is None or not layout.ALIGNMENT <= head_size <= layout.LONGEST_HEAD:
             return None
-        head = bytearray(size)
+        head = bytearray(head_size)
         try:
-            if self._ask_first and not file.in_memory(offset, size + length):
+            if self._ask_first and not file.in_memory(offset, head_size + size):
                 return None
-            if os.preadv(file.fd, (head, view), offset, self._no_wait) != size + length:
+            if os.preadv(file.fd, (head, view), offset, self._no_wait) != head_size + size:
                 return None
         except OSError:
             return None
@@ -193,9 +204,7 @@ class Cache:
         """Warn of an entry that failed its checksum, and take it out of the index."""
         writer = self.writers[key[15] % len(self.writers)]
         with contextlib.suppress(OSError):
-            if (
-                writer.directory.find(key) == index_entry
-            ):  # otherwise it was read while being replaced
+            if writer.directory.find(key) == index_entry:  # or it was read while being replaced
                 writer.directory.warn(DAMAGED)
                 writer.forget(index_entry)
 

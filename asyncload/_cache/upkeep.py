@@ -1,4 +1,4 @@
-"""Counting, checking and emptying cache folders. All are safe while jobs are using them."""
+"""Counting, checking, emptying and filling cache folders. All are safe while jobs use them."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ from asyncload._storage.base import Read, StorageError
 from asyncload._storage.router import Storage
 
 _CHUNK = 8 << 20
+_MAX_BYTES = 512 << 20  # being fetched at once, to fill a cache
+_UNKNOWN_SIZE = 2 << 20
 
 
 @dataclass
@@ -37,7 +39,7 @@ def summarise(directory: CacheDir) -> CacheUsage:
     live = {segment.number for segment in segments}
     index = directory.open_index()
     return CacheUsage(
-        entries=sum(index_entry[2] in live for index_entry in index.entries()) if index else 0,
+        entries=sum(index_entry.segment in live for index_entry in index.entries()) if index else 0,
         bytes=sum(segment.size for segment in segments) + (index.size if index else 0),
         bytes_in_use=sum(segment.size for segment in segments if directory.in_use(segment.number)),
     )
@@ -52,22 +54,22 @@ def verify(writer: CacheWriter, progress: Callable[[int], object]) -> tuple[int,
         writer.reindex()
     live = directory.numbers()
     index_entries = (
-        [index_entry for index_entry in directory.index.entries() if index_entry[2] in live]
+        [index_entry for index_entry in directory.index.entries() if index_entry.segment in live]
         if directory.index
         else []
     )
-    index_entries.sort(key=lambda index_entry: index_entry[2:4])
+    index_entries.sort(key=lambda index_entry: (index_entry.segment, index_entry.offset))
     sound = damaged = 0
     file = None
     for index_entry in index_entries:
-        path = directory.segment_path(index_entry[2])
+        path = directory.segment_path(index_entry.segment)
         try:
             file = file if file and file.path == path else Handle(path, os.O_RDONLY)
         except FileNotFoundError:
             continue  # evicted meanwhile
         if _whole(file, index_entry):
             sound += 1
-            progress(index_entry[4] + index_entry[5])
+            progress(index_entry.head_size + index_entry.size)
         else:
             damaged += 1
             writer.forget(index_entry)
@@ -103,12 +105,6 @@ def _whole(file: Handle, index_entry: IndexEntry) -> bool:
     if version is None or (key[:8], layout.tag(version)) != (short, tag):
         return False
     return bool(checksum == xxh3_64_intdigest(data[8:], hasher.intdigest()))
-
-
-# Filling a cache ahead of training.
-
-_MAX_BYTES = 512 << 20
-_UNKNOWN_SIZE = 2 << 20
 
 
 @dataclass

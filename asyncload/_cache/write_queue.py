@@ -1,4 +1,4 @@
-"""Fetched bytes on their way to disk, written in batches by a thread while the loop goes on."""
+"""Entries on their way to disk: who has claimed each, and the queue that a thread writes from."""
 
 import asyncio
 import contextlib
@@ -14,41 +14,53 @@ from asyncload._cache.store import Cache
 from asyncload._storage.base import ReadBuffer
 from asyncload._storage.context import Context
 
-# Who is fetching what, so that readers who want the same file at once fetch it once.
+MAX_BYTES = 256 << 20
+_ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
+MAX_ENTRIES = MAX_BYTES // _ENTRY_BYTES + 1
+_BATCH_BYTES = 16 << 20
+_GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
+_GATHERS_ALONE = 3  # with no other process waiting for them
 
-FILES = 8  # the kernel searches a file's locks one by one
-_PRESENT = 0  # the byte of the first file that every reader holds, shared
-_LOOK_SECONDS = 0.005
+_Write = tuple[list[CacheEntry], ReadBuffer, bytes | None, int]  # and the claim, and the cost
+
+_CLAIM_FILES = 8  # the kernel searches a file's locks one by one
+# Bytes of the first file that are locked shared: by every process, and by one that works alone.
+_PRESENT, _ALONE = 0, 1 + 2**56
+_LOOK_SECONDS = 0.02
+_WELCOME_SECONDS = 2.0  # for one that was alone to notice a newcomer; it may have been stopped
 
 
 class Claims:
-    """The keys that this process is fetching, made known to other processes. For one thread.
+    """The keys that this process is fetching, so that others wait for them. For one event loop.
 
-    A claim is a lock on one byte, so it ends when its process does.
+    A claim is a lock on one byte, so it ends when its process does. A process that is alone saves
+    those system calls. It watches for company, and then locks the claims that it already has. A
+    newcomer claims nothing until it has done so.
     """
 
     def __init__(self, directories: list[CacheDir]) -> None:
-        self.alone = True  # with nobody to tell, the system calls are saved
+        self.held: dict[bytes, bool] = {}  # whether each is locked
         self._files: list[Handle] = []
-        self.held: dict[bytes, bool] = {}  # whether the kernel knows
-        self._looked = 0.0
         for directory in directories:
             if directory.locks and not self._files:
                 with contextlib.suppress(OSError):
-                    paths = [os.path.join(directory.path, f"claims{n}") for n in range(FILES)]
+                    paths = [
+                        os.path.join(directory.path, f"claims{n}") for n in range(_CLAIM_FILES)
+                    ]
                     files = [Handle(path, os.O_RDWR | os.O_CREAT, directory.mode) for path in paths]
                     files[0].share(_PRESENT)
                     self._files = files
+        self.alone = not self._files
+        self._watch: asyncio.TimerHandle | None = None
+        self._next_look = 0.0
+        self._new_until = time.monotonic() + _WELCOME_SECONDS
 
     def take(self, key: bytes) -> bool:
-        """Claim a key. False if somebody is fetching it already, in this process or another."""
+        """Claim a key. False if somebody may be fetching it, in this process or another."""
         if key in self.held:
             return False
         try:
-            now = time.monotonic()
-            if self._files and now - self._looked > _LOOK_SECONDS:
-                self._looked, self.alone = now, not self._files[0].held_by_others(_PRESENT)
-            if not self.alone and not self._files[key[14] % FILES].lock(_byte(key)):
+            if not (self.alone or self._go_alone()) and (self._is_new() or not self._lock(key)):
                 return False
         except OSError:  # a filesystem without locks
             self.close()
@@ -58,25 +70,54 @@ class Claims:
     def release(self, key: bytes) -> None:
         if self.held.pop(key, False) and self._files:
             with contextlib.suppress(OSError):
-                self._files[key[14] % FILES].unlock(_byte(key))
+                self._files[key[14] % _CLAIM_FILES].unlock(_byte(key))
 
     def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()
         self._files, self.alone = [], True
+
+    def _lock(self, key: bytes) -> bool:
+        return self._files[key[14] % _CLAIM_FILES].lock(_byte(key))
+
+    def _has_company(self) -> bool:
+        found = self._files[0].held_by_others(_PRESENT)
+        self._files[0].share(_PRESENT)  # on some systems, asking drops a lock of our own
+        return found
+
+    def _is_new(self) -> bool:
+        """Whether another process has yet to notice this one, and so has claims with no locks."""
+        if time.monotonic() >= self._new_until or not self._files[0].held_by_others(_ALONE):
+            self._new_until = 0.0
+        return self._new_until > 0
+
+    def _go_alone(self) -> bool:
+        """Stop locking claims if no other process is here. It looks only now and then."""
+        if (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            if not self._has_company():
+                self._files[0].share(_ALONE)
+                self._look_out(is_idle=False)  # for one that came before that lock was there
+        return self.alone
+
+    def _look_out(self, *, is_idle: bool) -> None:
+        """Stay alone until the next look, or else lock every claim and say so."""
+        self.alone = not (is_idle or self._has_company())
+        if self.alone:
+            self._watch = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look_again)
+        else:
+            self.held |= {key: self._lock(key) for key, locked in self.held.items() if not locked}
+            self._files[0].unlock(_ALONE)
+
+    def _look_again(self) -> None:
+        try:
+            self._look_out(is_idle=not self.held)
+        except OSError:
+            self.close()
 
 
 def _byte(key: bytes) -> int:
     return 1 + int.from_bytes(key[:7], "little")
-
-
-MAX_BYTES = 256 << 20
-_ENTRY_BYTES = 1024  # what an entry costs in memory besides its payload
-MAX_ENTRIES = MAX_BYTES // _ENTRY_BYTES + 1
-_BATCH_BYTES = 16 << 20
-_GATHER_SECONDS = 0.05  # each batch costs some thirty system calls, and each of those the GIL
-_GATHERS_ALONE = 3  # with no other process waiting for them
-
-
-_Write = tuple[list[CacheEntry], ReadBuffer, bytes | None, int]  # and the claim, and the cost
 
 
 class WriteQueue:

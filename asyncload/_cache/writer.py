@@ -16,9 +16,16 @@ import time
 from collections.abc import Iterator, Sequence
 
 from asyncload._arguments import format_size
-from asyncload._cache import directory as policy
 from asyncload._cache import layout
-from asyncload._cache.directory import DAMAGED, WRITER, CacheDir
+from asyncload._cache.directory import (
+    DAMAGED,
+    WRITER,
+    CacheDir,
+    EvictionGrace,
+    Segment,
+    segment_size,
+    victims,
+)
 from asyncload._cache.handles import Buffer, Handle
 from asyncload._cache.layout import BATCH, CacheEntry, CacheIndex, IndexEntry
 
@@ -45,7 +52,7 @@ class CacheWriter:
         self._stuck = False
         self._lost_index = False
         self._inherited: set[int] | None = None  # the segments that were there at the first write
-        self._grace = policy.EvictionGrace()
+        self._grace = EvictionGrace()
         self._refused = (0.0, 0)  # until when entries of what size are not worth offering
 
     def close(self) -> None:
@@ -90,8 +97,8 @@ class CacheWriter:
         if self._mutex.acquire(blocking=False):
             try:
                 with contextlib.suppress(OSError), self.locked(0):
-                    if self.directory.find(index_entry[0]) == index_entry:
-                        self.publish([(index_entry[0], 0, 0, 0, 0, 0)])
+                    if self.directory.find(index_entry.short_key) == index_entry:
+                        self.publish([IndexEntry(index_entry.short_key, 0, 0, 0, 0, 0)])
             finally:
                 self._mutex.release()
 
@@ -104,18 +111,12 @@ class CacheWriter:
                 index_entries = layout.index_entries_in(file.fd, segment.number)
                 while batch := list(itertools.islice(index_entries, BATCH)):
                     with self.locked():
-                        self.publish(
-                            [
-                                index_entry
-                                for index_entry in batch
-                                if not self._known(index_entry, segment)
-                            ]
-                        )
+                        self.publish([e for e in batch if not self._known(e, segment)])
 
-    def _known(self, index_entry: IndexEntry, segment: policy.Segment) -> bool:
+    def _known(self, index_entry: IndexEntry, segment: Segment) -> bool:
         """Whether this process has since stored the entry anew."""
-        found = self.directory.find(index_entry[0])
-        return bool(found and self._tail and found[2] == self._tail[1] != segment.number)
+        found = self.directory.find(index_entry.short_key)
+        return bool(found and self._tail and found.segment == self._tail[1] != segment.number)
 
     @contextlib.contextmanager
     def locked(self, seconds: float | None = None) -> Iterator[Handle]:
@@ -170,7 +171,7 @@ class CacheWriter:
                 return len(entries)
             count = self._reserve(locks, sizes)
         if not count or not self._tail:
-            return 0 if count or sizes[0] <= policy.segment_size(self.limit or 0) else 1
+            return 0 if count or sizes[0] <= segment_size(self.limit or 0) else 1
         (file, number), start = self._tail, self._end
         parts: list[Buffer] = []
         index_entries = []
@@ -178,7 +179,9 @@ class CacheWriter:
         for entry, version, size in zip(entries[:count], versions, sizes, strict=False):
             head, tag = layout.head_and_tag(entry, version)
             parts += (head, *entry.parts, _PADDING[: -entry.size % layout.ALIGNMENT])
-            index_entries.append((entry.key[:8], tag, number, offset, len(head), entry.size))
+            index_entries.append(
+                IndexEntry(entry.key[:8], tag, number, offset, len(head), entry.size)
+            )
             offset += size
         try:
             file.write(parts, start)
@@ -203,7 +206,7 @@ class CacheWriter:
         """Make room in the tail segment for the first few records, and say how many."""
         directory = self.directory
         assert self.limit is not None
-        capacity = policy.segment_size(self.limit)
+        capacity = segment_size(self.limit)
         tail = self._tail
         if tail and not (tail[0].in_place() and os.fstat(tail[0].fd).st_size == self._end):
             tail = None
@@ -253,16 +256,14 @@ class CacheWriter:
         directory, limit = self.directory, self.limit or 0
         segments = directory.segments()
         for number in directory.opened.copy().keys() - {segment.number for segment in segments}:
-            directory.opened.pop(
-                number, None
-            )  # a deleted file takes up room for as long as it is open
+            directory.opened.pop(number, None)  # a deleted file takes up room while it is open
         usage = sum(segment.size for segment in segments) + (
             directory.index.size if directory.index else 0
         )
-        victims = policy.victims(segments, usage + wanted - limit, directory.in_use)
-        if usage - sum(victim.size for victim in victims) + needed > limit:
-            victims = policy.victims(victims, usage - limit, directory.in_use)
-        for victim in victims:
+        evicted = victims(segments, usage + wanted - limit, directory.in_use)
+        if usage - sum(victim.size for victim in evicted) + needed > limit:
+            evicted = victims(evicted, usage - limit, directory.in_use)
+        for victim in evicted:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(directory.segment_path(victim.number))
             usage -= victim.size

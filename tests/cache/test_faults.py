@@ -50,7 +50,7 @@ def test_a_slot_that_points_at_another_entry_is_a_miss(open_cache):
     fill(cache, "ab")
     _, index_entry = cache.locate(layout.named_key("b"), None)
     with cache.writers[0].locked():
-        cache.writers[0].publish([(layout.named_key("a")[:8], *index_entry[1:])])
+        cache.writers[0].publish([index_entry._replace(short_key=layout.named_key("a")[:8])])
     assert hits(cache, "ab") == ["b"]
 
 
@@ -176,7 +176,7 @@ cache = Cache(["top"], 10**9, warned.append)
 hits(cache, "a", 100_000)
 def hits_now():
     found, view = cache.find_now(key, "v"), memoryview(bytearray(100_000))
-    return found is not True and bool(cache.read_now(view, key, found))
+    return isinstance(found, tuple) and bool(cache.read_now(view, key, found))
 def evict(file):
     os.fsync(file.fd)
     os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 import uvloop
 
-from asyncload._cache import checks, directory, write_queue
+from asyncload._cache import checks, directory, layout, write_queue
 from asyncload._cache.reader import CachedStorage
 from asyncload._storage import router
 from asyncload._storage.base import HeapBlock, Info, Read, StorageError
@@ -224,9 +224,9 @@ def test_waiting_for_another_process_ends(run, s3, spawn, folder, monkeypatch, e
     monkeypatch.setattr(directory, "claim_timeout", lambda _: 0.1 if end == "stopped" else 1000)
     code = """
 import sys, time
-from asyncload._cache import claims, layout, store
+from asyncload._cache import layout, store, write_queue
 cache = store.Cache([sys.argv[1]], None, print)
-mine, other = claims.Claims(cache.directories), claims.Claims(cache.directories)
+mine, other = (write_queue.Claims(cache.directories) for _ in range(2))
 print(mine.take(layout.file_key(sys.argv[2], 0, None)), flush=True)
 sys.stdin.readline()
 """
@@ -246,6 +246,32 @@ sys.stdin.readline()
         return read.block and bytes(read.block.view)
 
     assert run(wait) == (None if end == "cancelled" else DATA)
+
+
+@pytest.mark.parametrize("first_is", ["running", "stopped"])
+def test_a_newcomer_respects_claims_that_were_made_before_it_came(
+    open_cache, monkeypatch, first_is
+):
+    monkeypatch.setattr(write_queue, "_WELCOME_SECONDS", 1000 if first_is == "running" else 0.05)
+    monkeypatch.setattr(write_queue, "_LOOK_SECONDS", 0.001 if first_is == "running" else 1000)
+    taken, free = layout.named_key("taken"), layout.named_key("free")
+
+    async def join():
+        first = write_queue.Claims(open_cache().directories)
+        assert first.take(taken) and first.alone
+        second = write_queue.Claims(open_cache().directories)
+        assert first_is == "stopped" or not second.take(taken)
+        async with asyncio.timeout(60):
+            while not second.take(free):
+                await asyncio.sleep(0.001)
+        if first_is == "running":
+            assert not second.take(taken) and not first.take(free)
+            first.release(taken)
+            assert second.take(taken)
+        first.close()
+        second.close()
+
+    asyncio.run(join())
 
 
 def test_cancelling_at_any_step_leaves_no_block_or_claim(run, s3, monkeypatch):
