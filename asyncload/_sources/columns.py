@@ -169,15 +169,17 @@ class Files(Column):
     @classmethod
     def of(cls, spans: Sequence[Span]) -> "Files":
         ranges = sizes = listed = pinned = None
-        if any(span[1] or span[2] is not None for span in spans):
-            ranges = np.array([(s[1], -1 if s[2] is None else s[2]) for s in spans], np.int64)
-        if any(span[3] is not None for span in spans):
-            sizes = np.array([-1 if span[3] is None else span[3] for span in spans], np.int64)
-        if any(span[4] for span in spans):
-            listed = Strings.of([span[4] or "" for span in spans])
-        if any(span[5] for span in spans):
-            pinned = Strings.of([span[5] or "" for span in spans])
-        return cls(Strings.of([span[0] for span in spans]), ranges, sizes, listed, pinned)
+        if any(start or length is not None for _, start, length, _, _, _ in spans):
+            pairs = [(start, -1 if length is None else length) for _, start, length, *_ in spans]
+            ranges = np.array(pairs, np.int64)
+        if any(size is not None for _, _, _, size, _, _ in spans):
+            sizes = np.array([-1 if n is None else n for _, _, _, n, _, _ in spans], np.int64)
+        if any(version for _, _, _, _, version, _ in spans):
+            listed = Strings.of([version or "" for _, _, _, _, version, _ in spans])
+        if any(if_match for _, _, _, _, _, if_match in spans):
+            pinned = Strings.of([if_match or "" for _, _, _, _, _, if_match in spans])
+        urls = Strings.of([url for url, _, _, _, _, _ in spans])
+        return cls(urls, ranges, sizes, listed, pinned)
 
     @classmethod
     def listed_as(cls, found: Sequence[Info]) -> "Files":
@@ -265,7 +267,7 @@ class ObjectColumn(Column):
 Objects = ObjectColumn  # its name in pickles from version 0.1.0
 
 
-# Columns made of other columns.
+# Columns made of other columns
 
 
 def fold(name: object) -> str:

@@ -1,4 +1,4 @@
-"""Items held as columns, and the turning of a list of items into them."""
+"""Items held as columns, the turning of a list of items into them, and their lazy forms."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -26,97 +26,6 @@ from asyncload._sources.columns import (
 from asyncload._sources.file import File, as_lazy, lazy_item, marked_in, opener, span_of, url_text
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
-
-# Items whose files are lazy: they have no spans to read ahead, and `decode` gets them open.
-
-
-class LazyFiles(Column):
-    """A column of lazy files."""
-
-    kind = "lazy.files"
-
-    def __init__(self, files: Column) -> None:
-        self.files = files
-
-    def state(self) -> dict[str, Any]:
-        return {"files": self.files}
-
-    def get(self, index: int) -> File:
-        return as_lazy(self.files.get(index))
-
-    def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
-        return opener.get()(self.get(index))
-
-    def digest(self, hasher: Hasher) -> None:
-        self.files.digest(hasher)
-
-    def unlisted(self) -> Column:
-        return LazyFiles(self.files.unlisted())
-
-    def array(self, count: int) -> NDArray[Any]:
-        return self.files.array(count)
-
-
-def column_of_files(files: Sequence[File]) -> Column:
-    """The column for files of which none, some or all are lazy."""
-    lazy = Files.of([span_of(file) for file in files if file.lazy])
-    if len(lazy.urls) == len(files):
-        return LazyFiles(lazy)
-    ordinary = Files.of([span_of(file) for file in files if not file.lazy])
-    if not len(lazy.urls):
-        return ordinary
-    tags = np.array([file.lazy for file in files], np.uint8)
-    places = np.where(tags, np.cumsum(tags == 1), np.cumsum(tags == 0)) - 1
-    return Choices([ordinary, LazyFiles(lazy)], tags, places)
-
-
-class LazyTable(Table):
-    """The table of `Source.lazy`. It has the same items, so it has the same fingerprint."""
-
-    kind = "lazy.table"
-
-    def __init__(self, base: Table) -> None:
-        self.base = base
-
-    def state(self) -> dict[str, Any]:
-        return {"base": self.base}
-
-    def __len__(self) -> int:
-        return len(self.base)
-
-    def item(self, index: int, epoch_key: EpochKey) -> Any:
-        return lazy_item(self.base.item(index, epoch_key))
-
-    def span_table(self) -> SpanTable | None:
-        """Without one, the items come from user code, which must run in a look-up as ever."""
-        return None if self.base.span_table() is None else _NoSpans()
-
-    def fingerprint(self) -> str:
-        return self.base.fingerprint()
-
-    def bases(self) -> Sequence[Table]:
-        return [self.base]
-
-    def unlisted(self) -> Table:
-        return LazyTable(self.base.unlisted())
-
-    def held_files(self) -> dict[str, str]:
-        return self.base.held_files()
-
-    def class_names(self) -> list[str] | None:
-        return self.base.class_names()
-
-    def class_indices(self) -> NDArray[Any] | None:
-        return self.base.class_indices()
-
-    def column(self, name: str) -> NDArray[Any]:
-        return self.base.column(name)
-
-
-class _NoSpans:
-    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
-        return Nothing().spans(indices)
-
 
 # Past these, a column for each field or for each shape costs more than it saves.
 _MAX_FIELDS = 64
@@ -258,3 +167,94 @@ def _objects(values: Sequence[Any]) -> Column:
     files = Files.of([span_of(file) for files in found for file in files])
     spans = Lists(files, offsets_of(list(map(len, found)))) if any(found) else None
     return ObjectColumn(list(values), spans)
+
+
+# Items whose files are lazy: they have no spans to read ahead, and `decode` gets them open
+
+
+class LazyFiles(Column):
+    """A column of lazy files."""
+
+    kind = "lazy.files"
+
+    def __init__(self, files: Column) -> None:
+        self.files = files
+
+    def state(self) -> dict[str, Any]:
+        return {"files": self.files}
+
+    def get(self, index: int) -> File:
+        return as_lazy(self.files.get(index))
+
+    def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
+        return opener.get()(self.get(index))
+
+    def digest(self, hasher: Hasher) -> None:
+        self.files.digest(hasher)
+
+    def unlisted(self) -> Column:
+        return LazyFiles(self.files.unlisted())
+
+    def array(self, count: int) -> NDArray[Any]:
+        return self.files.array(count)
+
+
+def column_of_files(files: Sequence[File]) -> Column:
+    """The column for files of which none, some or all are lazy."""
+    lazy = Files.of([span_of(file) for file in files if file.lazy])
+    if len(lazy.urls) == len(files):
+        return LazyFiles(lazy)
+    ordinary = Files.of([span_of(file) for file in files if not file.lazy])
+    if not len(lazy.urls):
+        return ordinary
+    tags = np.array([file.lazy for file in files], np.uint8)
+    places = np.where(tags, np.cumsum(tags == 1), np.cumsum(tags == 0)) - 1
+    return Choices([ordinary, LazyFiles(lazy)], tags, places)
+
+
+class LazyTable(Table):
+    """The table of `Source.lazy`. It has the same items, so it has the same fingerprint."""
+
+    kind = "lazy.table"
+
+    def __init__(self, base: Table) -> None:
+        self.base = base
+
+    def state(self) -> dict[str, Any]:
+        return {"base": self.base}
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def item(self, index: int, epoch_key: EpochKey) -> Any:
+        return lazy_item(self.base.item(index, epoch_key))
+
+    def span_table(self) -> SpanTable | None:
+        """Without one, the items come from user code, which must run in a look-up as ever."""
+        return None if self.base.span_table() is None else _NoSpans()
+
+    def fingerprint(self) -> str:
+        return self.base.fingerprint()
+
+    def bases(self) -> Sequence[Table]:
+        return [self.base]
+
+    def unlisted(self) -> Table:
+        return LazyTable(self.base.unlisted())
+
+    def held_files(self) -> dict[str, str]:
+        return self.base.held_files()
+
+    def class_names(self) -> list[str] | None:
+        return self.base.class_names()
+
+    def class_indices(self) -> NDArray[Any] | None:
+        return self.base.class_indices()
+
+    def column(self, name: str) -> NDArray[Any]:
+        return self.base.column(name)
+
+
+class _NoSpans:
+    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
+        return Nothing().spans(indices)

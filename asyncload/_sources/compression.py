@@ -1,4 +1,4 @@
-"""The codecs of shards and manifests, each read to the end of its last stream."""
+"""The table of codecs: telling which a file has, and reading it to the end of its last stream."""
 
 import bz2
 import functools
@@ -8,45 +8,33 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-# By the endings of file names.
-CODECS = {"gz": "gz", "gzip": "gz", "zst": "zst", "zstd": "zst", "bz2": "bz2", "xz": "xz"}
-CODEC_ENDING = rf"(\.({'|'.join(CODECS)}))?\Z"  # a pattern for the end of a name, with one or none
+Data = bytes | bytearray
 
-_STARTS = {
-    "gz": rb"\x1f\x8b",
-    "zst": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\0",
-}
 _INPUT, _OUTPUT = 1 << 16, 1 << 20  # bytes at a time
 _NOT_PADDING = re.compile(rb"[^\0]")
 
 
-def codec_of(data: bytes | bytearray) -> str | None:
-    """The codec whose mark the data starts with."""
-    return next((codec for codec, start in _STARTS.items() if re.match(start, data)), None)
+class Codec(NamedTuple):
+    """A way to compress a whole file. Only those with `pieces` are read; the rest are refused."""
+
+    name: str
+    command: str  # that undoes it
+    start: bytes  # a pattern for a file's first bytes
+    endings: tuple[str, ...] = ()
+    tar_ending: str | None = None  # as "tgz" stands for "tar.gz"
+    pieces: Callable[[Data], Iterator[bytes]] | None = None
 
 
-def inflate(data: bytes | bytearray, codec: str) -> Iterator[bytes]:
-    """Decompress in pieces. Data that is cut short or damaged raises `ValueError`."""
-    try:
-        if codec == "gz":
-            with gzip.open(io.BytesIO(data)) as file:
-                yield from iter(functools.partial(file.read1, _OUTPUT), b"")
-        else:
-            streams = {"zst": _zstd, "bz2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}
-            yield from _all_streams(memoryview(data), streams[codec])
-    except MemoryError:
-        raise
-    except Exception as error:  # each codec has errors of its own
-        raise ValueError(str(error)) from error
+def _gzip(data: Data) -> Iterator[bytes]:
+    with gzip.open(io.BytesIO(data)) as file:
+        yield from iter(functools.partial(file.read1, _OUTPUT), b"")
 
 
-def _all_streams(data: memoryview, start: Callable[[], Any]) -> Iterator[bytes]:
+def _all_streams(start: Callable[[], Any], compressed: Data) -> Iterator[bytes]:
     """`lzma.open` and `bz2.open` would stop in silence at a later stream that starts badly."""
-    at = 0
+    data, at = memoryview(compressed), 0
     while found := _NOT_PADDING.search(data, at):
         at, stream = found.start(), start()
         while not stream.eof:
@@ -67,3 +55,44 @@ def _zstd() -> Any:
         from backports import zstd
     # Text dumps are often made with `--long=31`, which the default limit refuses.
     return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+GZIP = Codec("gzip", "gunzip", rb"\x1f\x8b", ("gz", "gzip"), "tgz", _gzip)
+ZSTANDARD = Codec(
+    "Zstandard",
+    "unzstd",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a skippable frame
+    ("zst", "zstd"),
+    "tzst",
+    functools.partial(_all_streams, _zstd),
+)
+_BZIP2_STREAMS = functools.partial(_all_streams, bz2.BZ2Decompressor)
+_XZ_STREAMS = functools.partial(_all_streams, lzma.LZMADecompressor)
+CODECS = (
+    GZIP,
+    ZSTANDARD,
+    Codec("bzip2", "bunzip2", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", ("bz2",), "tbz2", _BZIP2_STREAMS),
+    Codec("xz", "unxz", rb"\xfd7zXZ\0", ("xz",), "txz", _XZ_STREAMS),
+    Codec("LZ4", "unlz4", rb"\x04\x22\x4d\x18"),
+    Codec("LZMA", "unlzma", rb"\x5d\x00\x00"),
+    Codec("compress", "uncompress", rb"\x1f\x9d"),
+)
+BY_ENDING = {ending: codec for codec in CODECS for ending in codec.endings}
+CODEC_ENDING = rf"(\.({'|'.join(BY_ENDING)}))?\Z"  # matches the end of a name, with one or none
+
+
+def codec_of(data: Data, shortest_mark: int = 0) -> Codec | None:
+    """The codec whose mark the data starts with. Arbitrary numbers may match a short mark."""
+    marks = ((codec, re.match(codec.start, data)) for codec in CODECS)
+    return next((codec for codec, mark in marks if mark and mark.end() >= shortest_mark), None)
+
+
+def inflate(data: Data, codec: Codec) -> Iterator[bytes]:
+    """Decompress in pieces. Data that is cut short or damaged raises `ValueError`."""
+    assert codec.pieces
+    try:
+        yield from codec.pieces(data)
+    except MemoryError:
+        raise
+    except Exception as error:  # each codec has errors of its own
+        raise ValueError(str(error)) from error

@@ -1,4 +1,4 @@
-"""`File` marks the parts of an item that are to be read."""
+"""`File` marks the parts of an item that are to be read, and `fill` puts their bytes in place."""
 
 import copy
 import operator
@@ -10,8 +10,17 @@ from typing import Any
 from asyncload._arguments import flag
 from asyncload._errors import redact
 
-# The first six arguments of `Read`: url, start, length, size, listed, if_match.
+# The first six arguments of `Read`: url, start, length, size, listed, if_match. It is a plain
+# tuple, since one is made for each file of each sample; unpack it to name its fields.
 Span = tuple[str, int, int | None, int | None, str | None, str | None]
+
+NO_FILE_ADVICE = (
+    "the source's first item has no File in it, so there is nothing to read. Inside a tuple, list "
+    "or dict a string is only text: mark each file, as in (asyncload.File(path), label). For a "
+    "torch Dataset that opens its own files, use asyncload.wrap(dataset)"
+)
+
+_NESTS = (tuple, list, dict)
 
 
 class File:
@@ -77,7 +86,11 @@ class File:
         if not isinstance(other, File):
             return NotImplemented
         alike = type(self) is type(other) and self.lazy == other.lazy
-        return alike and self._span()[:3] == other._span()[:3]
+        return alike and (self.url, self.start, self.length) == (
+            other.url,
+            other.start,
+            other.length,
+        )
 
     def __hash__(self) -> int:
         return hash((self.url, self.start, self.length))
@@ -138,13 +151,8 @@ def _byte_count(name: str, value: Any) -> int:
     return count
 
 
-# Finding the files in an item, and putting their bytes in their place.
+# Finding the files in an item, and putting their bytes in their place
 
-NO_FILE_ADVICE = (
-    "the source's first item has no File in it, so there is nothing to read. Inside a tuple, list "
-    "or dict a string is only text: mark each file, as in (asyncload.File(path), label). For a "
-    "torch Dataset that opens its own files, use asyncload.wrap(dataset)"
-)
 
 # Opens a lazy file, which has no payload. A worker sets it while it fills items.
 opener: ContextVar[Callable[[File], Any]] = ContextVar("opener")
@@ -209,6 +217,3 @@ def _replaced(part: Any, replace: Callable[[File], Any]) -> Any:
     for key, value in part.items() if isinstance(part, dict) else enumerate(part):
         filled[key] = _replaced(value, replace)
     return filled
-
-
-_NESTS = (tuple, list, dict)

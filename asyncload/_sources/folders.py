@@ -23,7 +23,7 @@ _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tif
 def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
     """A `File` for each file under a folder or prefix, or matching a glob, sorted by path.
 
-    Hidden files, folder markers and litter such as `Thumbs.db` are left out. No match is a
+    Hidden files, folder markers and junk files such as `Thumbs.db` are left out. No match is a
     `ReadError`.
 
     Args:

@@ -1,4 +1,4 @@
-"""What the parsers of archives, arrays and shards share: readers, limits and `ArchiveMember`.
+"""What the parsers of archives, arrays and shards share: readers, limits and kept indexes.
 
 A parser is a coroutine over a `Reader`, so the same code serves storage and bytes in memory. It
 raises `DecodeError` without the file's name, and `naming` adds that.
@@ -6,12 +6,18 @@ raises `DecodeError` without the file's name, and `naming` adds that.
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine, Iterator
-from typing import Any, NamedTuple, Protocol, TypeVar
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
+from asyncload._sources.listing import for_each
 from asyncload._storage.base import Backend, Info, Read
+
+if TYPE_CHECKING:
+    from asyncload._cache.store import Cache
 
 T = TypeVar("T")
 
@@ -23,6 +29,7 @@ _MIN_READ = 4096  # so that the fields of one header do not cost a round trip ea
 _CHUNK = 4 << 20
 _AHEAD = 4
 _PEEK = 64 << 10
+_NOTICE_SECONDS = 10
 
 # How a member of an archive is packed.
 PLAIN = -1  # as in tar: the range is the contents. Zip's own methods follow.
@@ -100,7 +107,7 @@ class ScanReader:
     """A `Reader` for ever later ranges, which fetches ahead while the gaps between them are short.
 
     After a gap of over `max_gap` bytes it fetches only a little, since a request is then cheaper
-    than the bytes in between. `close` must follow.
+    than the bytes in between. Use it in `async with`.
     """
 
     def __init__(self, remote: RemoteReader, max_gap: int) -> None:
@@ -144,10 +151,80 @@ class ScanReader:
         if not task.cancelled():
             task.exception()  # a chunk that was never needed may fail unheard
 
-    async def close(self) -> None:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+class KeptIndexes(Generic[T]):
+    """The index of each of a source's shards, recalled from the cache or made and kept there."""
+
+    def __init__(
+        self,
+        cache: "Cache",
+        caller: str,
+        loads: Callable[[bytes], T | None],
+        dumps: Callable[[T], bytes],
+    ) -> None:
+        """`caller` is the public function that takes the `cache_dir`."""
+        self.by_url: dict[str, T] = {}
+        self._cache, self._loads, self._dumps = cache, loads, dumps
+        self._names: dict[str, str] = {}  # in the cache, by URL
+        self._advice = "" if cache.directories else f" Give {caller}() a cache_dir to do it once."
+        self._noticed, self._advised = time.monotonic(), False
+
+    def missing(self, shards: list[Info]) -> list[Info]:
+        return [info for info in shards if info.url not in self.by_url]
+
+    def recall(self, info: Info, name: str) -> None:
+        """Take a shard's index from the cache, or else note the name to keep it under."""
+        if info.version:  # without one, nothing could show a kept index to be out of date
+            self._names[info.url] = name
+            kept = self._cache.get(name, f"{info.size} {info.version}")
+            if kept and (index := self._loads(kept)):
+                self.by_url[info.url] = index
+
+    def keep(self, info: Info, index: T) -> None:
+        self.by_url[info.url] = index
+        if name := self._names.get(info.url):
+            self._cache.put(name, f"{info.size} {info.version}", self._dumps(index))
+
+    async def make(
+        self, shards: list[Info], index_of: Callable[[Info], Awaitable[T]], advice: str = ""
+    ) -> None:
+        """Index these shards, many at once."""
+
+        async def make_one(info: Info) -> None:
+            with naming(info.url):
+                index = await index_of(info)
+            self.keep(info, index)
+
+        async def report() -> None:
+            while True:
+                await asyncio.sleep(1)
+                self.report(shards, advice)
+
+        progress = asyncio.create_task(report())
+        try:
+            await for_each(shards, make_one)
+        finally:
+            progress.cancel()
+
+    def report(self, shards: list[Info], advice: str) -> None:
+        """Show the progress of indexing that proves slow, with advice the first time."""
+        if time.monotonic() >= self._noticed + _NOTICE_SECONDS:
+            logging.getLogger("asyncload").warning(
+                "Indexed %d of %d shards (%s in all).%s",
+                len(shards) - len(self.missing(shards)),
+                len(shards),
+                format_size(sum(info.size for info in shards)),
+                "" if self._advised else self._advice + advice,
+            )
+            self._noticed, self._advised = time.monotonic(), True
 
 
 def finish(parsing: Coroutine[Any, Any, T]) -> T:

@@ -13,9 +13,10 @@ from asyncload._order.plan import Grouping, Groups, Ints, Pieces
 from asyncload._sources.strings import fingerprint_of, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
-# The `Groups` of each kind of table, for a source that holds records.
-
 _LOOSE_GROUP = 64  # items; few enough to spread evenly among blocks
+
+
+# The `Groups` of each kind of table, for a source that holds records
 
 
 class ConsecutiveGroups(Groups):
@@ -122,6 +123,9 @@ def joint_grouping(
         return None
     varies = varies or any(part.varies for part in found)
     return Grouping(make, max(part.window for part in found), varies=varies)
+
+
+# The tables
 
 
 class Lazy(Table):

@@ -201,7 +201,7 @@ class ArchiveTable(Rebuilt, Table):
 
     def fingerprint(self) -> str:
         hasher = Hasher()
-        digest(hasher, self.kind, [redact(shard[0]) for shard in self._shards], self._extensions)
+        digest(hasher, self.kind, [redact(url) for url, *_ in self._shards], self._extensions)
         digest(hasher, self._arrays["homes"], self._arrays["firsts"])
         self._keys.digest(hasher)
         return hasher.hexdigest()

@@ -32,11 +32,6 @@ from asyncload._sources.reader import (
     finish,
 )
 
-# Where the tensors are in a file from `torch.save`, found without torch and running nothing.
-#
-# The file is a zip of one pickle and a member for each storage. Every name that the pickle asks for
-# is answered from this module, so the most that it can do is build a description.
-
 LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 
 _MAX_VALUES = 10_000_000
@@ -55,6 +50,21 @@ _STORAGES = {
     "Long": "int64",
     "Short": "int16",
 }
+
+_UNSUPPORTED = {
+    "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
+    "_rebuild_nested_tensor": "a nested tensor",
+    "_rebuild_qtensor": "a quantized tensor",
+    "_rebuild_sparse_tensor": "a sparse tensor",
+}
+
+_PLAIN_TENSOR = object()
+
+
+# Where the tensors are in a file from `torch.save`, found without torch and running nothing
+#
+# The file is a zip of one pickle and a member for each storage. Every name that the pickle asks for
+# is answered from this module, so the most that it can do is build a description.
 
 
 @dataclass(frozen=True)
@@ -85,14 +95,6 @@ class TorchValue:
             return found if self.arguments is None else found(*self.arguments)
         except (AttributeError, RuntimeError, TypeError) as error:
             raise DecodeError(f"this torch cannot make its {self.name}: {error}") from error
-
-
-_UNSUPPORTED = {
-    "_rebuild_meta_tensor_no_storage": "a meta tensor, which has no data",
-    "_rebuild_nested_tensor": "a nested tensor",
-    "_rebuild_qtensor": "a quantized tensor",
-    "_rebuild_sparse_tensor": "a sparse tensor",
-}
 
 
 class _Placeholder:
@@ -186,7 +188,6 @@ def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
     return str.encode(text, "latin1")
 
 
-_PLAIN_TENSOR = object()
 # What `torch.load(weights_only=True)` allows, less the kinds of tensor that are not dense.
 _STAND_INS: dict[str, Any] = {
     "_codecs.encode": _latin1,
@@ -279,6 +280,9 @@ class _Copier:
         if isinstance(value, _Opaque) and isinstance(value.value, Element):
             return TorchValue(str(value.value))
         return Unsupported(str(getattr(value, "what", "an object that is not a tensor")))
+
+
+# The arrays in a file of any format
 
 
 async def describe(reader: Reader) -> Any:

@@ -1,4 +1,4 @@
-"""How an array lies in a run of bytes, and making the array from them."""
+"""How an array lies in a run of bytes, as the headers of `.npy` and `.safetensors` files say."""
 
 import ast
 import json
@@ -37,6 +37,27 @@ _SHARED = (
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
+
+MAGIC = b"\x93NUMPY"
+MAX_NPY_HEADER = 1 << 20  # it is Python source, which is costly to parse; NumPy stops at 10 kB
+
+# Python 2 wrote a shape as (3L, 4L). Strings are matched so that they are stepped over.
+_PYTHON2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\d)L""")
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 @dataclass(frozen=True)
@@ -123,13 +144,7 @@ class StoredArray:
     member: ArchiveMember | None = None
 
 
-# The header of a `.npy` file. NumPy has no public reader for all three versions of it.
-
-MAGIC = b"\x93NUMPY"
-MAX_NPY_HEADER = 1 << 20  # it is Python source, which is costly to parse; NumPy stops at 10 kB
-
-# Python 2 wrote a shape as (3L, 4L). Strings are matched so that they are stepped over.
-_PYTHON2_LONG = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\d)L""")
+# The header of a `.npy` file, for whose three versions NumPy has no public reader
 
 
 async def npy_header(reader: Reader, start: int, size: int) -> tuple[ArrayLayout, int]:
@@ -166,22 +181,7 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise DecodeError(f"an array cannot have the dtype {dtype}")
 
 
-# The header of a `.safetensors` file.
-
-_DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "C64": "complex64",
-    "F4": "float4_e2m1fn_x2",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
+# The header of a `.safetensors` file
 
 
 async def safetensors_header(reader: Reader) -> dict[str, StoredArray]:

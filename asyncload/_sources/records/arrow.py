@@ -1,4 +1,7 @@
-"""Arrow IPC, as a stream or a file. A block is a run of record batches."""
+"""Arrow IPC, as a stream or a file, and what Parquet shares with it.
+
+A block is a run of record batches.
+"""
 
 import contextlib
 import copy
@@ -18,67 +21,6 @@ from asyncload._sources.records import index
 from asyncload._sources.records.formats import ShardFormat, StoredBlock, too_large
 from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
 
-# The features that Hugging Face `datasets` keeps in an Arrow schema, carried on to `decode`.
-#
-# Only a column's feature says whether an .mp4 is there for its sound or its pictures, and at what
-# rate the sound is wanted. So each cell of such a column takes its feature with it.
-
-_KEY = b"huggingface"
-_MEDIA = ("Audio", "Image", "Video")
-
-Features = dict[str, Any]  # one feature, which has a `_type`, or a dict of them by name
-
-
-class Cell(dict[str, Any]):
-    """A `{bytes, path}` cell. It equals the plain dict, and knows its column's feature."""
-
-    feature: Features
-
-
-def media_features(schema: Any) -> Features:
-    """The features of the schema's columns that hold media, at any depth."""
-    try:
-        return _media_in(json.loads((schema.metadata or {})[_KEY])["info"]["features"])
-    except (KeyError, TypeError, ValueError, RecursionError):  # some other tool wrote it
-        return {}
-
-
-def with_only_media_features(schema: Any) -> Any:
-    """The schema without its other metadata, which may differ from shard to shard."""
-    if features := media_features(schema):
-        return schema.with_metadata({_KEY: json.dumps({"info": {"features": features}})})
-    return schema.remove_metadata()
-
-
-def with_cells(value: Any, features: Features) -> Any:
-    """Rows, or any part of one, in which each cell of media has been made a `Cell`."""
-    if features and isinstance(value, list):
-        return [with_cells(member, features) for member in value]
-    if features and isinstance(value, dict):
-        if _is_feature(features):
-            value = Cell(value)
-            value.feature = features
-        else:
-            for name in features.keys() & value.keys():
-                value[name] = with_cells(value[name], features[name])
-    return value
-
-
-def _media_in(features: Any) -> Features:
-    """Leave out all other features, and the levels that only stand for lists."""
-    if isinstance(features, list) and features:
-        return _media_in(features[0])
-    if not isinstance(features, dict):
-        return {}
-    if _is_feature(features):
-        return features if features["_type"] in _MEDIA else _media_in(features.get("feature"))
-    return {name: found for name, inner in features.items() if (found := _media_in(inner))}
-
-
-def _is_feature(features: Features) -> bool:
-    return isinstance(features.get("_type"), str)
-
-
 _ROWS_AT_ONCE = 256  # as Python objects, which take several times the memory
 _BYTES_AT_ONCE = 256_000_000  # that so many rows could grow to, by repeating a dictionary's value
 _MAX_GAP = 512 << 10  # a larger batch is stepped over, which is quicker than reading it
@@ -86,6 +28,11 @@ _TAIL = 64 << 10  # enough for most footers
 
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+
+_KEY = b"huggingface"
+_MEDIA = ("Audio", "Image", "Video")
+
+Features = dict[str, Any]  # one feature, which has a `_type`, or a dict of them by name
 
 
 def _interval(*parts: int) -> Any:
@@ -158,12 +105,9 @@ class ArrowIpc(Columnar):
     """Only a batch's own header says how many rows it has, so `scan` reads every one."""
 
     async def scan(self, reader: RemoteReader, block_size: int) -> ShardIndex:
-        scan = ScanReader(reader, _MAX_GAP)
-        try:
+        async with ScanReader(reader, _MAX_GAP) as scan:
             is_file = await reader.read(0, min(reader.size, len(_FILE_MAGIC))) == _FILE_MAGIC
             head, messages = await (_read_file(reader, scan) if is_file else _read_stream(scan))
-        finally:
-            await scan.close()
         with as_corrupt():
             names = pa.ipc.open_stream(head).schema.names
         self._check_columns(names)
@@ -321,3 +265,59 @@ def _runs(messages: list[_IpcMessage], block_size: int) -> list[BlockEntry]:
             runs.append(run)
             rows += number
     return runs
+
+
+# The features that Hugging Face `datasets` keeps in an Arrow schema, carried on to `decode`
+#
+# Only a column's feature says whether an .mp4 is there for its sound or its pictures, and at what
+# rate the sound is wanted. So each cell of such a column takes its feature with it.
+
+
+class Cell(dict[str, Any]):
+    """A `{bytes, path}` cell. It equals the plain dict, and knows its column's feature."""
+
+    feature: Features
+
+
+def media_features(schema: Any) -> Features:
+    """The features of the schema's columns that hold media, at any depth."""
+    try:
+        return _media_in(json.loads((schema.metadata or {})[_KEY])["info"]["features"])
+    except (KeyError, TypeError, ValueError, RecursionError):  # some other tool wrote it
+        return {}
+
+
+def with_only_media_features(schema: Any) -> Any:
+    """The schema without its other metadata, which may differ from shard to shard."""
+    if features := media_features(schema):
+        return schema.with_metadata({_KEY: json.dumps({"info": {"features": features}})})
+    return schema.remove_metadata()
+
+
+def with_cells(value: Any, features: Features) -> Any:
+    """Rows, or any part of one, in which each cell of media has been made a `Cell`."""
+    if features and isinstance(value, list):
+        return [with_cells(member, features) for member in value]
+    if features and isinstance(value, dict):
+        if _is_feature(features):
+            value = Cell(value)
+            value.feature = features
+        else:
+            for name in features.keys() & value.keys():
+                value[name] = with_cells(value[name], features[name])
+    return value
+
+
+def _media_in(features: Any) -> Features:
+    """Leave out all other features, and the levels that only stand for lists."""
+    if isinstance(features, list) and features:
+        return _media_in(features[0])
+    if not isinstance(features, dict):
+        return {}
+    if _is_feature(features):
+        return features if features["_type"] in _MEDIA else _media_in(features.get("feature"))
+    return {name: found for name, inner in features.items() if (found := _media_in(inner))}
+
+
+def _is_feature(features: Features) -> bool:
+    return isinstance(features.get("_type"), str)

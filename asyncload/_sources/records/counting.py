@@ -6,14 +6,14 @@ import logging
 import re
 import statistics
 import threading
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
+from asyncload._sources.compression import GZIP, ZSTANDARD
 from asyncload._sources.listing import for_each
-from asyncload._sources.reader import RemoteReader, naming
+from asyncload._sources.reader import KeptIndexes, RemoteReader, naming
 from asyncload._sources.records import index
 from asyncload._sources.records.formats import (
     ShardFormat,
@@ -45,7 +45,6 @@ _MAX_INFLATED = 32_000_000  # or twice its size: only one shard at a time may in
 _BYTES_FOR_READ = 256_000_000  # fetched together, for the user's `read` to go through
 _SAMPLED_SHARDS = 4
 _MAYBE_EMPTY = 65_536  # an empty tar has 10 kB
-_NOTICE_SECONDS = 10
 _MEDIA_NAME = re.compile(rb"\.(mp4|webm|mkv|m4a|mp3|wav|flac)\0")
 
 _log = logging.getLogger("asyncload")
@@ -68,15 +67,14 @@ class ShardCounter:
     ) -> None:
         """`recipe` tells apart the indexes that the cache keeps of a shard. `None` keeps none."""
         self.shards, self._distinct = shards, list({info.url: info for info in shards}.values())
-        self._form, self._cache, self._block_size, self._recipe = form, cache, block_size, recipe
-        self._indexes: dict[str, ShardIndex] = {}
+        self._form, self._block_size, self._recipe = form, block_size, recipe
+        self._kept = KeptIndexes(cache, "records", ShardIndex.loads, ShardIndex.dumps)
+        self._indexes = self._kept.by_url
         self._stated: list[tuple[Info, int, str]] = []  # a shard's count, and who says so
         self._sampled: list[Info] = []  # those that an estimate goes by
         self._for_read: list[Info] = []  # left to `finish`
-        self._names: dict[str, str] = {}  # in the cache, by URL
         self._large = threading.Lock()
         self._stopped = False
-        self._noticed, self._advised = time.monotonic(), False
 
     async def start(self, storage: "Storage", counts: Counts) -> None:
         """Count what can be counted without the user's code."""
@@ -112,9 +110,6 @@ class ShardCounter:
                 with naming(info.url):
                     raise too_large("as it is stored")
         return [self._indexes[info.url] for info in self.shards]
-
-    def _uncounted(self, shards: list[Info]) -> list[Info]:
-        return [info for info in shards if info.url not in self._indexes]
 
     # Counts that the user or a sidecar file gives.
 
@@ -180,7 +175,7 @@ class ShardCounter:
 
     def _sample(self) -> list[Info]:
         """Choose a few shards to go by, and any that is so small that it may have no records."""
-        if not (filled := self._uncounted(self._distinct)):
+        if not (filled := self._kept.missing(self._distinct)):
             return []
         small = min(_MAYBE_EMPTY, statistics.median(info.size for info in filled) / 2)
         usual = [info for info in filled if info.size > small]
@@ -198,7 +193,7 @@ class ShardCounter:
         def estimate(size: int) -> int:
             return max(1, (records * size + total // 2) // total)
 
-        if not (rest := self._uncounted(self._distinct)):
+        if not (rest := self._kept.missing(self._distinct)):
             return True
         if len(filled) < len(counted) - 1 or not all(is_near(n, estimate(s)) for s, n in filled):
             _log.warning(
@@ -214,16 +209,11 @@ class ShardCounter:
     # Metadata, or a pass over the contents.
 
     async def _count(self, storage: "Storage", shards: list[Info]) -> None:
-        for info in self._uncounted(shards):
-            # Without a version, nothing could show a kept index to be out of date.
-            if self._recipe and info.version:
-                recipe = self._recipe + _rules_for(info)
-                name = f"record index {index.VERSION} {recipe} {storage.identity(info.url)}"
-                self._names[info.url] = name
-                kept = self._cache.get(name, f"{info.size} {info.version}")
-                if kept and (found := ShardIndex.loads(kept)):
-                    self._indexes[info.url] = found
-        if not (shards := self._uncounted(shards)) or isinstance(self._form, UserFormat):
+        if self._recipe:
+            for info in self._kept.missing(shards):
+                recipe, identity = self._recipe + _rules_for(info), storage.identity(info.url)
+                self._kept.recall(info, f"record index {index.VERSION} {recipe} {identity}")
+        if not (shards := self._kept.missing(shards)) or isinstance(self._form, UserFormat):
             self._for_read = shards
             return
         fit = min(_MAX_SHARDS, max(2, _MAX_BYTES // max(info.size for info in shards)))
@@ -232,28 +222,18 @@ class ShardCounter:
             fit = _MAX_STREAMS if is_arrow else len(shards)
         turns = asyncio.Semaphore(fit)
 
-        async def count(info: Info) -> None:
+        async def count(info: Info) -> ShardIndex:
             async with turns:
-                with naming(info.url):
-                    found = await self._form.scan(RemoteReader(storage, info), self._block_size)
-                    if not found:
-                        data = await _fetch_whole(storage, info)
-                        found = await asyncio.to_thread(self._count_fetched, info, data)
-            self._keep(info, found)
+                if found := await self._form.scan(RemoteReader(storage, info), self._block_size):
+                    return found
+                data = await _fetch_whole(storage, info)
+                return await asyncio.to_thread(self._count_fetched, info, data)
 
-        async def report() -> None:
-            while True:
-                await asyncio.sleep(1)
-                self._report(shards)
-
-        progress = asyncio.create_task(report())
         try:
-            await for_each(shards, count)
+            await self._kept.make(shards, count, self._advice(shards))
         except BaseException:
             self._stopped = True  # or the threads would go on, and the process could not exit
             raise
-        finally:
-            progress.cancel()
 
     def _count_with_read(self, with_storage: WithStorage) -> None:
         shards, self._for_read = self._for_read, []
@@ -262,8 +242,8 @@ class ShardCounter:
             with_storage(lambda storage: _fetch_into(fetched, storage, group))  # noqa: B023
             for info in group:
                 with naming(info.url):
-                    self._keep(info, self._count_fetched(info, fetched.pop(info.url)))
-                self._report(shards)
+                    self._kept.keep(info, self._count_fetched(info, fetched.pop(info.url)))
+                self._kept.report(shards, self._advice(shards))
 
     def _count_fetched(self, info: Info, data: bytes) -> ShardIndex:
         with contextlib.ExitStack() as held:
@@ -281,28 +261,16 @@ class ShardCounter:
             block = StoredBlock(info.url, entry, "", data, True, progress)
             return ShardIndex.single(info.size, with_torch_seeded(lambda: self._form.count(block)))
 
-    def _keep(self, info: Info, found: ShardIndex) -> None:
-        self._indexes[info.url] = found
-        if name := self._names.get(info.url):
-            self._cache.put(name, f"{info.size} {info.version}", found.dumps())
-
-    def _report(self, shards: list[Info]) -> None:
-        """Show the progress of a count that proves slow."""
-        if time.monotonic() < self._noticed + _NOTICE_SECONDS:
-            return
-        advice = "" if self._cache.directories else " Give records() a cache_dir to do it once."
-        if not self._form.has_metadata and len(shards) > _MAX_SHARDS and not self._sampled:
-            advice += ' To start sooner, pass counts= or counts="estimate".'
-        size = format_size(sum(info.size for info in shards))
-        done, advice = len(shards) - len(self._uncounted(shards)), "" if self._advised else advice
-        _log.warning("Counted %d of %d shards (%s in all).%s", done, len(shards), size, advice)
-        self._noticed, self._advised = time.monotonic(), True
+    def _advice(self, shards: list[Info]) -> str:
+        if self._form.has_metadata or len(shards) <= _MAX_SHARDS or self._sampled:
+            return ""
+        return ' To start sooner, pass counts= or counts="estimate".'
 
 
 def _rules_for(info: Info) -> str:
     """Changes when a kind of shard comes to be read differently, so that an old index is a miss."""
     kind, codec = endings_of(info.url)
-    return "" if FORMATS.get(kind) == "jsonl" and codec not in ("bz2", "xz") else " rules 2"
+    return "" if FORMATS.get(kind) == "jsonl" and codec in (None, GZIP, ZSTANDARD) else " rules 2"
 
 
 def _check_may_have_no_bytes(info: Info) -> None:

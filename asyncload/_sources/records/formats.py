@@ -1,8 +1,11 @@
-"""What each kind of shard must supply, and what they share."""
+"""What a format of shard must supply, and those that need no pyarrow: JSON Lines, tar, `read=`."""
 
 import contextlib
 import io
+import itertools
+import json
 import random
+import re
 import struct
 import sys
 from abc import ABC, abstractmethod
@@ -15,12 +18,34 @@ from xxhash import xxh3_64_intdigest
 from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
 from asyncload._order import generators
-from asyncload._sources.compression import CODECS, inflate
-from asyncload._sources.reader import RemoteReader
+from asyncload._sources.archives.index import ArchiveIndex, index_of
+from asyncload._sources.archives.tar import BLOCK, tar_members
+from asyncload._sources.compression import BY_ENDING, CODECS, Codec, codec_of, inflate
+from asyncload._sources.reader import (
+    ArchiveMember,
+    MemoryReader,
+    Reader,
+    RemoteReader,
+    ScanReader,
+    check_range,
+    finish,
+)
 from asyncload._sources.records import index
-from asyncload._sources.records.index import BlockEntry, ShardIndex
+from asyncload._sources.records.index import BlockEntry, Extent, ShardIndex
+from asyncload._sources.strings import offsets_of
 
 _T = TypeVar("_T")
+
+_BLANK = b" \t\r\n\xef\xbb\xbf"  # the last three are UTF-8's byte order mark
+_DOCUMENT = "it is one JSON document, and not a value on each line. Pass read=json.load for a list"
+_LIST_OF_OBJECTS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\{[^\n]*(\n\s*(\S)?)?")
+_NOT_LINES = {
+    rb"\xff\xfe|\xfe\xff": "it is in UTF-16. Save it as UTF-8",
+    rb"(\xef\xbb\xbf)?\s*[\[{]\s*\n": _DOCUMENT,
+    rb"[^\r\n]*\r[^\r\n]": "its lines end in carriage returns alone. Save it with line feeds",
+}
+
+_MAX_GAP = 8 << 20  # a larger member of a tar is stepped over, which is quicker than reading it
 
 
 class StoredBlock(NamedTuple):
@@ -83,6 +108,219 @@ class ShardFormat(ABC):
         return {name: record[name] for name in (*always, *self.columns) if name in held}
 
 
+class Endings(NamedTuple):
+    """What a shard's name says of it, such as "jsonl" and gzip."""
+
+    kind: str
+    codec: Codec | None
+
+
+def endings_of(url: str) -> Endings:
+    stem, _, last = redact(url).rpartition("/")[2].lower().rpartition(".")
+    if codec := BY_ENDING.get(last):
+        return Endings(stem.rpartition(".")[2], codec)
+    tars = (Endings("tar", codec) for codec in CODECS if codec.tar_ending == last)
+    return next(tars, Endings(last, None))
+
+
+def pieces(block: StoredBlock, *, lines: bool = False) -> Iterator[bytes]:
+    """A block's bytes, decompressed as its shard's name says. `lines` is how errors count."""
+    if not (codec := endings_of(block.url).codec):
+        yield block.data
+        return
+    size = breaks = 0
+
+    def reached() -> str:
+        return f"line {breaks + 1:,}" if lines else f"byte {size:,} of its contents"
+
+    try:
+        for piece in inflate(block.data, codec):
+            size, breaks = size + len(piece), breaks + (piece.count(b"\n") if lines else 0)
+            if size > index.MAX_BLOCK:
+                raise too_large(f"inflated as far as {reached()}")
+            block.progress(size)
+            yield piece
+    except ValueError as error:
+        raise DecodeError(f"it is truncated or corrupt at {reached()}: {error}") from error
+
+
+def inflated(block: StoredBlock) -> bytes:
+    """All of `pieces`."""
+    if not endings_of(block.url).codec:
+        return block.data
+    out = io.BytesIO()
+    out.writelines(pieces(block))
+    return out.getvalue()
+
+
+def too_large(how: str) -> DecodeError:
+    return DecodeError(
+        f"{how}, it is over the limit of {format_size(index.MAX_BLOCK)} for one block. Write "
+        "smaller shards or row groups, or choose fewer columns"
+    )
+
+
+# JSON Lines
+
+
+class JsonLines(ShardFormat):
+    """A record is a parsed line, less blank ones. A plain shard is cut into blocks at line ends."""
+
+    counts_in_memory = False
+
+    async def scan(self, reader: RemoteReader, block_size: int) -> ShardIndex | None:
+        if endings_of(reader.info.url).codec:
+            return None
+        blocks, pending, start, lines = [], bytearray(), 0, 0
+        async with ScanReader(reader, reader.size) as scan:
+            for at in range(0, reader.size, block_size):
+                pending += await scan.read(at, min(block_size, reader.size - at))
+                if not at:
+                    _check_start(bytes(pending[:4096]))
+                if len(pending) > index.MAX_BLOCK:
+                    raise too_large(f"with line {lines + 1:,}")
+                last = at + block_size >= reader.size
+                if end := len(pending) if last else pending.rfind(b"\n", at - start) + 1:
+                    text = bytes(pending[:end])
+                    if not start:
+                        _check_first_line(text, reader.info.url, is_all=last)
+                    blocks.append(BlockEntry(_count(text), lines, [Extent(start, end)]))
+                    start, lines = start + end, lines + text.count(b"\n")
+                    del pending[:end]
+        return ShardIndex(blocks)
+
+    def count(self, block: StoredBlock) -> int:
+        return sum(map(_count, _texts(block)))
+
+    def unpack(self, block: StoredBlock) -> Iterator[Any]:
+        lines = itertools.chain.from_iterable(map(io.BytesIO, _texts(block)))
+        for number, line in enumerate(lines, block.entry.before + 1):
+            if line.strip(_BLANK):
+                try:
+                    record = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
+                except (ValueError, RecursionError) as error:
+                    fault = str(error).replace("line 1 column", "column")
+                    yield BadRecord(f"line {number:,} is not JSON in UTF-8: {fault}")
+                else:
+                    yield self._chosen(record, f"line {number:,}")
+
+    def where(self, entry: BlockEntry) -> str:
+        return f"the {entry.records:,} records from line {entry.before + 1:,} on"
+
+
+def _texts(block: StoredBlock) -> Iterator[bytes]:
+    """A block's text in runs of whole lines, so that it is never all inflated at once."""
+    pending, is_first = bytearray(), block.is_whole
+    if not (is_first or endings_of(block.url).codec):
+        yield block.data
+        return
+    for piece in itertools.chain(pieces(block, lines=True), [None]):
+        pending += piece or b""
+        cut = pending.rfind(b"\n", len(pending) - len(piece or b"")) + 1
+        if end := len(pending) if piece is None else cut:
+            text = bytes(memoryview(pending)[:end])
+            del pending[:end]
+            if is_first:
+                _check_start(text[:4096])
+                _check_first_line(text, block.url, is_all=not pending)
+            is_first = False
+            yield text
+
+
+def _check_first_line(text: bytes, url: str, *, is_all: bool) -> None:
+    """Tell a list of records from lines that are each a list, as a chat's messages are."""
+    if found := _LIST_OF_OBJECTS.match(text):
+        ended, followed = found[1], found[2] or not is_all
+        closed = text[: found.start(1) if ended else None].rstrip().endswith(b"]")
+        if not (closed and ended and (followed or endings_of(url).kind != "json")):
+            raise DecodeError(_DOCUMENT)
+
+
+def _check_start(lead: bytes) -> None:
+    """Refuse a file of which every line would be bad."""
+    if (codec := codec_of(lead)) and codec.endings:
+        raise DecodeError(f"it is compressed. End its name with .{codec.endings[0]} to say so")
+    for pattern, reason in _NOT_LINES.items():
+        if re.match(pattern, lead):
+            raise DecodeError(reason)
+
+
+def _count(text: bytes) -> int:
+    return sum(1 for line in io.BytesIO(text) if line.strip(_BLANK))
+
+
+# Tar
+
+
+class Tar(ShardFormat):
+    """A record is a sample as `archives` groups them, with its members' bytes by extension.
+
+    A plain shard that is scanned is cut into blocks between samples.
+    """
+
+    async def scan(self, reader: RemoteReader, block_size: int) -> ShardIndex | None:
+        if endings_of(reader.info.url).codec:
+            return None
+        async with ScanReader(reader, _MAX_GAP) as scan:
+            members, samples = await _parse(scan, is_whole=True)
+        starts = np.array([member.start for member in members])
+        if not samples.keys or (np.diff(starts) <= 0).any():  # a link is to any place
+            return ShardIndex.single(reader.size, len(samples.keys))
+        return ShardIndex(list(_blocks(samples, block_size)))
+
+    def unpack(self, block: StoredBlock) -> Iterator[Any]:
+        data = inflated(block)
+        _, samples = finish(_parse(MemoryReader(data), is_whole=block.is_whole))
+        members = iter(samples.records[["extension", "start", "length"]].tolist())
+        for key, count in zip(samples.keys, samples.counts.tolist(), strict=True):
+            record: dict[str, Any] = {"__key__": key}
+            for _, (extension, start, length) in zip(range(count), members, strict=False):
+                record[samples.extensions[extension]] = data[start : start + length]
+            yield self._chosen(record, f"sample {key!r}", "__key__")
+
+
+class _Ended:
+    """A `Reader` of a tar and then a block of zeros. Some writers leave those out."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self.size = reader.size + BLOCK * (reader.size % BLOCK == 0)
+
+    async def read(self, start: int, length: int) -> bytes | memoryview:
+        check_range(self.size, start, length)
+        real = min(length, self._reader.size - start)
+        data = await self._reader.read(start, real) if real > 0 else b""
+        return data if real == length else bytes(data).ljust(length, b"\0")
+
+
+async def _parse(reader: Reader, *, is_whole: bool) -> tuple[list[ArchiveMember], ArchiveIndex]:
+    """A tar's members and samples. One with no end blocks must stop after a whole sample."""
+    members = await tar_members(_Ended(reader))
+    samples, end = index_of(members), max((m.start + m.length for m in members), default=0)
+    check_range(reader.size, 0, end)
+    is_open = is_whole and reader.size - end < BLOCK
+    if is_open and len(samples.keys) > 1 and samples.counts[-1] < samples.counts[:-1].min():
+        raise DecodeError(f"it is truncated: it stops within the sample {samples.keys[-1]!r}")
+    return members, samples
+
+
+def _blocks(samples: ArchiveIndex, block_size: int) -> Iterator[BlockEntry]:
+    """Cut where every member so far belongs to an earlier sample than every member to come."""
+    starts, lengths = samples.records["start"], samples.records["length"]
+    firsts = offsets_of(samples.counts)[:-1]
+    ends = np.maximum.accumulate(np.maximum.reduceat(starts + lengths + -lengths % BLOCK, firsts))
+    clear = np.append(ends[:-1] < starts[firsts[1:]], False)
+    start = before = 0
+    for last in np.flatnonzero(clear).tolist():
+        if (end := ends.item(last)) - start >= block_size:
+            yield BlockEntry(last + 1 - before, before, [Extent(start, end - start)])
+            start, before = end, last + 1
+    yield BlockEntry(len(ends) - before, before, [Extent(start, ends.item(-1) - start)])
+
+
+# The user's `read`
+
+
 class UserFormat(ShardFormat):
     """Shards that the user's `read` makes records of."""
 
@@ -132,56 +370,3 @@ def with_torch_seeded(unpack: Callable[[], _T]) -> _T:
     """Unpack a block, and again if `read` imported torch, which was not there to be seeded."""
     had_torch, result = "torch" in sys.modules, unpack()
     return result if had_torch or "torch" not in sys.modules else unpack()
-
-
-_SHORT_FORMS = {"tgz": "tar.gz", "tzst": "tar.zst", "tbz2": "tar.bz2", "txz": "tar.xz"}
-
-
-class Endings(NamedTuple):
-    """What a shard's name says of it, such as "jsonl" and "gz"."""
-
-    kind: str
-    codec: str | None
-
-
-def endings_of(url: str) -> Endings:
-    stem, _, last = redact(url).rpartition("/")[2].lower().rpartition(".")
-    parts = f"{stem}.{_SHORT_FORMS.get(last, last)}".split(".")
-    return Endings(parts[-2], parts[-1]) if parts[-1] in CODECS else Endings(parts[-1], None)
-
-
-def pieces(block: StoredBlock, *, lines: bool = False) -> Iterator[bytes]:
-    """A block's bytes, decompressed as its shard's name says. `lines` is how errors count."""
-    if not (codec := endings_of(block.url).codec):
-        yield block.data
-        return
-    size = breaks = 0
-
-    def reached() -> str:
-        return f"line {breaks + 1:,}" if lines else f"byte {size:,} of its contents"
-
-    try:
-        for piece in inflate(block.data, CODECS[codec]):
-            size, breaks = size + len(piece), breaks + (piece.count(b"\n") if lines else 0)
-            if size > index.MAX_BLOCK:
-                raise too_large(f"inflated as far as {reached()}")
-            block.progress(size)
-            yield piece
-    except ValueError as error:
-        raise DecodeError(f"it is truncated or corrupt at {reached()}: {error}") from error
-
-
-def inflated(block: StoredBlock) -> bytes:
-    """All of `pieces`."""
-    if not endings_of(block.url).codec:
-        return block.data
-    out = io.BytesIO()
-    out.writelines(pieces(block))
-    return out.getvalue()
-
-
-def too_large(how: str) -> DecodeError:
-    return DecodeError(
-        f"{how}, it is over the limit of {format_size(index.MAX_BLOCK)} for one block. Write "
-        "smaller shards or row groups, or choose fewer columns"
-    )

@@ -1,6 +1,7 @@
-"""Which of the files that a pattern matches are shards, by the rules of the tools that write them.
+"""Which of the files that a pattern matches are shards, and the columns that their folders give.
 
-A file that the user names in full is a shard. That is how any refusal here is settled.
+The rules are those of the tools that write them. A file that the user names in full is a shard,
+which is how any refusal here is settled.
 """
 
 import contextlib
@@ -55,6 +56,16 @@ _TABLES = {
     "_delta_log/": ("a Delta Lake", "DeltaTable(url).file_uris()"),
     ".hoodie/": ("a Hudi", "the base files of its latest snapshot"),
     "metadata/": ("an Iceberg", "[task.file.file_path for task in table.scan().plan_files()]"),
+}
+
+# By column: the name of its type, and its text for each shard. This is how they are saved.
+Partitions = dict[str, tuple[str, list[str | None]]]
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_TYPES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "int": (r"0|-?[1-9]\d{0,18}", int),
+    "date": (r"\d{4}-\d\d-\d\d", datetime.date.fromisoformat),
+    "text": ("(?s:.*)", str),
 }
 
 
@@ -260,17 +271,7 @@ def _several_splits(urls: Iterable[str], names: list[str]) -> DecodeError:
     )
 
 
-# Hive's partitions: the columns that a table keeps in folder names such as `label=cat`.
-
-# By column: the name of its type, and its text for each shard. This is how they are saved.
-Partitions = dict[str, tuple[str, list[str | None]]]
-
-_NULL = "__HIVE_DEFAULT_PARTITION__"
-_TYPES: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "int": (r"0|-?[1-9]\d{0,18}", int),
-    "date": (r"\d{4}-\d\d-\d\d", datetime.date.fromisoformat),
-    "text": ("(?s:.*)", str),
-}
+# Hive's partitions: the columns that a table keeps in folder names such as `label=cat`
 
 
 def partition_texts(shards: list[Shard], columns: list[str] | None) -> dict[str, list[str | None]]:

@@ -16,8 +16,10 @@ from asyncload._sources.listing import for_each
 from asyncload._sources.reader import naming
 from asyncload._sources.records.formats import (
     BadRecord,
+    JsonLines,
     ShardFormat,
     StoredBlock,
+    Tar,
     UserFormat,
     with_torch_seeded,
 )
@@ -28,9 +30,7 @@ from asyncload._sources.records.index import (
     RecordRef,
     is_near,
 )
-from asyncload._sources.records.lines import JsonLines
 from asyncload._sources.records.shards import Partitions, values_at
-from asyncload._sources.records.tar import Tar
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
 from asyncload._sources.views import ConsecutiveGroups, Routed
 from asyncload._storage.base import Backend, Read
