@@ -53,11 +53,13 @@ class ScoutAccess(StorageAccess):
             attempt.named.append(call)
         if attempt.depth and attempt.calls >= attempt.depth:
             attempt.reached_depth = True
-        elif ready is not None:
-            return ready if isinstance(ready, StorageError) else self.client.open(ready)
+        elif isinstance(ready, StorageError):
+            return ready
         elif attempt.stand_ins and (blank := _stand_in(call)):
             attempt.had_stand_in = True
             return FileData(blank, len(blank), None)
+        elif ready is not None:
+            return self.client.open(ready)
         elif not in_main:
             time.sleep(0.002)  # for the sample's other threads to name their files too
         attempt.stop()
@@ -95,19 +97,19 @@ class Scout:
         self._depth: int | None = None  # the calls of the first sample that ran to its end
 
     def run(self, task: ScoutTask) -> list[NamedCalls]:
-        return [self._scout(task, sample) for sample in task.samples]
+        return [self._scout(task, sample, task.stand_ins) for sample in task.samples]
 
-    def _scout(self, task: ScoutTask, sample: ScoutedSample) -> NamedCalls:
+    def _scout(self, task: ScoutTask, sample: ScoutedSample, stand_ins: bool) -> NamedCalls:
         warm = self._depth is not None
         depth = (task.depth or self._depth or 0) if warm else 0
-        attempt = _Attempt(sample, depth, task.stand_ins and warm and not sample.answers)
-        self._access.sample = attempt
-        [(_, failed)] = run_user_code(functools.partial(self._attempt, attempt, task, sample))
+        self._access.sample = attempt = _Attempt(sample, depth, stand_ins and warm)
+        [(_, error)] = run_user_code(functools.partial(self._attempt, attempt, task, sample))
         self._access.sample = None
+        if error is not None and attempt.had_stand_in and not attempt.stopped:
+            return self._scout(task, sample, False)  # it needs the real image
         if not warm and not attempt.stopped:
             self._depth = attempt.calls
-        cut_short = attempt.stopped or (failed is not None and attempt.had_stand_in)
-        again = bool(attempt.named) and cut_short and not attempt.reached_depth
+        again = bool(attempt.named) and attempt.stopped and not attempt.reached_depth
         return NamedCalls(attempt.named, again)
 
     def _attempt(self, attempt: _Attempt, task: ScoutTask, sample: ScoutedSample) -> None:
