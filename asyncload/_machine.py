@@ -78,12 +78,16 @@ def _count_cores(text: str) -> int:
     return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
 
 
+def env_number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else None
+
+
 def slurm_tasks_here() -> int | None:
     """How many tasks SLURM has put on this machine, if it says."""
 
     def number(name: str) -> int:
-        text = os.environ.get(f"SLURM_{name}", "").strip()
-        return int(text) if text.isdecimal() else 0
+        return env_number(f"SLURM_{name}") or 0
 
     # Such as `4(x2),3`, for three machines.
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", ""))

@@ -32,6 +32,8 @@ from xml.sax.saxutils import escape
 
 import uvloop
 
+from asyncload._machine import raise_descriptor_limit
+
 _MODIFIED = "Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
 _XML = "Content-Type: application/xml\r\n"
 _KEPT_BYTES = 1_500_000_000
@@ -490,7 +492,7 @@ def main() -> None:
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if pem else None
     if tls:
         tls.load_cert_chain(pem)
-    _allow_many_connections()
+    raise_descriptor_limit(10240)
     listener = socket.create_server(("127.0.0.1", port), backlog=4096)
     print(f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}", flush=True)
     for _ in range(processes - 1):
@@ -509,14 +511,6 @@ async def _serve(
         lambda: ServerConnection(service), sock=listener, backlog=4096, ssl=tls
     )
     await server.serve_forever()
-
-
-def _allow_many_connections() -> None:
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10240 if hard == resource.RLIM_INFINITY else min(hard, 10240)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 if __name__ == "__main__":

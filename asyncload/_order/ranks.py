@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from asyncload._errors import AsyncloadError
-from asyncload._machine import slurm_tasks_here
+from asyncload._machine import env_number, slurm_tasks_here
 
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
@@ -49,10 +49,10 @@ def launched_rank() -> RankInfo:
     """The process group's answer, else the launcher's, else rank 0 of 1."""
     if group := process_group():
         return RankInfo(group.get_rank(), group.get_world_size())
-    world = _number("WORLD_SIZE")
+    world = env_number("WORLD_SIZE")
     if world is None or world <= 1:
         return RankInfo()
-    rank = _number("RANK")
+    rank = env_number("RANK")
     if rank is None or rank >= world:
         raise AsyncloadError(
             f"WORLD_SIZE is {world} but RANK is {os.environ.get('RANK')!r} and there is no process "
@@ -68,7 +68,7 @@ def local_rank() -> int | None:
     names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"]
     if _launched_world() > 1:
         names.append("SLURM_LOCALID")
-    return next((n for name in names if (n := _number(name)) is not None), None)
+    return next((n for name in names if (n := env_number(name)) is not None), None)
 
 
 def local_ranks() -> int:
@@ -109,37 +109,32 @@ def unranked_tasks() -> int:
     if _is_ranked():
         return 1
     names = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-    return max(_number(name) or 1 for name in names)
+    return max(env_number(name) or 1 for name in names)
 
 
 def unranked_slurm_slots() -> int:
     """The tasks that SLURM has set aside, if nothing gives a rank. A batch script uses just one."""
-    if _is_ranked() or _number("SLURM_STEP_NUM_TASKS"):
+    if _is_ranked() or env_number("SLURM_STEP_NUM_TASKS"):
         return 1
-    return _number("SLURM_NTASKS") or 1
+    return env_number("SLURM_NTASKS") or 1
 
 
 def _is_ranked() -> bool:
-    return bool(process_group()) or _number("WORLD_SIZE") is not None
+    return bool(process_group()) or env_number("WORLD_SIZE") is not None
 
 
 def _stated_local_ranks() -> int | None:
-    stated = next((n for name in _LOCAL_SIZES if (n := _number(name))), None)
+    stated = next((n for name in _LOCAL_SIZES if (n := env_number(name))), None)
     return stated or (slurm_tasks_here() if _launched_by_slurm() else None)
 
 
 def _launched_by_slurm() -> bool:
-    return _number("SLURM_NTASKS") == _launched_world() > 1
+    return env_number("SLURM_NTASKS") == _launched_world() > 1
 
 
 def _launched_world() -> int:
     group = process_group()
-    return int(group.get_world_size()) if group else _number("WORLD_SIZE") or 1
-
-
-def _number(name: str) -> int | None:
-    text = os.environ.get(name, "").strip()
-    return int(text) if text.isdecimal() else None
+    return int(group.get_world_size()) if group else env_number("WORLD_SIZE") or 1
 
 
 # Agreement among ranks.

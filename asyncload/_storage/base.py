@@ -3,9 +3,9 @@
 import hashlib
 import os
 import re
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from asyncload._errors import ReadError, redact, show
 
@@ -171,7 +171,7 @@ class Backend(Protocol):
 
 
 class Fallback:
-    """Sends each bucket or host to `fast` if it `suits`, and otherwise to the fallback."""
+    """Chooses a backend for each bucket or host: `fast` if it `suits`, or else the fallback."""
 
     def __init__(
         self, fast: Backend, fallback: Callable[[], Backend], suits: Callable[[str], bool]
@@ -179,17 +179,6 @@ class Fallback:
         self._fast, self._make_fallback, self._suits = fast, fallback, suits
         self._fallback: Backend | None = None
         self._chosen: dict[str, Backend] = {}
-
-    def read(self, read: Read) -> Coroutine[Any, Any, None]:
-        return self.backend_for(read.url).read(read)
-
-    async def stat(self, url: str) -> Info:
-        return await self.backend_for(url).stat(url)
-
-    def list(
-        self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
-    ) -> AsyncIterator[list[Info]]:
-        return self.backend_for(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
 
     def identity(self, url: str) -> str:
         return self._fast.identity(url)

@@ -437,7 +437,7 @@ def _version(entry: Mapping[str, Any]) -> str | None:
 
 
 def _inside(folder: str, name: str) -> str:
-    """The path in a URL. In a chained one like `zip://a::s3://b/c.zip`, it is the first link's."""
+    """The URL of a name in a folder, which in `zip://a::s3://b/c.zip` is the first link."""
     inner, chain, outer = folder.partition("::")
     if "://" in inner and "://" in outer:
         return as_folder(inner) + name + chain + outer

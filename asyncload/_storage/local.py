@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple, TypeVar
 from asyncload._storage.base import Info, Read, ReadBuffer, Skip, StorageError, as_folder, path_of
 from asyncload._storage.context import Context, Retry, Transient, changed, wanted_length
 from asyncload._storage.key_listing import fan_out
-from asyncload._storage.threads import Call, Stalled
+from asyncload._storage.threads import Call, FunctionCall, Stalled
 from asyncload._storage.versions import local_version, same_version
 
 DiskKind = Literal["network", "spinning", "fast"]
@@ -182,7 +182,7 @@ class LocalBackend:
         read.block, read.version = await self._run(read.url, _ReadFile, read)
 
     async def stat(self, url: str) -> Info:
-        return await self._run(url, _Stat, url)
+        return await self._run(url, FunctionCall, functools.partial(_stat, url))
 
     def list(
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
@@ -225,20 +225,11 @@ class LocalBackend:
                 await context.back_off(url, retry, Transient(str(error.strerror)))
 
 
-class _Stat(Call[Info]):
-    """Describes one path, on a thread."""
-
-    __slots__ = ("url",)
-
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        self.url = url
-
-    def run(self) -> Info:
-        found = os.stat(path_of(self.url) or ".")
-        if stat.S_ISDIR(found.st_mode):
-            return Info(as_folder(self.url), 0, None, True)
-        return Info(self.url, found.st_size, local_version(found))
+def _stat(url: str) -> Info:
+    found = os.stat(path_of(url) or ".")
+    if stat.S_ISDIR(found.st_mode):
+        return Info(as_folder(url), 0, None, True)
+    return Info(url, found.st_size, local_version(found))
 
 
 def _translate(url: str, error: OSError) -> StorageError:

@@ -52,7 +52,7 @@ class Storage:
         self._registrations = self._options.pop(registered.OPTION, None)
         self._context = Context(timeout, self.counters)
         self._local = LocalBackend(self._context)
-        self._backends: dict[str, Backend] = {}  # by the text before "://"
+        self._backends: dict[str, Backend | Fallback] = {}  # by the text before "://"
         self._recent: Backend = self._local  # it serves the bucket or host that was read last
         self._recent_root: tuple[str, ...] = ()
         self._pool: ConnectionPool | None = None
@@ -85,7 +85,7 @@ class Storage:
     def read(self, read: Read) -> Coroutine[Any, Any, None]:
         """Fill in the read's outcome. It is no coroutine itself, which saves a frame."""
         if not read.url.startswith(self._recent_root):
-            backend = self._backend(read.url)
+            backend = self._for_scheme(read.url)
             if not isinstance(backend, Fallback):
                 return backend.read(read)
             self._recent = backend.backend_for(read.url)
@@ -101,7 +101,7 @@ class Storage:
         return self._backend(url).list(url, recursive=recursive, prefix=prefix, skip=skip)
 
     def identity(self, url: str) -> str:
-        return self._backend(url).identity(url)
+        return self._for_scheme(url).identity(url)
 
     async def disk_kind(self, url: str) -> local.DiskKind:
         """The kind of disk that a file is on, after following symbolic links.
@@ -139,6 +139,10 @@ class Storage:
             self._context.close()
 
     def _backend(self, url: str) -> Backend:
+        backend = self._for_scheme(url)
+        return backend.backend_for(url) if isinstance(backend, Fallback) else backend
+
+    def _for_scheme(self, url: str) -> Backend | Fallback:
         head, separator, _ = url.partition("://")
         if not separator:
             return self._local
@@ -152,7 +156,7 @@ class Storage:
                 raise StorageError("denied", url, str(error)) from None
         return backend
 
-    def _choose(self, scheme: str) -> Backend:
+    def _choose(self, scheme: str) -> Backend | Fallback:
         if scheme in ("s3", "s3a"):
             from asyncload._storage.s3.backend import s3_backend
 

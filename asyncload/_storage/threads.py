@@ -111,7 +111,7 @@ class Call(Generic[T]):
             self.future.set_exception(Stalled())
 
 
-class _Function(Call[T]):
+class FunctionCall(Call[T]):
     __slots__ = ("function",)
 
     def __init__(self, function: Callable[[], T]) -> None:
@@ -138,7 +138,7 @@ class Threads:
         self._woken = False
 
     async def call(self, function: Callable[[], T], timeout: float | None = None) -> T:
-        return await self.run(_Function(function), timeout)
+        return await self.run(FunctionCall(function), timeout)
 
     async def run(self, call: Call[T], timeout: float | None = None) -> T:
         """Run a call on a thread. Raises `Stalled` after `timeout` seconds without progress.

@@ -347,7 +347,8 @@ def _seek_libsndfile(sound: Any, file: Any, locate: Locate, needs_length: bool) 
     if sound.format == "FLAC" and not _flac_starts_at_zero(file):
         return None
     mpeg = sound.subtype.startswith("MPEG")
-    first_frame, head = _mp3_head(file) if mpeg else (0, b"")
+    first_frame = _first_mp3_frame(_peek(file, 0, 10)) if mpeg else 0
+    head = _peek(file, first_frame, _MP3_HEAD) if mpeg else b""
     estimated = mpeg and not _states_length(head)
     if needs_length and (estimated or not _ends_as_stated(sound, file, first_frame, head)):
         return None
@@ -370,14 +371,10 @@ def _seek_libsndfile(sound: Any, file: Any, locate: Locate, needs_length: bool) 
 def _ends_as_stated(sound: Any, file: Any, first_frame: int, mp3_head: bytes) -> bool:
     """Whether the header's length can be trusted to place a clip."""
     if mp3_head:  # to seek to its end is to read it all, but its first frame states its size
-        here = file.tell()
-        file.seek(first_frame + (_stated_mp3_bytes(mp3_head) or _size(file)))
-        rest = file.read()
-        file.seek(here)
+        rest = _peek(file, first_frame + (_stated_mp3_bytes(mp3_head) or _size(file)))
     else:
         sound.seek(sound.frames - (sound.format == "FLAC"))  # it raises if that part was cut off
-        here, rest = file.tell(), file.read()
-        file.seek(here)
+        rest = _peek(file, file.tell())
         sound.seek(0)
     return not _is_more_sound(rest, bool(mp3_head), estimated=False)
 
@@ -387,17 +384,11 @@ def _flac_starts_at_zero(file: Any) -> bool:
 
     A stream copy of a later part keeps its frames' numbers, by which libsndfile would seek.
     """
-    here = file.tell()
-    file.seek(0)
-    at, is_last = _first_mp3_frame(file.read(10)) + len(b"fLaC"), False
+    at, is_last = _first_mp3_frame(_peek(file, 0, 10)) + len(b"fLaC"), False
     while not is_last:  # of the blocks of metadata
-        file.seek(at)
-        block = file.read(4)
+        block = _peek(file, at, 4)
         at, is_last = at + 4 + int.from_bytes(block[1:]), len(block) < 4 or block[0] >= 0x80
-    file.seek(at)
-    frame = file.read(5)
-    file.seek(here)
-    return bool(frame[4:] == b"\0")
+    return _peek(file, at, 5)[4:] == b"\0"
 
 
 def _read(sound: Any, file: Any, part: range, run_up: int) -> Samples:
@@ -414,20 +405,19 @@ def _read(sound: Any, file: Any, part: range, run_up: int) -> Samples:
     return samples[part.start - start :]
 
 
+def _peek(file: Any, start: int, length: int = -1) -> bytes:
+    """Read from `start`, and leave the position where libsndfile expects it."""
+    here = file.tell()
+    file.seek(start)
+    data: bytes = file.read(length)
+    file.seek(here)
+    return data
+
+
 def _size(file: Any) -> int:
     here, size = file.tell(), int(file.seek(0, io.SEEK_END))
     file.seek(here)
     return size
-
-
-def _mp3_head(file: Any) -> tuple[int, bytes]:
-    """Where the first frame starts, and the bytes there. The position is left as it was."""
-    here = file.tell()
-    file.seek(0)
-    start = file.seek(_first_mp3_frame(file.read(10)))
-    head = file.read(_MP3_HEAD)
-    file.seek(here)
-    return start, head
 
 
 def _read_constant_mp3(
@@ -450,10 +440,8 @@ def _read_constant_mp3(
     skipped = max(0, part.start - _MP3_RUN_UP) // per_frame
     frames = part.stop // per_frame - skipped + 8  # the encoder's delay is under 8 frames
 
-    here = file.tell()
-    file.seek(first_frame + info_size + round(skipped * frame_size) - 2)
-    body = file.read(round(frames * frame_size) + 4)
-    file.seek(here)
+    start = first_frame + info_size + round(skipped * frame_size) - 2
+    body = _peek(file, start, round(frames * frame_size) + 4)
     sync = re.escape(header[:2]) + b"[%b]" % re.escape(
         bytes([header[2] & ~3 | n for n in range(4)])
     )

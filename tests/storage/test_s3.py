@@ -190,9 +190,10 @@ async def test_expired_credentials_are_refreshed_once(issued, client):
 
 
 @on_loop
-async def test_keys_with_a_line_break_are_never_sent(aws, monkeypatch):
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy\nkey")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+async def test_keys_with_a_line_break_are_never_sent(aws, tmp_path):
+    keys = {"Version": 1, "AccessKeyId": "dummy\nkey", "SecretAccessKey": "s"}
+    (tmp_path / "keys").write_text(json.dumps(keys))
+    aws(f"[default]\ncredential_process=cat {tmp_path / 'keys'}")
     server = Scripted(lambda _: reply(200, b"ok"))
     async with server, opened({"endpoint_url": server.url}) as storage:
         for _ in range(2):

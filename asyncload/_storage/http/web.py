@@ -22,7 +22,9 @@ _UNSAFE = re.compile(r"[^!#-;=?-\[\]_a-z~]|%(?![0-9a-fA-F]{2})")
 _HEADER = re.compile(r"[!#-'*+.0-9A-Z^-z|~-]+: [\t -~]*")
 
 
-def web_backend(context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> Backend:
+def web_backend(
+    context: Context, pool: ConnectionPool, options: Mapping[str, Any]
+) -> Backend | Fallback:
     """The built-in client, or fsspec's for an option or a kind of proxy that only it knows."""
     own = {k: v for k, v in options.items() if k not in S3_OPTIONS}
     given = options.get("client_kwargs") or {}

@@ -27,7 +27,7 @@ _REGION_ERRORS = (
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 
-def s3_backend(context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> Backend:
+def s3_backend(context: Context, pool: ConnectionPool, options: Mapping[str, Any]) -> Fallback:
     settings = resolve(options)
 
     def fallback() -> Backend:
