@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from asyncload._errors import SampleError
 from asyncload._loader.cluster import Cluster
 from asyncload._loader.epochs import Batches, Epochs
-from asyncload._loader.options import check_function, split_options
+from asyncload._loader.options import LoaderOptions, check_function, split_options
 from asyncload._loader.workload import SourceWorkload
 from asyncload._machine import cpus
 from asyncload._order import guards, ranks
@@ -221,7 +221,7 @@ class AsyncDataset(IterableDataset[Any]):
         may_shuffle = order.shuffle is True and order.shard is not False
         return dataclasses.replace(
             stats,
-            _reads_blocks=self._epochs.workload.has_records,
+            _reads_blocks=self._epochs.workload.is_grouped,
             _cores=cpus(ranks.local_ranks()),
             _may_shuffle_by_node=may_shuffle and ranks.spans_machines(),
             _reads_a_fast_disk=bool(files) and all(map(_is_on_fast_disk, files)),
@@ -247,3 +247,8 @@ def _is_on_fast_disk(url: str) -> bool:
 def schedule_of(dataset: AsyncDataset) -> Schedule:
     """The order behind a dataset, which the framework integrations need to see."""
     return dataset._epochs.schedule
+
+
+def options_of(dataset: AsyncDataset) -> LoaderOptions:
+    """A dataset's checked options, which `HFTrainer` compares with its own."""
+    return dataset._epochs.options

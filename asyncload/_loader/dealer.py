@@ -1,586 +1,552 @@
-"""Deals steps to one pipeline or several, and hands their batches over in order."""
+"""Decides which pipeline makes which step, and when pipelines are added, joined and replaced.
 
-import contextlib
+The dealer is a state machine, as the scheduler is. Each event is a method, and `advance` returns
+the commands that follow from the events so far. It has no sockets, processes or clocks: those are
+in `pipelines.py`, which runs the commands.
+
+A member is one pipeline, on this machine or in an actor:
+
+    started --its code has loaded--> joined: it hears of the runs, and is dealt steps --> lost
+
+The first local members, and their successors, join at once, so that they read while code loads.
+Steps are dealt in order. So a member's steps only ever rise, and its oldest batch is the one that
+the trainer needs first, which its scheduler makes whatever the budget says.
+"""
+
 import enum
-import functools
-import logging
-import os
+import itertools
+import math
 import sys
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Container, Iterator, Sequence
+from statistics import median_low
+from typing import NamedTuple
 
-import torch
+from asyncload._ipc import protocol
+from asyncload._ipc.protocol import Delivery, Failure, Usage
+from asyncload._order.passes import Run
+from asyncload._report.stats import IO_BUSY
 
-from asyncload._errors import AsyncloadError
-from asyncload._ipc import code_transfer, protocol
-from asyncload._ipc.channel import Closed, wait
-from asyncload._ipc.code_transfer import PackedCode
-from asyncload._ipc.lifetime import FORK_SERVER_LOST, describe_exit
-from asyncload._ipc.protocol import Delivery, Settings
-from asyncload._loader.actors import Actors, join_figures, share_settings
-from asyncload._loader.client import ClientState, PipelineClient
-from asyncload._loader.cluster import Cluster
-from asyncload._loader.failures import loader_error
-from asyncload._loader.growth import Growth
-from asyncload._loader.pace import Pace
-from asyncload._loader.processes import ForkServerProcess, IOProcess, Snapshot, search_path
-from asyncload._loader.run import Run
-from asyncload._loader.staging import Stager
-from asyncload._loader.turns import by_finish, by_room, by_worker
-from asyncload._pipeline.commands import Tables
-from asyncload._report.meter import Event
-from asyncload._workers.producer import WorkerConfig
+_ENDLESS = sys.maxsize  # as the end of a deal: all that the run has, or will have
+_FIRST_STEPS = 4  # dealt to a member that has yet to make one
+_SPARE_STEPS = 2  # so that it has one to start on while the next is on its way
+_MAX_LOSSES = 3  # with no batch in between, and one more for each further member
 
-_log = logging.getLogger("asyncload")
+_STEPS_TIMED = 8  # their median is not moved by a first step that had to import a library
+_SECONDS_AHEAD = 1.0  # covers a training step, during which nothing is dealt, and the network
+_MIN_SECONDS = 1e-4  # no pipeline makes steps faster, however cheap its samples
 
-LONG_WAIT = 10.0  # seconds of silence before asking the I/O process what it is waiting for
-_SHORT_WAIT = 0.1  # and before telling it that training waits, so that it may add workers
-_BETWEEN_WARNINGS = 60.0
-_MAX_RESTARTS = 3  # with no batch in between, and one more for each further pipeline
-_STAGED_AHEAD = 2  # batches on the device: one being copied while the next is used
+_GROWTH_PERIOD = 1.0  # seconds between decisions: two reports from each pipeline
+_WAITING = 0.1  # the share of its time that training must be losing for pipelines to be added
+_MIN_SPARE_CORES = 0.75
 
 
-class DealerState(enum.Enum):
-    OPEN = enum.auto()
-    CLOSING = enum.auto()  # any wait is to give up
-    CLOSED = enum.auto()
+class Speed(NamedTuple):
+    """How fast one pipeline works."""
+
+    seconds: float  # for each step, when all its workers are busy
+    steps_ahead: int  # enough to keep them so
+
+
+class Pace:
+    """Estimates the speed of a machine's pipelines, which are alike, from their latest steps.
+
+    It goes by the workers' own time, since the rate of deliveries would only show what was dealt.
+    """
+
+    def __init__(self) -> None:
+        self._steps: deque[Delivery] = deque(maxlen=_STEPS_TIMED)
+        self._speed: Speed | None = None  # worked out only when it is asked for
+
+    def record(self, delivery: Delivery) -> None:
+        self._steps.append(delivery)
+        self._speed = None
+
+    @property
+    def speed(self) -> Speed | None:
+        """`None` until a step has been made."""
+        if self._speed is None and (steps := self._steps):
+            seconds = max(_MIN_SECONDS, median_low(s.busy / max(1, s.workers) for s in steps))
+            latency = median_low(2 * max(0.0, s.read_at - s.admitted_at) + s.busy for s in steps)
+            self._speed = Speed(seconds, math.ceil((_SECONDS_AHEAD + latency) / seconds))
+        return self._speed
+
+
+class MemberState(enum.Enum):
+    LOADING = enum.auto()  # its processes are starting, or the user's code is being loaded
+    RUNNING = enum.auto()
+    BROKEN = enum.auto()  # it has reported a failure
+
+
+class Member:
+    """What the dealer knows of one pipeline."""
+
+    def __init__(self, pace: Pace, *, local: bool, joined: bool) -> None:
+        self.pace = pace
+        self.local = local  # it shares this machine's workers, reads and memory
+        self.joined = joined
+        self.state = MemberState.LOADING
+        self.generation = 0  # of the code that it was last sent
+        self.failure: Failure | None = None
+        self.code_failed = False  # the failure is of this generation's code, not of the pipeline
+        self.retiring = False  # it has been sent `Retire`, and has yet to answer
+        self.workers_wanted = 0  # by its last answer
+        self.usage: Usage | None = None  # the latest
+        self.deliveries = 0
+        self.held: dict[int, int] = {}  # by run: how many steps were dealt to it and not yet taken
+        self.arrived: dict[tuple[int, int], Delivery] = {}  # of those, by run and step
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether it was added only for speed and has not joined, so training can do without it."""
+        return self.local and not self.joined
+
+    @property
+    def unfinished(self) -> int:
+        """How many of its steps it has yet to deliver."""
+        return sum(self.held.values()) - len(self.arrived)
+
+    @property
+    def steps_wanted(self) -> int:
+        """How many unfinished steps keep it at work.
+
+        That starts low, and grows by one with each batch: many steps dealt at once would have to
+        be awaited from this member alone.
+        """
+        wanted = _FIRST_STEPS + self.deliveries
+        if self.usage:
+            wanted = min(wanted, self.usage.steps_wanted + _SPARE_STEPS)
+        if speed := self.pace.speed:  # any more, and newcomers would find none left
+            wanted = min(wanted, speed.steps_ahead + _SPARE_STEPS)
+        return wanted
+
+    def outdate(self) -> None:
+        """The code is about to be replaced, so a failure of the old no longer matters."""
+        if self.state is MemberState.RUNNING or (self.failure and self.code_failed):
+            self.state, self.failure = MemberState.LOADING, None
+        self.generation = 0
+
+
+# Commands.
+
+
+class StartPipeline(NamedTuple):
+    member: Member
+
+
+class StopPipeline(NamedTuple):
+    member: Member
+
+
+class SendCode(NamedTuple):
+    """Have these members replace their workers by ones with the current code."""
+
+    members: list[Member]
+    generation: int
+
+
+class TellPipeline(NamedTuple):
+    member: Member
+    messages: list[protocol.ToPipeline]
+
+
+class DropBatch(NamedTuple):
+    """Free a batch that will never be taken."""
+
+    member: Member
+    delivery: Delivery
+
+
+DealerCommand = StartPipeline | StopPipeline | SendCode | TellPipeline | DropBatch
+
+
+class Growth:
+    """Says when `io_processes="auto"` adds pipelines: while they are busy and training waits."""
+
+    def __init__(self, most: int, cores: int) -> None:
+        self._most = most
+        self._cores = cores
+        self._began: float | None = None
+        self._waited = 0.0
+
+    def start_over(self) -> None:
+        """The next wait is for a start, which says nothing about the rate."""
+        self._began = None
+
+    def record(self, now: float, waited: float) -> bool:
+        """Note the wait for a batch. True if a period has ended in which training lost time."""
+        if self._began is None:
+            self._began, self._waited = now, 0.0
+            return False
+        self._waited += waited
+        if now - self._began < _GROWTH_PERIOD:
+            return False
+        share, self._began, self._waited = self._waited / (now - self._began), now, 0.0
+        return share > _WAITING
+
+    def to_add(self, usages: Sequence[Usage]) -> int:
+        """How many more would help: at most as many again, each with memory for a batch."""
+        count = len(usages)
+        used = sum(usage.io + usage.workers for usage in usages)
+        spare = self._cores - 1 - used  # one is training's
+        if sum(usage.io for usage in usages) < IO_BUSY * count or spare < _MIN_SPARE_CORES:
+            return 0
+        fit = int(sum(usage.batches_allowed for usage in usages))
+        return max(0, min(count, math.ceil(spare * count / used), min(self._most, fit) - count))
+
+
+class _Stretch(NamedTuple):
+    """Consecutive steps that were dealt to one member. They start where the last stretch stops."""
+
+    member: Member
+    stop: int
+
+
+class _Dealt:
+    """Who has each step of one run, from the next to be taken up to `stop`."""
+
+    def __init__(self, run: Run) -> None:
+        self.stretches: deque[_Stretch] = deque()
+        self.stop = run.step
+        self.recalled = False  # the member with the endless stretch has yet to answer `Recall`
+        self.needs_indices: dict[int, int] = {}  # by step: the one that its maker wants drawn
 
 
 class Dealer:
-    """Owns the pipelines, here and in a cluster's actors, and decides which makes which step.
+    """Deals the wanted runs' steps among the members, and keeps their batches until taken."""
 
-    A lone pipeline is given whole runs. Several are dealt one step at a time, in order, so that a
-    faster one gets more. One that dies or freezes is replaced, which only a wait notices.
-    Use it from one thread at a time, but for `figures`, `traces` and `interrupt`.
-    """
-
-    def __init__(
-        self,
-        settings: Settings,
-        code: PackedCode | WorkerConfig | None,
-        stager: Stager | None,
-        *,
-        pipelines: int | None,
-        cluster: Cluster | None,
-        convert: bool,
-        forks: bool = False,
-    ) -> None:
-        """It owns `code`: a bare configuration if there are no workers, and `None` until `hire`.
-
-        `pipelines` counts the local ones, and is `None` for "auto". With `convert`, arrays become
-        tensors. With `forks`, the workers come from a snapshot of this process.
-        """
-        self.state = DealerState.OPEN
+    def __init__(self, prefetch_factor: int) -> None:
+        self.members: list[Member] = []
         self.runs: list[Run] = []
-        self.local: list[PipelineClient] = []
-        self.fork_server: ForkServerProcess | Snapshot | None = None  # the local pipelines share it
-        self.actors: Actors | None = None
-        self._warn = warn = functools.partial(_warn_once, set[str]())
-        if cluster:
-            settings, remote = share_settings(settings, cluster)
-            self.actors = Actors(cluster, remote, warn)
-            pipelines = pipelines if cluster.local else 0
-        self._pid = os.getpid()
-        self._settings = settings
-        self._code = code
-        self._stager = stager
-        self._convert = convert
-        self._forks = forks
-        self._seed = torch.initial_seed()  # behind the workers' own
-        self._workers = 0  # under `wrap`, how many the local pipelines have
-        self._growth = Growth.for_this_rank(settings) if pipelines is None else None
-        # How many of the local pipelines are dealt to. Any after those are starting.
-        self._members = 1 if pipelines is None else pipelines
-        self._files: list[int] = []  # the packed settings and tables
-        self._generation = 1  # counts versions of the code
-        self._loaded_here = False  # a local pipeline has run this generation
-        self._restarts = 0
-        self._warned_at = float("-inf")
+        self.workers = 0  # under `wrap`, how many the local members have between them
+        self.losses = 0  # since the last batch
+        self._growth: Growth | None = None
+        self._prefetch_factor = prefetch_factor
+        self._local_pace = Pace()
+        self._dealt: dict[int, _Dealt] = {}  # by run
+        self._begun: int | None = None  # the run that the members were last told has begun
+        self._generation = 0  # counts versions of the code
+        self._has_code = False
+        self._commands: list[DealerCommand] = []
 
     @property
-    def usable(self) -> bool:
-        """Not once it is being closed, nor in a forked child."""
-        return self.state is DealerState.OPEN and self._pid == os.getpid()
+    def local(self) -> list[Member]:
+        return [member for member in self.members if member.local]
 
     @property
-    def clients(self) -> list[PipelineClient]:
-        """The pipelines that are told of the runs."""
-        return self.local + self.actors.joined if self.actors else self.local
+    def failure(self) -> Failure | None:
+        """A member's report that training cannot go on."""
+        return next((m.failure for m in self.members if m.failure and not m.is_extra), None)
 
     @property
-    def _everyone(self) -> list[PipelineClient]:
-        return self.clients + self.actors.starting if self.actors else self.local
+    def has_given_up(self) -> bool:
+        """Whether so many were lost, with no batch in between, that the last was not replaced."""
+        return self.losses >= _MAX_LOSSES + len(self.members)
 
-    @property
-    def _alone(self) -> bool:
-        """Whether there is one pipeline, to be given whole runs."""
-        return self._members == 1 and not self.actors
+    def maker(self, run: Run) -> Member | None:
+        """The member that has the run's next step, if that has been dealt."""
+        stretches = self._dealt[run.id].stretches
+        while stretches and stretches[0].stop <= run.step:
+            stretches.popleft()
+        return stretches[0].member if stretches else None
 
-    def start(self, tables: Tables) -> None:
-        with self._closing_on_error():
-            try:
-                # Storage options may hold secrets, so they go in a file with no name.
-                self._files.append(code_transfer.pack(self._settings).fd)
-            except TypeError as error:
-                reason = f"storage_options cannot be sent to the I/O process: {error}"
-                raise TypeError(reason) from None
-            self._files.append(code_transfer.pack(tables).fd)
-            if self.actors:
-                self.actors.start(self._files[-1])
-        self._launch_all()
+    def delivery(self, run: Run) -> Delivery | None:
+        """The end of the run's next step, if that has arrived."""
+        maker = self.maker(run)
+        return maker.arrived.get((run.id, run.step)) if maker else None
 
-    def reload(self, code: PackedCode) -> None:
-        """Replace the workers' code, and drop what was made with the old."""
-        assert isinstance(self._code, PackedCode)
-        old, self._code, runs = self._code, code, self.runs
-        os.close(old.fd)
+    def needs_indices(self, run: Run) -> bool:
+        """Whether the next step waits for one more batch of the sampler. It says so once."""
+        return self._dealt[run.id].needs_indices.pop(run.step, -1) >= run.known_to
+
+    # Events from the trainer.
+
+    def start(self, local: int, actors: int, growth: Growth | None = None) -> None:
+        """Start this many members of each kind. With `growth`, more local ones may follow."""
+        self._growth = growth
+        self.members = [self._new_member(local=n < local) for n in range(local + actors)]
+        self._start(self.members)
+
+    def load_code(self) -> None:
+        """There is new code for the workers. Under `wrap`, the old ones must have retired."""
+        self._generation, self._has_code = self._generation + 1, True
+        for member in self.members:
+            member.outdate()
+        self._send_code()
+
+    def reload_code(self) -> None:
+        """There is new code, and what was made with the old is to be made again."""
+        runs = self.runs
         self.want([])
-        self._next_generation()
-        self._start_over(runs)
-
-    @property
-    def has_workers(self) -> bool:
-        return self._code is not None
-
-    def hire(self, code: PackedCode | WorkerConfig, workers: int, seed: int) -> None:
-        """Under `wrap`: start this many workers. Any earlier ones must have retired."""
-        self._code, self._workers, self._seed = code, workers, seed
-        with self._closing_on_error():
-            self._next_generation()
+        self.load_code()
+        self.runs = runs
+        self.start_over()
 
     def retire(self) -> None:
         """Under `wrap`: have the workers exit. What scouts have fetched is kept."""
-        code, self._code = self._code, None
-        if isinstance(code, PackedCode):
-            os.close(code.fd)
-        for client in self._everyone if code else ():
-            client.outdate()
-            client.retiring = client in self.local
-            client.send(protocol.Retire())
-
-    def await_retired(self, seconds: float) -> int:
-        """Wait at most this long for them to be gone. Returns how many would have helped."""
-        began = time.monotonic()
-        while any(client.retiring for client in self.local):
-            if time.monotonic() - began > seconds:
-                return 0
-            self._wait(began, None)
-        if isinstance(self.fork_server, Snapshot) and not self.has_workers:
-            self.fork_server.stop()
-        return sum(client.workers_wanted for client in self.local)
-
-    def tell_all(self, message: protocol.SetEpoch) -> None:
-        for client in self._everyone:
-            client.send(message)
-
-    def _next_generation(self) -> None:
-        self._generation, self._loaded_here = self._generation + 1, False
-        for client in self._everyone:
-            client.outdate()
-        self._load_code()
+        self._has_code = False
+        for member in self.members:
+            member.outdate()
+            member.retiring = member.local
+            self._tell(member, protocol.Retire())
 
     def want(self, runs: list[Run]) -> None:
         """Work on these, in this order, and drop what was read for any other."""
-        known, self.runs = {run.id for run in self.runs}, runs
-        for client in self.clients:
-            client.want(runs)
-        for run in runs:
-            if run.id not in known and self._alone:
-                self.local[0].deal_rest(run)
-        for client in self.clients:
-            client.receive_all()
-            client.give_back()
-        self._note_loaded()
-        self._deal()
+        known, self.runs = self._dealt, runs
+        self._dealt = {run.id: known.get(run.id) or _Dealt(run) for run in runs}
+        for member in self.members:
+            for key in [key for key in member.arrived if key[0] not in self._dealt]:
+                self._commands.append(DropBatch(member, member.arrived.pop(key)))
+            if member.joined:
+                self._tell_runs(member, known)
+        self._begun = next((run.id for run in runs if run.begun_at is not None), None)
+
+    def start_over(self) -> None:
+        """Drop all that was dealt, and deal the runs afresh from their next steps."""
+        for run in self.runs:
+            run.renew()
+        self.want(self.runs)
 
     def feed(self, feed: protocol.Feed) -> None:
-        """All hear it, since a substitute for a bad sample may come from any step."""
-        for client in self.clients:
-            client.send(feed)
-        self._deal()
+        """Pass on a sampler's batches to all, since a substitute may come from any step."""
+        for member in self.members:
+            if member.joined:
+                self._tell(member, feed)
 
-    def take(
-        self, run: Run, draw_more: Callable[[], None], *, past_error: bool = False
-    ) -> tuple[Delivery, Any]:
-        """Wait for the run's next step. `draw_more` must `feed` one more batch of its sampler.
-
-        A step that failed stays the next, until it is taken with `past_error`.
-        """
-        began, wraps = time.monotonic(), self._settings.reads_on_demand
-        if wraps and self._settings.num_workers == 0 and not self._deliverer(run):
-            self.local[0].send(protocol.Waiting())  # only now may its samples run
-        client, delivery = self._await_delivery(run, draw_more, began)
-        if delivery.error and not wraps and delivery.admitted_at < (run.begun_at or 0):
-            # It was read ahead, perhaps long ago, and the cause may have been mended since.
-            self._start_over(self.runs)
-            client, delivery = self._await_delivery(run, draw_more, began)
-        if delivery.error and not past_error:
-            return delivery, None
-        del client.arrived[delivery.run, delivery.step]
-        now, batch = time.monotonic(), None
-        if delivery.batch and self._stager:
-            batch = self._unstage(self._stager, client, delivery)
-        elif delivery.batch:
-            batch = client.opener(delivery, convert=self._convert)()
-        client.taken(delivery, waited=now - began > 0.001)
-        if len(self.clients) > 1:
-            self._give_back()
-        if self._growth and self._growth.record(now, now - began):
+    def take(self, run: Run, now: float, waited: float) -> Member:
+        """The run's next step, which has arrived, is being handed over. Returns its maker."""
+        member = self.maker(run)
+        assert member
+        del member.arrived[run.id, run.step]
+        member.held[run.id] -= 1
+        self.losses = 0
+        self._tell(member, protocol.Taken(run.id, run.step, waited > 0.001))
+        if self._growth and self._growth.record(now, waited):
             self._grow(self._growth)
-        return delivery, batch
+        return member
 
-    def figures(self, seconds: float) -> list[dict[str, Any]]:
-        """The counters of the pipelines at work, but for any that does not answer in time."""
-        local = _ask(self.local[: self._members], "stats", seconds)
-        if not self.actors:
-            return local
-        return join_figures(local, _ask(self.actors.joined, "stats", seconds))
+    # Events from the members.
 
-    def traces(self, seconds: float) -> list[list[Event]]:
-        """Their latest reads and tasks, likewise."""
-        return _ask(self._at_work(), "trace", seconds)
+    def hear(self, member: Member, message: protocol.Message) -> None:
+        match message:
+            case Delivery():
+                member.deliveries += 1
+                if message.run not in self._dealt:
+                    self._commands.append(DropBatch(member, message))
+                    return
+                member.arrived[message.run, message.step] = message
+                if message.batch:
+                    member.pace.record(message)
+            case Usage():
+                member.usage = message
+            case protocol.NeedIndices():
+                if dealt := self._dealt.get(message.run):
+                    dealt.needs_indices[message.step] = message.wanted_step
+            case protocol.Recalled():
+                if dealt := self._dealt.get(message.run):
+                    member.held[message.run] -= _ENDLESS - message.step
+                    dealt.stretches[-1] = _Stretch(member, message.step)
+                    dealt.stop, dealt.recalled = message.step, False
+            case protocol.Retired():
+                member.retiring, member.workers_wanted = False, message.workers_wanted
+            case protocol.Loaded():
+                if message.generation == member.generation and member.state is MemberState.LOADING:
+                    member.state = MemberState.RUNNING
+            case protocol.Broken():
+                current = message.generation in (None, member.generation)
+                if current and member.state is not MemberState.BROKEN:
+                    member.state, member.failure = MemberState.BROKEN, message.failure
+                    member.code_failed = message.generation is not None
+            case _:
+                protocol.unexpected(message)
 
-    def interrupt(self) -> None:
-        """Make a wait on another thread end in an error. `close` must follow."""
-        if self.usable:
-            self.state = DealerState.CLOSING
+    def lose(self, lost: Member, *, with_fork_server: bool = False) -> None:
+        """A member has died or frozen. `with_fork_server`, all the local ones have been stopped.
 
-    def close(self, seconds: float) -> None:
-        """Stop the helpers, after up to this long for cache writes. Safe to repeat."""
-        if self.state is DealerState.CLOSED or self._pid != os.getpid():
+        Each gets a successor. That may be long in coming, so if any steps were lost, the runs
+        start over among whoever is there.
+        """
+        if lost.is_extra:
+            self._stop_growing()
             return
-        self.state = DealerState.CLOSED
-        try:
-            if self._stager:
-                self._stager.close()
-            for client in self.clients if seconds else ():
-                client.receive_all()  # for the last warnings
-        finally:
-            try:
-                self._stop(self._everyone, seconds)
-            finally:
-                for fd in self._files + ([self._code.fd] if type(self._code) is PackedCode else []):
-                    os.close(fd)
+        self.losses += 1
+        if self.has_given_up:
+            return
+        gone = self.local if with_fork_server else [lost]
+        places = [self.members.index(member) for member in gone if not member.is_extra]
+        for member in gone:
+            self._remove(member)
+        if any(count for member in gone for count in member.held.values()):
+            self.start_over()
+        successors = [self._new_member(local=lost.local) for _ in places]
+        for place, successor in zip(places, successors, strict=True):
+            self.members.insert(place, successor)
+        self._start(successors)
+        if self._growth and with_fork_server:
+            self._growth.start_over()
+
+    # Commands.
+
+    def advance(self) -> list[DealerCommand]:
+        """Let those join that can, deal what can be dealt, and return the commands so far."""
+        if starting := [member for member in self.members if not member.joined]:
+            self._admit(starting)
+        for run in self.runs:
+            if not self._deal(run, self._dealt[run.id]):
+                break
+        commands, self._commands = self._commands, []
+        return commands
+
+    def _tell(self, member: Member, *messages: protocol.ToPipeline) -> None:
+        last = self._commands[-1] if self._commands else None
+        if type(last) is TellPipeline and last.member is member:
+            last.messages.extend(messages)  # so that they go in one write
+        else:
+            self._commands.append(TellPipeline(member, list(messages)))
+
+    def _tell_runs(self, member: Member, known: Container[int]) -> None:
+        """Tell it the wanted runs. It has heard of those in `known`."""
+        specs = [run.id if run.id in known else run.spec() for run in self.runs]
+        self._tell(member, protocol.Want(specs))
+        for run in self.runs:
+            if run.begun_at is not None and (run.id != self._begun or run.id not in known):
+                self._tell(member, protocol.Begin(run.id, run.trusts_listing))
+            if run.id not in known:
+                self._tell(member, *run.feeds())
+        member.held = {run.id: member.held.get(run.id, 0) for run in self.runs}
 
     # Dealing.
 
-    def _at_work(self) -> list[PipelineClient]:
-        """The pipelines to deal to. An actor that is loading new code may take a while."""
-        joined = self.actors.joined if self.actors else []
-        return self.local[: self._members] + [c for c in joined if c.state is ClientState.RUNNING]
+    def _deal(self, run: Run, dealt: _Dealt) -> bool:
+        """Deal as much of a run as is wanted now. Returns whether all of it is dealt.
 
-    def _deal(self) -> None:
-        """Give out steps while any pipeline has room. A run is finished before the next."""
-        if self._alone or not (members := self._at_work()):
-            return
-        if any(client.generation != self._generation for client in members):
-            return  # one that has not been sent the new code would use the old
-        for run in self.runs:
-            if run.dealt_to is None:  # the first pipeline has yet to answer `Recall`
-                return
-            stretch = run.stretch(len(self._everyone))
-            if self._workers and not self.actors:
-                window = (self._settings.prefetch_factor + 1) * (self._workers // len(members) + 1)
-                turns = by_worker(members, run.dealt_to, self._workers, window)
-            else:
-                turns = (by_finish if self.actors else by_room)(members, stretch)
-            hands: dict[PipelineClient, list[int]] = {}
-            while run.dealt_to < run.known_to and (client := next(turns, None)):
-                steps = range(run.dealt_to, min(run.known_to, run.dealt_to + stretch))
-                hands.setdefault(client, []).extend(steps)
-                run.dealt_to = steps.stop
-            for client, hand in hands.items():
-                client.deal(run, hand)
-            if run.dealt_to < run.known_to or not run.end_is_known:
-                return
+        Steps are held back only so that another member may get them. With no other, the one
+        stretch is endless, and its member reads ahead with no word from the trainer.
+        """
+        shared = len(self.members) > 1
+        stop = run.known_to if shared else _ENDLESS
+        if dealt.stop < stop:
+            length = _stretch(run, len(self.members)) if shared else _ENDLESS
+            hands: dict[Member, list[range]] = {}
+            for member in self._turns(dealt.stop, length, eager=not shared):
+                steps = range(dealt.stop, min(stop, dealt.stop + length))
+                hands.setdefault(member, []).append(steps)
+                member.held[run.id] += len(steps)
+                dealt.stretches.append(_Stretch(member, steps.stop))
+                dealt.stop = steps.stop
+                if dealt.stop == stop:
+                    break
+            for member, hand in hands.items():
+                joined = hand[0] if len(hand) == 1 else [*itertools.chain(*hand)]
+                self._tell(member, protocol.Deal(run.id, joined))
+        return dealt.stop == stop and run.end_is_known
 
-    def _start_over(self, runs: list[Run]) -> None:
-        for run in runs:
-            run.renew()
-        self.runs = []
-        self.want(runs)
+    def _turns(self, step: int, length: int, *, eager: bool) -> Iterator[Member]:
+        """The member for each stretch from `step` on, until none has room, or for ever if `eager`.
 
-    def _grow(self, growth: Growth) -> None:
-        """Start more pipelines, if they would help. They are dealt to once all are running."""
-        usages = [client.usage for client in self.local if client.usage]
-        if len(usages) < len(self.local) or not (more := growth.to_add(usages)):
-            return
-        count = len(self.local) + more
-        try:
-            while len(self.local) < count:
-                self.local.append(self._launch())
-                self.local[-1].want(self.runs)
-        except OSError:
-            self._stop_growing()
-        self._load_code()
+        A stretch goes to whichever of those that may make it would finish it first, even if that
+        one has no room. Batches leave in order, so a slow member must be given steps far ahead, or
+        the fast ones would fill their memory and stand idle behind it. A step that is dealt and
+        not begun costs nothing.
+        """
+        # An actor that is loading new code may take a while.
+        able = [m for m in self.members if m.joined and (m.local or m.state is MemberState.RUNNING)]
+        # Under `wrap`, step k belongs to worker k mod W, unless some workers are in actors.
+        workers = self.workers if all(member.local for member in self.members) else 0
+        least = (self._prefetch_factor + 1) * (workers // len(able) + 1) if workers else 0
+        loads = {member: member.unfinished for member in able}
+        wanted = {member: math.inf if eager else max(least, member.steps_wanted) for member in able}
+        seconds: dict[Member, float] = {}
+        while any(loads[member] < wanted[member] for member in able):
+            seconds = seconds or _seconds_a_step(able)
+            allowed = [able[step % workers % len(able)]] if workers else able
+            member = min(allowed, key=lambda m: (loads[m] + length) * seconds[m])
+            loads[member] += length
+            step += length
+            yield member
 
-    def _admit_newcomers(self) -> None:
-        if self._alone:
-            for run in self.runs:
-                self.local[0].send(protocol.Recall(run.id))
-        self._members = len(self.local)
-        self._send_shares()
+    # Membership.
+
+    def _new_member(self, *, local: bool, extra: bool = False) -> Member:
+        pace = self._local_pace if local else Pace()
+        return Member(pace, local=local, joined=local and not extra)
+
+    def _start(self, members: list[Member]) -> None:
+        for member in members:
+            self._commands.append(StartPipeline(member))
+            if not member.local:
+                self._tell(member, protocol.Share(0, 1))
+        joined = [member for member in members if member.joined]
+        if joined:
+            self._send_shares()
+        self._send_code()
+        for member in joined:
+            self._tell_runs(member, ())
+
+    def _send_code(self) -> None:
+        """Send the user's code to each member that lacks it."""
+        lacking = [member for member in self.members if member.generation != self._generation]
+        if self._has_code and lacking:
+            for member in lacking:
+                member.generation = self._generation
+            self._commands.append(SendCode(lacking, self._generation))
 
     def _send_shares(self) -> None:
-        """All at once, as a pipeline's new workers may need ids that another must give up."""
-        for number, client in enumerate(self.local[: self._members]):
-            client.send(protocol.Share(number, self._members))
+        """Tell all at once, as one's new workers may need ids that another must give up."""
+        sharers = [member for member in self.local if member.joined]
+        for number, member in enumerate(sharers):
+            self._tell(member, protocol.Share(number, len(sharers)))
+
+    def _admit(self, starting: list[Member]) -> None:
+        """Let those that are running join, once every local member is.
+
+        So new local members take their shares together, an error in the code is reported from
+        this machine, and training never waits on an actor that the cluster may never place.
+        """
+        if any(member.is_extra and member.failure for member in starting):
+            self._stop_growing()
+            return
+        ready = [member for member in starting if member.state is MemberState.RUNNING]
+        if not ready or any(member.state is not MemberState.RUNNING for member in self.local):
+            return
+        for member in ready:
+            member.joined = True
+            self._tell_runs(member, ())
+        for run_id, dealt in self._dealt.items():
+            if dealt.stop == _ENDLESS and not dealt.recalled and len(self.members) > 1:
+                dealt.recalled = True
+                self._tell(dealt.stretches[-1].member, protocol.Recall(run_id))
+        if any(member.local for member in ready):
+            self._send_shares()
+
+    def _grow(self, growth: Growth) -> None:
+        """Start more local members, if they would help."""
+        local = self.local
+        usages = [member.usage for member in local if member.usage]
+        if len(usages) == len(local) and (count := growth.to_add(usages)):
+            extras = [self._new_member(local=True, extra=True) for _ in range(count)]
+            self.members = self.members + extras
+            self._start(extras)
 
     def _stop_growing(self) -> None:
-        """A newcomer could not start, perhaps for lack of memory. Training can do without."""
+        """An extra member could not start, perhaps for lack of memory."""
         self._growth = None
-        while len(self.local) > self._members:
-            self.local.pop().close(0)
+        for member in [member for member in self.members if member.is_extra]:
+            self._remove(member)
 
-    # Starting and stopping.
-
-    def _launch_all(self) -> None:
-        """Start the local pipelines from nothing, and the wanted runs from their steps."""
-        self.local = []
-        try:
-            if self._members and self._settings.num_workers != 0 and not self._forks:
-                self.fork_server = ForkServerProcess()
-            for _ in range(self._members):
-                self.local.append(self._launch())
-            if self.usable:
-                self._send_shares()
-                self._load_code()
-                self._start_over(self.runs)
-        except BaseException:
-            self.close(0)
-            raise
-        finally:
-            if not self.usable:  # closed meanwhile, by another thread or a signal handler
-                self._stop(self._everyone, 0)
-        if self._growth:
-            self._growth.start_over()
-
-    def _launch(self) -> PipelineClient:
-        self._check_open()  # or the files would be closed
-        fork_server = self.fork_server if isinstance(self.fork_server, ForkServerProcess) else None
-        process = IOProcess(self._settings.timeout, self._files, fork_server)
-        client = PipelineClient(process, self._warn, Pace() if self.actors else None)
-        if not self.usable:
-            client.close(0)
-            self._check_open()
-        return client
-
-    def _load_code(self) -> None:
-        """Send the user's code to each pipeline that lacks it."""
-        code: PackedCode | Snapshot | WorkerConfig | None = self._code
-        lacking = [client for client in self.local if client.generation != self._generation]
-        if code is None:
-            return
-        if self._forks and lacking:
-            assert isinstance(code, WorkerConfig)
-            processes = [c.process for c in lacking if isinstance(c.process, IOProcess)]
-            code = self.fork_server = Snapshot(code, self._generation, processes)
-        path, arguments = search_path(), sys.argv
-        message = protocol.LoadCode(self._generation, self._seed, path, arguments, self._workers)
-        for client in lacking:
-            client.load(message, code)
-        if self.actors:
-            assert isinstance(code, PackedCode)
-            self.actors.load(message, code)
-
-    def _restart(self, dead: PipelineClient) -> None:
-        """Give a new pipeline the dead one's steps. If the fork server is in doubt, redo all."""
-        if dead in self.local[self._members :]:
-            self._stop_growing()
-            return
-        was_running, self._restarts = dead.state is ClientState.RUNNING, self._restarts + 1
-        dead.process.shut_down(0.1)
-        status = dead.close(0.4)
-        how = "stopped answering" if status is None else describe_exit(status)
-        if self._restarts > _MAX_RESTARTS + len(self._everyone) - 1:
-            self.close(0)
-            raise AsyncloadError(
-                f"the I/O process ended {self._restarts} times without giving a batch; at last it "
-                f"{how}. It also ends if importing your code crashes the workers' parent."
-            )
-        _log.warning("The I/O process %s. Starting it again from the current batch.", how)
-        dealt_singly = not self._alone and all(run.dealt_to is not None for run in self.runs)
-        wraps = self._settings.reads_on_demand  # then each batch has its worker
-        if wraps or not dealt_singly or not was_running or status == FORK_SERVER_LOST:
-            self._stop(self.local, 0.1)
-            self._launch_all()
-            return
-        with self._closing_on_error():
-            client = self.local[self.local.index(dead)] = self._launch()
-        self._send_shares()
-        self._load_code()
-        client.want(self.runs)
-        for run in self.runs:
-            client.deal(run, list(dead.dealt[run.id]))
-
-    def _replace_actor(self, actors: Actors, lost: PipelineClient) -> None:
-        """Its successor may be long in coming, so the others start over with all the steps."""
-        self._restarts += 1
-        with self._closing_on_error():
-            what = actors.remove(lost)
-            if self._restarts > _MAX_RESTARTS + len(self._everyone):
-                raise AsyncloadError(
-                    f"{self._restarts} actors were lost with no batch in between. {what}. Ray ends "
-                    "an actor whose node runs out of memory: see its logs, and try RayWorkers(..., "
-                    "memory=BYTES) or a lower prefetch_bytes."
-                )
-            _log.warning("%s. Its steps go to the others, and it is being replaced.", what)
-            self._load_code()
-        if any(lost.dealt.values()):
-            self._start_over(self.runs)
-
-    @contextlib.contextmanager
-    def _closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close(0)
-            raise
-
-    def _stop(self, clients: list[PipelineClient], seconds: float) -> None:
-        """Stop these, which include the local ones, and the fork server."""
-        deadline = time.monotonic() + seconds + 0.3
-        try:
-            for client in clients if seconds else ():
-                client.process.shut_down(seconds)
-            for client in clients if seconds else ():
-                client.close(max(0.0, deadline - time.monotonic()))
-        finally:
-            for client in clients:
-                client.close(0)
-            if self.fork_server:
-                self.fork_server.stop()
-
-    def _check_open(self) -> None:
-        if not self.usable:
-            raise AsyncloadError("the dataset was closed while a batch was awaited")
-
-    # Waiting.
-
-    def _await_delivery(
-        self, run: Run, draw_more: Callable[[], None], began: float
-    ) -> tuple[PipelineClient, Delivery]:
-        client = self._deliverer(run)
-        ready = client and client.state is ClientState.RUNNING
-        if not ready or self._stager or self.actors or len(self.local) > 1:
-            self._wait(began, run, block=False)
-        if not self._deliverer(run):
-            self._give_back()  # so that the awaited batch can take the place of an old one
-        while not (client := self._deliverer(run)):
-            maker = self._maker(run)
-            if maker and maker.needs_indices.pop((run.id, run.step), -1) >= run.next_to_draw:
-                draw_more()
-            self._wait(began, run)  # a restart changes the client, and perhaps the run's id
-        self._restarts = 0
-        return client, client.arrived[run.id, run.step]
-
-    def _maker(self, run: Run | None) -> PipelineClient | None:
-        """The pipeline that has the run's next step, or else any that could say why none has."""
-        if run and not self._alone:
-            for client in self.clients:
-                if client.is_making(run):
-                    return client
-        return self.actors.placed() if self.actors and not self.local else self.local[0]
-
-    def _deliverer(self, run: Run) -> PipelineClient | None:
-        """The pipeline that has delivered the run's next step, if one has."""
-        client = self._maker(run)
-        return client if client and (run.id, run.step) in client.arrived else None
-
-    def _wait(self, began: float, run: Run | None, *, block: bool = True) -> None:
-        """Handle what the helpers say next. Replace any that is gone; raise if one broke."""
-        self._check_open()
-        self._raise_if_broken()
-        client = self._maker(run)
-        try:
-            readable = self._wait_for_message(client, began) if block else self._poll(0)
-            for client in readable:
-                client.receive(may_work=block)
-        except Closed:
-            if self.usable and client and client.state is not ClientState.BROKEN:
-                if self.actors and client not in self.local:
-                    self._replace_actor(self.actors, client)
-                else:
-                    self._restart(client)
-        self._check_open()
-        self._raise_if_broken()
-        self._note_loaded()
-        self._deal()
-
-    def _poll(self, seconds: float) -> list[PipelineClient]:
-        owners = {channel: client for client in self._everyone for channel in client.channels}
-        return list(dict.fromkeys(owners[channel] for channel in wait(list(owners), seconds)))
-
-    def _wait_for_message(
-        self, awaited: PipelineClient | None, began: float
-    ) -> list[PipelineClient]:
-        """Wait a little for any pipeline, and check on the awaited one if it has long been silent.
-
-        An I/O process keeps every other deadline, so it is enough that it still answers.
-        """
-        start, readable = time.monotonic(), self._poll(_SHORT_WAIT)
-        seconds = min(_SHORT_WAIT, time.monotonic() - start)
-        if self.actors and not self.local:
-            with self._closing_on_error():
-                self.actors.count_wait(seconds)
-        if not awaited or awaited in readable or not self.usable:
-            return readable
-        before, process = awaited.silence, awaited.process
-        awaited.silence += seconds
-        if before < _SHORT_WAIT <= awaited.silence:
-            process.send([protocol.Waiting()])
-        elif awaited.silence > min(LONG_WAIT, process.timeout):
-            awaited.silence = 0.0
-            status, now = process.ask("status", process.timeout), time.monotonic()
-            if now - self._warned_at > _BETWEEN_WARNINGS:
-                self._warned_at = now
-                _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
-        return readable
-
-    def _raise_if_broken(self) -> None:
-        if any(client.failure for client in self.local[self._members :]):
-            self._stop_growing()
-        for client in self._everyone:
-            if client.failure:
-                self.close(0.5)
-                raise loader_error(client.failure)
-
-    def _note_loaded(self) -> None:
-        """Actors join once the code has loaded here, where an error in it is best reported."""
-        self._loaded_here |= any(client.state is ClientState.RUNNING for client in self.local)
-        if self.actors and (self._loaded_here or not self.local):
-            self.actors.admit(self.runs)
-        newcomers = self.local[self._members :]
-        if newcomers and all(client.state is ClientState.RUNNING for client in newcomers):
-            self._admit_newcomers()
-
-    # Batches.
-
-    def _give_back(self) -> None:
-        for client in self.clients:
-            client.give_back()
-
-    def _unstage(self, stager: Stager, client: PipelineClient, delivery: Delivery) -> Any:
-        """Collect this batch from the stager, and give it the next few."""
-        staged = client.staged.pop((delivery.run, delivery.step), None)
-        staged = staged or stager.submit(client.opener(delivery, convert=self._convert))
-        room = _STAGED_AHEAD - sum(len(client.staged) for client in self.clients)
-        for key in [(r.id, r.step + n) for r in self.runs for n in range(_STAGED_AHEAD + 1)]:
-            for maker in self.clients:
-                ahead = maker.arrived.get(key)
-                if room > 0 and ahead and ahead.batch and key not in maker.staged:
-                    maker.staged[key] = stager.submit(maker.opener(ahead, convert=self._convert))
-                    room -= 1
-        return stager.collect(staged)
+    def _remove(self, member: Member) -> None:
+        self.members = [other for other in self.members if other is not member]
+        self._commands += [DropBatch(member, delivery) for delivery in member.arrived.values()]
+        self._commands.append(StopPipeline(member))
 
 
-def _ask(clients: list[PipelineClient], topic: protocol.Topic, seconds: float) -> list[Any]:
-    answers = [client.ask(topic, seconds) for client in clients.copy()]
-    return [answer for answer in answers if answer is not None]
+def _stretch(run: Run, members: int) -> int:
+    """How many consecutive steps to deal at a time, among this many members."""
+    return max(1, min(run.plan.stretch, -(-run.plan.stop // members))) if run.plan else 1
 
 
-def _warn_once(said: set[str], text: str) -> None:
-    if text not in said:
-        said.add(text)
-        _log.warning("%s", text)
+def _seconds_a_step(members: list[Member]) -> dict[Member, float]:
+    """Each one's own figure. One that has none yet is taken to be like the others."""
+    known = {member: speed.seconds for member in members if (speed := member.pace.speed)}
+    usual = median_low(known.values() or [1.0])
+    return {member: known.get(member, usual) for member in members}

@@ -1,5 +1,6 @@
 """Checks the dataset's options, but for those about order, which the schedule checks."""
 
+import dataclasses
 import math
 import numbers
 import operator
@@ -13,21 +14,22 @@ from asyncload._cache.store import cache_folders
 from asyncload._ipc.arena import MAX_WORKERS
 from asyncload._ipc.protocol import Settings
 from asyncload._loader.cluster import Cluster
+from asyncload._order.options import OrderOptions
 from asyncload._order.ranks import local_ranks
 from asyncload._storage.registered import with_registrations
 
 _MAX_IO_PROCESSES = 32  # each needs a worker, and "auto" may stop at as many of those
-
-ORDER_OPTIONS = (
-    *("batch_size", "shuffle", "drop_last", "sampler", "batch_sampler"),
-    *("seed", "shard", "rank", "world_size", "even_batches", "any_key"),
-)
+_AUTO: Any = "auto"  # as an option is given; once checked, it is `None`
 
 
 def split_options(options: dict[str, Any]) -> "tuple[LoaderOptions, dict[str, Any]]":
-    """The checked options, and those about order as they are."""
-    order = {name: value for name, value in options.items() if name in ORDER_OPTIONS}
+    """The checked options, and as they are, those that the schedule's `OrderOptions` checks."""
+    order = {name: options[name] for name in _names(OrderOptions) if name in options}
     return LoaderOptions(**{k: v for k, v in options.items() if k not in order}), order
+
+
+def _names(options: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(options)]
 
 
 def check_function(name: str, value: Any) -> Callable[[Any], Any] | None:
@@ -71,75 +73,84 @@ def _device(value: Any) -> torch.device | None:
         ) from error
 
 
+def _seconds(value: Any) -> float:
+    advice = f"timeout must be a positive number of seconds, got {value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(advice)
+    if not float(value) > 0:
+        raise ValueError(advice)
+    return min(float(value), 1e8)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)  # `storage_options` may hold secrets
 class LoaderOptions:
-    """The options in their checked forms, where `None` stands for "auto"."""
+    """The options that are not about order. Making one checks them.
 
-    decode_on: Cluster | None = None  # an older pickle has none
+    It takes them as the user gives them. The types are those of the checked forms, in which `None`
+    stands for "auto".
+    """
 
-    def __init__(
-        self,
-        *,
-        transform: Any = None,
-        collate_fn: Any = None,
-        worker_init_fn: Any = None,
-        io_concurrency: Any = "auto",
-        io_processes: Any = "auto",
-        num_workers: Any = "auto",
-        decode_on: Any = None,
-        prefetch_bytes: Any = "auto",
-        cache_dir: Any = None,
-        cache_size: Any = None,
-        cache_validate: Any = True,
-        cache_decoded: Any = None,
-        storage_options: Any = None,
-        on_error: Any = "raise",
-        max_errors: Any = 100,
-        timeout: Any = 300,
-        pin_memory: Any = False,
-        device: Any = None,
-    ) -> None:
-        self.transform = check_function("transform", transform)
-        self.collate_fn = check_function("collate_fn", collate_fn)
-        self.worker_init_fn = check_function("worker_init_fn", worker_init_fn)
-        self.io_concurrency = _auto_count("io_concurrency", io_concurrency, 1)
-        self.num_workers = _auto_count("num_workers", num_workers, 0, MAX_WORKERS // 4)
-        self.io_processes = _auto_count("io_processes", io_processes, 1, _MAX_IO_PROCESSES)
-        if decode_on is not None and not isinstance(decode_on, Cluster):
-            raise TypeError(
-                f"decode_on must be an asyncload.integrations.RayWorkers, got {decode_on!r:.80}"
-            )
-        self.decode_on = decode_on
-        self.check_shares()
-        self.prefetch_bytes = (
-            None if _is_auto(prefetch_bytes) else parse_size("prefetch_bytes", prefetch_bytes)
-        )
-        self.cache_folders = cache_folders(cache_dir)
-        self.cache_size = None if cache_size is None else parse_size("cache_size", cache_size)
-        self.cache_validate = _validation(cache_validate)
-        if cache_decoded is not None and not (isinstance(cache_decoded, str) and cache_decoded):
-            raise TypeError(f"cache_decoded must be a label such as 'v1', got {cache_decoded!r}")
-        if cache_decoded and not self.cache_folders:
-            raise ValueError(
-                f"cache_decoded={cache_decoded!r} needs a cache: pass cache_dir, or set "
-                "ASYNCLOAD_CACHE_DIR"
-            )
-        self.cache_decoded: str | None = cache_decoded
-        self.storage_options = check_options(storage_options)
-        if on_error not in ("raise", "replace", "skip"):
+    transform: Callable[[Any], Any] | None = None
+    collate_fn: Callable[[Any], Any] | None = None
+    worker_init_fn: Callable[[int], Any] | None = None
+    io_concurrency: int | None = _AUTO
+    io_processes: int | None = _AUTO
+    num_workers: int | None = _AUTO
+    decode_on: Cluster | None = None
+    prefetch_bytes: int | None = _AUTO
+    cache_dir: dataclasses.InitVar[Any] = None
+    cache_folders: list[str] = dataclasses.field(init=False)
+    cache_size: int | None = None
+    cache_validate: bool | Literal["run"] = True
+    cache_decoded: str | None = None
+    storage_options: dict[str, Any] | None = None
+    on_error: str = "raise"
+    max_errors: float = 100  # infinite for no limit
+    timeout: float = 300
+    pin_memory: bool = False
+    device: torch.device | None = None
+
+    def __post_init__(self, cache_dir: Any) -> None:
+        for name in ("transform", "collate_fn", "worker_init_fn"):
+            check_function(name, getattr(self, name))
+        self._check_resources()
+        self._check_cache(cache_dir)
+        self.storage_options = check_options(self.storage_options)
+        if (on_error := self.on_error) not in ("raise", "replace", "skip"):
             raise ValueError(f"on_error must be 'raise', 'replace' or 'skip', got {on_error!r}")
-        self.on_error: str = on_error
-        self.max_errors = math.inf if max_errors is None else count("max_errors", max_errors, 0)
-        advice = f"timeout must be a positive number of seconds, got {timeout!r}"
-        if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-            raise TypeError(advice)
-        if not float(timeout) > 0:
-            raise ValueError(advice)
-        self.timeout = min(float(timeout), 1e8)
-        self.pin_memory = flag("pin_memory", pin_memory)
-        self.device = _device(device)
+        most = self.max_errors
+        self.max_errors = math.inf if most is None else count("max_errors", most, 0)
+        self.timeout = _seconds(self.timeout)
+        self.pin_memory = flag("pin_memory", self.pin_memory)
+        self.device = _device(self.device)
+
+    def _check_resources(self) -> None:
+        self.io_concurrency = _auto_count("io_concurrency", self.io_concurrency, 1)
+        self.num_workers = _auto_count("num_workers", self.num_workers, 0, MAX_WORKERS // 4)
+        self.io_processes = _auto_count("io_processes", self.io_processes, 1, _MAX_IO_PROCESSES)
+        if not isinstance(cluster := self.decode_on, Cluster | None):
+            raise TypeError(
+                f"decode_on must be an asyncload.integrations.RayWorkers, got {cluster!r:.80}"
+            )
+        self.check_shares()
+        size: Any = self.prefetch_bytes
+        self.prefetch_bytes = None if _is_auto(size) else parse_size("prefetch_bytes", size)
+
+    def _check_cache(self, cache_dir: Any) -> None:
+        self.cache_folders = cache_folders(cache_dir)
+        if self.cache_size is not None:
+            self.cache_size = parse_size("cache_size", self.cache_size)
+        self.cache_validate = _validation(self.cache_validate)
+        label = self.cache_decoded
+        if label is not None and not (isinstance(label, str) and label):
+            raise TypeError(f"cache_decoded must be a label such as 'v1', got {label!r}")
+        if label and not self.cache_folders:
+            raise ValueError(
+                f"cache_decoded={label!r} needs a cache: pass cache_dir, or set ASYNCLOAD_CACHE_DIR"
+            )
 
     def check_shares(self) -> None:
-        """Each pipeline needs a worker and a read of its own."""
+        """Raise unless each pipeline can have a worker and a read of its own."""
         if self.decode_on and self.num_workers == 0:
             raise ValueError(
                 "num_workers=0 decodes in this process, so it cannot go with decode_on. To decode "
@@ -154,19 +165,12 @@ class LoaderOptions:
                 )
 
     def settings(self, reads_on_demand: bool, even_batches: bool) -> Settings:
+        """What the helper processes need: the options that `Settings` names, and a few facts."""
+        shared = {name: vars(self)[name] for name in _names(Settings) if name in vars(self)}
+        shared["storage_options"] = with_registrations(self.storage_options)
         return Settings(
-            io_concurrency=self.io_concurrency,
-            num_workers=self.num_workers,
-            prefetch_bytes=self.prefetch_bytes,
-            cache_folders=self.cache_folders,
-            cache_size=self.cache_size,
-            cache_validate=self.cache_validate,
-            cache_decoded=self.cache_decoded,
-            storage_options=with_registrations(self.storage_options),
-            on_error=self.on_error,
-            max_errors=self.max_errors,
+            **shared,
             omit_bad_batches=self.on_error == "skip" and not even_batches,
-            timeout=self.timeout,
             local_ranks=local_ranks(),
             reads_on_demand=reads_on_demand,
         )

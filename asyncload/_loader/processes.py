@@ -1,4 +1,4 @@
-"""Starts and stops the helper processes, and holds the ways to them."""
+"""Starts and stops the helper processes, and holds the sockets and the memory shared with them."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,6 @@ import cloudpickle
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.channel import Channel, Closed, acquire, wait
 from asyncload._ipc.lifetime import GROUP_SIGNALS
-from asyncload._loader.leases import Leases
 from asyncload._workers.fork_server import flush_output, snapshot
 from asyncload._workers.producer import WorkerConfig
 
@@ -31,8 +31,14 @@ _BOOT = (
 _ONE_THREAD = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "RAYON")
 _MIN_TIMEOUT = 10.0  # the least that a busy I/O process is given to answer
 _ANSWER_POLL = 0.1
+_WARM_BATCHES = 8  # returned batches whose pages are kept for reuse
 
 _running: "weakref.WeakSet[ForkServerProcess | Snapshot | IOProcess]" = weakref.WeakSet()
+_all_leases: "weakref.WeakSet[Leases]" = weakref.WeakSet()
+# A forked child shares the batches that were alive at the fork, so they are held for it. It has
+# the writing end of a pipe, whose closing tells us that it and its own children are gone.
+_forks: dict[int, list[arena.Owner]] = {}
+_writing_ends: list[int] = []
 
 
 def search_path() -> list[str]:
@@ -176,11 +182,56 @@ def _has_exited(pid: int, seconds: float) -> bool:
     return True
 
 
+class Leases:
+    """Keeps a batch's shared memory the user's for as long as any of it is referenced."""
+
+    def __init__(self, memory: arena.Arena) -> None:
+        self._arena = memory
+        self._pid = os.getpid()
+        self._sizes: dict[int, int] = {}  # by offset
+        self.owners: weakref.WeakSet[arena.Owner] = weakref.WeakSet()
+        self._returned: deque[int] = deque()  # finalizers add to it, at any time on any thread
+        self._closed = False
+        _all_leases.add(self)
+
+    def lend(self, offset: int, size: int) -> memoryview:
+        owner = arena.Owner(self._arena.address + offset, size, self._arena)
+        self._sizes[offset] = size
+        self.owners.add(owner)
+        weakref.finalize(owner, self._return, offset).atexit = False
+        return owner.view()
+
+    def returned(self) -> list[int]:
+        """The offsets of batches that were let go since the last call."""
+        if _forks:
+            _forget_finished_forks()
+        return [self._returned.popleft() for _ in range(len(self._returned))]
+
+    def close(self) -> None:
+        """Free all but the batches still in use. Call it once the I/O process has ended."""
+        _forget_finished_forks()
+        self._closed, at = True, 0
+        for offset, size in sorted(self._sizes.copy().items()):
+            self._arena.discard(at, offset - at)
+            at = offset + size
+        self._arena.discard(at, len(self._arena.view) - at)
+
+    def _return(self, offset: int) -> None:
+        size = self._sizes.pop(offset)
+        # Pages are left in place for reuse, unless the user is letting go of a hoard.
+        if os.getpid() == self._pid and (self._closed or len(self._returned) >= _WARM_BATCHES):
+            self._arena.discard(offset, size)
+        if not self._closed:
+            self._returned.append(offset)
+
+
 class IOProcess:
     """One I/O process, and the sockets and memory that we share with it.
 
     `send` and `ask` raise `Closed` if it has died or frozen.
     """
+
+    is_placed = True  # unlike an actor, it has its machine from the start
 
     def __init__(
         self, timeout: float, files: Sequence[int], fork_server: ForkServerProcess | None
@@ -320,9 +371,32 @@ def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
     return True
 
 
-def _disown_all() -> None:
+# Forks of the training process, ours and the user's.
+
+
+def _forget_finished_forks() -> None:
+    for fd in list(_forks):
+        if wait([fd], 0) and _forks.pop(fd, None) is not None:
+            os.close(fd)
+
+
+def _before_fork() -> None:
+    _forget_finished_forks()
+    if owners := [owner for leases in _all_leases for owner in leases.owners]:
+        reading, writing = os.pipe()
+        _forks[reading] = owners
+        _writing_ends.append(writing)
+
+
+def _in_parent() -> None:
+    while _writing_ends:
+        os.close(_writing_ends.pop())
+
+
+def _in_child() -> None:
+    _writing_ends.clear()
     for process in _running:
         process.disown()
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,13 +1,15 @@
 """Pins batches and copies them to the device, on a thread and a stream of their own."""
 
 import array
+import contextlib
 import copy
 import dataclasses
 import queue
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -15,10 +17,13 @@ from typing import Any
 import torch
 
 from asyncload._errors import AsyncloadError
+from asyncload._ipc.channel import acquire
 from asyncload._order.ranks import local_rank
 
-_CLOSE_WAIT = 5.0  # seconds, for the copy in progress
+_COPY_WAIT = 5.0  # seconds for which a close or a fork waits for the copy in progress
 _FLAT = (bytearray, array.array)  # sequences that cannot hold a tensor
+
+_stagers: "weakref.WeakSet[Stager]" = weakref.WeakSet()
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any, method: str) -> Any:
@@ -112,6 +117,8 @@ class Stager:
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._queue, self._closed = queue.SimpleQueue(), False
         self._thread = threading.Thread(target=self._serve, name="asyncload-staging", daemon=True)
+        self.at_work = threading.RLock()  # the thread holds it whenever it may hold any other lock
+        _stagers.add(self)
 
     def submit(self, open_batch: Callable[[], Any]) -> "Future[Any]":
         if self._thread.ident is None:
@@ -120,15 +127,17 @@ class Stager:
         return staged
 
     def _serve(self) -> None:
-        torch.set_num_threads(1)  # or each copy would take every core from training
+        with self.at_work:
+            torch.set_num_threads(1)  # or each copy would take every core from training
         while (job := self._queue.get()) and not self._closed:
-            try:
-                if self._gpu is not None:  # or pinning opens a context on GPU 0 in every rank
-                    torch.cuda.set_device(self._gpu)
-                job[0].set_result(self._stage(job[1]))
-            except BaseException as error:
-                job[0].set_exception(error)
-            del job  # it holds the batch's lease
+            with self.at_work:
+                try:
+                    if self._gpu is not None:  # or pinning opens a context on GPU 0 in every rank
+                        torch.cuda.set_device(self._gpu)
+                    job[0].set_result(self._stage(job[1]))
+                except BaseException as error:
+                    job[0].set_exception(error)
+                del job  # it holds the batch's lease
 
     def _stage(self, open_batch: Callable[[], Any]) -> tuple[Any, Any]:
         batch = open_batch()
@@ -169,4 +178,18 @@ class Stager:
         self._queue.put(None)
         # A finalizer may run on any thread.
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(_CLOSE_WAIT)
+            self._thread.join(_COPY_WAIT)
+
+
+@contextlib.contextmanager
+def staging_paused() -> Iterator[None]:
+    """Keep the staging threads of all datasets between batches, so that this process can fork.
+
+    Staging a batch takes torch's locks, and runs the user's `__setstate__` and `pin_memory`, which
+    may take theirs. In a fork, a lock that another thread held is never released.
+    """
+    with contextlib.ExitStack() as stack:
+        for stager in list(_stagers):
+            if acquire(stager.at_work, _COPY_WAIT):
+                stack.callback(stager.at_work.release)
+        yield

@@ -7,9 +7,7 @@ from asyncload._ipc import code_transfer
 from asyncload._ipc.code_packer import Met
 from asyncload._ipc.code_transfer import PackedCode, Survey
 from asyncload._order.plan import Grouping
-from asyncload._sources.records.table import record_tables
 from asyncload._sources.table import SpanTable, Table
-from asyncload._sources.views import Lazy, Mapped
 from asyncload._workers.producer import (
     DatasetWorkers,
     ProcessSettings,
@@ -34,9 +32,7 @@ class Workload:
     workers: DatasetWorkers | None = None  # under `wrap`
     epochs_set: list[int]  # there, the calls to `set_epoch` that the workers have yet to hear of
     goes_on_after_error = False  # `next()` may be called again after a bad batch
-    # `False` if each pipeline would fetch the same bytes, so that "auto" is to stay at one.
-    splits_cheaply = True
-    has_records = False
+    is_grouped = False  # some samples are fetched together, as `grouping` says
     seeds_generators = False  # workers seed all that user code holds, so their states do not matter
     _packed: _Packed | None = None
 
@@ -56,8 +52,12 @@ class Workload:
         return None
 
     def grouping(self) -> Grouping | None:
-        """Which samples share a block of records, if any do."""
+        """Which samples are fetched together, if any are."""
         return None
+
+    def spend_listing(self) -> bool:
+        """Note that a pass begins. True if no listing of its files has served an earlier pass."""
+        return True
 
     def stages(self) -> tuple[str, ...]:
         """The user's code that makes a sample, by name, for advice on what to make cheaper."""
@@ -67,8 +67,8 @@ class Workload:
         """The part of the producer that the user may change between passes."""
         return self.producer
 
-    def record_readers(self) -> list[Any]:
-        """The user's functions that turn a shard into records."""
+    def readers(self) -> list[Any]:
+        """The user's functions that find the items in stored bytes."""
         return []
 
     def pack(self, config: WorkerConfig) -> PackedCode | WorkerConfig:
@@ -87,7 +87,7 @@ class Workload:
         return survey.differs_from(packed.survey, draws=not self.seeds_generators)
 
     def _survey(self, config: WorkerConfig, met: Sequence[Met]) -> Survey:
-        value: Any = self.record_readers()  # with no workers, nothing else runs ahead of its pass
+        value: Any = self.readers()  # with no workers, nothing else runs ahead of its pass
         # Decoded samples are kept under a digest of the code, which is taken when it is loaded.
         if config.settings.num_workers != 0 or config.settings.cache_decoded is not None:
             functions = config.collate_fn, config.worker_init_fn
@@ -117,11 +117,10 @@ class SourceWorkload(Workload):
         transform: Callable[[Any], Any] | None,
     ) -> None:
         self.producer = SourceProducer(table, decode, transform)
-        self.has_records = bool(record_tables(table))
-        self.splits_cheaply = not self.has_records
+        self.is_grouped = table.grouping() is not None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """What a listing saw says nothing about the files in whatever run unpickles this."""
+        """Forget the listed versions, which say nothing of the files in a later run."""
         old = state["producer"]
         vars(self).update(state)
         self.producer = SourceProducer(old.table.unlisted(), old.decode, old.transform)
@@ -133,25 +132,21 @@ class SourceWorkload(Workload):
         return self.producer.table.fingerprint()
 
     def user_code(self) -> Any:
-        """A table never changes, and may be large. Only the user's objects in it can."""
-        found: list[Any] = [self.producer.decode, self.producer.transform]
-        tables = [self.producer.table]
-        for table in tables:
-            inner = [getattr(table, "base", None), *getattr(table, "parts", ())]
-            tables += [part for part in inner if isinstance(part, Table)]
-            found += [table.fn] if isinstance(table, Mapped) else []
-            found += [table.items] if isinstance(table, Lazy) else []
-        return found
+        """Only the user's own objects, since the rest of a table is large and never changes."""
+        return [self.producer.decode, self.producer.transform, *self.producer.table.user_objects()]
 
-    def record_readers(self) -> list[Any]:
-        return [table.read for table in record_tables(self.producer.table)]
+    def readers(self) -> list[Any]:
+        return self.producer.table.readers()
+
+    def spend_listing(self) -> bool:
+        return self.producer.table.spend_listing()
 
     def span_table(self) -> SpanTable | None:
         return self.producer.table.span_table()
 
     def stages(self) -> tuple[str, ...]:
         stages = tuple(name for name in ("decode", "transform") if getattr(self.producer, name))
-        return ("read",) * any(table.read for table in record_tables(self.producer.table)) + stages
+        return ("read",) * bool(self.readers()) + stages
 
     def grouping(self) -> Grouping | None:
         return self.producer.table.grouping()

@@ -1,6 +1,5 @@
-"""One iterator's way through one epoch."""
+"""One iterator's way through one epoch: its cursor, its checkpoint, and running its sampler."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
@@ -8,6 +7,7 @@ import logging
 import operator
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ import numpy as np
 import xxhash
 
 from asyncload._errors import AsyncloadError
+from asyncload._ipc.protocol import KEPT_BATCHES, Delivery, Feed, RunSpec
 from asyncload._order import generators
-from asyncload._order.options import OrderOptions
+from asyncload._order.options import OrderOptions, is_torch, layers
 from asyncload._order.plan import BatchIndices, BlockPlan, Plan, as_index
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
@@ -24,25 +25,104 @@ from asyncload._order.state import Checkpoint
 _log = logging.getLogger("asyncload")
 
 _OPENING = 32  # indices: too many for two ranks to draw alike by chance
+# A sampler gets ahead gradually, so that a slow one does not delay the start.
+_FIRST_DRAWS = 8
+_DRAWS_A_STEP = 4
+_SAMPLES_AHEAD = 4096  # at most, unless the workers need more
+_RECENT_STEPS = 16
+_SHORT_READ = 0.005  # seconds; the batches that the workers need anyway hide this much
+_TORCHS_SAMPLERS = (
+    *("BatchSampler", "DistributedSampler", "RandomSampler", "SequentialSampler"),
+    *("SubsetRandomSampler", "WeightedRandomSampler"),
+)
+
+_ids = itertools.count()
+
+
+class _Drawn(NamedTuple):
+    """One step's use of a sampler."""
+
+    batch: BatchIndices  # this rank's
+    indices: list[int]  # all that the sampler gave for it
+    yielded: int  # how far that moves a checkpoint
+
+
+class Run:
+    """The cursor of a pass: the next step, and the batches that a sampler has given beyond it.
+
+    The iterator, the checkpoint and the dealer all read this one, and only `Pass.advance` moves
+    it. A guess at the next pass is a run that no pass has taken up yet. It refers to no user code,
+    since the dealer holds it, and must not keep a dropped dataset alive through its sampler.
+    """
+
+    def __init__(self, seed: int, epoch: int, plan: Plan | None) -> None:
+        self.id = next(_ids)
+        self.seed = seed
+        self.epoch = epoch
+        self.plan = plan
+        self.first = self.step = plan.first if plan else 0  # `step` is the next to hand over
+        self.begun_at: float | None = None  # when an iterator took it up; `None` for a guess
+        self.trusts_listing = False  # it is the first pass since its source was listed
+        self.drawn: deque[_Drawn] = deque()  # from a sampler, and not yet handed over
+        self.earliest: list[BatchIndices] = []  # the first that were handed over
+        self.end_is_known = plan is not None  # or else the sampler has ended
+
+    @property
+    def known_to(self) -> int:
+        """The first step whose indices are not known yet, or that does not exist."""
+        return self.plan.stop if self.plan else self.step + len(self.drawn)
+
+    @property
+    def finished(self) -> bool:
+        return self.end_is_known and self.step >= self.known_to
+
+    def renew(self) -> None:
+        """Take a new id, under which the pipelines start over from `step`."""
+        self.id = next(_ids)
+
+    def spec(self) -> RunSpec:
+        return RunSpec(self.id, self.seed, self.epoch, self.plan)
+
+    def feeds(self) -> list[Feed]:
+        """What the sampler has given, for a pipeline that has not heard of this run."""
+        if self.plan or not (self.drawn or self.end_is_known):
+            return []
+        rest = Feed(self.id, self.step, [drawn.batch for drawn in self.drawn], self.end_is_known)
+        return [Feed(self.id, 0, list(self.earliest), False), rest]
 
 
 class Pass(ABC):
-    """With a `plan` the batches are known ahead. Without one they come from `draw`."""
+    """Says which batches a run has, and what a checkpoint holds at its step.
 
-    plan: Plan | None = None
+    With a `plan` the batches are known ahead. Without one they come from `draw`.
+    """
+
     on_under_way: Callable[[], None] | None = None
-    free_sampler: Any = None  # the sampler, if this rank may choose how far ahead to run it
 
-    def __init__(self, start: Checkpoint) -> None:
+    def __init__(self, start: Checkpoint, plan: Plan | None) -> None:
         self.start = start
         self.seed = start.seed
         self.epoch = start.epoch
-        self.taken = 0
+        self.plan = plan
+        self.run = Run(start.seed, start.epoch, plan)
+
+    @property
+    def taken(self) -> int:
+        """How many batches have been handed over."""
+        return self.run.step - self.run.first
+
+    def take_up(self, runs: Iterable[Run]) -> Run:
+        """Make the guess that was right, if any was, our run, so that its read-ahead is kept."""
+        self.run = guess_of(self.plan, runs) or self.run
+        return self.run
 
     def advance(self) -> None:
         """One batch was handed over."""
-        self.taken += 1
+        self._move_on()
         self.notify_if_under_way()
+
+    def _move_on(self) -> None:
+        self.run.step += 1
 
     def notify_if_under_way(self) -> None:
         """Call `on_under_way` once this rank has had two batches, or all that it is to get."""
@@ -69,52 +149,81 @@ class Pass(ABC):
         """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
         raise NotImplementedError("a pass with a plan draws nothing")
 
+    def draw_ahead(self, *, force: bool = False) -> Feed | None:
+        """Run the sampler a little further; with `force`, by one batch however far ahead it is."""
+        raise NotImplementedError("a pass with a plan draws nothing")
+
+    def note_delivery(self, delivery: Delivery, now: float) -> None:  # noqa: B027
+        """Learn from a step's times how far ahead a sampler must run."""
+
     @abstractmethod
     def checkpoint(self) -> Checkpoint:
         """What has been handed over."""
 
 
+def guess_of(plan: Plan | None, runs: Iterable[Run]) -> Run | None:
+    """The run among these that has been reading ahead for this plan, if any."""
+    guesses = (run for run in runs if run.begun_at is None)
+    return next((run for run in guesses if plan and run.plan and run.plan.key == plan.key), None)
+
+
 class PlannedPass(Pass):
+    """Follows a plan, which gives any step's batch and checkpoint without running user code."""
+
     def __init__(self, start: Checkpoint, plan: BlockPlan) -> None:
-        super().__init__(start)
-        self.plan = self._plan = plan
+        super().__init__(start, plan)
+        self._plan = plan
         self._over = False
 
     def finish(self) -> None:
         self._over = self._is_used_up()
 
     def _is_used_up(self) -> bool:
-        return self._plan.first + self.taken >= self._plan.stop
+        return self.run.finished
 
     def report_opening(self, report: Callable[[list[int]], None]) -> None:
         batches = (self._plan.batch(step).indices for step in range(self._plan.stop))
         report(list(itertools.islice(itertools.chain.from_iterable(batches), _OPENING)))
 
     def latest(self) -> BatchIndices:
-        return self._plan.batch(self._plan.first + self.taken - 1)
+        return self._plan.batch(self.run.step - 1)
 
     def checkpoint(self) -> Checkpoint:
-        step = self._plan.first + self.taken
+        step = self.run.step
         if self._over or step >= self._plan.steps:
             return dataclasses.replace(self.start, cursor=0, finished=True, divisions="")
         return self._plan.checkpoint(self.start, step)
 
 
-class _Drawn(NamedTuple):
-    """One step's use of a sampler."""
+class _Lead:
+    """How many batches must be under way for none to be late, judging by the latest steps."""
 
-    batch: BatchIndices  # this rank's
-    indices: list[int]  # all that the sampler gave for it
-    yielded: int  # how far that moves the cursor
+    def __init__(self) -> None:
+        self.least = 2  # so the next batch, or the end, is always known
+        self.enough: float = _FIRST_DRAWS
+        self._recent: deque[tuple[float, float, float]] = deque(maxlen=_RECENT_STEPS)
+
+    def record(self, delivery: Delivery, now: float) -> None:
+        """Allow twice what is in use: if the lead is what holds training back, it then grows."""
+        reading = delivery.read_at - max(delivery.admitted_at, delivery.workers_ready_at)
+        self._recent.append((now, reading if reading > _SHORT_READ else 0.0, delivery.busy))
+        times, reads, busy = zip(*self._recent, strict=True)
+        seconds = times[-1] - times[0]
+        rate = (len(times) - 1) / seconds if seconds else 0.0  # steps a second
+        at_work = max(delivery.workers, rate * min(busy), 1)  # other pipelines' workers too
+        self.least = 2 * max(delivery.workers, 1) + 2
+        self.enough = 2 * (at_work + rate * max(reads)) + 2
 
 
 class SampledPass(Pass):
-    """Follows a sampler of the user's. The cursor counts what it yields: indices or batches."""
+    """Follows a sampler of the user's. A checkpoint counts what it yields: indices or batches."""
+
+    _sets_own_lead = True  # this rank may choose how far ahead to run the sampler
 
     def __init__(
         self, start: Checkpoint, options: OrderOptions, size: int, rank_info: RankInfo
     ) -> None:
-        super().__init__(start)
+        super().__init__(start, None)
         self._options = options
         self._size = size
         self._rank_info = rank_info
@@ -127,11 +236,15 @@ class SampledPass(Pass):
         self._handed = 0
         self._latest = BatchIndices([], [])
         self._digest = xxhash.xxh3_64()
-        self._pending: collections.deque[_Drawn] = collections.deque()
         self._peeked: _Drawn | Exception | None = None
         self._drawing = threading.Lock()
         self._opening: list[int] = []
         self._report: Callable[[list[int]], None] | None = None
+        self._samples_ahead = 0  # drawn, and not yet handed over
+        self._error: Exception | None = None  # the sampler's, held back until its turn is near
+        self._lead = _Lead()
+        self._streams: generators.SamplerStreams | None = None  # `None` where the lead is fixed
+        self._hears_feedback = False  # the sampler is the user's own
 
     def report_opening(self, report: Callable[[list[int]], None]) -> None:
         self._report = report
@@ -164,13 +277,64 @@ class SampledPass(Pass):
             if isinstance(found, Exception):
                 raise found
             if found is None:
+                self.run.end_is_known = True
                 return None
-            self._pending.append(found)
+            self.run.drawn.append(found)
+            self._samples_ahead += len(found.batch.indices)
             return found.batch
 
-    def advance(self) -> None:
+    def draw_ahead(self, *, force: bool = False) -> Feed | None:
+        run = self.run
+        first, ended = run.known_to, run.end_is_known
+        if not first and self._sets_own_lead and not self.start.finished:
+            self._separate_streams()
+        new: list[BatchIndices] = []
+        for _ in range(1 if force else _DRAWS_A_STEP if run.step else _FIRST_DRAWS):
+            if run.end_is_known or self._error or (self._is_far_enough() and not force):
+                break
+            try:
+                batch = self._streams.draw(self.draw) if self._streams else self.draw()
+            except Exception as error:
+                self._error = error
+                break
+            if batch:
+                new.append(batch)
+        if self._error and (force or len(run.drawn) < 2):
+            raise self._error
+        if not new and run.end_is_known == ended:
+            return None
+        return Feed(run.id, first, new, run.end_is_known)
+
+    def note_delivery(self, delivery: Delivery, now: float) -> None:
+        if self._streams:
+            self._lead.record(delivery, now)
+
+    def _separate_streams(self) -> None:
+        """Give the sampler generators of its own, so that its lead changes no one's draws."""
+        sampler = self._options.given
+        self._hears_feedback = not all(map(_is_torchs_own, layers(sampler)))
+        if not self._hears_feedback:  # no need to search its dataset
+            sampler = [getattr(layer, "generator", None) for layer in layers(sampler)]
+        self._streams = generators.SamplerStreams(sampler, uses_globals=self._hears_feedback)
+
+    def _is_far_enough(self) -> bool:
+        ahead = len(self.run.drawn)
+        if self._streams and ahead < self._lead.least:
+            return False
+        if self._hears_feedback and ahead >= self._lead.enough:
+            return True
+        return self._samples_ahead >= _SAMPLES_AHEAD and ahead >= _FIRST_DRAWS
+
+    def _move_on(self) -> None:
+        run = self.run
         self._hand_over()
-        super().advance()
+        run.step += 1
+        if len(run.earliest) < KEPT_BATCHES:
+            run.earliest.append(self._latest)
+        if self._streams:
+            self._streams.reach(run.step)
+            if run.finished:
+                self._streams.finish()
 
     def latest(self) -> BatchIndices:
         return self._latest
@@ -186,21 +350,21 @@ class SampledPass(Pass):
         if not self._drawing.acquire(blocking=False):  # we have interrupted a draw
             return False
         try:
-            if not self._pending and self._peeked is None:
+            if not self.run.drawn and self._peeked is None:
                 self._peeked = self._draw()
         except Exception as error:
             self._peeked = error
         finally:
             self._drawing.release()
-        return not self._pending and self._peeked is None
+        return not self.run.drawn and self._peeked is None
 
     def _open(self) -> Iterator[Any]:
         given: Iterable[Any] = self._options.given
-        self.free_sampler = given
         return iter(given)
 
     def _hand_over(self) -> None:
-        drawn = self._pending.popleft()
+        drawn = self.run.drawn.popleft()
+        self._samples_ahead -= len(drawn.batch.indices)
         self._latest = drawn.batch
         self._count(drawn.indices, drawn.yielded)
 
@@ -296,11 +460,18 @@ class SampledPass(Pass):
             )
 
 
+def _is_torchs_own(sampler: object) -> bool:
+    """These take no feedback during a pass, and use the global generator only at its start."""
+    return any(is_torch(sampler, name) for name in _TORCHS_SAMPLERS)
+
+
 class SplitPass(SampledPass):
     """Runs the same sampler on every rank, and takes this rank's part of each step.
 
-    The cursor and the digest cover all ranks' parts, so a checkpoint suits any world size.
+    The count and the digest cover all ranks' parts, so a checkpoint suits any world size.
     """
+
+    _sets_own_lead = False  # all ranks must hear feedback at one step
 
     def _open(self) -> Iterator[Any]:
         self._saving_rank = 0
@@ -314,7 +485,7 @@ class SplitPass(SampledPass):
             generators.seed_generator(generator, key ^ place)
         self._states = generators.save_generators(self._generators)
         generators.restore_generators(outer)
-        with self._own_generators():  # no `free_sampler`: all ranks must hear feedback at one step
+        with self._own_generators():
             given: Iterable[Any] = self._options.given
             return iter(given)
 

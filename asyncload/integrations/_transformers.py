@@ -16,7 +16,7 @@ from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.trainer_pt_utils import find_batch_size
 
 from asyncload._errors import AsyncloadError
-from asyncload._loader.dataset import AsyncDataset, schedule_of
+from asyncload._loader.dataset import AsyncDataset, options_of, schedule_of
 
 _END = object()
 
@@ -198,7 +198,7 @@ class HFTrainer(Trainer):  # type: ignore[misc]
 
 def _settings_of(dataset: AsyncDataset, args: Any) -> dict[str, tuple[Any, ...]]:
     """For Trainer's arguments, the values that ask for what the dataset does anyway."""
-    order, loader = schedule_of(dataset).options, dataset._epochs.options
+    order, loader = schedule_of(dataset).options, options_of(dataset)
     size = () if order.batch_sampler is not None else (order.batch_size,)
     in_sequence = not order.shuffle and order.sampler is None and order.batch_sampler is None
     return {

@@ -17,7 +17,6 @@ import pytest
 
 import asyncload
 from asyncload import AsyncloadError, DecodeError, ReadError, integrations
-from asyncload._loader import remote
 from asyncload._order.schedule import Schedule
 from benchmarks.harness.ray_cluster import LoopbackCluster
 from tests.frameworks.launch import EVERY_ID, ROOT, launch, reports, write_samples
@@ -110,7 +109,7 @@ def join(dataset, count):
 
     def joined():
         dealer(dataset)._wait(time.monotonic(), None, block=False)
-        return len(dealer(dataset).actors.joined) == count
+        return len(dealer(dataset).actors) == count
 
     eventually(joined)
 
@@ -157,7 +156,7 @@ def test_records_are_dealt_so_that_few_actors_fetch_each_block(make, s3, monkeyp
 
 
 def test_a_frozen_actor_is_replaced(make, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(remote, "_MIN_TIMEOUT", 0)
+    monkeypatch.setattr("asyncload._loader.cluster._MIN_TIMEOUT", 0)
     dataset = make(write_files(tmp_path, 200), actors=2, timeout=5, prefetch_bytes=20_000)
     join(dataset, 2)
     (frozen := actors()[0]).suspend()
@@ -176,7 +175,7 @@ def test_batches_are_writable_bounded_and_read_through_the_nodes_cache(make, s3,
     kept = [next(batches)]
     time.sleep(1)
     join(dataset, 2)
-    waiting = [d.batch.size for c in dealer(dataset).clients for d in c.arrived.values()]
+    waiting = [d.batch.size for c in dealer(dataset).clients for d in c.member.arrived.values()]
     assert 0 < sum(waiting) <= 4_000_000 + 2 * kept[0].nbytes
     assert not [process for process in psutil.Process().children() if process in ours()]
 
@@ -233,7 +232,7 @@ def test_wrap_with_a_factory_a_sampler_and_new_code(s3):
 
 
 def test_no_room_in_the_cluster(make, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(remote, "_SLOW_TO_PLACE", 0.2)
+    monkeypatch.setattr("asyncload._loader.cluster._SLOW_TO_PLACE", 0.2)
     paths, needs = write_files(tmp_path, 40), {"cpus_each": 64, "resources": {"fpga": 1}}
     said = "needs 64 CPUs on one node, resources={'fpga': 1}; the cluster has 8 CPUs"
     dataset = make(paths, ray=needs | {"local": True})

@@ -1,7 +1,6 @@
 """`decode_on`, with hosts on threads in place of a cluster. tests/frameworks has the real Ray."""
 
 import collections
-import itertools
 import os
 import pickle
 import re
@@ -15,12 +14,15 @@ import pytest
 import asyncload
 from asyncload import AsyncloadError, _machine
 from asyncload._ipc.protocol import Broken, Delivery, Failure, ItemFailure
-from asyncload._loader import differences, host
-from asyncload._loader.actors import share_settings
-from asyncload._loader.cluster import Actor, Cluster
+from asyncload._loader import host
+from asyncload._loader.cluster import (
+    Actor,
+    Cluster,
+    explain_failures,
+    share_settings,
+    version_warnings,
+)
 from asyncload._loader.options import split_options
-from asyncload._loader.pace import Pace
-from asyncload._loader.turns import by_finish
 from tests.loader.work import augmented, bits, dealer, eventually, number, write_files
 
 
@@ -73,7 +75,7 @@ def test_a_lost_actors_steps_do_not_wait_for_its_successor(make, paths, caplog):
     cluster, order = Threads(2, local=False, room=2), {"seed": 1, "sampler": [*range(40)] * 5}
     dataset = make(paths, augmented, decode_on=cluster, prefetch_bytes=20_000, **order)
     here, got = make(paths, augmented, num_workers=0, **order), []
-    eventually(lambda: bits(dataset) == bits(here) and len(dealer(dataset).actors.joined) == 2)
+    eventually(lambda: bits(dataset) == bits(here) and len(dealer(dataset).actors) == 2)
     for batch in dataset:
         got.append(batch)
         if len(got) == 5:
@@ -100,7 +102,7 @@ def test_a_faster_machine_gets_more_steps(make, tmp_path):
     dataset = make(paths * 10, decode, batch_size=2, num_workers=1, decode_on=cluster)
     dataset.prefetch()
     (tmp_path / str(slow := dealer(dataset).fork_server.pid)).touch()
-    eventually(lambda: list(dataset) and dealer(dataset).actors.joined)
+    eventually(lambda: list(dataset) and dealer(dataset).actors)
     makers = collections.Counter(batch[1][0].item() for batch in dataset)
     assert len(makers) <= 2 and makers[slow] < 60
 
@@ -111,8 +113,8 @@ def test_times_from_another_machine_are_put_on_our_clock(make, paths, monkeypatc
     monkeypatch.setattr(host, "time", behind)
     next(batches := iter(dataset := make(paths, decode_on=Threads(1, local=False))))
     [client] = dealer(dataset).clients
-    eventually(lambda: client.receive_all() or client.arrived)
-    arrived, events = next(iter(client.arrived.values())), client.ask("trace", 10)
+    eventually(lambda: client.receive_all() or client.member.arrived)
+    arrived, events = next(iter(client.member.arrived.values())), client.ask("trace", 10)
     for moment in arrived.admitted_at, arrived.read_at, arrived.workers_ready_at, events[0].began:
         assert moment - time.monotonic() == pytest.approx(86_400, abs=100)
     assert len(list(batches)) == 9
@@ -120,21 +122,6 @@ def test_times_from_another_machine_are_put_on_our_clock(make, paths, monkeypatc
 
 def delivery(**fields):
     return Delivery(0, 0, None, 4, None, [], [], 0.0, 0.0, 0.0)._replace(**fields)
-
-
-class Client:
-    def __init__(self, *busy, workers=1, room=4):
-        self.pace, self.room, self.unfinished = Pace(), room, 0
-        for seconds in busy:
-            self.pace.record(delivery(busy=seconds, workers=workers))
-
-
-def test_steps_go_to_whichever_would_finish_first():
-    slow, fast, new = Client(1, 1), Client(30, 1, 1, workers=8), Client(room=0)
-    turns = list(itertools.islice(by_finish([slow, fast], 1), 1000))
-    assert [step for step, client in enumerate(turns) if client is slow] == [7, 16, 25, 34]
-    assert len(turns) == 35 and fast.pace.steps_ahead == 16
-    assert collections.Counter(by_finish([fast, new], 1)) == {fast: 4, new: 3}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +142,7 @@ def test_steps_go_to_whichever_would_finish_first():
 )
 def test_what_only_the_actor_lacks_is_not_passed_over(failure, said):
     messages = [delivery(passed_over=[ItemFailure(0, failure)])]
-    [explained] = differences.explain(messages, "node 7", lambda paths: paths)
+    [explained] = explain_failures(messages, "node 7", lambda paths: paths)
     if said:
         assert isinstance(explained, Broken) and explained.failure.stage == "the actor on node 7"
         assert re.search(said, explained.failure.summary)
@@ -164,8 +151,8 @@ def test_what_only_the_actor_lacks_is_not_passed_over(failure, said):
 
 
 def test_another_version_on_an_actor_is_a_warning():
-    assert differences.in_versions(host.package_versions()) == []
-    [warning] = differences.in_versions(host.package_versions() | {"numpy": "1.0"})
+    assert version_warnings(host.package_versions()) == []
+    [warning] = version_warnings(host.package_versions() | {"numpy": "1.0"})
     assert "has numpy 1.0 (here " in warning.text
 
 

@@ -57,15 +57,25 @@ def test_a_factory_takes_calls_in_any_order(first, workers):
         assert ids(train) == ALL[:2]
 
 
+def test_a_sampler_may_not_refresh_the_code_under_its_own_pass(make, paths):
+    def refreshes():
+        with pytest.raises(AsyncloadError, match="inside its own next"):
+            dataset.refresh()
+        yield from range(4)
+
+    dataset = make(paths, sampler=refreshes())
+    assert ids(dataset) == [[0, 1, 2, 3]]
+
+
 def test_a_sampler_may_look_at_the_dataset_but_not_drive_it():
     class Looks:
         def __iter__(self):
             yield len(train.dataset.classes)
             train.set_epoch(3)
             train.stats()
-            for call in (train.refresh, lambda: next(iter(train))):
-                with pytest.raises(AsyncloadError, match="inside its own next"):
-                    call()
+            train.refresh()  # under `wrap` it only marks the next pass
+            with pytest.raises(AsyncloadError, match="inside its own next"):
+                next(iter(train))
             yield 2
 
     with asyncload.wrap(lambda: Numbers(), sampler=Looks(), num_workers=1) as train:

@@ -2,12 +2,14 @@ import collections
 import dataclasses
 import sys
 import threading
+import time
 import types
 
 import numpy as np
 import pytest
 import torch
 
+import asyncload
 from asyncload._loader.staging import Stager, own_gpu
 from tests.loader.work import ids, number
 
@@ -134,6 +136,27 @@ def test_the_staging_thread_takes_one_core_and_leaves_the_callers_count():
     assert stager.collect(stager.submit(torch.get_num_threads)) == 1
     stager.close()
     assert torch.get_num_threads() == before
+
+
+def test_workers_are_not_forked_while_a_staging_thread_holds_a_lock(no_leaks):
+    lock, held = threading.Lock(), threading.Event()
+
+    class Locked(list):
+        def __getitem__(self, index):
+            return lock.locked()
+
+    def open_batch():
+        with lock:
+            held.set()
+            time.sleep(1)
+
+    with asyncload.wrap(Locked(range(4)), 4, num_workers=1) as loader:
+        list(loader)  # so that the next fork comes at once
+        stager = Stager(False, torch.device("meta"))  # as another dataset's would be
+        stager.submit(open_batch)
+        held.wait()
+        assert ids(loader) == [[False] * 4]
+    stager.close()
 
 
 @needs_gpu

@@ -15,9 +15,9 @@ import asyncload
 from asyncload import _machine
 from asyncload._ipc.channel import wait
 from asyncload._ipc.protocol import Share, Usage
-from asyncload._loader import growth
-from asyncload._loader.client import ClientState
-from asyncload._loader.growth import Growth, most_pipelines
+from asyncload._loader import dealer as dealing
+from asyncload._loader.dealer import Growth, MemberState
+from asyncload._loader.pipelines import most_pipelines
 from tests.loader.work import (
     augmented,
     bits,
@@ -41,8 +41,8 @@ def many(tmp_path):
 
 @pytest.fixture
 def eager_growth(monkeypatch):
-    monkeypatch.setattr(growth, "_PERIOD", 0)
-    monkeypatch.setattr(growth, "_WAITING", -1)
+    monkeypatch.setattr(dealing, "_GROWTH_PERIOD", 0)
+    monkeypatch.setattr(dealing, "_WAITING", -1)
     monkeypatch.setattr(Growth, "to_add", lambda self, usages: 1 if len(usages) < 3 else 0)
 
 
@@ -135,8 +135,7 @@ def test_a_factory_runs_once_and_new_code_reaches_all(s3, no_leaks, tmp_path):
     with asyncload.wrap(lambda: Files(), 4, io_processes=3) as loader:
         assert flat(loader) == list(range(80)) and log.read_text() == "3"
         scale[0] = 2
-        loader.refresh()
-        assert flat(loader) == list(range(0, 160, 2)) and log.read_text() == "33"
+        assert flat(loader) == list(range(0, 160, 2)) and log.read_text() == "3"
 
 
 @pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": list(range(240))}])
@@ -145,7 +144,7 @@ def test_pipelines_join_in_mid_epoch_and_nothing_is_read_twice(make, s3, eager_g
     expected = make(urls, augmented, seed=1, io_processes=1, **order)
     dataset = make(urls, augmented, seed=1, num_workers=3, prefetch_bytes=20_000, **order)
     epochs = 0
-    while dataset.stats().io_processes < 3 or not dealer(dataset).clients[2].usage:
+    while dataset.stats().io_processes < 3 or not dealer(dataset).clients[2].member.usage:
         assert bits(time.sleep(0.01) or batch for batch in dataset) == bits(expected)
         epochs += 1
     stats = dataset.stats()
@@ -160,7 +159,7 @@ def test_a_newcomer_forks_nothing_until_it_joins_and_may_die(make, many, eager_g
     while not head or len(dealer(dataset).clients) < 2:
         head.append(next(batches))
     first, newcomer = io_process(dataset), client(dataset, 1)
-    eventually(lambda: newcomer.receive_all() or newcomer.state is ClientState.RUNNING)
+    eventually(lambda: newcomer.receive_all() or newcomer.member.state is MemberState.RUNNING)
     assert "workers to start" in newcomer.ask("status", 10)
     eventually(lambda: len(fork_server(dataset).children()) == 3)
     io_process(dataset, 1).kill()
@@ -182,7 +181,7 @@ def test_a_frozen_one_is_replaced_while_the_others_still_talk(make, many, monkey
 
 
 def test_a_slow_step_or_two_cores_keep_one_pipeline(make, many, monkeypatch):
-    monkeypatch.setattr(growth, "_PERIOD", 0.2)
+    monkeypatch.setattr(dealing, "_GROWTH_PERIOD", 0.2)
     for cores, step in (("64", 0.02), ("2", 0)):
         monkeypatch.setenv("PYTHON_CPU_COUNT", cores)
         dataset = make(many if step else many * 100)

@@ -147,17 +147,21 @@ def test_a_frozen_io_process_does_not_hang_a_read_in_the_trainer(s3, no_leaks, m
 
 
 def test_a_crash_between_samples_ends_in_an_error(no_leaks):
-    happen = accident("segfault")
+    happen, trainer = accident("segfault"), os.getpid()
 
     class Fragile(list):
         def set_epoch(self, epoch):
-            happen()
+            if os.getpid() != trainer:
+                happen()
 
-    with asyncload.wrap(Fragile(range(8)), 4) as loader, pytest.raises(DecodeError, match="three"):
-        list(loader)
+    with asyncload.wrap(Fragile(range(8)), 4, persistent_workers=True) as loader:
+        assert ids(loader) == ALL[:2]
+        loader.set_epoch(1)
+        with pytest.raises(DecodeError, match="three"):
+            list(loader)
 
 
-def test_a_factory_that_builds_another_length_after_a_restart_is_an_error(no_leaks, tmp_path):
+def test_a_restart_does_not_run_the_factory_again(no_leaks, tmp_path):
     marker = str(tmp_path / "once")
 
     def build():
@@ -165,8 +169,6 @@ def test_a_factory_that_builds_another_length_after_a_restart_is_an_error(no_lea
 
     with asyncload.wrap(build, 4, prefetch_bytes=1) as loader:
         batches = iter(loader)
-        next(batches)
+        first = next(batches)
         io_process(loader).kill()
-        with pytest.raises(AsyncloadError, match="36 samples, not 40"):
-            list(batches)
-        assert ids(loader) == ALL[:9]
+        assert ids([first, *batches]) == ids(loader) == ALL

@@ -188,7 +188,7 @@ def test_fetching_far_more_than_is_used_is_reported(make, s3):
 def test_one_warning_names_what_a_long_wait_is_for(make, s3, caplog, monkeypatch):
     dataset = make(upload(s3, 8), sampler=range(8), io_concurrency=4)
     ids(dataset)
-    monkeypatch.setattr("asyncload._loader.dealer.LONG_WAIT", 0.3)
+    monkeypatch.setattr("asyncload._loader.pipelines.LONG_WAIT", 0.3)
     s3.set(latency_ms=1200, jitter=0)
     ids(dataset)
     [record] = caplog.records

@@ -11,7 +11,6 @@ import torch
 from torch.utils import data
 
 from asyncload._ipc.protocol import Delivery
-from asyncload._loader import run as runs
 from asyncload._order.schedule import Schedule
 from tests.loader.work import upload
 
@@ -40,22 +39,22 @@ def seed_all():
 
 
 @pytest.fixture
-def steps(monkeypatch):
+def steps():
     """Gives one pass's batches, on a clock that only each step's 50 ms moves."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(runs, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def one_pass(sampler, latency, *, workers=2, batch_size=4, **options):
         schedule = Schedule(
             lambda: SIZE, str, sampler=sampler, batch_size=batch_size, seed=0, **options
         )
         cursor, fed = schedule.begin(), []
-        run = runs.Run(0, 0, None)
+        run = cursor.run
         while not run.finished:
-            fed += feed.batches if (feed := run.draw(cursor)) else []
+            fed += feed.batches if (feed := cursor.draw_ahead()) else []
             clock.now += 0.05
             step, read_at = run.step, clock.now + latency
-            run.advance(Delivery(0, step, None, 4, None, [], [], clock.now, 0, read_at, 0, workers))
+            delivery = Delivery(0, step, None, 4, None, [], [], clock.now, 0, read_at, 0, workers)
+            cursor.note_delivery(delivery, clock.now)
             cursor.advance()
             yield fed[step].indices
 

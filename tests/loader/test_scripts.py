@@ -46,6 +46,7 @@ import asyncload, numpy, sys
 decode = lambda data: (numpy.frombuffer(data, "u1"), "torch" in sys.modules)
 dataset = asyncload.AsyncDataset({paths!r}, decode, batch_size=20)
 print([(batch[0][-1, 0].item(), batch[1].any().item()) for batch in dataset])
-print("libtorch" in open(f"/proc/{{dataset._epochs._dealer.clients[0].process.pid}}/maps").read())
+[client] = dataset._epochs._pipelines.clients
+print("libtorch" in open(f"/proc/{{client.process.pid}}/maps").read())
 """
     assert run([sys.executable, "-c", source]) == "[(19, False), (39, False)]\nFalse\n"

@@ -12,7 +12,7 @@ import pytest
 
 import asyncload
 from asyncload import AsyncloadError
-from asyncload._ipc import bytecode, code_transfer, user_globals
+from asyncload._ipc import code_packer, code_transfer
 from asyncload._ipc.code_packer import Hasher
 from asyncload._sources.compact import Compact
 from tests.loader.work import ids, run, script
@@ -85,7 +85,7 @@ def afresh(tmp_path):
         try:
             return code_transfer.load(fd).value(b"")
         finally:
-            user_globals.apply({})
+            code_transfer.apply({})
             forget(tmp_path)
             sys.modules.update(modules)
 
@@ -95,9 +95,9 @@ def afresh(tmp_path):
 def changed_by(value, change):
     code = code_transfer.pack(value)
     os.close(code.fd)
-    before = user_globals.Survey(code.met, value)
+    before = code_transfer.Survey(code.met, value)
     change()
-    return user_globals.Survey(code.met, value).differs_from(before, draws=False)
+    return code_transfer.Survey(code.met, value).differs_from(before, draws=False)
 
 
 def returning(expression, head="import my_config"):
@@ -353,7 +353,7 @@ def test_a_package_installed_from_a_folder_is_the_users_own(tmp_path, monkeypatc
     monkeypatch.syspath_prepend(info.parent)
     for name in ("my_app", "my_library"):
         (info.parent / f"{name}.py").touch()
-    found = [bytecode.is_users(importlib.import_module(n)) for n in ("my_app", "my_library")]
+    found = [code_packer.is_users(importlib.import_module(n)) for n in ("my_app", "my_library")]
     forget(tmp_path)
     assert found == [True, False]
 

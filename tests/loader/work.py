@@ -77,7 +77,7 @@ def settled(read, seconds=0.4):
 
 
 def dealer(dataset):
-    return dataset._epochs._dealer
+    return dataset._epochs._pipelines
 
 
 def client(dataset, number=0):
@@ -89,7 +89,7 @@ def ready(dataset):
     for each in dealer(dataset).clients:
         each.receive_all()
     unchecked = sum(figures["unchecked_batches"] for figures in dealer(dataset).figures(10))
-    return unchecked + sum(len(each.arrived) for each in dealer(dataset).clients)
+    return unchecked + sum(len(each.member.arrived) for each in dealer(dataset).clients)
 
 
 def io_process(dataset, number=0):
