@@ -2,7 +2,7 @@
 
 import os
 
-from asyncload._migrations import current_form as current_form
+from asyncload._migrations import current_form
 
 _FIRST_REAL_TIME = 1 << 56  # in April 1972; reproducible builds and images set times near zero
 
