@@ -68,6 +68,7 @@ def test_nothing_reaches_into_another_classes_private_members():
     private = {
         name for tree in TREES.values() for c in classes_in(tree) for name in private_members(c)
     }
+    private -= {"_asdict", "_fields", "_make", "_replace"}  # public in a named tuple
     reaches = []
     for module, tree in TREES.items():
         for scope in tree.body:
