@@ -5,6 +5,7 @@ import contextlib
 import errno
 import mmap
 import os
+import resource
 import sys
 import threading
 import zlib
@@ -24,12 +25,15 @@ from asyncload._ipc.protocol import (
     StorageCall,
 )
 from asyncload._storage.base import Info, Read, StorageError
+from asyncload._storage.versions import local_version, same_version
 from asyncload._workers.io_client import FileData, IOClient
 from asyncload._wrap.routes import Routes
 
 # The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
 # and databases, of which a sample wants a small part, mostly do not.
 WHOLE_LIMIT = 32 * 2**20
+_MAX_OPENED = 100_000  # paths that a worker remembers
+_real_stat = os.stat
 
 
 class StopSample(BaseException):
@@ -45,7 +49,6 @@ class SampleReads:
         self.ready = ready  # answers that came with the task
         self.calls = 0
         self.url: str | None = None  # the file that it opened last
-        self.last: tuple[str, FileData] | None = None  # an adapter asks for its file twice
         self.raised: list[tuple[OSError, StorageError]] = []  # errors that it may have caught
         self.fatal: StorageError | None = None  # one that it must not get past
         self.stopped = False
@@ -116,6 +119,7 @@ class _Seen(NamedTuple):
 
     large: dict[str, FileData]
     folders: set[str]  # `os.path.realpath` asks about each one above a file
+    opened: set[int]  # the hashes of paths
 
 
 class StorageAccess:
@@ -135,14 +139,14 @@ class StorageAccess:
         self.options = options if client is None else client.settings.storage_options
         self.written = written or WrittenFiles()
         self.sample: SampleReads | None = None  # the one that is running, with all its threads
-        self._seen, self._run = _Seen({}, set()), client.run if client else None
+        self._seen, self._run = _Seen({}, set(), set()), client.run if client else None
         self._direct: dict[int, _OwnStorage] = {}  # by process
 
     @property
     def seen(self) -> _Seen:
         """It lasts for one pass."""
         if self.client and self.client.run != self._run:
-            self._seen, self._run = _Seen({}, set()), self.client.run
+            self._seen, self._run = _Seen({}, set(), set()), self.client.run
         return self._seen
 
     def is_hosted(self) -> bool:
@@ -167,8 +171,6 @@ class StorageAccess:
         None leaves a path to the OS, which knows best what to do with a folder or a device.
         """
         sample, reply = self.sample, self.seen.large.get(url)
-        if sample is not None and (last := sample.last) and last[0] == url:
-            reply = last[1]
         if reply is None or url in self.written:
             answer = self.answer(ReadFile(url, 0, None, WHOLE_LIMIT))
             if isinstance(answer, StorageError):
@@ -181,8 +183,25 @@ class StorageAccess:
                 self.seen.large[url] = answer
         assert reply
         if sample is not None:
-            sample.url, sample.last = url, (url, reply)
-        return reply
+            sample.url = url
+        return None if url[0] == "/" and self._was_rewritten(url, reply) else reply
+
+    def _was_rewritten(self, path: str, file: FileData) -> bool:
+        """Ask the kernel where an unhooked writer is likely, as with a scratch file or ffmpeg."""
+        opened, key = self.seen.opened, hash(path)
+        in_doubt = key in opened or resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        if len(opened) < _MAX_OPENED:
+            opened.add(key)
+        if (
+            not in_doubt
+            or self.scouting
+            or not (self.client and self.client.settings.cache_validate)
+        ):
+            return False
+        try:
+            return not same_version(file.version, local_version(_real_stat(path)))
+        except OSError:
+            return True
 
     def part(self, url: str, start: int, length: int, version: str | None) -> bytes:
         """Read a range of a large file."""

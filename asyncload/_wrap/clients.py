@@ -170,7 +170,7 @@ def _boto_send(real: Any) -> Any:
         reply = None
         if access and reading and reading[1] not in access.written:
             with contextlib.suppress(AttributeError, KeyError):  # a botocore with other insides
-                reply = _boto_reply(access, reading[0], session, request)
+                reply = _boto_reply(access, *reading, session, request)
         if reply is None:
             if access and access.scouting and access.sample:
                 access.sample.stop()  # or botocore would wait between its retries
@@ -182,9 +182,9 @@ def _boto_send(real: Any) -> Any:
     return send
 
 
-def _boto_reply(access: StorageAccess, client: Any, session: Any, request: Any) -> Any:
+def _boto_reply(access: StorageAccess, client: Any, name: str, session: Any, request: Any) -> Any:
     sent, settings = _in_lower_case(request.headers), vars(session)
-    headers = {name: value for name, value in sent.items() if name not in _BOTO_OWN}
+    headers = {header: value for header, value in sent.items() if header not in _BOTO_OWN}
     if (
         session is not client._endpoint.http_session  # it is fetching credentials
         or headers.keys() - _BOTO_UNDERSTOOD - {*_PER_REQUEST}
@@ -207,7 +207,9 @@ def _boto_reply(access: StorageAccess, client: Any, session: Any, request: Any) 
     if keys.access != signed[1] or keys.token != sent.get("x-amz-security-token"):
         return None
     account = account._replace(region=signed[2], keys=keys)
-    known_as = signed[2], credentials.method == "explicit" and keys.access
+    # With the server and the bucket, so that a scout never has keys sent where they do not belong.
+    place = urlsplit(request.url)[:2], name.split("/")[2], signed[2]
+    known_as = place, credentials.method == "explicit" and keys.access
     return _reply(access, request.method, request.url, account, known_as)
 
 

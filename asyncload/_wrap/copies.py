@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Iterator
 
 from asyncload._errors import redact
+from asyncload._workers.io_client import FileData
 from asyncload._wrap import spool
 from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
 
@@ -31,8 +32,9 @@ class LocalCopies:
         self._lock = threading.RLock()  # for threads that the dataset starts; never held to wait
 
     @contextlib.contextmanager
-    def use(self, url: str) -> Iterator[str]:
-        copy = self._take(url)
+    def use(self, url: str, file: FileData | None = None) -> Iterator[str]:
+        """`file` is what `StorageAccess.whole` has just said of it, if anything."""
+        copy = self._take(url, file)
         if copy is None:
             yield url
             return
@@ -48,13 +50,16 @@ class LocalCopies:
             self._keep = False
             self._trim()
 
-    def _take(self, url: str) -> spool.LocalCopy | None:
-        client = self._access.client
-        key = object() if url in self._access.written else (url, client and client.run)
+    def _take(self, url: str, file: FileData | None) -> spool.LocalCopy | None:
+        access = self._access
+        if url[0] == "/" and not (file := file or access.whole(url)):
+            return None  # it is no file, or has just been rewritten
+        run, version = access.client and access.client.run, file and file.version
+        key = object() if url in access.written else (url, run, version)
         with self._lock:
             if key in self._held:
                 return self._hold(key, self._held.pop(key))
-        if (copy := self._download(url)) is None:
+        if (copy := self._download(url, file)) is None:
             return None
         with self._lock:
             if key in self._held:  # another thread was quicker
@@ -67,10 +72,10 @@ class LocalCopies:
         self._held[key] = copy
         return copy
 
-    def _download(self, url: str) -> spool.LocalCopy | None:
+    def _download(self, url: str, file: FileData | None) -> spool.LocalCopy | None:
         """None for a path that is no file, or too large to copy, and can be used where it is."""
         access = self._access
-        if (reply := access.whole(url)) is None:
+        if (reply := file or access.whole(url)) is None:
             return None
         data, size, version = reply
         length = len(data) if data is not None else size

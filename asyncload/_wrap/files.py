@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import stat
+import sys
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -15,16 +16,23 @@ from asyncload._workers.lazy_files import BlockFile, HeldBlocks
 from asyncload._wrap import spool
 from asyncload._wrap.access import StorageAccess
 
+_NEEDS_THE_FILE = frozenset({"mmap", "flock", "lockf", "fstat"})
+
 
 class MemoryFile(io.BytesIO):
     """A whole file. It holds no descriptor until one is asked for."""
 
     name: Any
+    path: str | None = None  # if it is on a mount
     mode = "rb"
     real: io.FileIO | None = None
 
     def fileno(self) -> int:
-        real = io.FileIO(spool.anonymous_copy(self.getvalue()), "r")
+        """A caller that maps, locks or describes a file on a mount needs the file itself."""
+        if self.path and not _NEEDS_THE_FILE.isdisjoint(sys._getframe(1).f_code.co_names):
+            real = io.FileIO(self.path)
+        else:
+            real = io.FileIO(spool.anonymous_copy(self.getvalue()), "r")
         real.seek(self.tell())
         self.real = real
         self.__class__ = _DescriptorFile

@@ -44,7 +44,7 @@ CHANGERS: dict[Any, int] = {
 }
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READ_MODES = frozenset({"r", "rb", "br", "rt", "tr"})
-_ORDERED_LISTING = 900  # a longer one comes in pieces, and so not in the kernel's order
+_LONG_LISTING = 1000  # entries; it is not worth making twice
 _real_open = open
 
 
@@ -198,7 +198,7 @@ class Hooks:
         if reply.data is None:
             return io.BufferedReader(self._open_large(name, url, reply, access))
         file = MemoryFile(reply.data)
-        file.name = name
+        file.name, file.path = name, url if url[0] == "/" else None
         return file
 
     def _open_large(self, name: Any, url: str, file: FileData, first: StorageAccess) -> RangeFile:
@@ -228,11 +228,12 @@ class Hooks:
         if url is None or self.access is None or (url[0] == "/" and not self.access.sample):
             return None
         try:
-            return files.describe(self.access, url)
+            info = files.describe(self.access, url)
         except FileNotFoundError:
             return False
         except OSError:
             return None if url[0] == "/" else False
+        return info if url[0] != "/" or info.size or info.is_folder else None  # it may be a pipe
 
     def _list(self, path: Any) -> list[Info] | None:
         url = self.route(path)
@@ -250,17 +251,16 @@ class Hooks:
         return sorted(kept, key=files.leaf)
 
     def _list_path(self, access: StorageAccess, path: str) -> list[Info] | None:
-        """Outside a sample there is nothing to overlap with, and the kernel alone is quicker."""
+        """Only a scout takes our listing. A worker takes the kernel's, which is ready after it."""
         if access.sample is None or path in self._long_folders:
             return None
         try:
             infos = access.list(as_folder(path))
         except OSError:
             return None
-        if len(infos) > _ORDERED_LISTING:
+        if len(infos) > _LONG_LISTING:
             self._long_folders.add(path)
-            return None
-        return infos or None
+        return infos if infos and access.scouting else None
 
 
 HOOKS = Hooks()

@@ -64,13 +64,14 @@ _ARCHIVE_SCHEMES = ("zip", "tar", "gzip")  # GDAL's own
 
 
 class EntryPoint(NamedTuple):
-    """A function, class or method whose first argument names a file."""
+    """A function, class or method with an argument that names a file."""
 
     name: str  # within its module
     argument: str
     mode: bool = False  # the next argument is a mode, as for `open`
     only_s3: bool = False  # it does well enough with paths, and other URLs may need its own token
     writes: bool = False
+    second: bool = False  # the name follows what is to be written
     takes_file: bool = False  # it accepts a file object in place of the name
     takes_opener: bool = False  # it accepts a function like `open`, as `opener`
     opens_urls: bool = False  # by itself, and perhaps with credentials that we lack
@@ -107,7 +108,10 @@ ENTRY_POINTS: dict[str, list[EntryPoint]] = {
     # Its Parquet readers, which also take a store's URL, are in clients.py.
     "pyarrow": [EntryPoint("memory_map", "path", mode=True), EntryPoint("OSFile", "path", True)],
     "pyarrow.csv": [EntryPoint("read_csv", "input_file"), EntryPoint("open_csv", "input_file")],
-    "pyarrow.feather": [EntryPoint("read_table", "source")],
+    "pyarrow.feather": [
+        EntryPoint("read_table", "source"),
+        EntryPoint("write_feather", "dest", writes=True, second=True),
+    ],
     "pyarrow.ipc": [EntryPoint("open_file", "source"), EntryPoint("open_stream", "source")],
     "pyarrow.json": [EntryPoint("read_json", "input_file")],
     "pyarrow.orc": [EntryPoint("ORCFile.__init__", "source")],
@@ -122,9 +126,16 @@ ENTRY_POINTS: dict[str, list[EntryPoint]] = {
             has_companions=raster_has_companions,
         )
     ],
-    "safetensors": [EntryPoint("safe_open", "filename")],
-    "SimpleITK.extra": [EntryPoint("ReadImage", "fileName")],
+    "safetensors": [
+        EntryPoint("safe_open", "filename"),
+        EntryPoint("serialize_file", "filename", writes=True, second=True),
+    ],
+    "SimpleITK.extra": [
+        EntryPoint("ReadImage", "fileName"),
+        EntryPoint("WriteImage", "fileName", writes=True, second=True),
+    ],
     "soundfile": [EntryPoint("SoundFile.__init__", "file", mode=True, takes_file=True)],
+    "torch.serialization": [EntryPoint("save", "f", writes=True, second=True)],
     "torchaudio": [
         EntryPoint("load", "uri", takes_file=True, opens_urls=True),
         EntryPoint("info", "uri", takes_file=True, opens_urls=True),
@@ -143,7 +154,7 @@ ENTRY_POINTS: dict[str, list[EntryPoint]] = {
 
 def adapter(entry: EntryPoint, real: Any) -> Any:
     """What takes the place of `real`. Outside a loader it changes nothing."""
-    at = 1 if "." in entry.name else 0  # after `self`
+    at = int("." in entry.name or entry.second)  # after `self`, or the data
 
     def call(*args: Any, **keywords: Any) -> Any:
         given = args[at] if len(args) > at else keywords.get(entry.argument)
@@ -204,7 +215,7 @@ def _stand_in(
         return url
     if reply.data is None and entry.takes_file:
         return HOOKS.hook_open(url, "rb")
-    return stack.enter_context(copies.use(url))
+    return stack.enter_context(copies.use(url, reply))
 
 
 def refusing_virtual_datasets(real: Any) -> Any:

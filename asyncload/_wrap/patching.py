@@ -31,12 +31,36 @@ _UNTOUCHED = ("asyncload", "posix", "_io", "importlib", "_frozen_importlib", "to
 _ABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
 
 
+class _Place(NamedTuple):
+    """An item or an attribute. Using it runs no code of the user's."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+    @classmethod
+    def item(cls, container: Any, key: Any) -> "_Place":
+        return cls(lambda: container[key], functools.partial(container.__setitem__, key))
+
+    @classmethod
+    def attribute(cls, owner: Any, name: str) -> "_Place":
+        if issubclass(type(owner), type):
+            return cls(lambda: vars(owner)[name], functools.partial(type.__setattr__, owner, name))
+        get, assign = object.__getattribute__, object.__setattr__
+        return cls(lambda: get(owner, name), functools.partial(assign, owner, name))
+
+
 class _Site(NamedTuple):
     """One place where a real function is known, and the hook that goes there."""
 
-    assign: Callable[[Any], None]
+    place: _Place
     real: Any
     hook: Any
+
+    def swap(self, old: Any, new: Any) -> None:
+        """Unless the user has put something else there since."""
+        with contextlib.suppress(LookupError, AttributeError, ValueError):
+            if self.place.get() is old:
+                self.place.set(new)
 
 
 class Patch:
@@ -75,7 +99,7 @@ class Patch:
 
     def apply(self) -> None:
         for site in self._sites:
-            site.assign(site.hook)
+            site.swap(site.real, site.hook)
         for able in _ABILITIES:
             able.update(
                 [_HOOK_FOR[id(real)] for real in (*REAL.values(), *CHANGERS) if real in able]
@@ -86,7 +110,7 @@ class Patch:
     def undo(self) -> None:
         self._imports.remove()
         for site in self._sites:
-            site.assign(site.real)
+            site.swap(site.hook, site.real)
         for able in _ABILITIES:
             able.difference_update(_HOOK_FOR.values())
         _set_globber(REAL["scandir"], REAL["lstat"])
@@ -94,7 +118,7 @@ class Patch:
     def _imported(self, module: ModuleType) -> None:
         for site in _adapt(module):
             self._sites.append(site)
-            site.assign(site.hook)
+            site.swap(site.real, site.hook)
 
 
 class _Search:
@@ -117,46 +141,37 @@ class _Search:
             return functools.partial(self._hook_for[id(value.func)], *value.args, **value.keywords)
         if id(value) not in self._seen and len(self._seen) < _SEARCH_OBJECTS:
             self._seen.add(id(value))
-            for part, assign in _parts(value):
-                if (hook := self.hooked(part, depth - 1)) is not part:
-                    self._sites.append(_Site(assign, part, hook))
+            for place in _places_in(value):
+                with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
+                    if (hook := self.hooked(part := place.get(), depth - 1)) is not part:
+                        self._sites.append(_Site(place, part, hook))
+            for owner in value.__bases__ if issubclass(kind, type) else [kind]:
+                self.hooked(owner, depth - 1)
         return value
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
-    """What an object holds, each with the way to replace it. No code of the user's is run."""
+def _places_in(value: Any) -> list[_Place]:
+    """Where an object of the user's, or of an installed library's, holds others."""
     kind = type(value)
     if kind in (dict, list):
-        keys = (
-            list(value if kind is dict else range(len(value)))
-            if len(value) <= _SEARCH_ITEMS
-            else []
-        )
-        return [(value[key], functools.partial(value.__setitem__, key)) for key in keys]
+        keys = value if kind is dict else range(len(value))
+        return [_Place.item(value, key) for key in keys] if len(value) <= _SEARCH_ITEMS else []
     if kind is CellType:
-        with contextlib.suppress(ValueError):  # it is empty
-            return [(value.cell_contents, functools.partial(setattr, value, "cell_contents"))]
+        return [_Place.attribute(value, "cell_contents")]
     owner = value if issubclass(kind, type) or kind is FunctionType else kind
     package = str(owner.__module__).partition(".")[0]
     if package in sys.stdlib_module_names or package == "asyncload" or _MARK in vars(owner):
         return []
     if kind is FunctionType:
-        used = [name for name in value.__code__.co_names if name in value.__globals__]
-        parts = [
-            (value.__globals__[n], functools.partial(value.__globals__.__setitem__, n))
-            for n in used
-        ]
-        names = "__closure__", "__defaults__", "__kwdefaults__"
-        return parts + [(getattr(value, n), functools.partial(setattr, value, n)) for n in names]
-    is_class = value is owner
-    named = dict(vars(value)) if is_class else attributes(value)
-    assign = (type if is_class else object).__setattr__
-    parts = [(part, functools.partial(assign, value, name)) for name, part in named.items()]
-    return parts + [(base, id) for base in (value.__bases__ if is_class else [kind])]
+        space, names = value.__globals__, ("__closure__", "__defaults__", "__kwdefaults__")
+        used = [_Place.item(space, name) for name in value.__code__.co_names if name in space]
+        return used + [_Place.attribute(value, name) for name in names]
+    fields = vars(value) if value is owner else attributes(value)
+    return [_Place.attribute(value, name) for name in fields]
 
 
 def _item(space: dict[Any, Any], key: Any, hook: Any) -> _Site:
-    return _Site(functools.partial(space.__setitem__, key), space[key], hook)
+    return _Site(_Place.item(space, key), space[key], hook)
 
 
 def _adapt(module: ModuleType) -> list[_Site]:
@@ -171,7 +186,7 @@ def _adapt(module: ModuleType) -> list[_Site]:
             if not isinstance(real, type):
                 functools.update_wrapper(hook, real)
             setattr(hook, _MARK, True)
-            sites.append(_Site(functools.partial(setattr, owner, name), real, hook))
+            sites.append(_Site(_Place.attribute(owner, name), real, hook))
     return sites
 
 

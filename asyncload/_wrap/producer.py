@@ -154,6 +154,8 @@ class DatasetProducer(SampleProducer):
         self._patch = Patch([*layers(self.dataset), self.transform])
         if not client.inline:
             self._patch.apply()
+            if client.settings.cache_validate is True:  # this pass's checks see earlier writes
+                self._written = WrittenFiles()
 
     def start(self, client: IOClient) -> None:
         self._client = client

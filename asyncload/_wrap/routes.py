@@ -12,6 +12,11 @@ from asyncload._wrap import spool
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 # pathlib and normpath drop one slash, and realpath puts the working folder in front as well.
 _COLLAPSED = re.compile(r"(?:^|/)([a-z][a-z0-9+.-]+):/(?!/)")
+_NAMES_A_SECRET = re.compile(r"CREDENTIALS|TOKEN_(FILE|PATH)|AWS_CONFIG_FILE|NETRC")
+_SECRETS_AT_HOME = (
+    *(".aws/", ".azure/", ".boto", ".config/", ".netrc", ".s3cfg", ".ssh/"),
+    *(".cache/huggingface/token", ".cache/huggingface/stored_tokens"),
+)
 _MAX_FOLDERS = 100_000
 _MAX_LINKS = 40
 
@@ -63,6 +68,11 @@ class Routes:
         self._system = _folders(["/proc", "/sys", os.path.dirname(os.__file__)])
         self._system += _folders([path for path in sys.path if path.endswith("-packages")])
         self._spool = _folders([spool.folder()])
+        # So do credentials, which a client that is built on first use reads from a home folder.
+        home = os.path.expanduser("~")
+        named = [value for name, value in os.environ.items() if _NAMES_A_SECRET.search(name)]
+        self._secrets = tuple(filter(os.path.isabs, named))
+        self._secrets += tuple(os.path.join(home, name) for name in _SECRETS_AT_HOME)
         self._known: dict[str, bool] = {}
 
     def resolve(self, name: str) -> str | None:
@@ -72,6 +82,8 @@ class Routes:
         if not name or "\0" in name:
             return None
         path = name if name[0] == "/" else os.path.join(os.getcwd(), name)
+        if path.startswith(self._secrets) or path.endswith("/.env"):
+            return None
         return path if self._is_remote(path, _MAX_LINKS) else None
 
     def is_listed(self, url: str) -> bool:

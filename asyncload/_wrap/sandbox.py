@@ -29,7 +29,8 @@ _MAX_COPIED = 16 << 20  # bytes of one shared mapping; a larger one is made read
 _MAX_COPIED_IN_ALL = 256 << 20
 _MAX_COPIED_FILE = 1 << 20  # one that is open to write and read; a larger one is made read-only
 _MAP_FIXED = 0x10
-_PR_GET_SECCOMP, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _FILTER_MODE = 21, 22, 38, 2
+_PR_GET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 21, 38
+_SECCOMP, _SET_FILTER, _EVERY_THREAD = "seccomp:317:277", 1, 1
 _CLONE_THREAD = 0x10000
 
 # A system call is written `name:x86-64's number:ARM64's`, with no number where there is none.
@@ -82,7 +83,10 @@ def available() -> bool:
 
 
 def confine(keep: int) -> None:
-    """Confine this process, which has one thread, but for its socket `keep`. Raises `OSError`."""
+    """Confine this process, but for its socket `keep`. Raises `OSError`.
+
+    That includes any thread that a library has started again after the fork, as loggers do.
+    """
     if not available():
         raise OSError("this system has no seccomp")
     with contextlib.suppress(ValueError):  # a limit of one byte also stops a dump to a program
@@ -92,9 +96,9 @@ def confine(keep: int) -> None:
     code = b"".join(struct.pack("HBBI", *step) for step in _filter())
     steps = ctypes.create_string_buffer(code)
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(steps))
-    if libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) or libc.prctl(
-        _PR_SET_SECCOMP, _FILTER_MODE, program, 0, 0
-    ):
+    seccomp = int(_SECCOMP.split(":")[_MACHINES[platform.machine()][0]])
+    libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    if libc.syscall(seccomp, _SET_FILTER, _EVERY_THREAD, program):
         raise OSError(ctypes.get_errno(), "the kernel refuses a seccomp filter")
 
 

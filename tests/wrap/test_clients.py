@@ -315,3 +315,31 @@ def test_one_worker_keeps_many_reads_in_flight(ambient_s3, monkeypatch, tmp_path
             s3.reset()
             assert flat(wrapped) == [[png(index)] * len(parts) for index in range(COUNT)]
             assert s3.stats()["bytes"] == 0
+
+
+@needs_scouts
+def test_each_profiles_keys_go_only_to_its_own_endpoint(tmp_path, monkeypatch):
+    seen, lines = (
+        {"a": set(), "b": set()},
+        "[{0}]\naws_access_key_id={0}\naws_secret_access_key=x\n",
+    )
+    (tmp_path / "keys").write_text("".join(map(lines.format, seen)))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+
+    def site(name):
+        def answer(request):
+            seen[name].add(request.headers["Authorization"].partition("=")[2].partition("/")[0])
+            return 200, name.encode(), {}
+
+        return serving(answer)
+
+    def get(self, index):
+        return [each.get_object(Bucket="data", Key=str(index))["Body"].read() for each in clients]
+
+    with site("a") as one, site("b") as two:
+        sessions = [boto3.Session(profile_name=name, region_name="us-east-1") for name in seen]
+        clients = [
+            s.client("s3", endpoint_url=u) for s, u in zip(sessions, (one, two), strict=True)
+        ]
+        assert samples(Calls(get, COUNT), sampler=range(COUNT)) == [[b"a", b"b"]] * COUNT
+    assert seen == {"a": {"a"}, "b": {"b"}}

@@ -2,10 +2,13 @@
 
 import builtins
 import contextlib
+import ctypes
+import fcntl
 import glob
 import io
 import os
 import random
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -323,3 +326,55 @@ def test_a_virtual_dataset_from_a_url_is_refused_and_not_read_as_its_fill(s3, tm
     assert in_worker(lambda: h5py.File(tmp_path / "all.h5")["x"][0], remote=tmp_path) == 1
     with pytest.raises(asyncload.DecodeError, match=r"has its data in part\.h5"):
         in_worker(lambda: h5py.File(url)["x"][0], s3)
+
+
+@pytest.mark.parametrize("writer", ["torch.save", "a program", "C"])
+def test_a_scratch_file_on_a_mount_is_read_as_it_was_last_written(tmp_path, writer):
+    import torch
+
+    (tmp_path / "data").mkdir()
+    scratch, libc = tmp_path / "data/scratch", ctypes.CDLL(None)
+
+    def get(self, index):
+        if writer == "torch.save":
+            torch.save(index, scratch)
+            return torch.load(scratch)
+        text = str(10**index)
+        if writer == "C":
+            libc.write(fd := libc.creat(bytes(scratch), 0o600), text.encode(), len(text))
+            libc.close(fd)
+        else:
+            subprocess.run(["sh", "-c", f"printf {text} > {scratch}"], check=True)
+        return len(read(scratch)) - 1
+
+    options = {"remote": scratch.parent, "cache_dir": tmp_path / "cache"}
+    with loader(Calls(get, 16), **options) as wrapped:
+        assert flat(wrapped) == list(range(16))
+
+
+def test_credentials_on_a_network_home_stay_out_of_the_cache(tmp_path, monkeypatch):
+    names = [".aws/credentials", ".netrc", "keys/google.json", "data/a"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / names[2]))
+    routes = Routes([str(tmp_path)])
+    assert [bool(routes.resolve(str(tmp_path / name))) for name in names] == [0, 0, 0, 1]
+
+
+def test_a_mounted_file_is_mapped_locked_and_listed_as_the_os_would(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(4))
+    (tmp_path / "broken").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe")
+
+    def look():
+        with open(path, "rb") as file, pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        mapped = np.load(path, mmap_mode="r")
+        itself = str(path).encode() in read("/proc/self/maps")
+        return mapped.tolist(), itself, os.listdir(tmp_path), os.path.isfile(tmp_path / "pipe")
+
+    with open(path, "r+b") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert in_worker(look, remote=tmp_path) == ([0, 1, 2, 3], True, os.listdir(tmp_path), False)

@@ -166,3 +166,18 @@ def test_a_real_scout_is_confined_and_silent(world, s3, capfd):
     assert s3.stats()["peak_in_flight"] >= 8
     assert world.describe() == before
     assert tuple(capfd.readouterr()) == ("", "")
+
+
+def test_a_thread_that_was_started_before_it_is_confined_too(tmp_path):
+    if not (pid := os.fork()):
+        try:
+            go, touch = threading.Event(), (tmp_path / "log").touch
+            (thread := threading.Thread(target=lambda: go.wait() and touch())).start()
+            sandbox.confine(-1)
+            go.set()
+            thread.join()
+            os._exit(7)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+    assert not os.listdir(tmp_path)

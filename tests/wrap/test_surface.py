@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 import asyncload
-from tests.wrap.support import Calls, loader, samples
+from tests.wrap.support import Calls, flat, loader, samples
 
 KEYS = Calls(lambda self, key: repr(key), 4)
 NUMBERS = Calls(lambda self, index: index, 4)
@@ -189,4 +189,8 @@ def test_a_reader_that_the_dataset_holds_is_hooked_too(s3, num_workers):
     steps = [Calls(None, bound=functools.partial(open, mode="r"))]
     dataset = Calls(get, plain=open, steps=steps)
     assert samples(dataset, s3, num_workers=num_workers) == [["hello"] * 4]
-    assert dataset.plain is open is enclosed is steps[0].bound.func
+    with loader(dataset, s3, num_workers=num_workers) as wrapped:
+        flat(wrapped)
+        dataset.plain = mine = lambda url: io.StringIO("mine")
+        assert flat(wrapped) == [["hello", "hello", "mine", "hello"]]
+    assert dataset.plain is mine and open is enclosed is steps[0].bound.func
