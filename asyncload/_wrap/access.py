@@ -27,7 +27,7 @@ from asyncload._ipc.protocol import (
 from asyncload._storage.base import Info, Read, StorageError
 from asyncload._storage.versions import local_version, same_version
 from asyncload._workers.io_client import FileData, IOClient
-from asyncload._wrap.routes import Routes
+from asyncload._wrap.routes import Routes, is_path
 
 # The largest file that is read whole. Photographs, clips and point clouds fit; shards, memory maps
 # and databases, of which a sample wants a small part, mostly do not.
@@ -156,7 +156,7 @@ class StorageAccess:
     def route(self, name: str) -> str | None:
         """The URL or absolute path to ask for, or None to leave the name to the OS."""
         url = self.routes.resolve(name)
-        if url is not None and url[0] == "/" and (not self.is_hosted() or url in self.written):
+        if url is not None and is_path(url) and (not self.is_hosted() or url in self.written):
             return None
         return url
 
@@ -175,7 +175,7 @@ class StorageAccess:
             answer = self.answer(ReadFile(url, 0, None, WHOLE_LIMIT))
             if isinstance(answer, StorageError):
                 odd = answer.kind in ("other", "range", "changed") or "not a file" in answer.reason
-                if url[0] == "/" and odd:
+                if is_path(url) and odd:
                     return None
                 raise self._translate(answer, ReadFile(url))
             reply = answer
@@ -184,7 +184,7 @@ class StorageAccess:
         assert reply
         if sample is not None:
             sample.url = url
-        return None if url[0] == "/" and self._was_rewritten(url, reply) else reply
+        return None if is_path(url) and self._was_rewritten(url, reply) else reply
 
     def _was_rewritten(self, path: str, file: FileData) -> bool:
         """Ask the kernel where an unhooked writer is likely, as with a scratch file or ffmpeg."""
@@ -282,7 +282,7 @@ class StorageAccess:
         """The exception for user code: the OS's own, or `StopSample` if it must not be caught."""
         url, sample = call.url, self.sample
         # A dataset that skips files it cannot read would turn an outage into wrong batches.
-        if error.kind == "unavailable" or (error.kind == "denied" and url[0] != "/"):
+        if error.kind == "unavailable" or (error.kind == "denied" and not is_path(url)):
             if sample is None:
                 return error
             sample.fatal, sample.stopped = error, True

@@ -13,6 +13,7 @@ from asyncload._errors import redact
 from asyncload._workers.io_client import FileData
 from asyncload._wrap import spool
 from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
+from asyncload._wrap.routes import is_path
 
 _CHUNK = 16 * 2**20
 _KEPT = 16  # of each size class; a sample often wants the file that the last one did
@@ -52,7 +53,7 @@ class LocalCopies:
 
     def _take(self, url: str, file: FileData | None) -> spool.LocalCopy | None:
         access = self._access
-        if url[0] == "/" and not (file := file or access.whole(url)):
+        if is_path(url) and not (file := file or access.whole(url)):
             return None  # it is no file, or has just been rewritten
         run, version = access.client and access.client.run, file and file.version
         key = object() if url in access.written else (url, run, version)
@@ -101,7 +102,7 @@ class LocalCopies:
         try:
             return spool.acquire(url, key, chunks, access.progress)
         except OSError as error:
-            if error.errno == errno.ENOSPC and url[0] == "/":
+            if error.errno == errno.ENOSPC and is_path(url):
                 return None
             raise
 

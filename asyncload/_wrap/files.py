@@ -15,6 +15,7 @@ from asyncload._storage.base import Info, as_folder
 from asyncload._workers.lazy_files import BlockFile, HeldBlocks
 from asyncload._wrap import spool
 from asyncload._wrap.access import StorageAccess
+from asyncload._wrap.routes import is_path
 
 _NEEDS_THE_FILE = frozenset({"mmap", "flock", "lockf", "fstat"})
 
@@ -142,7 +143,7 @@ class RangeFile(BlockFile):
 
 def describe(access: StorageAccess, url: str) -> Info:
     """A file, or a folder. In an object store, a folder is a prefix that some key has."""
-    if url[0] == "/":
+    if is_path(url):
         return access.stat(url)
     folder = Info(as_folder(url), 0, None, is_folder=True)
     if url in access.seen.folders and url not in access.written:
@@ -176,7 +177,7 @@ class DirEntry:
         self.name = os.fsencode(leaf(info)) if isinstance(folder, bytes) else leaf(info)
         self.path = os.path.join(folder, self.name)
         self._info = info
-        self._is_path = info.url[0] == "/"
+        self._is_path = is_path(info.url)
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
         return self._info.is_folder and (follow_symlinks or not self.is_symlink())

@@ -22,7 +22,7 @@ from asyncload._wrap import files, spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.copies import LocalCopies
 from asyncload._wrap.files import MemoryFile, RangeFile
-from asyncload._wrap.routes import Routes, as_text, as_url
+from asyncload._wrap.routes import Routes, as_text, as_url, is_path
 
 REAL: dict[str, Any] = {
     "open": open,
@@ -131,7 +131,7 @@ class Hooks:
     def hook_stat(self, path: Any, **options: Any) -> Any:
         url = self.route(path) if options.get("dir_fd") is None else None
         if url is not None and self.access is not None:
-            if url[0] != "/":
+            if not is_path(url):
                 return files.status(files.describe(self.access, url))
             # Times, owners and links come from the kernel, which has them ready after this.
             if self.access.sample is not None and options.get("follow_symlinks", True):
@@ -190,7 +190,7 @@ class Hooks:
         try:
             reply = access.whole(url)
         except OSError as error:
-            if url[0] == "/":
+            if is_path(url):
                 error.filename = name
             raise
         if reply is None:
@@ -198,7 +198,7 @@ class Hooks:
         if reply.data is None:
             return io.BufferedReader(self._open_large(name, url, reply, access))
         file = MemoryFile(reply.data)
-        file.name, file.path = name, url if url[0] == "/" else None
+        file.name, file.path = name, url if is_path(url) else None
         return file
 
     def _open_large(self, name: Any, url: str, file: FileData, first: StorageAccess) -> RangeFile:
@@ -211,7 +211,7 @@ class Hooks:
         return RangeFile(name, blocks, fetch, partial(self._real_file, url))
 
     def _real_file(self, url: str) -> io.FileIO:
-        if url[0] == "/":
+        if is_path(url):
             return io.FileIO(url)
         if self.access is None or self.copies is None:
             raise io.UnsupportedOperation("fileno")
@@ -225,21 +225,21 @@ class Hooks:
     def _describe(self, path: Any) -> Any:
         """An `Info`, False if there is nothing there, or None to ask the OS."""
         url = self.route(path)
-        if url is None or self.access is None or (url[0] == "/" and not self.access.sample):
+        if url is None or self.access is None or (is_path(url) and not self.access.sample):
             return None
         try:
             info = files.describe(self.access, url)
         except FileNotFoundError:
             return False
         except OSError:
-            return None if url[0] == "/" else False
-        return info if url[0] != "/" or info.size or info.is_folder else None  # it may be a pipe
+            return None if is_path(url) else False
+        return info if not is_path(url) or info.size or info.is_folder else None  # it may be a pipe
 
     def _list(self, path: Any) -> list[Info] | None:
         url = self.route(path)
         if url is None or self.access is None:
             return None
-        if url[0] == "/":
+        if is_path(url):
             return self._list_path(self.access, url)
         infos = self.access.list(as_folder(url))
         if not infos:

@@ -17,7 +17,7 @@ from asyncload._wrap import spool
 from asyncload._wrap.access import StopSample, StorageAccess
 from asyncload._wrap.files import leaf
 from asyncload._wrap.hooks import HOOKS
-from asyncload._wrap.routes import is_scheme
+from asyncload._wrap.routes import is_path, is_scheme
 
 # A lone copy is wrong for a file that is read with others. These only name others, or are half of a
 # pair.
@@ -183,7 +183,7 @@ def _stand_in(
     access, copies, url = HOOKS.access, HOOKS.copies, HOOKS.route(given)
     if access is None or copies is None or url is None or keywords.get("opener"):
         return given
-    mounted, scheme = url[0] == "/", url.partition("://")[0]
+    mounted, scheme = is_path(url), url.partition("://")[0]
     if entry.only_s3 and (scheme != "s3" or "::" in url):
         return given
     if not mounted and (not is_scheme(scheme) or scheme in _ARCHIVE_SCHEMES):

@@ -10,6 +10,7 @@ from typing import Any
 from asyncload._ipc.objects import attributes
 from asyncload._ipc.protocol import ALL_SAMPLES, DecodeTask, Failure, NamedCalls, Opened, ScoutTask
 from asyncload._order.plan import as_key
+from asyncload._storage import local
 from asyncload._workers import seeding
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import SampleProducer
@@ -150,6 +151,7 @@ class DatasetProducer(SampleProducer):
                     "in the training process. Every node must see the same files: mount them at "
                     "the same path, or read them from a URL such as s3://."
                 )
+        local.forget()  # the mounts may have changed since the trainer last looked
         self._whole_batches = self.batched and reads_batches(self.dataset)
         self._patch = Patch([*layers(self.dataset), self.transform])
         if not client.inline:

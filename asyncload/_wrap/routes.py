@@ -43,6 +43,11 @@ def as_url(name: str) -> str | None:
     return f"{match[1]}://{name[match.end() :]}"
 
 
+def is_path(resolved: str) -> bool:
+    """Whether what `Routes.resolve` gave is on a mount, and so no URL."""
+    return resolved[0] == "/"
+
+
 def as_text(name: object) -> str | None:
     """A str, bytes or path object as a str. Descriptors and anything else give None."""
     if type(name) is str:
