@@ -117,6 +117,13 @@ class Snapshot:
             cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
         self.sockets: list[int] = []  # one for each pipeline, which the caller must send it
         self.pid = 0
+        try:
+            self._fork(config, generation, pipelines)
+        except BaseException:  # a Ctrl-C held back over the fork is raised after it
+            self.stop()
+            raise
+
+    def _fork(self, config: WorkerConfig, generation: int, pipelines: "list[IOProcess]") -> None:
         with contextlib.ExitStack() as stack:
             pairs = [[*map(stack.enter_context, socket.socketpair())] for _ in pipelines]
             flush_output()
@@ -134,6 +141,8 @@ class Snapshot:
     def stop(self) -> None:
         """End it and all that it started. It exits by itself once the pipelines have hung up."""
         pid, self.pid = self.pid, 0
+        while self.sockets:
+            os.close(self.sockets.pop())
         if pid:
             exited = _has_exited(pid, 0.3)
             with contextlib.suppress(OSError):

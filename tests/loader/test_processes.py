@@ -4,6 +4,7 @@ import resource
 import signal
 import time
 
+import psutil
 import pytest
 
 import asyncload
@@ -172,3 +173,20 @@ def test_a_restart_does_not_run_the_factory_again(no_leaks, tmp_path):
         first = next(batches)
         io_process(loader).kill()
         assert ids([first, *batches]) == ids(loader) == ALL
+
+
+def test_ctrl_c_during_the_trainers_fork_leaves_no_process(no_leaks, monkeypatch):
+    fork, forked = os.fork, []
+
+    def interrupted_fork():
+        if pid := fork():
+            forked.append(pid)
+            signal.raise_signal(signal.SIGINT)  # held back until the mask is restored
+        return pid
+
+    with asyncload.wrap(list(range(8)), 4) as loader:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, "fork", interrupted_fork)
+            list(loader)
+        assert not psutil.pid_exists(*forked)
+        assert ids(loader) == ALL[:2]
