@@ -244,10 +244,10 @@ def planned_run(epoch=0, size=10_000):
     return Run(0, epoch, schedule.upcoming())
 
 
-def running(local, actors):
+def running(local, actors, growth=None):
     dealer = Dealer(prefetch_factor=2)
     dealer.load_code()
-    dealer.start(local, actors)
+    dealer.start(local, actors, growth)
     for member in dealer.members:
         dealer.hear(member, protocol.Loaded(1, None))
     dealer.advance()
@@ -266,6 +266,24 @@ def test_a_member_with_no_peer_is_dealt_this_epoch_and_the_next_at_once(local, a
     dealt = [deal for _, deal in deals(dealer)]
     assert [deal.run for deal in dealt] == [run.id for run in runs]
     assert all(0 in deal.steps and 9_999 in deal.steps for deal in dealt)
+
+
+def test_a_recalled_run_is_shared_out_before_the_next_is_dealt(monkeypatch):
+    monkeypatch.setattr(Growth, "record", lambda *_: True)
+    dealer, run = running(1, 0, Growth(2, 16)), planned_run()
+    [first] = dealer.members
+    dealer.want([run])
+    dealer.advance()
+    dealer.hear(first, protocol.Usage(1, 0.1, 2, 100))
+    dealer.hear(first, delivery(run.id, 0))
+    dealer.take(run, 0.0, 1.0)
+    run.step += 1
+    dealer.hear(second := dealer.members[1], protocol.Loaded(1, None))
+    dealer.want([run, planned_run(1)])
+    assert deals(dealer) == []
+    dealer.hear(first, protocol.Recalled(run.id, 3))
+    hands = {member: (deal.run, list(deal.steps)) for member, deal in deals(dealer)}
+    assert hands == {first: (run.id, [5, 7]), second: (run.id, [3, 4, 6, 8])}
 
 
 def timed(member, *busy, workers=1):
