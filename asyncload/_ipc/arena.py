@@ -1,8 +1,8 @@
 """One sparse shared file that holds every payload, so that an offset is an address everywhere.
 
 All processes map it once. Only the I/O process allocates. Pages cost nothing until touched, and a
-fresh one must be faulted in by every process that uses it. So a freed block waits, with its pages,
-for the next request of its size class, and gives them up when too many are waiting. Free blocks
+fresh one must be faulted in by every process that uses it. So a freed buffer waits, with its pages,
+for the next request of its size class, and gives them up when too many are waiting. Free buffers
 are merged only if the address space runs out, as it can under `ulimit -v`.
 """
 
@@ -24,8 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Memory maps that hold no descriptor, which `mmap.mmap` would keep.
-
+# Maps are made through libc, since `mmap.mmap` would keep a descriptor for each.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -33,6 +32,13 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _FAILED = ctypes.c_void_p(-1).value
+
+MAX_WORKERS = 1024
+NO_TASK = -1
+WHOLE_TASK = -1
+_HEARTBEAT = struct.Struct("qqd")
+_HEARTBEAT_STRIDE = 64  # a cache line each
+_MAX_REFUSED = 2**24  # bytes; merging more often would cost more than it saves
 
 
 class Owner:
@@ -74,7 +80,7 @@ def advise(address: int, size: int, advice: str) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """Or else glibc maps and unmaps each decoded sample, and every page of it faults again."""
+    """Have glibc reuse freed memory, or it unmaps each decoded sample and faults it in again."""
     chosen = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
     if hasattr(_libc, "gnu_get_libc_version") and not chosen:
         for size in (1 << 26, 1 << 25):  # older versions refuse the first
@@ -84,7 +90,7 @@ def keep_freed_memory() -> None:
 
 
 def unfilled(size: int) -> bytearray:
-    """A buffer of arbitrary bytes on huge pages. A large one fills in under half the time."""
+    """Uninitialized memory on huge pages. A large one fills in under half the time."""
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)
     data: bytearray = make(("PyByteArray_FromStringAndSize", ctypes.pythonapi))(None, size)
     if size >= 1 << 22:
@@ -101,15 +107,6 @@ def anonymous_file(name: str) -> int:
         return int(fd)  # some builds of Python lack the wrapper
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-MAX_WORKERS = 1024
-_MAX_REFUSED = 2**24  # bytes; merging more often would cost more than it saves
-
-_HEARTBEAT = struct.Struct("qqd")
-_HEARTBEAT_STRIDE = 64  # a cache line each
-NO_TASK = -1
-WHOLE_TASK = -1
 
 
 class Heartbeat(NamedTuple):
@@ -159,7 +156,7 @@ class Arena:
         return start >= stop or advise(self.address + start, stop - start, "MADV_REMOVE")
 
 
-class Block:
+class Buffer:
     """Memory in the arena, with a count of references that starts at one."""
 
     __slots__ = ("allocator", "capacity", "offset", "references", "size", "whole")
@@ -170,16 +167,16 @@ class Block:
         self.capacity = capacity
         self.size = size
         self.references = 1
-        self.whole: Block | None = None  # the block that this is a slice of
+        self.whole: Buffer | None = None  # the buffer that this is a slice of
 
     @property
     def view(self) -> memoryview:
         return self.allocator.arena.view[self.offset : self.offset + self.size]
 
-    def slice(self, start: int, size: int) -> "Block":
-        """Part of this block, which keeps the whole alive until it is released."""
+    def slice(self, start: int, size: int) -> "Buffer":
+        """Part of this buffer, which keeps the whole alive until it is released."""
         self.retain()
-        part = Block(self.allocator, self.offset + start, 0, size)
+        part = Buffer(self.allocator, self.offset + start, 0, size)
         part.whole = self
         return part
 
@@ -201,21 +198,21 @@ def capacity_for(size: int) -> int:
 
 
 class Allocator:
-    """Hands out the arena in blocks. Any thread may use it."""
+    """Hands out the arena in buffers. Any thread may use it."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.lock = threading.RLock()
         self.used = 0
         self.idle = 0  # free, but still backed by pages
-        # By capacity, the offsets of free blocks, each with the count of releases at the time.
+        # By capacity, the offsets of free buffers, each with the count of releases at the time.
         self._warm: defaultdict[int, deque[tuple[int, int]]] = defaultdict(deque)
         self._release_count = self._swept = 0
-        self._refused = 0  # bytes in cold blocks that kept their pages, as they do under gVisor
+        self._refused = 0  # bytes in cold buffers that kept their pages, as they do under gVisor
         self._cold: defaultdict[int, list[int]] = defaultdict(list)  # free, with no pages
         self._unused = [range(MAX_WORKERS * _HEARTBEAT_STRIDE, len(arena.view))]  # in no class
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int) -> Buffer:
         capacity = capacity_for(size)
         with self.lock:
             if warm := self._warm[capacity]:
@@ -228,30 +225,30 @@ class Allocator:
                     self._merge()
                 offset = self._cut(capacity) or self._cut_after_merging(capacity)
             self.used += capacity
-        return Block(self, offset, capacity, size)
+        return Buffer(self, offset, capacity, size)
 
-    def release(self, blocks: Iterable[Block]) -> None:
+    def release(self, buffers: Iterable[Buffer]) -> None:
         with self.lock:
             release = self._release_count = self._release_count + 1
-            for block in blocks:
-                block.references -= 1
-                if block.references:
+            for buffer in buffers:
+                buffer.references -= 1
+                if buffer.references:
                     continue
-                if block.whole:
-                    block.whole.release()
+                if buffer.whole:
+                    buffer.whole.release()
                 else:
-                    self.used -= block.capacity
-                    self.idle += block.capacity
-                    self._warm[block.capacity].append((release, block.offset))
+                    self.used -= buffer.capacity
+                    self.idle += buffer.capacity
+                    self._warm[buffer.capacity].append((release, buffer.offset))
 
     def sweep(self) -> None:
-        """Drop the pages of the blocks that have been free since the last sweep."""
+        """Drop the pages of the buffers that have been free since the last sweep."""
         with self.lock:
             swept, self._swept = self._swept, self._release_count
             self.trim(0, swept)
 
     def trim(self, keep: int, freed_by: float = math.inf) -> None:
-        """Drop the pages of free blocks beyond `keep` bytes, longest unused first.
+        """Drop the pages of free buffers beyond `keep` bytes, longest unused first.
 
         Every process must fault a dropped page in again, so a size in steady use is the last to go.
         """
@@ -270,7 +267,7 @@ class Allocator:
                     heapq.heappush(oldest, (free[0][0], capacity))
 
     def _cut(self, capacity: int) -> int | None:
-        """Take a block from the first unused range that can hold it."""
+        """Take a buffer from the first unused range that can hold it."""
         for number, space in enumerate(self._unused):
             offset = space.start + -space.start % min(capacity, mmap.PAGESIZE)
             if offset + capacity <= space.stop:
@@ -290,7 +287,7 @@ class Allocator:
         )
 
     def _merge(self) -> None:
-        """Take the cold blocks out of their classes, joining neighbours."""
+        """Take the cold buffers out of their classes, joining neighbours."""
         spaces = [range(at, at + size) for size, free in self._cold.items() for at in free]
         merged: list[range] = []
         for space in sorted([*spaces, *filter(None, self._unused)], key=lambda space: space.start):

@@ -9,7 +9,7 @@ Payloads stay in the shared arena, and messages carry their offsets.
 
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -69,7 +69,7 @@ class Failure(NamedTuple):
     url: str | None = None
     trace: str = ""
     tolerable: bool = True  # whether `on_error` may pass over it
-    shared: bool = False  # by all the records of a block, for which it counts once
+    shared: bool = False  # by many samples that came from one piece of work; it counts once
 
     @classmethod
     def of(cls, error: BaseException, url: str | None = None, stage: str = "decode") -> "Failure":
@@ -88,8 +88,9 @@ class Failure(NamedTuple):
 ENTRY_GONE = Failure("cache", "the decoded entry is gone")
 
 
-# As a sample's packed item: it is a record, whose bytes are its one input.
-RECORD = b""
+# What tells a worker a sample's item. It is the pickled item, if a worker looked that up; or a
+# function of the sample's one input and the user's classes by name; or `None` to ask the source.
+PackedItem = bytes | Callable[[bytes, dict[str, Any]], Any] | None
 
 
 class ItemFailure(NamedTuple):
@@ -344,7 +345,11 @@ class Exited(NamedTuple):
 
 
 class LookupTask(NamedTuple):
-    """Find the files of items that only user code can produce. The answer is `LookedUp`."""
+    """Find the files of items that only user code can produce.
+
+    Like every task but a scout's, it is answered by `TaskDone`. Its outcome has a `LookedUpItem` or
+    a `Failure` for each index.
+    """
 
     id: int
     seed: int
@@ -362,7 +367,7 @@ class Inputs(NamedTuple):
 
 
 class DecodeTask(NamedTuple):
-    """Make some samples of one batch. The answer is `TaskDone`."""
+    """Make some samples of one batch. The outcome is `Written`, or the `Failure` of collating."""
 
     id: int
     seed: int
@@ -370,7 +375,7 @@ class DecodeTask(NamedTuple):
     positions: list[int]
     indices: list[int]
     inputs: Inputs
-    packed_items: list[bytes | None]  # if a worker looked them up
+    packed_items: list[PackedItem]
     entries: list[DecodedEntry | None]
     collate: bool  # these are the whole batch: collate them too, unless one fails
     output: Region
@@ -395,7 +400,7 @@ class ScoutTask(NamedTuple):
 
 
 class CollateTask(NamedTuple):
-    """Make a batch from the outputs of its decode tasks. The answer is `TaskDone`."""
+    """Make a batch from the outputs of its decode tasks. The outcome is as theirs."""
 
     id: int
     seed: int
@@ -407,18 +412,19 @@ class CollateTask(NamedTuple):
     output: Region
 
 
-class UnpackTask(NamedTuple):
-    """Make records of a block's stored bytes. The answer is `UnpackDone`."""
+class CallTask(NamedTuple):
+    """Any other kind of task. The outcome is what `function(producer, client, task)` returns.
+
+    The function is one of ours, and travels by name.
+    """
 
     id: int
-    seed: int
-    epoch: int
-    item_index: int  # of any of its records
-    inputs: list[Region]
+    function: Callable[[Any, Any, "CallTask"], Any]
+    arguments: Any
 
 
 class Cancel(NamedTuple):
-    """Give up a task that is waiting for files. It is still answered, with no outcome."""
+    """Give up a task, if it is waiting for files. It is still answered, with no outcome."""
 
     task: int
 
@@ -477,11 +483,6 @@ class LookedUpItem(NamedTuple):
     packed_item: bytes
 
 
-class LookedUp(NamedTuple):
-    task: int
-    items: list[LookedUpItem | Failure]
-
-
 class Written(NamedTuple):
     """What a task has left in its output: a batch, or else a part that holds separate samples."""
 
@@ -498,19 +499,11 @@ class TaskTimes(NamedTuple):
 
 
 class TaskDone(NamedTuple):
+    """The end of a task of any kind."""
+
     task: int
     failures: dict[int, Failure]  # by the sample's index within the task
-    outcome: Written | Failure | None  # a `Failure` is that of collating; `None` answers `Cancel`
-    times: TaskTimes
-
-
-class UnpackDone(NamedTuple):
-    """A block's records are where `PlaceRecords` said: an int64 for each one's start and for the
-    last one's end, and then their bytes.
-    """
-
-    task: int
-    outcome: int | Failure  # how many there are
+    outcome: Any  # as its kind says; `None` answers `Cancel`
     times: TaskTimes
 
 
@@ -525,7 +518,7 @@ class ReadFile(NamedTuple):
 
 
 class ReadBlocks(NamedTuple):
-    """Read those of these blocks that a file has. Block `n` starts at `n * BLOCK_BYTES`."""
+    """Read those of these pages that a file has. Page `n` starts at `n * BLOCK_BYTES`."""
 
     span: Any  # a `Span`: the file, or the part of it that the reader has open
     numbers: range
@@ -548,13 +541,7 @@ class ListFolder(NamedTuple):
 
 
 class GrowOutput(NamedTuple):
-    """The task's output is too small. The answer is a `Region` that replaces it."""
-
-    size: int
-
-
-class PlaceRecords(NamedTuple):
-    """Where should an `UnpackTask` write? The answer is a `Region`, or the path of a file."""
+    """The task needs this much room for its output. The answer says where, as a rule a `Region`."""
 
     size: int
 
@@ -597,7 +584,7 @@ class Request(NamedTuple):
 
     token: int
     task: int | None  # the one that waits for it
-    call: StorageCall | GrowOutput | PlaceRecords
+    call: StorageCall | GrowOutput
 
 
 class Copied(NamedTuple):
@@ -618,10 +605,10 @@ ToPipeline = (LoadCode | Share | SetEpoch | Retire | Shutdown) | (
     Want | Begin | Deal | Recall | Feed | Taken | Release | Waiting
 )
 ToTrainer = Delivery | NeedIndices | Recalled | Retired | Usage | Loaded | Broken | Warn
-ToWorker = (LookupTask | DecodeTask | CollateTask | UnpackTask | ScoutTask) | (
+ToWorker = (LookupTask | DecodeTask | CollateTask | CallTask | ScoutTask) | (
     SetEpoch | Cancel | Quit | Ping | Reply
 )
-FromWorker = (Ready | LookedUp | TaskDone | UnpackDone | Scouted | Opened) | (
+FromWorker = (Ready | TaskDone | Scouted | Opened) | (
     Request | UseAccount | Copied | Swallowed | Broken | Warn
 )
 ToForkServer = Attach | LoadCode | Fork

@@ -385,7 +385,7 @@ class Epochs:
         self._close_pipelines()
         options = self.options
         stager = Stager.create(options.pin_memory, options.device)
-        tables = Tables(self.workload.span_table(), self.schedule.shared, self.workload.is_grouped)
+        tables = Tables(self.workload.span_table(), self.schedule.shared)
         pipelines = Pipelines(
             self._settings(),
             None if self._hires else self._pack_code(),

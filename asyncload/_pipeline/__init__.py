@@ -1,1 +1,14 @@
-"""The I/O process, which schedules reads and decodes."""
+"""The I/O process, which schedules reads and tasks.
+
+main.py             the shell: sockets and timers, which feed the scheduler and obey it
+scheduler.py        events in, commands out; commands.py has those, and state.py the ledger
+batches.py          a batch's reads, bad samples and delivery
+tasks.py            looking up, decoding and collating, and which worker gets each
+worker_requests.py  what user code reads as it runs; scouting.py foresees that under `wrap`
+sizing.py           the memory budget, and the number of workers
+read_service.py     gets files into the arena, from the cache or through fetcher.py
+pool.py             starts, watches and replaces the workers
+"""
+
+# Each further kind of task, as the `Supplier` that gives it out.
+SUPPLIERS = ("asyncload._pipeline.record_blocks:RecordBlocks",)

@@ -1,12 +1,13 @@
 """What the scheduler asks the shell to do, and what the read service tells the scheduler.
 
-A `key` is whatever the scheduler wants back with the result. The read service only hashes it.
+A `key` comes back with the result of a read or a query. The read service only hashes it, and the
+scheduler passes the result to the `Requester` that is its attribute `requester`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from asyncload._ipc.arena import Block
+from asyncload._ipc.arena import Buffer
 from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, ToTrainer, ToWorker
 from asyncload._sources.table import Span, SpanTable
 from asyncload._storage.base import Info, StorageError
@@ -17,7 +18,6 @@ class Tables(NamedTuple):
 
     spans: SpanTable | None  # `None` if only user code can tell an item's files
     for_plans: Any  # what `Plan.bind` takes
-    has_records: bool = False
 
 
 class ReadRequest(NamedTuple):
@@ -159,10 +159,10 @@ class Outbox:
 
 
 class ReadDone(NamedTuple):
-    """The receiver owns the blocks, and the claim."""
+    """The receiver owns the buffers, and the claim."""
 
     key: Any
-    blocks: list[Block]  # one for each span; none if the decoded entry exists
+    buffers: list[Buffer]  # one for each span; none if the decoded entry exists
     size: int  # the bytes that they keep alive
     version: str | None = None  # of the file that came last
     entry: DecodedEntry | None = None
@@ -176,7 +176,7 @@ class ReadFailed(NamedTuple):
 
 
 class ReadGrew(NamedTuple):
-    """A request in progress has turned out to need this much memory, racing copies included."""
+    """A request in progress has turned out to need this much memory, hedges included."""
 
     key: Any
     size: int
@@ -188,6 +188,13 @@ class Answered(NamedTuple):
 
 
 ReadEvent = ReadDone | ReadFailed | ReadGrew | Answered
+
+
+class Requester(Protocol):
+    """Whatever has asked for reads, and knows how to finish them."""
+
+    def reads_ended(self, events: list[ReadEvent], now: float) -> None:
+        """Take events about its own keys, and the buffers in them, wanted still or not."""
 
 
 class ReadStatus(NamedTuple):

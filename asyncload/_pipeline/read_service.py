@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from asyncload._cache.checks import OWN_CREDENTIALS, Checks
-from asyncload._ipc.arena import Allocator, Block
+from asyncload._ipc.arena import Allocator, Buffer
 from asyncload._ipc.protocol import DecodedEntry, StatFile, TooLarge
 from asyncload._pipeline.commands import (
     Answered,
@@ -44,15 +44,21 @@ if TYPE_CHECKING:
     from asyncload._cache.reader import CachedStorage
 
 
-# Answers whether files have changed since they were read ahead, with or without a cache.
-
-_MAX_RACES = 16
+_MAX_JOINED = 8_000_000  # bytes in one transfer; the lower end of what AWS advises for a range
+# Unwanted bytes between one request's ranges, such as an archive's other members. At 80 MB/s these
+# take 6 ms, well under a round trip to remote storage.
+_MAX_GAP = 512 * 2**10
+_HOT_AFTER = 1024  # requests in a row that came from memory
+_LARGE = 256 * 2**10  # a smaller size is not worth reporting before its read ends
+_MAX_VERSION_CHECKS = 128  # in flight, for the decoded cache
+_MAX_HEDGED_CHECKS = 16
 
 
 class Checker:
-    """Makes the requests for single files, and races the late ones.
+    """Answers whether files have changed since they were read, with or without a cache.
 
-    They have a queue of their own, since reads that hold every place in the other may await them.
+    Its requests are hedged as reads are. They have a queue of their own, since reads that hold
+    every place in the other may await them.
     """
 
     def __init__(
@@ -66,7 +72,9 @@ class Checker:
     ) -> None:
         """`wake` is called when `fetcher` has something to start."""
         self.checks = checks  # those of the pass in progress
-        self.fetcher = Fetcher(self._request, storage.counters, concurrency, Meter(), _MAX_RACES)
+        self.fetcher = Fetcher(
+            self._request, storage.counters, concurrency, Meter(), _MAX_HEDGED_CHECKS
+        )
         self._storage = storage
         self._wake = wake
         self._validate = validate
@@ -111,15 +119,6 @@ def _answer(answer: "asyncio.Future[Read | StorageError]", outcome: Read | Stora
         answer.set_result(outcome)
 
 
-_MAX_JOINED = 8_000_000  # bytes in one transfer; the lower end of what AWS advises for a range
-# Unwanted bytes between one request's ranges, such as an archive's other members. At 80 MB/s these
-# take 6 ms, well under a round trip to remote storage.
-_MAX_GAP = 512 * 2**10
-_HOT_AFTER = 1024  # requests in a row that came from memory
-_LARGE = 256 * 2**10  # a smaller size is not worth reporting before its read ends
-_MAX_VERSION_CHECKS = 128  # in flight, for the decoded cache
-
-
 class Caches(NamedTuple):
     """With a decoded cache, files are not kept: they would only take its room."""
 
@@ -131,8 +130,8 @@ class Caches(NamedTuple):
 class _Pending:
     """A request in progress."""
 
-    size = 0  # bytes that its blocks keep alive
-    held = 0  # bytes in the large blocks that its transfers have allocated
+    size = 0  # bytes that its buffers keep alive
+    held = 0  # bytes in the large buffers that its transfers have allocated
     too_large = 0  # its file's size, if that is over the request's `max_size`
     entry: DecodedEntry | None = None
     claim: bytes | None = None
@@ -140,7 +139,7 @@ class _Pending:
     def __init__(self, request: ReadRequest) -> None:
         self.request = request
         self.missing = len(request.spans)
-        self.blocks: list[Any] = [None] * self.missing
+        self.buffers: list[Any] = [None] * self.missing
         self.versions: list[str | None] = [None] * self.missing
         self.work: list[Transfer | asyncio.Task[None]] = []  # to cancel with it
 
@@ -268,8 +267,8 @@ class ReadService:
         if transfer := self._simple.get(key):
             return transfer.read.url
         pending = self._pending.get(key)
-        files = zip(pending.request.spans, pending.blocks, strict=True) if pending else ()
-        return next((url for (url, *_), block in files if block is None), None)
+        files = zip(pending.request.spans, pending.buffers, strict=True) if pending else ()
+        return next((url for (url, *_), buffer in files if buffer is None), None)
 
     # Starting.
 
@@ -282,8 +281,8 @@ class ReadService:
         if {*map(type, looks)} != {tuple} or {len(r.spans) for r in requests} != {1}:
             return False
         self._events += [
-            ReadDone(request.key, [block], block.size, version)
-            for request, (block, version) in zip(requests, looks, strict=True)
+            ReadDone(request.key, [buffer], buffer.size, version)
+            for request, (buffer, version) in zip(requests, looks, strict=True)
         ]
         for priority, hits in Counter([request.priority for request in requests]).items():
             self._meter.cache_use(priority).hits += hits
@@ -325,9 +324,9 @@ class ReadService:
                 self._complete(pending)
             for file_index, span in enumerate(pending.request.spans):
                 if type(look := next(looks)) is tuple:
-                    block, version = look
+                    buffer, version = look
                     self._meter.cache_use(pending.request.priority).hits += 1
-                    self._accept(pending, file_index, block, version)
+                    self._accept(pending, file_index, buffer, version)
                     continue
                 read = Read(*span)
                 read.absent = look
@@ -366,7 +365,7 @@ class ReadService:
 
     # While a transfer runs.
 
-    def _allocate(self, pending: _Pending, file_index: int, size: int) -> Block:
+    def _allocate(self, pending: _Pending, file_index: int, size: int) -> Buffer:
         """A file's true size is first known here, perhaps on a reading thread."""
         limit = pending.request.max_size
         if limit is not None and size > limit:
@@ -390,8 +389,8 @@ class ReadService:
     def _simple_ended(self, key: Any, outcome: Read | StorageError) -> None:
         del self._simple[key]
         if isinstance(outcome, Read):
-            block: Any = outcome.block
-            self._emit(ReadDone(key, [block], block.size, outcome.version))
+            buffer: Any = outcome.block
+            self._emit(ReadDone(key, [buffer], buffer.size, outcome.version))
         else:
             self._emit(ReadFailed(key, outcome))
 
@@ -399,19 +398,19 @@ class ReadService:
         if isinstance(outcome, StorageError):
             self._failed(wants, outcome)
             return
-        block: Any = outcome.block
+        buffer: Any = outcome.block
         if len(wants) == 1:
             pending, file_index, _ = wants[0]
-            self._accept(pending, file_index, block, outcome.version)
+            self._accept(pending, file_index, buffer, outcome.version)
             return
         end = outcome.start
         for pending, file_index, read in wants:
             gap, end = max(0, read.start - end), max(end, read.start + (read.length or 0))
             if self._is_wanted(pending):
                 pending.size += gap
-                part = block.slice(read.start - outcome.start, read.length)
+                part = buffer.slice(read.start - outcome.start, read.length)
                 self._accept(pending, file_index, part, outcome.version)
-        block.release()
+        buffer.release()
 
     def _failed(self, wants: list[FilePart], error: StorageError) -> None:
         for want in wants:
@@ -425,9 +424,9 @@ class ReadService:
                 key, size = want.pending.request.key, want.pending.too_large
                 self._emit(Answered(key, TooLarge(size)) if size else ReadFailed(key, error))
 
-    def _accept(self, pending: _Pending, index: int, block: Block, version: str | None) -> None:
-        pending.blocks[index], pending.versions[index] = block, version
-        pending.size += block.size
+    def _accept(self, pending: _Pending, index: int, buffer: Buffer, version: str | None) -> None:
+        pending.buffers[index], pending.versions[index] = buffer, version
+        pending.size += buffer.size
         pending.missing -= 1
         if not pending.missing:
             self._complete(pending)
@@ -444,12 +443,12 @@ class ReadService:
         pending.work.clear()  # a cycle would wait for the garbage collector
         last = versions[-1] if versions else None
         self._emit(
-            ReadDone(key, pending.blocks, pending.size, last, entry, pending.claim, versions)
+            ReadDone(key, pending.buffers, pending.size, last, entry, pending.claim, versions)
         )
 
     def _abandon(self, pending: _Pending) -> None:
         del self._pending[pending.request.key]
-        self._allocator.release(filter(None, pending.blocks))
+        self._allocator.release(filter(None, pending.buffers))
         if pending.claim:
             self.release_claims([pending.claim])
         for work in pending.work:
@@ -501,7 +500,7 @@ class ReadService:
         if not self._is_wanted(pending):
             return
         if pending.entry and pending.entry.exists:
-            pending.blocks = []
+            pending.buffers = []
             self._complete(pending)
         else:
             self._fetch([pending], itertools.repeat(None))

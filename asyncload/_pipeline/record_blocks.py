@@ -1,4 +1,4 @@
-"""The life of blocks of records: each is fetched and unpacked once, and serves many batches.
+"""All that a pipeline knows of records. A block is fetched and unpacked once, for many batches.
 
     QUEUED --> FETCHING --> NEEDS_UNPACK <--> UNPACKING --> OPEN      any --> FREED
                   '--> UNUSABLE <----------------'
@@ -8,50 +8,89 @@ OPEN. So no sample keeps a block alive. What does is a *hold*, which a plan take
 its first use of the block and gives up after its last. Without a plan, the blocks that were used
 last stay, up to the window.
 
-Like the scheduler that calls it, this is plain synchronous code.
+`RecordBlocks` is part of the scheduler, and like it is plain synchronous code. `unpack_block` and
+`load_record`, at the end, run in the workers.
 """
 
 import bisect
+import contextlib
 import enum
 import errno
+import functools
 import heapq
 import itertools
 import os
+import pickle
 import shutil
 import tempfile
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from asyncload._errors import redact, show
-from asyncload._ipc import protocol
-from asyncload._ipc.arena import Allocator, Block, Heartbeat, map_file
-from asyncload._ipc.protocol import Failure, Region
+from asyncload._errors import DecodeError, redact, show
+from asyncload._ipc.arena import WHOLE_TASK, Buffer, map_file
+from asyncload._ipc.protocol import CallTask, Failure, GrowOutput, Region, TaskDone
+from asyncload._ipc.serialization import Packer, unpack
 from asyncload._order.record_plan import BlockUses, RecordPlan
-from asyncload._pipeline.commands import Outbox, ReadDone, ReadEvent, ReadFailed, ReadRequest
-from asyncload._pipeline.dispatch import least_loaded
-from asyncload._pipeline.sizing import Budget
+from asyncload._pipeline.batches import Assign, BatchFlow, Supplier
+from asyncload._pipeline.commands import ReadDone, ReadEvent, ReadFailed, ReadRequest
 from asyncload._pipeline.state import (
     NEW,
     READING,
     READY,
     Batch,
-    Ledger,
     RunQueue,
     Sample,
+    Suspect,
+    Task,
     WorkerLoad,
 )
-from asyncload._report.meter import Meter
+from asyncload._pipeline.tasks import least_loaded
+from asyncload._sources.records import index
+from asyncload._sources.records.formats import too_large
 from asyncload._sources.records.index import BlockIndex, RecordRef, actual_row
-from asyncload._sources.table import SpanTable
+from asyncload._sources.records.table import RecordTable, block_of, usable
+from asyncload._sources.strings import offsets_of
+from asyncload._sources.table import EpochKey, SpanTable
+from asyncload._workers.io_client import IOClient
 
-# A place on local disk for an unpacked block that memory has no room for.
+if TYPE_CHECKING:
+    from asyncload._workers.source_producer import SourceProducer
 
 _DESCRIPTORS = "/proc/{}/fd"  # through which a worker can open our files. macOS has none.
+_PACKED = b"P"  # ends what `Packer` wrote; a plain pickle ends in a full stop
+# Ahead of any batch's own reads, and of the horizon: a block that no batch needs yet will not be
+# asked for again when the oldest does.
+_PRIORITY = -1
+
+
+class BlockState(enum.Enum):
+    QUEUED = enum.auto()  # wanted, and waiting for its turn to be fetched
+    FETCHING = enum.auto()  # with the read service
+    NEEDS_UNPACK = enum.auto()  # waiting for a worker
+    UNPACKING = enum.auto()  # in an `Unpacking`
+    OPEN = enum.auto()  # its records are at hand
+    UNUSABLE = enum.auto()  # each of its records fails
+    FREED = enum.auto()
+
+
+QUEUED, FETCHING, NEEDS_UNPACK, UNPACKING, OPEN, UNUSABLE, FREED = BlockState
+
+BLOCK_TRANSITIONS = {
+    QUEUED: {FETCHING, FREED},
+    FETCHING: {NEEDS_UNPACK, UNUSABLE, FREED},
+    NEEDS_UNPACK: {UNPACKING, FREED},
+    # NEEDS_UNPACK if its worker died or the code changed, and QUEUED to fetch a stand-in.
+    UNPACKING: {OPEN, UNUSABLE, NEEDS_UNPACK, QUEUED},
+    OPEN: {FREED, QUEUED},  # the last if the code changed
+    UNUSABLE: {FREED, QUEUED},
+    FREED: set(),
+}
+_IN_FLIGHT = (FETCHING, NEEDS_UNPACK, UNPACKING)
 
 
 class SpillFile:
-    """A file that a worker writes at `path`, with its room set aside.
+    """Room on local disk for a block that does not fit in memory. A worker writes it at `path`.
 
     On Linux it has no name in any folder, so nothing is left behind however the processes end.
     Elsewhere it has one until it is written.
@@ -98,65 +137,43 @@ class SpillFile:
         self._file.close()
 
 
-_CRASHES = 2  # workers that must end on a block before it is blamed, as for a sample
-# Ahead of any batch's own reads, and of the horizon: a block that no batch needs yet will not be
-# asked for again when the oldest does.
-_PRIORITY = -1
+class BlockOrder(NamedTuple):
+    """Tells a worker which block to unpack."""
 
-
-class BlockState(enum.Enum):
-    QUEUED = enum.auto()  # wanted, and waiting for its turn to be fetched
-    FETCHING = enum.auto()  # with the read service
-    NEEDS_UNPACK = enum.auto()  # waiting for a worker
-    UNPACKING = enum.auto()  # in an `UnpackTask`
-    OPEN = enum.auto()  # its records are at hand
-    UNUSABLE = enum.auto()  # each of its records fails
-    FREED = enum.auto()
-
-
-QUEUED, FETCHING, NEEDS_UNPACK, UNPACKING, OPEN, UNUSABLE, FREED = BlockState
-
-BLOCK_TRANSITIONS = {
-    QUEUED: {FETCHING, FREED},
-    FETCHING: {NEEDS_UNPACK, UNUSABLE, FREED},
-    NEEDS_UNPACK: {UNPACKING, FREED},
-    # NEEDS_UNPACK if its worker died or the code changed, and QUEUED to fetch a stand-in.
-    UNPACKING: {OPEN, UNUSABLE, NEEDS_UNPACK, QUEUED},
-    OPEN: {FREED, QUEUED},  # the last if the code changed
-    UNUSABLE: {FREED, QUEUED},
-    FREED: set(),
-}
-_IN_FLIGHT = (FETCHING, NEEDS_UNPACK, UNPACKING)
+    item_index: int  # of any of its records
+    epoch_key: EpochKey
+    stand_in: bool  # it has proved empty, and the bytes are those of the block that fills in
+    inputs: list[Region]
 
 
 class RecordBlock:
     """One block, from when it is first wanted until it is freed."""
 
-    records: memoryview  # while OPEN, laid out as `UnpackDone` says
+    most_crashes = 2  # as for a sample
+    records: memoryview  # while OPEN, laid out as `_write` says
     offsets: memoryview
 
     def __init__(self, ref: RecordRef, run: RunQueue, item_index: int) -> None:
         self.index, self.number = ref.blocks, ref.block
-        self._found_by = run.seed, run.epoch, item_index
+        self.found_by = item_index, (run.seed, run.epoch)
         self.use_stand_in(False)
         self.stored: int = ref.blocks.stored.item(ref.block)
         self.promised: int = ref.blocks.counts.item(ref.block)
         self.state = QUEUED
         self.holds = 0
         self.waiting: list[tuple[Sample, int]] = []  # each with its row
-        self.inputs: dict[int, Block] = {}  # what has been fetched, by span
+        self.inputs: dict[int, Buffer] = {}  # what has been fetched, by span
         self.fetched_at = 0.0
         self.fetched_in = 0  # the pass in which its reads began
         self.version: str | None = None  # of its shard, as they found it
-        self.output: Block | SpillFile | None = None
+        self.output: Buffer | SpillFile | None = None
         self.outdated = False  # it is being unpacked by code that has been replaced
         self.crashes = 0
         self.failure: Failure | None = None
 
     def use_stand_in(self, wanted: bool) -> None:
         """Choose what to fetch: an estimated block with no records is filled from another."""
-        seed, epoch, item_index = self._found_by
-        self.lookup = seed, epoch, ~item_index if wanted else item_index  # for a worker
+        self.stands_in = wanted
         self.spans = self.index.reads(self.index.stand_in(self.number) if wanted else self.number)
 
     @property
@@ -167,8 +184,39 @@ class RecordBlock:
 class ExtentRead(NamedTuple):
     """The key of one of a block's reads. As one request, the gaps between them would be read."""
 
+    requester: "RecordBlocks"
     block: RecordBlock
     span: int
+
+
+class Unpacking(Task):
+    """Turns a block's stored bytes into records. Its outcome is their number, or a `Failure`."""
+
+    name, is_long = "unpack", True
+
+    def __init__(self, owner: "RecordBlocks", block: RecordBlock) -> None:
+        self._owner, self._block, self.size = owner, block, block.promised
+
+    def message(self, task_id: int) -> CallTask:
+        block = self._block
+        inputs = [Region(part.offset, part.size) for _, part in sorted(block.inputs.items())]
+        return CallTask(task_id, unpack_block, BlockOrder(*block.found_by, block.stands_in, inputs))
+
+    def grow_output(self, size: int) -> Region | str | OSError:
+        return self._owner.place(self._block, size)
+
+    def finish(self, done: TaskDone) -> None:
+        self._owner.unpacked(self._block, done)
+
+    def suspects(self, place: int) -> Sequence[Suspect]:
+        return [self._block]
+
+    def retry(self, guilty: Sequence[Suspect], how: str) -> None:
+        reason = f"two workers ended while unpacking its block; the second {how}"
+        self._owner.put_back(self._block, Failure("unpacking", reason) if guilty else None)
+
+    def describe(self, place: int) -> str:
+        return f"a worker that is unpacking {show(self._block.url)}"
 
 
 class Holds:
@@ -212,22 +260,22 @@ class Holds:
             yield block
 
 
-class RecordBlocks:
+class RecordBlocks(Supplier):
     """The blocks of one pipeline. `_move` makes every change of state, and does the accounting."""
 
-    def __init__(
-        self,
-        spans: SpanTable,
-        ledger: Ledger,
-        budget: Budget,
-        allocator: Allocator,
-        outbox: Outbox,
-        meter: Meter,
-        spill_folders: list[str],
-    ) -> None:
-        self._spans, self._ledger, self._budget = spans, ledger, budget
-        self._allocator, self._outbox, self._meter = allocator, outbox, meter
-        self._spill_folders = spill_folders
+    @staticmethod
+    def is_needed(spans: SpanTable) -> bool:
+        parts = getattr(spans, "parts", ())  # of a subset, a concatenation or a mix
+        return isinstance(spans, BlockIndex) or any(map(RecordBlocks.is_needed, parts))
+
+    def __init__(self, flow: BatchFlow) -> None:
+        assert flow.spans
+        self._flow, self._spans = flow, flow.spans
+        self._ledger, self._budget = flow.ledger, flow.budget
+        self._allocator, self._outbox, self._meter = flow.allocator, flow.outbox, flow.meter
+        # For `stats()`: records as counted, and those left out or repeated for an estimate.
+        self._meter.totals.update(records=0, misjudged=0, unpack_seconds=0.0)
+        self._meter.levels.update(block_bytes=0)  # stored, of blocks being fetched or kept
         self._blocks: dict[tuple[BlockIndex, int], RecordBlock] = {}
         # Dicts of `None` are sets that keep their order.
         self._in_state: dict[BlockState, dict[RecordBlock, None]] = {s: {} for s in BlockState}
@@ -236,7 +284,6 @@ class RecordBlocks:
         self._servable: dict[RecordBlock, None] = {}  # and those that are OPEN or UNUSABLE
         self._unheld: dict[RecordBlock, None] = {}  # perhaps of no more use, longest unused first
         self._holds: dict[int, Holds | None] = {}  # by run; `None` if it cannot say what it needs
-        self._tasks: dict[int, RecordBlock] = {}
         self._stored = dict.fromkeys(BlockState, 0)  # bytes, by state
         self._in_memory = 0  # unpacked bytes
         self._workers = 1
@@ -245,7 +292,6 @@ class RecordBlocks:
     # Events.
 
     def want(self, runs: list[RunQueue]) -> None:
-        """These are now the runs. The samples of any other have been dropped."""
         old, self._holds = self._holds, {}
         for run in runs:
             self._holds[run.id] = old.pop(run.id) if run.id in old else _holds_of(run)
@@ -260,44 +306,41 @@ class RecordBlocks:
                 self._move(block, QUEUED if block.holds else FREED)
 
     def dealt(self, run: int, steps: Sequence[int]) -> None:
-        """Pipelines work side by side only if each has room for all the batches of a stretch."""
+        """Make room for all the batches of a stretch, or pipelines could only work in turns."""
         if (holds := self._holds[run]) and holds.plan.stretch > 1 and steps:
             holds.dealt.append(steps)
             if steps[-1] < holds.plan.stop:  # or else it was dealt whole, to a lone pipeline
                 self._budget.reserve(min(len(steps), holds.plan.stretch) * holds.plan.batch_size)
 
-    def begin(self) -> list[RecordBlock]:
-        """A pass begins. Returns the blocks that were read before it, and may be out of date."""
+    def begin(self) -> dict[str, str | None]:
         self._pass += 1
-        return [block for block in self._blocks.values() if block.state is not QUEUED]
+        blocks = [block for block in self._blocks.values() if block.state is not QUEUED]
+        return {url: listed for block in blocks for url, _, _, _, listed, _ in block.spans[:1]}
 
     def outdate(self, urls: Container[str]) -> None:
-        """These shards may have changed, so read again what an earlier pass read of them."""
         for block in [*self._in_state[OPEN], *self._in_state[UNUSABLE]]:
             if block.fetched_in < self._pass and any(span[0] in urls for span in block.spans):
                 self._move(block, QUEUED if block.holds or block.waiting else FREED)
 
     def code_changed(self) -> None:
-        """What the old `read=` made is of no use."""
         for block in [*self._in_state[OPEN], *self._in_state[UNUSABLE]]:
             self._move(block, QUEUED if block.holds or block.waiting else FREED)
             block.use_stand_in(False)
         for block in self._in_state[UNPACKING]:
             block.outdated = True
 
-    def admitted(self, samples: list[Sample], found: list[Any]) -> list[Sample]:
-        """Take the records among some new samples, by their spans, and return the others."""
-        batch, others = samples[0].batch, []
-        for sample, ref in zip(samples, found, strict=True):
+    def claim(self, batch: Batch, samples: list[Sample]) -> list[Sample]:
+        others = []
+        for sample in samples:
+            ref: Any = sample.spans
             if type(ref) is RecordRef:
                 block = self._block(ref, batch.run, sample.index)
-                sample.spans, sample.packed_item = block.spans, protocol.RECORD
+                sample.spans, sample.packed_item = block.spans, load_record
                 if not block.waiting:
                     self._awaited[block] = None
                     self._classify(block)
                 block.waiting.append((sample, ref.row))
             else:
-                sample.spans = ref
                 others.append(sample)
         for holds in filter(None, self._holds.values()):
             if holds.run is batch.run:
@@ -308,39 +351,40 @@ class RecordBlocks:
                 self._unheld |= dict.fromkeys(holds.give_up(everything=True))
         return others
 
-    def read_ended(self, event: ReadEvent, now: float) -> None:
-        block, span = event.key
+    def reads_ended(self, events: list[ReadEvent], now: float) -> None:
+        for event in events:
+            self._read_ended(event, now)
+
+    def _read_ended(self, event: ReadEvent, now: float) -> None:
+        _, block, span = event.key
         if block.state is not FETCHING:  # freed since, or another of its reads has failed
-            self._allocator.release(event.blocks if type(event) is ReadDone else ())
+            self._allocator.release(event.buffers if type(event) is ReadDone else ())
         elif type(event) is ReadFailed:
             self._fail(block, Failure.of(event.error))
         elif type(event) is ReadDone:
             agree = not block.inputs or block.version == event.version
             block.version = event.version if agree else None
-            [block.inputs[span]] = event.blocks
+            [block.inputs[span]] = event.buffers
             if len(block.inputs) == len(block.spans):
                 block.fetched_at = now
                 self._move(block, NEEDS_UNPACK)
 
-    def place(self, worker: WorkerLoad, size: int) -> Region | str | OSError:
-        """Answer `PlaceRecords`. Records stay in memory while they take about what was stored."""
-        assert worker.unpacking is not None
-        block = self._tasks[worker.unpacking]
+    def place(self, block: RecordBlock, size: int) -> Region | str | OSError:
+        """Where a block's records go: memory while they take about what was stored, or a file."""
         room = min(block.index.window + self._slack(block.stored), self._budget.memory // 4)
         if self._in_memory + size <= room:
             block.output = self._allocator.allocate(size)
             self._in_memory += size
             return Region(block.output.offset, size)
         try:
-            block.output = SpillFile(self._spill_folders, size)
+            block.output = SpillFile(self._flow.settings.cache_folders, size)
         except OSError as error:
             return error
         return block.output.path
 
-    def unpacked(self, worker: WorkerLoad, done: protocol.UnpackDone) -> int:
-        """Returns the number of records that the block was to have."""
-        block, worker.unpacking = self._tasks.pop(done.task), None
-        stands_in = block.lookup[2] < 0
+    def unpacked(self, block: RecordBlock, done: TaskDone) -> None:
+        totals, stands_in = self._meter.totals, block.stands_in
+        totals["unpack_seconds"] += done.times.busy
         if block.outdated and not stands_in:
             self._move(block, NEEDS_UNPACK)
         elif block.outdated or done.outcome == 0:
@@ -351,27 +395,23 @@ class RecordBlocks:
         else:
             output = block.output
             assert output
-            block.records = output.view if isinstance(output, Block) else output.finish()
+            block.records = output.view if isinstance(output, Buffer) else output.finish()
             block.offsets = block.records[: 8 * (done.outcome + 1)].cast("q")
-            self._meter.unpacked(block.promised, 0 if stands_in else done.outcome)
+            totals["records"] += block.promised
+            totals["misjudged"] += abs((0 if stands_in else done.outcome) - block.promised)
             self._move(block, OPEN)
-        return block.promised
 
-    def worker_exited(self, worker: WorkerLoad, last: Heartbeat | None, how: str) -> None:
-        """Its block still has its stored bytes, so another worker can unpack it."""
-        if worker.unpacking is not None:
-            block = self._tasks.pop(worker.unpacking)
-            block.crashes += bool(last and (last.task == worker.unpacking or not worker.tasks))
-            if block.crashes < _CRASHES:
-                self._move(block, NEEDS_UNPACK)
-            else:
-                reason = f"two workers ended while unpacking its block; the second {how}"
-                self._fail(block, Failure("unpacking", reason))
+    def put_back(self, block: RecordBlock, failure: Failure | None) -> None:
+        """Its worker died. Fail it, or have another unpack the stored bytes that it still has."""
+        if failure:
+            self._fail(block, failure)
+        else:
+            self._move(block, NEEDS_UNPACK)
 
-    # Starting work, in the order in which the scheduler calls these.
+    # Starting work.
 
-    def serve(self) -> list[tuple[Sample, Failure]]:
-        """Make READY the samples whose blocks are open. Returns those that are to fail."""
+    def serve(self) -> None:
+        """Make READY the samples whose blocks are open, and fail those whose blocks are bad."""
         failed, arrived, size = [], dict[Batch, list[Sample]](), 0
         fetched_at = max((block.fetched_at for block in self._servable), default=0.0)
         for block in list(self._servable):
@@ -391,30 +431,33 @@ class RecordBlocks:
             self._ledger.move_samples(samples, READY)
             # A wait for unpacking is a wait for the workers, and not for storage.
             self._ledger.note_read(batch, max(fetched_at, batch.admitted_at))
-        return failed
+        for sample, failure in failed:
+            if sample.state is READING:  # an earlier failure may have ended its batch
+                self._flow.fail_sample(sample, failure)
 
-    def dispatch(self, workers: list[WorkerLoad], task_ids: Iterator[int]) -> None:
-        """Unpacking may take long, so one worker is kept for decoding while there is any to do."""
+    def dispatch(self, workers: list[WorkerLoad], assign: Assign) -> None:
+        """Give out blocks to unpack. That may take long, so one worker is kept for any decoding."""
         queue = self._in_state[NEEDS_UNPACK]
-        while queue and (free := [worker for worker in workers if worker.unpacking is None]):
+        while queue and (free := [worker for worker in workers if not worker.has_long_task]):
             block = next(filter(queue.__contains__, self._awaited), None)
             starved = self._awaited and not self._ledger.dispatchable
             if len(free) == 1 < len(workers) and not starved:
                 return
-            block, worker = block or next(iter(queue)), least_loaded(free)
+            block = block or next(iter(queue))
             self._move(block, UNPACKING)
-            self._tasks[task := next(task_ids)] = block
-            worker.unpacking = task
-            inputs = [Region(part.offset, part.size) for _, part in sorted(block.inputs.items())]
-            self._outbox.tell_worker(worker.slot, protocol.UnpackTask(task, *block.lookup, inputs))
+            assign(least_loaded(free), Unpacking(self, block))
 
-    def fetch(self, oldest: Batch | None, workers: int, capacity: int) -> None:
-        """Free what is done with, and fetch what is wanted. `capacity` is the read service's."""
-        self._workers = max(1, workers)
+    def fetch(self) -> bool:
+        """Free what is done with, and fetch what is wanted."""
+        self._workers = max(1, self._flow.sizing.wanted)
         self._take_holds(ahead=False)
         self._free_unheld()
         self._take_holds(ahead=True)
-        self._meter.block_bytes = self._kept() - self._stored[QUEUED]
+        self._meter.levels["block_bytes"] = self._kept() - self._stored[QUEUED]
+        self._start_reads(self._flow.oldest, self._flow.reads.capacity)
+        return bool(self._servable)
+
+    def _start_reads(self, oldest: Batch | None, capacity: int) -> None:
         while block := next(itertools.chain(self._urgent, self._in_state[QUEUED]), None):
             flying = sum(len(self._in_state[state]) for state in _IN_FLIGHT)
             size = block.stored + sum(self._stored[state] for state in _IN_FLIGHT)
@@ -429,18 +472,9 @@ class RecordBlocks:
             self._move(block, FETCHING)
             block.fetched_in, block.version = self._pass, None
             for number, span in enumerate(block.spans):
-                self._outbox.reads.append(ReadRequest(ExtentRead(block, number), _PRIORITY, [span]))
+                key = ExtentRead(self, block, number)
+                self._outbox.reads.append(ReadRequest(key, _PRIORITY, [span]))
             capacity -= len(block.spans)
-
-    # Questions, which change nothing.
-
-    @property
-    def can_serve(self) -> bool:
-        return bool(self._servable)
-
-    def describe_work(self, task: int) -> str:
-        """For the warning about a long wait."""
-        return f"a worker that is unpacking {show(self._tasks[task].url)}"
 
     # The rest.
 
@@ -479,7 +513,7 @@ class RecordBlocks:
         return sum(self._stored.values()) - self._stored[UNUSABLE]
 
     def _free_unheld(self) -> None:
-        """One that is UNUSABLE stays, as it costs nothing and substitutes may ask for it again."""
+        """Free unused blocks. An UNUSABLE one costs nothing, and stays for substitutes to ask."""
         unplanned = None in self._holds.values()
         for block in list(self._unheld):
             if block.holds or block.waiting or block.state is UNUSABLE:
@@ -537,12 +571,12 @@ class RecordBlocks:
             if block.waiting:
                 self._classify(block)
         if old is FETCHING and state is not NEEDS_UNPACK:
-            self._outbox.cancel_reads([ExtentRead(block, n) for n in range(len(block.spans))])
+            self._outbox.cancel_reads([ExtentRead(self, block, n) for n in range(len(block.spans))])
         if state not in _IN_FLIGHT:
             self._allocator.release(block.inputs.values())
             block.inputs = {}
         if block.output and state is not OPEN:
-            self._in_memory -= block.output.size if isinstance(block.output, Block) else 0
+            self._in_memory -= block.output.size if isinstance(block.output, Buffer) else 0
             block.output.release()
             block.output, block.records, block.offsets = None, memoryview(b""), memoryview(b"")
 
@@ -551,3 +585,94 @@ def _holds_of(run: RunQueue) -> Holds | None:
     if not isinstance(run.plan, RecordPlan) or not (uses := run.plan.block_uses()):
         return None
     return Holds(run, run.plan, uses)
+
+
+# In a worker.
+
+
+def unpack_block(producer: "SourceProducer", client: IOClient, task: CallTask) -> int | Failure:
+    """Write a block's records where any worker can load them, and say how many there are."""
+    order: BlockOrder = task.arguments
+    table, own = block_of(producer.table, order.item_index, order.epoch_key)
+
+    def serialize(task: CallTask, place: int) -> list[Any]:
+        block = table.blocks.stand_in(own) if order.stand_in else own
+        records = _serialize(client, task, table, block, producer.class_names)
+        if order.stand_in:
+            table.check_stand_in(own, len(records))
+        return records
+
+    describe = functools.partial(Failure.of, stage="unpacking")
+    records = client.run_user_code(serialize, describe, task, WHOLE_TASK)
+    if isinstance(records, Failure):
+        return records
+    try:
+        _write(client, task, records)
+    except OSError as error:
+        summary = (
+            f"its records do not fit in memory, and cannot be kept on disk ({error.strerror}). "
+            "Make room in the cache's folder or in $TMPDIR, or lower shuffle_bytes"
+        )
+        return Failure("unpacking", summary, tolerable=False)
+    return len(records)
+
+
+def load_record(data: bytes, classes: dict[str, Any]) -> Any:
+    """One record, from the bytes that `unpack_block` wrote for it."""
+    if data.endswith(_PACKED):
+        return unpack(memoryview(bytearray(data)), classes)
+    return usable(pickle.loads(data))
+
+
+def _serialize(
+    client: IOClient, task: CallTask, table: RecordTable, block: int, names: dict[int, str]
+) -> list[Any]:
+    """A block's records as bytes. One that looks like passing the limit is measured first.
+
+    Our own formats give plain values, which are pickled. Those of `read=` need a `Packer`.
+    """
+    beat = functools.partial(client.beat, task.id, WHOLE_TASK)
+    view, promised = client.arena.view, table.blocks.counts.item(block)
+    data = b"".join(view[at : at + length] for at, length in task.arguments.inputs)
+    records: list[Any] = []
+    for may_measure in True, False:
+        size, kept = 0, True
+        with contextlib.closing(table.unpack(block, data, lambda _: beat())) as made:
+            for count, record in enumerate(made, 1):
+                records.append(_pack(record, names) if table.read else pickle.dumps(record, 5))
+                size += len(records[-1])
+                if size > index.MAX_BLOCK:
+                    raise too_large(f"unpacked as far as its record {count:,}")
+                if may_measure and size > index.MAX_BLOCK // 8:
+                    kept &= size * promised <= index.MAX_BLOCK * count
+                    if not kept:
+                        records.clear()
+                beat()
+        if kept:
+            break
+    return records
+
+
+def _pack(record: Any, names: dict[int, str]) -> bytearray:
+    try:
+        packer = Packer(names).pack(record)
+    except Exception as error:
+        raise DecodeError(f"read= gave a record that cannot be pickled: {error}") from error
+    packed = bytearray(packer.size) + _PACKED
+    packer.write(memoryview(packed))
+    return packed
+
+
+def _write(client: IOClient, task: CallTask, records: list[Any]) -> None:
+    """Write an int64 for each record's start and for the last one's end, and then their bytes."""
+    offsets = offsets_of([*map(len, records)]) + 8 * (len(records) + 1)
+    parts = [offsets.tobytes(), *records]
+    place = client.call(GrowOutput(int(offsets[-1])), task.id)
+    if isinstance(place, Region):
+        view, at = client.arena.view, place.offset
+        for part in parts:
+            view[at : at + len(part)] = part
+            at += len(part)
+    else:
+        with open(place, "r+b", buffering=1 << 20) as file:
+            file.writelines(parts)

@@ -13,12 +13,12 @@ from collections import deque
 from typing import Any
 
 from asyncload._ipc import protocol
-from asyncload._ipc.arena import Block
+from asyncload._ipc.arena import Buffer
 from asyncload._ipc.protocol import Answers, CallKey, ScoutedSample, StorageCall
-from asyncload._pipeline.commands import AddAccount, CheckFile, Outbox, StartQuery
+from asyncload._pipeline.commands import AddAccount, CheckFile, StartQuery
 from asyncload._pipeline.sizing import Budget, blend
 from asyncload._pipeline.state import Batch, Sample
-from asyncload._pipeline.worker_requests import BlockReads, FileSizes, StorageRequest, WorkerRequest
+from asyncload._pipeline.worker_requests import StorageCalls, StorageRequest, WorkerRequest
 from asyncload._storage.base import StorageError
 
 _TASK_SAMPLES = 16
@@ -56,11 +56,11 @@ class Fetch(StorageRequest):
     """One call and its answer, for as long as a batch may need it or a worker waits for it."""
 
     def __init__(self, owner: "Scouting", call: StorageCall, priority: int, now: float) -> None:
-        super().__init__(call, priority, None, now)
+        super().__init__(owner.calls, call, priority, now)
         self.owner = owner
         self.value: Any = None  # `None` while it is being read or checked
         self.unchecked: Any = None  # an answer from before the pass began
-        self.block: Block | None = None
+        self.buffer: Buffer | None = None
         self.outdated = False  # the read in progress was started before the pass began
         self.ahead = False  # no worker had asked for it when it was started
         self.ended_at = 0.0
@@ -77,22 +77,19 @@ class Fetch(StorageRequest):
         """A worker is never told "not found" because a scout was: the file may be there by now."""
         return bool(self.value) and not isinstance(self.value, StorageError)
 
-    def reply(self, value: Any, block: Block | None, now: float, outbox: Outbox) -> None:
-        self.owner.fetched(self, value, block, now)
+    def reply(self, value: Any, buffer: Buffer | None, now: float) -> None:
+        self.owner.fetched(self, value, buffer, now)
 
 
 class Scouting:
     """The scouts of one pipeline, and all the storage calls of its workers."""
 
-    def __init__(
-        self, no_scouts: str, outbox: Outbox, blocks: BlockReads, sizes: FileSizes, budget: Budget
-    ) -> None:
+    def __init__(self, no_scouts: str, calls: StorageCalls, budget: Budget) -> None:
         """`no_scouts` says why there can be none, if so."""
         self.no_scouts = self._never = no_scouts
         self.generation = 0  # a scout forked in an earlier one is to be replaced
-        self._outbox = outbox
-        self._blocks = blocks
-        self._sizes = sizes
+        self.calls = calls
+        self._outbox = calls.outbox
         self._budget = budget
         self._workers = 1
         self._fetches: dict[CallKey, Fetch] = {}
@@ -132,14 +129,14 @@ class Scouting:
         if self._is_active:
             self._scout(batch)
 
-    def answers(self, batch: Batch) -> tuple[Answers, list[Block]]:
-        """What is ready for a batch's task, and the blocks behind that, retained for it."""
+    def answers(self, batch: Batch) -> tuple[Answers, list[Buffer]]:
+        """What is ready for a batch's task, and the buffers behind that, retained for it."""
         fetches = self._plans[batch].fetches if batch in self._plans else {}
         ready = {key: fetch for key, fetch in fetches.items() if fetch.is_usable}
-        blocks = [fetch.block for fetch in ready.values() if fetch.block]
-        for block in blocks:
-            block.retain()
-        return {key: fetch.value for key, fetch in ready.items()}, blocks
+        buffers = [fetch.buffer for fetch in ready.values() if fetch.buffer]
+        for buffer in buffers:
+            buffer.retain()
+        return {key: fetch.value for key, fetch in ready.items()}, buffers
 
     def close(self, batch: Batch) -> float:
         """Let go of a batch's files. Returns when the last that was fetched ahead arrived."""
@@ -157,13 +154,14 @@ class Scouting:
         if not self.reads_remotely:
             self.reads_remotely = True
             self._scout_again()
-        key, task = (type(asked.call), asked.call), asked.task
-        plan, fetch = self._plans.get(task.batch) if task else None, self._fetches.get(key)
+        key, batch = (type(asked.call), asked.call), asked.batch
+        plan, fetch = self._plans.get(batch) if batch else None, self._fetches.get(key)
         if plan and not fetch:
             plan.misses += 1
             plan.judged &= not plan.coming
         if not fetch or not (fetch.value is None or fetch.is_usable):
-            fetch = self._fetches[key] = Fetch(self, asked.call, asked.priority, now)
+            priority = batch.priority if batch else asked.priority
+            fetch = self._fetches[key] = Fetch(self, asked.call, priority, now)
             fetch.workers.append(asked)
             self._start(fetch, now)
         elif fetch.value is None:
@@ -310,7 +308,7 @@ class Scouting:
         return samples
 
     def _task(self, samples: list[_Coming]) -> protocol.ScoutTask:
-        """A block that is freed before the scout has read it can only mislead the scout."""
+        """A buffer that is freed before the scout has read it can only mislead the scout."""
         run, scouted = samples[0].sample.batch.run, []
         for coming in samples:
             answers = {key: fetch.value for key, fetch in coming.fetches.items()}
@@ -358,17 +356,17 @@ class Scouting:
 
     # Fetches.
 
-    def fetched(self, fetch: Fetch, value: Any, block: Block | None, now: float) -> None:
+    def fetched(self, fetch: Fetch, value: Any, buffer: Buffer | None, now: float) -> None:
         """Take the end of a fetch's read, or of its check."""
         if fetch.unchecked is not None:
             current, value, fetch.unchecked = value is True, fetch.unchecked, None
             if not current:
                 self._restart(fetch, now)
                 return
-        elif block:
-            fetch.block, self._held = block, self._held + block.size
-            self._size_each = blend(self._size_each, block.size, 0.05)
-            self._budget.saw_raw(block.size * max(self._depths, default=1))
+        elif buffer:
+            fetch.buffer, self._held = buffer, self._held + buffer.size
+            self._size_each = blend(self._size_each, buffer.size, 0.05)
+            self._budget.saw_raw(buffer.size * max(self._depths, default=1))
         elif self._budget.raw_each is None:  # or else the budget would let no batch in
             self._budget.saw_raw(0)
         if fetch.outdated:
@@ -391,10 +389,7 @@ class Scouting:
 
     def _start(self, fetch: Fetch, now: float) -> None:
         self._reading += 1
-        if isinstance(fetch.call, protocol.ReadBlocks):
-            self._blocks.start(fetch, fetch.call, fetch.priority, now)
-        else:
-            fetch.start(self._sizes, self._outbox)
+        fetch.start(now)
 
     def _restart(self, fetch: Fetch, now: float) -> None:
         self._free(fetch)
@@ -412,9 +407,9 @@ class Scouting:
 
     def _give(self, fetch: Fetch, asked: WorkerRequest, now: float) -> None:
         if asked.wanted:
-            if fetch.block:
-                fetch.block.retain()
-            asked.reply(fetch.value, fetch.block, now, self._outbox)
+            if fetch.buffer:
+                fetch.buffer.retain()
+            asked.reply(fetch.value, fetch.buffer, now)
 
     def _hold(self, plan: _Plan, fetch: Fetch) -> None:
         key = type(fetch.call), fetch.call
@@ -435,6 +430,6 @@ class Scouting:
         self._free(fetch)
 
     def _free(self, fetch: Fetch) -> None:
-        if block := fetch.block:
-            fetch.block, self._held = None, self._held - block.size
-            block.release()
+        if buffer := fetch.buffer:
+            fetch.buffer, self._held = None, self._held - buffer.size
+            buffer.release()

@@ -1,8 +1,6 @@
-"""How many workers to run."""
+"""How large a pipeline is: how far it reads ahead, and how many workers it runs."""
 
 from asyncload._ipc.protocol import Share
-
-# How far to read ahead.
 
 _MIN_AUTO_LIMIT = 64_000_000  # thousands of small files, and little beside a training job
 _OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
@@ -10,6 +8,11 @@ _MAX_SAMPLES = 16_384  # far more than the reads in flight at their ceiling
 # Batches leave in order, so one pipeline's finished ones wait for another's. With no room for them
 # the pipelines would work in turns.
 _WAITING_BATCHES = 8
+
+BUSY = 0.7  # workers that decode for this share of their time are not held up by reads
+# Workers that mostly wait, as on reads that we cannot see, need no core each.
+_MAX_WHEN_BLOCKED = 32
+_AT_FIRST = 4
 
 
 def blend(old: float | None, new: float, weight: float) -> float:
@@ -126,13 +129,8 @@ class Budget:
             self.limit = int(min(self._ceiling, wanted))
 
 
-# Workers that mostly wait, as on reads that we cannot see, need no core each.
-_MAX_WHEN_BLOCKED = 32
-_AT_FIRST = 4
-
-
 def cores_for_workers(cpus: int) -> int:
-    """A larger machine keeps a core for the trainer."""
+    """How many cores the workers may fill. A larger machine keeps one for the trainer."""
     return cpus if cpus <= 4 else min(64, cpus - 1)
 
 

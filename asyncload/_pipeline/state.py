@@ -1,14 +1,29 @@
-"""The scheduler's records, their states, and the `Ledger` that makes every change to them."""
+"""Runs, batches, samples and tasks, their states, and the `Ledger` that makes every change."""
 
 import enum
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from asyncload._errors import redact
-from asyncload._ipc.arena import Allocator, Block
-from asyncload._ipc.protocol import KEPT_BATCHES, DecodedEntry, Failure, Feed, ItemFailure, RunSpec
+from asyncload._ipc.arena import Allocator, Buffer
+from asyncload._ipc.protocol import (
+    KEPT_BATCHES,
+    DecodedEntry,
+    Failure,
+    Feed,
+    ItemFailure,
+    Message,
+    PackedItem,
+    RunSpec,
+    TaskDone,
+    TaskTimes,
+    ToWorker,
+    unexpected,
+)
 from asyncload._order.plan import BatchIndices, Plan
+from asyncload._pipeline.commands import Requester
 from asyncload._pipeline.sizing import Budget
 from asyncload._sources.table import Span
 
@@ -17,7 +32,7 @@ class SampleState(enum.IntEnum):
     NEW = 0  # not yet started, as when the budget has room for only part of its batch
     NEEDS_LOOKUP = 1  # waiting for a worker to say which files it has
     LOOKING_UP = 2  # in a `LookupTask`
-    READING = 3  # with the read service, or waiting for its block of records
+    READING = 3  # with the read service, or with a `Supplier`
     READY = 4  # waiting for a worker to decode it
     DECODING = 5  # in a `DecodeTask`
     DECODED = 6
@@ -134,10 +149,13 @@ class Sample:
         "packed_item",
         "part",
         "position",
+        "requester",
         "spans",
         "state",
     )
 
+    most_crashes = 2  # one may be chance, such as the kernel killing for memory
+    requester: Requester  # once it is a key of the read service
     # Once it is DECODED: which of its batch's `parts` holds it, and where within that.
     part: int
     index_in_part: int
@@ -149,8 +167,8 @@ class Sample:
         self.state = NEW
         self.spans: Sequence[Span] = ()
         self.early = False  # its files were asked for while its run was `early`
-        self.packed_item: bytes | None = None  # if a worker looked it up
-        self.inputs: Sequence[Block] = ()  # its files, from READY until it leaves DECODING
+        self.packed_item: PackedItem = None
+        self.inputs: Sequence[Buffer] = ()  # its files, from READY until it leaves DECODING
         self.entry: DecodedEntry | None = None
         self.claim: bytes | None = None  # tells other ranks that we are making that entry
         self.charge = 0  # what it adds to `Budget.raw`
@@ -166,6 +184,8 @@ class Sample:
 class Batch:
     """One step of one run, from its admission until the trainer takes it."""
 
+    most_crashes = 3
+
     def __init__(
         self, priority: int, run: RunQueue, step: int, indices: BatchIndices, now: float
     ) -> None:
@@ -179,15 +199,16 @@ class Batch:
         self.size = len(self.samples)
         self.count = [self.size] + [0] * (len(SampleState) - 1)  # of samples, by state
         self.queues: dict[SampleState, list[Sample]] = {NEEDS_LOOKUP: [], READY: []}
-        self.parts: list[Block] = []  # the outputs of its decode tasks
+        self.parts: list[Buffer] = []  # the outputs of its decode tasks
         self.charge = 0  # what it adds to `Budget.decoded`
         self.crashes = 0  # workers that died or froze on it, outside any one sample
         self.swallowed: list[ItemFailure] = []
         self.last_substitute = step, self.size - 1  # a step, and an index within that
         self.busy = 0.0  # seconds that workers have spent on it
-        self.steps_searched = 0  # for a substitute, by leaps over a bad block of records
+        self.steps_searched = 0  # for a substitute, by leaps over samples that share a failure
         self.admitted_at = now
         self.read_at: float | None = None  # when all of its own samples had been read
+        self.read_lazily = False  # its tasks read pages, so `read_at` is not all of its reading
         self.early = run.early
         # Files that were read before its pass began, by URL: the versions as listed and as read.
         self.early_files: dict[str, tuple[str | None, str | None]] = {}
@@ -216,25 +237,63 @@ class Batch:
         return sum(self.count[:DECODED])
 
 
-class TaskKind(enum.Enum):
-    LOOKUP = "lookup"
-    DECODE = "decode"
-    COLLATE = "collate"
+class Suspect(Protocol):
+    """What a worker's death can be charged to. It fails when `crashes` reaches `most_crashes`."""
+
+    crashes: int
+    most_crashes: int
 
 
-class Task:
-    """Work that one worker holds. Its memory stays put until the worker answers or is reaped."""
+class Task(ABC):
+    """Work that one worker holds. Its memory stays put until the worker answers or is reaped.
 
-    def __init__(self, kind: TaskKind, batch: Batch, samples: list[Sample]) -> None:
-        self.kind = kind
-        self.batch = batch
-        self.samples = samples
-        self.output: Block | None = None
-        self.files: list[Block] = []  # behind the answers that went with it
-        # What its user code has asked of storage.
-        self.bytes_read = 0
-        self.seconds_waited = 0.0
-        self.longest_wait = 0.0
+    This is all that the scheduler knows of a task. Each ends in `finish` or in `retry`.
+    """
+
+    name: str  # of its kind, in the trace
+    size: int  # how many samples it is for
+    batch: Batch | None = None  # the one that it is for, if only one
+    load = 0  # what it adds to `WorkerLoad.samples`
+    is_long = False  # no other task is to queue behind it
+    # What its user code has asked of storage.
+    bytes_read = 0
+    seconds_waited = 0.0
+    longest_wait = 0.0
+
+    @abstractmethod
+    def message(self, task_id: int) -> ToWorker:
+        """What its worker is sent. This is called once."""
+
+    @abstractmethod
+    def finish(self, done: TaskDone) -> None:
+        """Take its worker's answer."""
+
+    @abstractmethod
+    def suspects(self, place: int) -> Sequence[Suspect]:
+        """What to charge if its worker died with a heartbeat at this place."""
+
+    @abstractmethod
+    def retry(self, guilty: Sequence[Suspect], how: str) -> None:
+        """Its worker has died. Fail the `guilty` suspects, and queue the rest of its work again."""
+
+    @abstractmethod
+    def describe(self, place: int) -> str:
+        """What its worker is doing at this place, for the warning about a long wait."""
+
+    def grow_output(self, size: int) -> Any:
+        """Answer `GrowOutput`."""
+        raise NotImplementedError
+
+    def hear(self, message: Message) -> None:
+        """Take any other message about it."""
+        unexpected(message)
+
+    def asked_for_pages(self) -> None:  # noqa: B027
+        """Its user code is reading a lazy file."""
+
+    def times(self, measured: TaskTimes) -> TaskTimes:
+        """What it counts for in sizing the pool."""
+        return measured
 
 
 class WorkerLoad:
@@ -245,9 +304,12 @@ class WorkerLoad:
         self.turn = turn  # under `wrap`, its place among this pipeline's workers
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
-        self.unpacking: int | None = None  # the id of its `UnpackTask`, which is not in `tasks`
         self.requests: set[Any] = set()  # the keys of those with the read service
-        self.files_to_copy: dict[int, Block] = {}  # by token
+        self.files_to_copy: dict[int, Buffer] = {}  # by token
+
+    @property
+    def has_long_task(self) -> bool:
+        return any(task.is_long for task in self.tasks.values())
 
 
 class Ledger:
@@ -266,7 +328,7 @@ class Ledger:
         self._allocator = allocator
 
     def move_samples(self, samples: list[Sample], state: SampleState) -> None:
-        """They share a batch and a state. Samples leave a queue by `dequeue`."""
+        """Move samples that share a batch and a state. They leave a queue only by `dequeue`."""
         if not samples:
             return
         batch, old, count = samples[0].batch, samples[0].state, len(samples)
@@ -308,7 +370,7 @@ class Ledger:
         self._budget.raw += size - sample.charge
         sample.charge = size
 
-    def add_part(self, batch: Batch, part: Block) -> int:
+    def add_part(self, batch: Batch, part: Buffer) -> int:
         """Give the batch a decode task's output. Returns its number among the parts."""
         batch.parts.append(part)
         self.charge_batch(batch, batch.charge + part.size)
@@ -319,13 +381,13 @@ class Ledger:
         batch.charge = size
 
     def note_read(self, batch: Batch, now: float) -> None:
-        """Record the moment at which the last of a batch's samples has been read."""
+        """Note the moment at which the last of a batch's samples has been read."""
         if batch.read_at is None and not batch.unread:
             batch.read_at = now
             self.samples_read += batch.size
 
     def move_batch(self, batch: Batch, state: BatchState) -> list[Sample]:
-        """Returns the samples whose reads should now be cancelled."""
+        """Move a batch, and return the samples whose reads should now be cancelled."""
         old, reading = batch.state, []
         if state not in BATCH_TRANSITIONS[old]:
             raise AssertionError(f"a batch cannot go from {old.name} to {state.name}")
@@ -350,7 +412,7 @@ class Ledger:
         batch.parts = []
 
     def _drop_samples(self, batch: Batch) -> list[Sample]:
-        """Those in a worker's hands are dropped when their task ends, as it may be using them."""
+        """Drop an ended batch's samples. Any in a worker's hands wait for their task's end."""
         reading = []
         if batch.unfinished:
             for state in batch.queues:
@@ -370,14 +432,14 @@ class Ledger:
         budget.samples += len(samples)
 
     def _stop_charging(self, samples: list[Sample]) -> None:
-        blocks: list[Block] = []
+        buffers: list[Buffer] = []
         charged = 0
         for sample in samples:
             charged += sample.charge
-            blocks += sample.inputs
+            buffers += sample.inputs
             sample.inputs = ()
             if sample.claim:
                 self.finished_claims.append(sample.claim)
         self._budget.raw -= charged
         self._budget.undecoded -= len(samples)
-        self._allocator.release(blocks)
+        self._allocator.release(buffers)

@@ -1,10 +1,16 @@
-"""The scheduler's handling of the reads, stats and listings that user code asks for as it runs."""
+"""Answers the reads, stats and listings that user code asks for as it runs.
+
+    StorageRequest --> the read service, if need be after asking for the file's size
+           '--> PageReads --> size and version, once a file --> each page: kept, coming, or fetched
+
+This is part of the scheduler: plain synchronous code, which leaves its commands in the outbox.
+"""
 
 from collections import OrderedDict
 from typing import Any
 
 from asyncload._ipc import protocol
-from asyncload._ipc.arena import Allocator, Block
+from asyncload._ipc.arena import Allocator, Buffer
 from asyncload._ipc.protocol import (
     BLOCK_BYTES,
     ReadBlocks,
@@ -21,15 +27,24 @@ from asyncload._pipeline.commands import (
     ReadDone,
     ReadEvent,
     ReadFailed,
+    ReadGrew,
     ReadRequest,
     StartQuery,
 )
-from asyncload._pipeline.state import Task, WorkerLoad
+from asyncload._pipeline.state import Batch, Task, WorkerLoad
 from asyncload._storage.base import Info, Read, StorageError
 from asyncload._storage.context import changed, wanted_length
 from asyncload._storage.versions import same_version
 
+_FIRST = -1  # the priority of a read that a worker blocks on: no horizon may hold it back
 _MAX_DESCRIBED = 100_000  # files, at about 300 bytes each
+# Containers keep their header and index at the ends. An mp4's index is about 1/300 of the file.
+_END_SHARE = 1 / 128
+_MAX_END_BYTES = 128 << 20  # the headers of 2,000 files
+_MAX_OTHER_BYTES = 16 << 20  # for samples that overlap, and the inner nodes of an index
+_MAX_FILES = 100_000  # whose size and version are remembered, at about 300 bytes each
+
+PageName = tuple[str, str | int, int]  # URL; version, or with none, the pass; and number
 
 
 class FileSizes:
@@ -56,7 +71,7 @@ class FileSizes:
     def in_doubt(self, url: str) -> bool:
         return self._may_ask and url[0] != "/" and not self._small.get(_extension(url))
 
-    def record(self, url: str, *, small: bool) -> None:
+    def note(self, url: str, *, small: bool) -> None:
         self._small[_extension(url)] = small and self._small.get(_extension(url), True)
 
 
@@ -65,13 +80,35 @@ def _extension(url: str) -> str:
     return ending if ending.isalnum() and ending[0].isalpha() else ""
 
 
-class StorageRequest:
-    """One such call, while the read service has it. It is its own key there."""
+class StorageCalls:
+    """What the `StorageRequest`s of one pipeline share. It is their `Requester`."""
 
-    def __init__(self, call: StorageCall, priority: int, task: Task | None, now: float) -> None:
+    def __init__(self, allocator: Allocator, outbox: Outbox, *, may_ask_sizes: bool) -> None:
+        self.outbox = outbox
+        self.sizes = FileSizes(may_ask_sizes)
+        self.pages = PageReads(allocator, outbox)
+        self._allocator = allocator
+
+    def reads_ended(self, events: list[ReadEvent], now: float) -> None:
+        for event in events:
+            if event.key.wanted and not isinstance(event, ReadGrew):
+                event.key.finish(event, now)
+            elif isinstance(event, ReadDone):
+                self._allocator.release(event.buffers)
+
+
+class StorageRequest:
+    """One such call, from `start` to `reply`. It is its own key in the read service."""
+
+    task: Task | None = None  # the one whose user code made it, if any,
+    batch: Batch | None = None  # and that task's batch
+
+    def __init__(
+        self, requester: StorageCalls, call: StorageCall, priority: int, now: float
+    ) -> None:
+        self.requester = requester
         self.call = call
         self.priority = priority
-        self.task = task
         self.asked_at = now
         self._sizing = False  # a `ReadFile` is waiting for the file's size
         self._too_large = 0  # that size, if a read has shown it
@@ -80,73 +117,77 @@ class StorageRequest:
     def wanted(self) -> bool:
         raise NotImplementedError
 
-    def reply(self, value: Any, block: Block | None, now: float, outbox: Outbox) -> None:
-        """Take the answer, and the block that it is in."""
+    def reply(self, value: Any, buffer: Buffer | None, now: float) -> None:
+        """Take the answer, and the buffer that it is in."""
         raise NotImplementedError
 
-    def start(self, sizes: FileSizes, outbox: Outbox) -> None:
-        """For any call but `ReadBlocks`, which `BlockReads` answers."""
-        call, self._sizes, self._too_large = self.call, sizes, 0
-        if isinstance(call, StatFile) and call.url[0] != "/":
+    def start(self, now: float) -> None:
+        call, self._too_large = self.call, 0
+        sizes, outbox = self.requester.sizes, self.requester.outbox
+        if isinstance(call, ReadBlocks):
+            self.requester.pages.start(self, call, now)
+        elif isinstance(call, StatFile) and call.url[0] != "/":
             outbox.add(StartQuery(self, sizes.describe(call.url)))
         elif not isinstance(call, ReadFile):
-            outbox.add(StartQuery(self, call))  # type: ignore[arg-type]
+            outbox.add(StartQuery(self, call))
         elif call.max_size and sizes.in_doubt(call.url):
-            self._ask_size(outbox)
+            self._ask_size()
         else:
-            self._read(call, outbox)
+            self._read(call)
 
-    def finish(self, event: ReadDone | ReadFailed | Answered, now: float, outbox: Outbox) -> None:
+    def finish(self, event: ReadDone | ReadFailed | Answered, now: float) -> None:
         if isinstance(event, ReadDone):
-            [block] = event.blocks
-            if self.task and self.task.batch.run.early:
+            [buffer] = event.buffers
+            if self.batch and self.batch.run.early:
                 span = self.call.url, 0, None, None, None, None
-                self.task.batch.note_early([span], [event.version])
-            value: Any = protocol.SharedFile(block.offset, block.size, event.version)
-            self.reply(value, block, now, outbox)
+                self.batch.note_early([span], [event.version])
+            value: Any = protocol.SharedFile(buffer.offset, buffer.size, event.version)
+            self.reply(value, buffer, now)
             return
         value = event.value if isinstance(event, Answered) else event.error
         if isinstance(self.call, StatFile) and isinstance(value, Info) and value.url[0] != "/":
-            self._sizes.remember(self.call.url, value)
+            self.requester.sizes.remember(self.call.url, value)
         if self._sizing:
-            self._sized(value, now, outbox)
+            self._sized(value, now)
         elif isinstance(value, TooLarge):  # its ranges will have to name its version
             self._too_large = value.size
-            self._ask_size(outbox)
+            self._ask_size()
         else:
-            self.reply(value, None, now, outbox)
+            self.reply(value, None, now)
 
-    def _ask_size(self, outbox: Outbox) -> None:
+    def _ask_size(self) -> None:
         self._sizing = True
-        outbox.add(StartQuery(self, DescribeFile(self.call.url, None, None, True)))
+        self.requester.outbox.add(StartQuery(self, DescribeFile(self.call.url, None, None, True)))
 
-    def _sized(self, info: Info | StorageError, now: float, outbox: Outbox) -> None:
-        """After most errors only a read will tell: a presigned URL allows nothing else."""
+    def _sized(self, info: Info | StorageError, now: float) -> None:
+        """Go on from the file's size. After most errors, read: a presigned URL allows only that."""
         call, self._sizing = self.call, False
         assert isinstance(call, ReadFile) and call.max_size
         size, version = info[1:3] if isinstance(info, Info) else (self._too_large, None)
         if size:
-            self._sizes.record(call.url, small=size <= call.max_size)
+            self.requester.sizes.note(call.url, small=size <= call.max_size)
         if isinstance(info, StorageError) and info.kind == "unavailable":
-            self.reply(info, None, now, outbox)
+            self.reply(info, None, now)
         elif size > call.max_size or self._too_large:
-            self.reply(TooLarge(size, version), None, now, outbox)
+            self.reply(TooLarge(size, version), None, now)
         else:
-            self._read(call, outbox)
+            self._read(call)
 
-    def _read(self, call: ReadFile, outbox: Outbox) -> None:
+    def _read(self, call: ReadFile) -> None:
         span = call.url, call.start, call.length, None, None, call.if_match
-        outbox.reads.append(ReadRequest(self, self.priority, (span,), max_size=call.max_size))
+        request = ReadRequest(self, self.priority, (span,), max_size=call.max_size)
+        self.requester.outbox.reads.append(request)
 
 
 class WorkerRequest(StorageRequest):
     """A call that a worker waits for."""
 
     def __init__(
-        self, worker: WorkerLoad, request: protocol.Request, priority: int, now: float
+        self, requester: StorageCalls, worker: WorkerLoad, request: protocol.Request, now: float
     ) -> None:
-        task = None if request.task is None else worker.tasks.get(request.task)
-        super().__init__(request.call, priority, task, now)  # type: ignore[arg-type]
+        super().__init__(requester, request.call, _FIRST, now)  # type: ignore[arg-type]
+        self.task = None if request.task is None else worker.tasks.get(request.task)
+        self.batch = self.task.batch if self.task else None
         self.worker = worker
         self.token = request.token
         worker.requests.add(self)
@@ -156,83 +197,71 @@ class WorkerRequest(StorageRequest):
         """Not once its worker has exited."""
         return self in self.worker.requests
 
-    def reply(self, value: Any, block: Block | None, now: float, outbox: Outbox) -> None:
-        """The block stays lent to the worker until it says `Copied`, or exits."""
+    def reply(self, value: Any, buffer: Buffer | None, now: float) -> None:
+        """The buffer stays lent to the worker until it says `Copied`, or exits."""
         worker = self.worker
         worker.requests.remove(self)
-        if block:
-            worker.files_to_copy[self.token] = block
+        if buffer:
+            worker.files_to_copy[self.token] = buffer
         if task := self.task:
             waited = now - self.asked_at
-            task.bytes_read += block.size if block else 0
+            task.bytes_read += buffer.size if buffer else 0
             task.seconds_waited += waited
             task.longest_wait = max(task.longest_wait, waited)
-        outbox.tell_worker(worker.slot, protocol.Reply(self.token, value))
+        self.requester.outbox.tell_worker(worker.slot, protocol.Reply(self.token, value))
 
 
-# Answers `ReadBlocks`, so that all workers share one fetch of each block, and one version.
-#
-#     ReadBlocks --> size and version, once a file --> each block: in memory, on its way, or fetched
-#
-# It is part of the scheduler: plain synchronous code, which leaves its commands in the outbox.
-
-# Containers keep their header and index at the ends. An mp4's index is about 1/300 of the file.
-_END_SHARE = 1 / 128
-_MAX_END_BYTES = 128 << 20  # the headers of 2,000 files
-_MAX_OTHER_BYTES = 16 << 20  # for samples that overlap, and the inner nodes of an index
-_MAX_FILES = 100_000  # whose size and version are remembered, at about 300 bytes each
-
-BlockName = tuple[str, str | int, int]  # URL; version, or with none, the pass; and number
-
-
-class _RecentBlocks:
-    """The blocks that were used last, up to a number of bytes."""
+class _RecentPages:
+    """The pages that were used last, up to a number of bytes."""
 
     def __init__(self, limit: int) -> None:
         self._room = limit
-        self._blocks: OrderedDict[BlockName, bytes] = OrderedDict()
+        self._pages: OrderedDict[PageName, bytes] = OrderedDict()
 
-    def get(self, name: BlockName) -> bytes | None:
-        if (data := self._blocks.get(name)) is not None:
-            self._blocks.move_to_end(name)
+    def get(self, name: PageName) -> bytes | None:
+        if (data := self._pages.get(name)) is not None:
+            self._pages.move_to_end(name)
         return data
 
-    def add(self, name: BlockName, data: bytes) -> None:
-        self._blocks[name] = data
+    def add(self, name: PageName, data: bytes) -> None:
+        self._pages[name] = data
         self._room -= len(data)
         while self._room < 0:
-            self._room += len(self._blocks.popitem(last=False)[1])
+            self._room += len(self._pages.popitem(last=False)[1])
 
 
 class _Answer:
-    """The reply to one `ReadBlocks`, while its blocks are gathered."""
+    """The reply to one `ReadBlocks`, while its pages are gathered."""
 
     info: Info
-    output: Block
+    output: Buffer
 
-    def __init__(self, request: StorageRequest, call: ReadBlocks, priority: int) -> None:
+    def __init__(self, request: StorageRequest, call: ReadBlocks) -> None:
         self.request = request
         self.call = call
-        self.priority = priority
-        self.missing = 0  # blocks
+        self.missing = 0  # pages
         self.error: StorageError | None = None
         self.restarted = False
 
 
 class SharedRead:
-    """A read service's key: one block, or one file's description, and the answers that need it."""
+    """A read service's key: one page, or one file's description, and the answers that need it."""
 
-    __slots__ = ("answers", "at_end", "name", "outdated")
+    __slots__ = ("answers", "at_end", "name", "outdated", "requester")
 
-    def __init__(self, name: BlockName | str, at_end: bool = False) -> None:
+    def __init__(self, requester: "PageReads", name: PageName | str, at_end: bool = False) -> None:
+        self.requester = requester
         self.name = name
         self.at_end = at_end
         self.answers: list[_Answer] = []
         self.outdated = False  # a description that was asked for in an earlier pass
 
 
-class BlockReads:
-    """The files and blocks of one pipeline. A file keeps one version through a pass."""
+class PageReads:
+    """Reads the pages of lazy files.
+
+    All workers share one fetch of each page, and a file keeps one version through a pass.
+    """
 
     def __init__(self, allocator: Allocator, outbox: Outbox) -> None:
         self._allocator = allocator
@@ -240,25 +269,37 @@ class BlockReads:
         self._files: OrderedDict[str, Info | None] = OrderedDict()  # `None` once it has changed
         self._earlier: dict[str, Info | None] = {}  # those of the pass before
         self._pass = 0
-        self._ends = _RecentBlocks(_MAX_END_BYTES)  # apart, or the rest would soon push them out
-        self._others = _RecentBlocks(_MAX_OTHER_BYTES)
-        self._reading: dict[BlockName | str, SharedRead] = {}
+        self._ends = _RecentPages(_MAX_END_BYTES)  # apart, or the rest would soon push them out
+        self._others = _RecentPages(_MAX_OTHER_BYTES)
+        self._reading: dict[PageName | str, SharedRead] = {}
         self._now = 0.0
 
     def begin(self) -> None:
-        """A pass begins, so each file is described again. Blocks serve on if it is unchanged."""
+        """A pass begins, so each file is described again. Pages serve on if it is unchanged."""
         self._pass += 1
         self._earlier, self._files = self._files, OrderedDict()
         for read in self._reading.values():
             read.outdated = isinstance(read.name, str)
 
-    def start(self, request: StorageRequest, call: ReadBlocks, priority: int, now: float) -> None:
-        self._now = now
-        self._describe(_Answer(request, call, priority))
+    @property
+    def is_reading(self) -> bool:
+        return bool(self._reading)
 
-    def finish(self, event: ReadEvent, now: float) -> None:
-        """Take the read service's event for a `SharedRead`."""
-        self._now, read = now, event.key
+    def start(self, request: StorageRequest, call: ReadBlocks, now: float) -> None:
+        """Answer a request for pages. Their reads take its batch's place in the queue."""
+        self._now = now
+        if request.batch:
+            request.priority = request.batch.priority
+        if request.task:
+            request.task.asked_for_pages()
+        self._describe(_Answer(request, call))
+
+    def reads_ended(self, events: list[ReadEvent], now: float) -> None:
+        self._now = now
+        for event in events:
+            self._finish(event.key, event)
+
+    def _finish(self, read: SharedRead, event: ReadEvent) -> None:
         if isinstance(event, ReadDone | ReadFailed | Answered):
             del self._reading[read.name]
         if read.outdated:
@@ -267,8 +308,8 @@ class BlockReads:
         elif isinstance(event, Answered):
             self._described(read, event.value)
         elif isinstance(event, ReadDone):
-            data = event.blocks[0].view.tobytes()
-            event.blocks[0].release()
+            data = event.buffers[0].view.tobytes()
+            event.buffers[0].release()
             (self._ends if read.at_end else self._others).add(read.name, data)
             for answer in read.answers:
                 self._put(answer, read.name[2], data)
@@ -283,7 +324,7 @@ class BlockReads:
             self._gather(answer, info)
             return
         if url not in self._reading:
-            read = self._reading[url] = SharedRead(url)
+            read = self._reading[url] = SharedRead(self, url)
             stale = url in self._files
             known = None if stale or size is None or listed is None else Info(url, size, listed)
             earlier = self._earlier.pop(url, None)
@@ -301,7 +342,7 @@ class BlockReads:
         for answer in read.answers:
             self._gather(answer, info)
 
-    # Blocks.
+    # Pages.
 
     def _gather(self, answer: _Answer, info: Info) -> None:
         (url, start, length, _, _, if_match), numbers = answer.call
@@ -313,8 +354,8 @@ class BlockReads:
         except StorageError as error:
             self._reply(answer, error)
             return
-        if (task := answer.request.task) and task.batch.run.early:
-            task.batch.note_early([answer.call.span], [info.version])
+        if (batch := answer.request.batch) and batch.run.early:
+            batch.note_early([answer.call.span], [info.version])
         first = numbers.start * BLOCK_BYTES
         offsets = range(first, min(numbers.stop * BLOCK_BYTES, info.size), BLOCK_BYTES)
         answer.info, answer.output = info, self._allocator.allocate(offsets.stop - first)
@@ -327,10 +368,10 @@ class BlockReads:
                 continue
             if name not in self._reading:
                 at_end = not start + margin <= offset <= start + length - margin - BLOCK_BYTES
-                read = self._reading[name] = SharedRead(name, at_end)
+                read = self._reading[name] = SharedRead(self, name, at_end)
                 size = min(BLOCK_BYTES, info.size - offset)
                 span = url, offset, size, info.size, info.version, info.version
-                self._outbox.reads.append(ReadRequest(read, answer.priority, (span,)))
+                self._outbox.reads.append(ReadRequest(read, answer.request.priority, (span,)))
             self._reading[name].answers.append(answer)
         self._count_off(answer)
 
@@ -377,8 +418,8 @@ class BlockReads:
             self._files[answer.call.url] = None
             self._describe(answer)
 
-    def _reply(self, answer: _Answer, value: Any, block: Block | None = None) -> None:
+    def _reply(self, answer: _Answer, value: Any, buffer: Buffer | None = None) -> None:
         if answer.request.wanted:
-            answer.request.reply(value, block, self._now, self._outbox)
-        elif block:
-            block.release()
+            answer.request.reply(value, buffer, self._now)
+        elif buffer:
+            buffer.release()

@@ -1,4 +1,4 @@
-"""What the I/O process counts and times. All of it is bounded in size."""
+"""What the I/O process counts and times, and the trace made of that. All of it is bounded."""
 
 import heapq
 import itertools
@@ -16,14 +16,23 @@ from asyncload._errors import show
 from asyncload._ipc.protocol import Share
 from asyncload._machine import seconds_worked
 
-# Writes a timeline in the JSON trace format that Perfetto and chrome://tracing open.
-
 EVENTS_KEPT = 20_000  # of each kind
+_GROUPS = ("training", "workers", "reads")  # of rows in a trace
+_SLOWEST_KEPT = 5
+_LATENCIES_SENT = 2000  # the latest, from each pipeline
+_USE_PERIOD = 0.5  # seconds
 
-_GROUPS = ("training", "workers", "reads")
+# The figures that go on adding up when the helpers are closed and started again.
+_TOTALS = (
+    *("bytes_read", "bytes_decoded", "requests", "retries", "throttled", "hedges"),
+    *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
+    *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds", "check_seconds"),
+)
 
 
 class Event(NamedTuple):
+    """One slice of the trace."""
+
     group: str
     row: int | None  # `None` takes the first row that is free
     name: str
@@ -32,7 +41,7 @@ class Event(NamedTuple):
 
 
 def join_traces(traces: list[list[Event]]) -> list[Event]:
-    """Those of several pipelines, each of which numbers its workers from 0."""
+    """Join the traces of several pipelines, each of which numbers its workers from 0."""
     return [
         event if event.row is None else event._replace(row=event.row * len(traces) + number)
         for number, trace in enumerate(traces)
@@ -41,7 +50,8 @@ def join_traces(traces: list[list[Event]]) -> list[Event]:
 
 
 def write_trace(path: str | os.PathLike[str], events: Iterable[Event]) -> None:
-    records: list[dict[str, Any]] = [
+    """Write a timeline in the JSON format that Perfetto and chrome://tracing open."""
+    entries: list[dict[str, Any]] = [
         {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
         for pid, name in enumerate(_GROUPS, 1)
     ]
@@ -58,25 +68,11 @@ def write_trace(path: str | os.PathLike[str], events: Iterable[Event]) -> None:
         start = max(start, ends.get((group, row), 0))  # a viewer drops slices that overlap
         ends[group, row] = stop = max(start, stop)
         place = {"pid": _GROUPS.index(group) + 1, "tid": row + 1}
-        records.append(
+        entries.append(
             {"ph": "X", "cat": group, "name": name, "ts": start, "dur": stop - start, **place}
         )
     with open(path, "w", encoding="utf-8") as file:
-        json.dump({"traceEvents": records, "displayTimeUnit": "ms"}, file)
-
-
-_SLOWEST_KEPT = 5
-_LATENCIES_SENT = 2000  # the latest, from each pipeline
-_USE_PERIOD = 0.5  # seconds
-
-# The figures that go on adding up when the helpers are closed and started again.
-_TOTALS = (
-    *("records", "misjudged"),
-    *("bytes_read", "bytes_decoded", "requests", "retries", "throttled", "hedges"),
-    *("cache_hits", "cache_misses", "decoded_hits", "worker_restarts"),
-    *("busy_seconds", "blocked_seconds", "worker_seconds", "io_seconds", "check_seconds"),
-    "unpack_seconds",
-)
+        json.dump({"traceEvents": entries, "displayTimeUnit": "ms"}, file)
 
 
 class _Clocks(NamedTuple):
@@ -107,8 +103,9 @@ class Meter:
     def __init__(self, workers: Callable[[], int] = lambda: 1) -> None:
         """`workers` gives their number in this pipeline."""
         self.hedges = 0
-        self.block_bytes = 0  # stored, of the blocks of records that are being fetched or kept
-        self._records = self._misjudged = 0  # as counted; left out or repeated for an estimate
+        # Figures that a kind of task keeps under names of its own: sums, and present values.
+        self.totals: dict[str, float] = {}
+        self.levels: dict[str, float] = {}
         self.peak_held_bytes = 0
         self.check_seconds = 0.0  # in which some read was waiting to hear of a file's version
         self._cache_use = CacheUse()
@@ -116,7 +113,6 @@ class Meter:
         self._bytes = 0
         self._busy = 0.0
         self._blocked = 0.0
-        self._unpacking = 0.0  # the part of `_busy` that went on turning blocks into records
         self._workers = workers
         self._pipelines = 1
         # Our part of the time that the average worker, and the average I/O process, has been busy.
@@ -152,13 +148,8 @@ class Meter:
     ) -> None:
         self._busy += busy
         self._blocked += blocked
-        self._unpacking += busy if kind == "unpack" else 0.0
         self._worker_seconds += busy / max(1, self._workers()) / self._pipelines
         self._tasks.append((kind, worker, samples, ended - busy, ended))
-
-    def unpacked(self, promised: int, held: int) -> None:
-        self._records += promised
-        self._misjudged += abs(held - promised)
 
     def set_share(self, share: Share) -> None:
         self._pipelines = share.pipelines
@@ -186,6 +177,9 @@ class Meter:
         latest = itertools.islice(reversed(self._reads), _LATENCIES_SENT)
         io = self._clocks(monotonic()).io_since(self._period) if self._period else 0.0
         return {
+            **self.totals,
+            **self.levels,
+            "more_totals": list(self.totals),
             "bytes_read": self._bytes,
             "hedges": self.hedges,
             "check_seconds": self.check_seconds,
@@ -193,11 +187,7 @@ class Meter:
             "cache_misses": self._cache_use.misses,
             "decoded_hits": self._cache_use.decoded_hits,
             "peak_held_bytes": self.peak_held_bytes,
-            "block_bytes": self.block_bytes,
-            "records": self._records,
-            "misjudged": self._misjudged,
             "busy_seconds": self._busy,
-            "unpack_seconds": self._unpacking,
             "blocked_seconds": self._blocked,
             "worker_seconds": self._worker_seconds,
             "io_seconds": self._io_seconds + io / self._pipelines,
@@ -221,5 +211,6 @@ def add_figures(past: dict[str, Any], pipelines: list[dict[str, Any]]) -> dict[s
     ranked = sorted(now.pop("latencies")) or [0.0]
     now |= {f"latency_p{p}": ranked[len(ranked) * p // 100] for p in (50, 90, 99)}
     slowest = heapq.nlargest(_SLOWEST_KEPT, now["slowest_files"], key=lambda file: file[1])
-    totals = {name: past.get(name, 0) + now[name] for name in _TOTALS}
+    names = {*_TOTALS, *now.pop("more_totals")}
+    totals = {name: past.get(name, 0) + now[name] for name in names}
     return now | totals | {"slowest_files": tuple(slowest)}

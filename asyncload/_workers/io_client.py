@@ -3,6 +3,7 @@
 import itertools
 import os
 import select
+import sys
 import threading
 import time
 from collections import deque
@@ -72,6 +73,30 @@ class IOClient:
         if self._slot is not None:
             self.arena.beat(self._slot, task, place_in_task)
 
+    def run_user_code(
+        self,
+        work: Callable[[Any, int], Any],
+        describe: Callable[[BaseException], Any],
+        task: Any,
+        place: int,
+        once: bool = False,
+    ) -> Any:
+        """Return `work(task, place)`, or `describe(error)`. Every task runs user code through this.
+
+        The heartbeat names the place first, so that a crash is charged to it. Unless `once`, work
+        that is the first to import torch runs again, as torch was not there for it to seed. In the
+        training process, Ctrl-C and `sys.exit` are not a sample's failure, and are raised.
+        """
+        self.beat(task.id, place)
+        try:
+            seeded = once or "torch" in sys.modules
+            result = work(task, place)
+            return result if seeded or "torch" not in sys.modules else work(task, place)
+        except BaseException as error:
+            if self.inline and isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            return describe(error)
+
     def payloads(self, task: DecodeTask, place_in_task: int) -> list[bytes]:
         """The files that were read for a sample."""
         view, (offsets, sizes, ends) = self.arena.view, task.inputs
@@ -124,7 +149,7 @@ class IOClient:
             self.post(protocol.Warn(text))
 
     def note_swallowed(self, task: int, place_in_task: int, error: BaseException) -> None:
-        """Record a read error that user code caught."""
+        """Report a read error that user code caught."""
         self.post(protocol.Swallowed(task, place_in_task, protocol.Failure.of(error)))
 
     def request(self, call: StorageCall, callback: Callable[[Any], None], task: int) -> None:
@@ -136,9 +161,7 @@ class IOClient:
         _, callback = self._callbacks.pop(reply.token)
         callback(self._copy_out(reply))
 
-    def call(
-        self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None = None
-    ) -> Any:
+    def call(self, call: StorageCall | GrowOutput, task: int | None = None) -> Any:
         """Block, then return the answer or raise."""
         with self._lock:
             token, began = self._ask(call, task), time.monotonic()
@@ -196,7 +219,7 @@ class IOClient:
             assert self.on_silence
             self.on_silence()
 
-    def _ask(self, call: StorageCall | GrowOutput | protocol.PlaceRecords, task: int | None) -> int:
+    def _ask(self, call: StorageCall | GrowOutput, task: int | None) -> int:
         token = next(self._tokens)
         self.post(protocol.Request(token, task, call))
         return token

@@ -1,4 +1,4 @@
-"""The user's code as a worker sees it."""
+"""What a worker is given: the user's code as a `SampleProducer`, and the trainer's settings."""
 
 import contextlib
 import importlib
@@ -15,11 +15,8 @@ from asyncload._ipc.protocol import (
     NamedCalls,
     ScoutTask,
     Settings,
-    UnpackTask,
 )
 from asyncload._workers.io_client import IOClient
-
-# Process-wide settings that scripts change, and that a forked worker would have inherited.
 
 # Module, name and default. Only a changed one is sent, since sending it imports its module.
 _GLOBALS = (
@@ -34,7 +31,7 @@ _applied = contextlib.ExitStack()  # closing it undoes the last `apply`
 
 
 class ProcessSettings(NamedTuple):
-    """Those that differ from their defaults."""
+    """Process-wide settings that a script has changed, and that a fork would have inherited."""
 
     module_globals: list[tuple[str, str, Any]]
     default_dtype: Any
@@ -118,10 +115,6 @@ class SampleProducer:
 
     def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
         """Find each item's files. Not needed with `reads_on_demand`."""
-        raise NotImplementedError
-
-    def unpack(self, task: UnpackTask) -> int | Failure:
-        """Write a block's records, and say how many there are. Only a source can have any."""
         raise NotImplementedError
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:

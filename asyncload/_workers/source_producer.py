@@ -12,13 +12,11 @@ from asyncload._cache.code_digest import code_digest
 from asyncload._cache.old_digests import old_digests
 from asyncload._ipc.protocol import (
     ENTRY_GONE,
-    RECORD,
     DecodedEntry,
     DecodeTask,
     Failure,
     LookedUpItem,
     LookupTask,
-    UnpackTask,
 )
 from asyncload._ipc.serialization import Packer, loads, unpack
 from asyncload._sources.file import NO_FILE_ADVICE, files_in, fill
@@ -28,16 +26,14 @@ from asyncload._workers.io_client import IOClient
 from asyncload._workers.lazy_files import LazyRunner, spans_to_read
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import generator_states, seed_sample
-from asyncload._workers.unpacking import Unpacker
 
-# A worker's side of `cache_decoded`.
-
-MISS = object()
+MISS = object()  # the decoded cache does not have the sample
 _CHECKED_CALLS = 16  # comparing generator states is slow, so only the first calls are watched
+_PROBED_ITEMS = 64  # if none of so many has a file, the user has forgotten `File`
 
 
 class DecodedSamples:
-    """Loads and stores decoded samples. It is made before the fork, and opened in each worker."""
+    """A worker's side of `cache_decoded`. It is made before the fork, and opened in each worker."""
 
     def __init__(self, decode: Callable[[Any], Any] | None) -> None:
         from asyncload._cache.decoded import Checked
@@ -113,9 +109,6 @@ class DecodedSamples:
             self._cache.close()
 
 
-_PROBED_ITEMS = 64  # if none of so many has a file, the user has forgotten `File`
-
-
 class SourceProducer(SampleProducer):
     """Makes samples from a source's items, whose files the I/O process has already read."""
 
@@ -144,28 +137,25 @@ class SourceProducer(SampleProducer):
 
     def start(self, client: IOClient) -> None:
         self._client = client
-        self._runner = LazyRunner(client, functools.partial(self._one, self._sample))
+        make = functools.partial(client.run_user_code, self._sample, self._failure)
+        self._runner = LazyRunner(client, make)
         self._first = True  # no sample has been made
         self._all_seeded = True  # the generators that were known then were all there are
         # Items outlive this process in cache keys, so their classes go by name.
         self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
-        self._names = {id(value): name for name, value in self._classes.items()}
-        self._unpacker = Unpacker(self.table, client, self._classes, self._names)
+        self.class_names = {id(value): name for name, value in self._classes.items()}
         if self._decoded:
             self._decoded.open(client, self._classes)
 
     def stop(self) -> None:
         vars(self).pop("_client", None)  # it holds the shared memory
         vars(self).pop("_runner", None)
-        vars(self).pop("_unpacker", None)
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
     def look_up(self, task: LookupTask) -> list[LookedUpItem | Failure]:
-        return [self._one(self._look_up, task, at) for at in range(len(task.indices))]
-
-    def unpack(self, task: UnpackTask) -> int | Failure:
-        return self._unpacker.unpack(task)
+        call = functools.partial(self._client.run_user_code, self._look_up, self._failure, task)
+        return [call(at) for at in range(len(task.indices))]
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
         self._runner.run(task, functools.partial(self._redo, task, done) if self._first else done)
@@ -182,18 +172,9 @@ class SourceProducer(SampleProducer):
         else:
             self.run(task, done)
 
-    def _one(self, make: Callable[[Any, int], Any], task: LookupTask | DecodeTask, at: int) -> Any:
-        self._client.beat(task.id, at)
-        try:
-            had_torch = "torch" in sys.modules
-            result = make(task, at)
-            if not had_torch and "torch" in sys.modules:
-                result = make(task, at)  # torch's generator was not there to be seeded
-        except BaseException as error:
-            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            result = None if self._runner.is_void() else Failure.of(error, stage=self._stage)
-        return result
+    def _failure(self, error: BaseException) -> Failure | None:
+        """What an error comes to. In an attempt that lacked a page, it means nothing."""
+        return None if self._runner.is_void() else Failure.of(error, stage=self._stage)
 
     def _look_up(self, task: LookupTask, at: int) -> LookedUpItem | Failure:
         self._stage = "the source"
@@ -201,7 +182,7 @@ class SourceProducer(SampleProducer):
         item = self.table.item(task.indices[at], (task.seed, task.epoch))
         files = files_in(item)
         spans = spans_to_read(files, for_versions=self._decoded is not None)
-        packer = Packer(self._names).pack(item)
+        packer = Packer(self.class_names).pack(item)
         packed = bytearray(packer.size)
         packer.write(memoryview(packed))
         if not files and not self._has_files:
@@ -246,9 +227,9 @@ class SourceProducer(SampleProducer):
         payloads = self._client.payloads(task, at)
         if (item := task.packed_items[at]) is None:
             filled = self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
-        elif item == RECORD:
+        elif callable(item):
             self._stage = "unpacking"
-            filled = self._unpacker.load(payloads[0])
+            filled = item(payloads[0], self._classes)
             self._stage = "decode"
         else:
             filled = fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
@@ -257,7 +238,7 @@ class SourceProducer(SampleProducer):
 
     def _cached_sample(self, decoded: DecodedSamples, task: DecodeTask, at: int) -> Any:
         item, entry = task.packed_items[at], task.entries[at]
-        assert item is not None
+        assert isinstance(item, bytes)
         if entry and entry.exists:
             return decoded.load(entry)
         filled = self._filled(task, at)

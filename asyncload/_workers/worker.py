@@ -19,14 +19,21 @@ from asyncload._workers.import_hook import ImportHook
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.producer import WorkerConfig
 
-# Where a worker's time goes, which sizes the pool and the tasks.
+# Gives a batch's samples, untouched by any earlier attempt to collate them.
+Samples = Callable[[], list[Any]]
 
+_FLUSH_EVERY = 0.001  # seconds; each write wakes the I/O process
+_RECEIVE_EVERY = 0.02  # seconds, while there is a backlog of replies to work on
 _PROBE_EVERY = 0.02  # asking the kernel costs too much to do for each quick task
-_SLOW = 0.002
+_SLOW = 0.002  # seconds; a quicker task is not worth a second probe
+_TORCH_WORKER = "torch.utils.data._utils.worker"
 
 
 class Timing:
-    """Counts from `begin` to `pause`, less the time spent waiting for the I/O process."""
+    """Where a worker's time goes, which sizes the pool and the tasks.
+
+    It counts from `begin` to `pause`, less the time spent waiting for the I/O process.
+    """
 
     def __init__(self, client: IOClient) -> None:
         self._client = client
@@ -69,8 +76,6 @@ class Timing:
 
 # What `torch.utils.data.get_worker_info()` says in a worker, whenever torch is imported.
 
-_MODULE = "torch.utils.data._utils.worker"
-
 _fields: dict[str, Any] = {}  # empty outside a worker
 _info: Any = None
 _hidden = False
@@ -79,15 +84,15 @@ _hidden = False
 def describe(worker_id: int, num_workers: int, seed: int, dataset: Any) -> None:
     """Make this process a worker in torch's eyes, with `seed` as its `torch.initial_seed()`."""
     _fields.update(id=worker_id, num_workers=num_workers, seed=seed, dataset=dataset)
-    if module := sys.modules.get(_MODULE):
+    if module := sys.modules.get(_TORCH_WORKER):
         _tell(module)
     else:
-        ImportHook([_MODULE], _tell).install()
+        ImportHook([_TORCH_WORKER], _tell).install()
 
 
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
-    """In what it takes for its own worker, torch collates into `/dev/shm`, which may be tiny."""
+    """Hide from torch that this is a worker, or it collates into `/dev/shm`, which may be tiny."""
     _hide(True)
     try:
         yield
@@ -106,14 +111,7 @@ def _hide(hide: bool) -> None:
     global _hidden
     _hidden = hide
     if _info is not None:
-        vars(sys.modules[_MODULE])["_worker_info"] = None if hide else _info
-
-
-# Gives a batch's samples, untouched by any earlier attempt to collate them.
-Samples = Callable[[], list[Any]]
-
-_FLUSH_EVERY = 0.001  # seconds; each write wakes the I/O process
-_RECEIVE_EVERY = 0.02  # seconds, while there is a backlog of replies to work on
+        vars(sys.modules[_TORCH_WORKER])["_worker_info"] = None if hide else _info
 
 
 def load(config: WorkerConfig, client: IOClient) -> protocol.ProducerInfo:
@@ -239,15 +237,14 @@ class Worker:
             case CollateTask():
                 self._collate(message)
             case protocol.LookupTask():
-                self._client.post(protocol.LookedUp(message.id, self._producer.look_up(message)))
-            case protocol.UnpackTask():
-                outcome = self._producer.unpack(message)
-                self._client.post(protocol.UnpackDone(message.id, outcome, self._timing.take()))
-                self._client.flush()
+                self._report(message.id, {}, self._producer.look_up(message))
+            case protocol.CallTask():
+                outcome = message.function(self._producer, self._client, message)
+                self._report(message.id, {}, outcome)
             case protocol.Cancel():
                 if task := self._running.pop(message.task, None):
                     self._producer.cancel(task)
-                    self._report(task, {}, None)
+                    self._report(task.id, {}, None)
             case protocol.Ping():
                 pass  # every message is followed by a heartbeat
             case _:
@@ -268,7 +265,7 @@ class Worker:
                 outcome = self._write_part(task, samples, failures)
         if self._generator_checks:
             self._check_generators()
-        self._report(task, failures, outcome)
+        self._report(task.id, failures, outcome)
 
     def _check_generators(self) -> None:
         self._generator_checks -= 1
@@ -280,7 +277,7 @@ class Worker:
             )
 
     def _scout(self, task: protocol.ScoutTask) -> None:
-        """A first task imports and builds things, so its time says nothing."""
+        """Name a task's calls. A first task imports and builds things, so it is not timed."""
         began, named = time.process_time(), self._producer.scout(task)
         seconds = time.process_time() - began if self._has_scouted else None
         self._has_scouted = True
@@ -296,7 +293,6 @@ class Worker:
             self._client.flush()
 
     def _collate(self, task: CollateTask) -> None:
-        self._client.beat(task.id, WHOLE_TASK)
         view, classes = self._client.arena.view, self._client.classes
         # The user's function might keep a sample, and the parts' memory is about to be reused.
         copy = (lambda *_: True) if self._config.collate_fn else None
@@ -308,39 +304,33 @@ class Worker:
 
         with self._timing.writing():
             outcome = self._write_batch(task, samples, task.position)
-        self._report(task, {}, outcome)
+        self._report(task.id, {}, outcome)
 
     def _write_batch(
         self, task: DecodeTask | CollateTask, samples: Samples, position: int
     ) -> Written | Failure:
         config, stage = self._config, "collate_fn"
-        try:
-            with hidden():
-                if config.collate_fn:
-                    batch = self._user_collate(task, samples, position)
-                elif config.batched:
-                    given = samples()
-                    if not self._producer.reads_on_demand:  # `wrap` drops them, as torch does
-                        _check_no_key_is_dropped(given)
-                    batch = self._default_collate(given)
-                else:
-                    batch = samples()[0]
-            stage = "pickling the batch"
-            packer = self._pack(batch)
-        except BaseException as error:
-            return self._failure(error, stage)
-        return Written(True, self._write(task, packer))
 
-    def _user_collate(self, task: DecodeTask | CollateTask, samples: Samples, position: int) -> Any:
-        """A call that is the first to import torch is repeated, now that torch can be seeded."""
-        config, had_torch = self._config, "torch" in sys.modules
-        assert config.collate_fn
-        given = samples()
-        seeding.seed_sample(task.seed, task.epoch, position, seeding.COLLATE)
-        batch = without_torch(config.collate_fn)(given if config.batched else given[0])
-        if had_torch or "torch" not in sys.modules:
+        def collate(*_: Any) -> Any:
+            given = samples()
+            if config.collate_fn:
+                seeding.seed_sample(task.seed, task.epoch, position, seeding.COLLATE)
+                return without_torch(config.collate_fn)(given if config.batched else given[0])
+            if config.batched and not self._wraps:  # `wrap` drops them, as torch does
+                _check_no_key_is_dropped(given)
+            return self._default_collate(given) if config.batched else given[0]
+
+        def describe(error: BaseException) -> Failure:
+            return Failure.of(error, stage=stage)
+
+        run = self._client.run_user_code
+        with hidden():
+            batch = run(collate, describe, task, WHOLE_TASK, once=not config.collate_fn)
+        if type(batch) is Failure:
             return batch
-        return self._user_collate(task, samples, position)
+        stage = "pickling the batch"
+        packer = run(lambda *_: self._pack(batch), describe, task, WHOLE_TASK, once=True)
+        return packer if type(packer) is Failure else Written(True, self._write(task, packer))
 
     def _write_part(
         self, task: DecodeTask, samples: list[Any], failures: dict[int, Failure]
@@ -354,7 +344,7 @@ class Worker:
                 try:
                     self._pack(sample)
                 except Exception as error:
-                    failures[index] = self._failure(error, "pickling the sample")
+                    failures[index] = Failure.of(error, stage="pickling the sample")
                     del good[index]
             packer = self._pack(good)
         return Written(False, self._write(task, packer))
@@ -370,16 +360,6 @@ class Worker:
         packer.write(self._client.arena.view[output.offset : output.offset + packer.size])
         return packer.size
 
-    def _failure(self, error: BaseException, stage: str) -> Failure:
-        if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-            raise error
-        return Failure.of(error, stage=stage)
-
-    def _report(
-        self,
-        task: DecodeTask | CollateTask,
-        failures: dict[int, Failure],
-        outcome: Written | Failure | None,
-    ) -> None:
-        self._client.post(protocol.TaskDone(task.id, failures, outcome, self._timing.take()))
+    def _report(self, task_id: int, failures: dict[int, Failure], outcome: Any) -> None:
+        self._client.post(protocol.TaskDone(task_id, failures, outcome, self._timing.take()))
         self._client.flush()

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from asyncload import _machine
 from asyncload._ipc import arena
 from asyncload._ipc.protocol import Share
-from asyncload._pipeline.dispatch import parked_task_size, samples_to_park, task_sizes
 from asyncload._pipeline.fetcher import Concurrency, Hedging
-from asyncload._pipeline.scheduler import replace_bad
 from asyncload._pipeline.sizing import Budget, Sizing
+from asyncload._pipeline.tasks import parked_task_size, replace_bad, samples_to_park, task_sizes
 
 
 def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):

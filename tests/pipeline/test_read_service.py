@@ -38,8 +38,8 @@ class Reads:
         return events
 
     def contents(self, done):
-        data = [bytes(block.view) for block in done.blocks]
-        self.allocator.release(done.blocks)
+        data = [bytes(block.view) for block in done.buffers]
+        self.allocator.release(done.buffers)
         return data
 
 

@@ -1,13 +1,16 @@
 """The scheduler, driven through any order of events, with no process, socket or clock.
 
 The machine plays the trainer, the workers and the read service. They pass real values through the
-real arena, so memory that is freed or handed out too early shows as a wrong batch.
+real arena, so memory that is freed or handed out too early shows as a wrong batch. In the
+"mixed" mode one batch has whole files, lazy files and records.
 """
 
+import collections
 import math
 import os
 import pickle
 import random
+import struct
 
 import pytest
 from hypothesis import settings
@@ -23,13 +26,23 @@ from hypothesis.stateful import (
 
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.arena import NO_TASK, WHOLE_TASK, Heartbeat
-from asyncload._ipc.protocol import ENTRY_GONE, DecodedEntry, Failure, TaskDone, TaskTimes, Written
+from asyncload._ipc.protocol import (
+    BLOCK_BYTES,
+    ENTRY_GONE,
+    DecodedEntry,
+    Failure,
+    TaskDone,
+    TaskTimes,
+    Written,
+)
 from asyncload._order.plan import BatchIndices
-from asyncload._pipeline import commands, state
-from asyncload._pipeline.scheduler import Scheduler, replace_bad
+from asyncload._pipeline import commands, record_blocks, state, tasks
+from asyncload._pipeline.scheduler import Scheduler
 from asyncload._pipeline.sizing import Budget, Sizing
+from asyncload._pipeline.tasks import replace_bad
 from asyncload._report.meter import Meter
-from asyncload._storage.base import StorageError
+from asyncload._sources.records.index import BlockIndex, ShardIndex
+from asyncload._storage.base import Info, StorageError
 
 STEPS, BATCH = 4, 3
 ITEMS = STEPS * BATCH
@@ -65,6 +78,20 @@ class Spans:
         return [spans_of(index) for index in indices]
 
 
+def shard_of(index):
+    """Odd items are records, two to a shard. Like any file, it is named for an item: its first."""
+    return index // 4 * 4 + 1
+
+
+class MixedSpans:
+    def __init__(self):
+        infos = [Info(f"{first}/shard", 40, None) for first in range(1, ITEMS, 4)]
+        self.parts = [Spans(), BlockIndex.of(infos, [ShardIndex.single(40, 2)] * len(infos), 80)]
+
+    def spans(self, indices, epoch_key):
+        return [self.parts[n % 2].spans([n // (1 + n % 2)], epoch_key)[0] for n in indices]
+
+
 class Run:
     def __init__(self, number, epoch, first, planned):
         self.id, self.epoch, self.step = number, epoch, first
@@ -81,6 +108,9 @@ class Worker:
         self.cancelled = set()
         self.asked = {}  # the URL of each request
         self.lent = {}
+        self.places = {}  # for the records of each task that unpacks
+        self.awaited = {}  # the task of each request for pages; it blocks the whole worker
+        self.lazy = {}  # by task, the URL and version of the lazy file that it has read
 
 
 def take(collection, pick):
@@ -89,7 +119,9 @@ def take(collection, pick):
 
 class Pipeline(RuleBasedStateMachine):
     @initialize(
-        mode=st.sampled_from(["listed", "looked up", "decoded cache", "on demand"]),
+        mode=st.sampled_from(
+            ["listed", "looked up", "decoded cache", "on demand", "mixed", "mixed"]
+        ),
         on_error=st.sampled_from(["raise", "replace", "skip", "omit"]),
         budget=st.sampled_from([1, 12_000, 10**9]),
         missing=st.sets(st.integers(0, ITEMS - 1), max_size=3),
@@ -113,6 +145,11 @@ class Pipeline(RuleBasedStateMachine):
     ):
         self.mode, self.on_error, self.seconds = mode, on_error, seconds
         self.missing = {n for n in missing if spans_of(n) and mode != "on demand"}
+        self.records = set(range(1, ITEMS, 2)) if mode == "mixed" else set()
+        if self.records:
+            self.missing = self.missing - self.records | {
+                n for n in self.records if shard_of(n) in missing
+            }
         self.bad = self.missing | set(undecodable)
         options = protocol.Settings(
             *(None, 2, budget, [], None, True, "v1" if mode == "decoded cache" else None, None),
@@ -128,7 +165,7 @@ class Pipeline(RuleBasedStateMachine):
         os.close(fd)
         self.view = self.allocator.arena.view
         self.budget = Budget(budget, 10**12)
-        tables = commands.Tables(Spans() if mode == "listed" else None, None)
+        tables = commands.Tables({"listed": Spans(), "mixed": MixedSpans()}.get(mode), None)
         self.scheduler = Scheduler(
             options, tables, self.allocator, self.budget, Sizing(2, 2), Meter()
         )
@@ -137,6 +174,7 @@ class Pipeline(RuleBasedStateMachine):
         self.runs, self.workers, self.held = {}, {}, {}
         self.reads, self.cancelled_reads, self.claims = {}, {}, set()
         self.crashes = {}  # by epoch and index, or by epoch and `None`
+        self.shard_crashes = collections.Counter()
         self.queries, self.edition, self.changing = {}, 0, changing
         self.scout_tasks = []
         self.horizon, self.hot, self.alone = math.inf, False, True
@@ -164,8 +202,8 @@ class Pipeline(RuleBasedStateMachine):
                         self.reads |= {request.key: request for request in requests}
                     case commands.StartQuery(key, commands.FindVersions(files)):
                         self.queries[key] = files
-                    case commands.StartQuery(key, commands.CheckFile() as check):
-                        self.queries[key] = check
+                    case commands.StartQuery(key, query):
+                        self.queries[key] = query
                     case commands.TellWorker(_, protocol.ScoutTask() as task):
                         self.scout_tasks.append(task)
                     case commands.ForgetVersions():
@@ -296,12 +334,15 @@ class Pipeline(RuleBasedStateMachine):
     def check(self, epoch, step, delivery, batch):
         own = indices_of(epoch, step).indices
         killers = {index for (e, index), n in self.crashes.items() if e == epoch and n >= 2}
+        killers |= {n for n in self.records if self.shard_crashes[shard_of(n)] >= 2}
+        # The search for a substitute leaps over the neighbours of a record whose block is bad.
+        leaps = bool(self.records & (self.missing | killers))
         if delivery.error and delivery.error.item_index is None:
             assert self.crashes[epoch, None] >= 3
             return
         if delivery.error:
             assert delivery.error.item_index in set(own) & (self.bad | killers)
-            assert self.on_error == "raise" or len(self.bad | killers) >= ITEMS
+            assert self.on_error == "raise" or len(self.bad | killers) >= ITEMS or leaps
             assert self.on_error != "omit"
             return
         failed = {entry.item_index for entry in delivery.passed_over}
@@ -318,9 +359,8 @@ class Pipeline(RuleBasedStateMachine):
             later = [i for n in range(1, STEPS) for i in indices_of(epoch, (step + n) % STEPS)[1]]
             chosen = batch[0][1]
             assert batch == [(epoch, chosen)] * (BATCH if self.on_error == "replace" else 1)
-            assert (
-                chosen not in self.bad and set(later[: later.index(chosen)]) <= self.bad | killers
-            )
+            assert chosen not in self.bad
+            assert set(later[: later.index(chosen)]) <= self.bad | killers or leaps
 
     @precondition(lambda self: self.held)
     @rule(pick=PICK)
@@ -341,6 +381,8 @@ class Pipeline(RuleBasedStateMachine):
         key = take(self.queries, pick)
         if isinstance(query := self.queries.pop(key), commands.CheckFile):
             answer = query.version == self.version(query.url)
+        elif isinstance(query, commands.DescribeFile):
+            answer = Info(query.url, BLOCK_BYTES + 100, self.version(query.url))
         else:
             answer = {url: self.version(url) for url in query}
         self.scheduler.from_reads([commands.Answered(key, answer)], self.now)
@@ -378,20 +420,30 @@ class Pipeline(RuleBasedStateMachine):
 
     def result(self, request, hit):
         entry = claim = None
+        if request.spans and request.spans[0][0].endswith("/lazy"):
+            return self.page(request)
         if any(int(url.split("/")[0]) in self.missing for url, *_ in request.spans):
             return commands.ReadFailed(request.key, StorageError("missing", "url", "no such file"))
         if request.packed_item:
             entry = DecodedEntry(b"key", None, hit and not request.refill)
             if not request.refill:
                 self.claims.add(claim := b"%d" % next(self.ids))
-        blocks = []
+        buffers = []
         for url, *_ in () if entry and entry.exists else request.spans:
-            blocks.append(self.allocator.allocate(40))
-            self.write(blocks[-1].offset, (url, self.version(url)))
+            buffers.append(self.allocator.allocate(40))
+            self.write(buffers[-1].offset, (url, self.version(url)))
         versions = [self.version(url) for url, *_ in request.spans]
-        size = 40 * len(blocks)
+        size = 40 * len(buffers)
         last = versions[-1] if versions else None
-        return commands.ReadDone(request.key, blocks, size, last, entry, claim, versions)
+        return commands.ReadDone(request.key, buffers, size, last, entry, claim, versions)
+
+    def page(self, request):
+        [(url, start, length, _, _, wanted)] = request.spans
+        if wanted != self.version(url):
+            return commands.ReadFailed(request.key, StorageError("changed", url, "it has changed"))
+        buffer = self.allocator.allocate(length)
+        self.write(buffer.offset, (url, wanted, start))
+        return commands.ReadDone(request.key, [buffer], length, wanted)
 
     # The workers.
 
@@ -432,6 +484,18 @@ class Pipeline(RuleBasedStateMachine):
         match message:
             case protocol.Cancel(task):
                 worker.cancelled.add(task)
+            case protocol.Reply(token, value) if token in worker.awaited:
+                url, task = worker.asked[token], worker.awaited.pop(token)
+                if isinstance(value, StorageError):  # it changed twice, so ask again
+                    assert value.kind == "changed"
+                    return
+                for start in 0, BLOCK_BYTES:
+                    assert self.read(value.offset + start, 100) == (url, value.version, start)
+                worker.lent[token], worker.lazy[task] = value, (url, value.version)
+            case protocol.Reply(token, place) if isinstance(
+                worker.tasks.get(token), protocol.CallTask
+            ):
+                worker.places[token] = place
             case protocol.Reply(token, protocol.Region() as output):
                 worker.tasks[token] = worker.tasks[token]._replace(output=output)
             case protocol.Reply(token, value):
@@ -444,7 +508,8 @@ class Pipeline(RuleBasedStateMachine):
                         assert file.version == self.version(call.url)
 
     def tasks(self):
-        return [(slot, task) for slot, w in self.workers.items() for task in w.tasks.values()]
+        running = [(slot, worker) for slot, worker in self.workers.items() if not worker.awaited]
+        return [(slot, task) for slot, worker in running for task in worker.tasks.values()]
 
     def says(self, slot, message):
         self.scheduler.from_worker(slot, message, self.now)
@@ -455,6 +520,13 @@ class Pipeline(RuleBasedStateMachine):
     def finish_task(self, pick, gone):
         slot, task = take(self.tasks(), pick)
         worker = self.workers[slot]
+        if isinstance(task, protocol.CallTask):
+            return self.unpack(slot, task)
+        if (url := self.lazy_file_of(task)) and task.id not in {*worker.lazy, *worker.cancelled}:
+            token, span = next(self.ids), (url, 0, None, None, None, None)
+            worker.asked[token], worker.awaited[token] = url, task.id
+            call = protocol.ReadBlocks(span, range(3))
+            return self.says(slot, protocol.Request(token, task.id, call))
         del worker.tasks[task.id]
         if isinstance(task, protocol.LookupTask):
             items = [
@@ -463,18 +535,40 @@ class Pipeline(RuleBasedStateMachine):
                 else protocol.LookedUpItem(spans_of(n), b"i")
                 for n in task.indices
             ]
-            return self.says(slot, protocol.LookedUp(task.id, items))
+            return self.says(slot, TaskDone(task.id, {}, items, TaskTimes(0, 0, 0)))
         failures, outcome = {}, None
         if isinstance(task, protocol.CollateTask):
             parts = [self.read(*part) for part in task.parts]
             batch = [parts[p][n] for p, n in zip(task.part_of, task.index_in_part, strict=True)]
             outcome = Written(True, self.write(task.output.offset, batch))
         elif task.id not in worker.cancelled:
-            failures, outcome = self.decode(task, gone)
+            failures, outcome = self.decode(task, gone, worker.lazy.get(task.id))
         seconds = self.seconds * len(getattr(task, "indices", "1"))
         self.says(slot, TaskDone(task.id, failures, outcome, TaskTimes(seconds, 0, seconds)))
 
-    def decode(self, task, gone):
+    def lazy_file_of(self, task):
+        """Every third item has one. Several share each, so that workers share its pages."""
+        if self.mode in ("mixed", "on demand") and isinstance(task, protocol.DecodeTask):
+            return next((f"{n % 2}/lazy" for n in task.indices if not n % 3), None)
+
+    def unpack(self, slot, task):
+        """A record is the URL and version of its shard, and its own index."""
+        worker, first = self.workers[slot], shard_of(task.arguments.item_index)
+        url, version = self.read(*task.arguments.inputs[0])
+        assert url == f"{first}/shard"
+        made = [pickle.dumps((url, version, n)).ljust(64) for n in (first, first + 2)]
+        data = struct.pack("3q", 24, 88, 152) + b"".join(made)
+        if not (place := worker.places.pop(task.id, None)):
+            return self.says(slot, protocol.Request(task.id, task.id, protocol.GrowOutput(152)))
+        if isinstance(place, protocol.Region):
+            self.view[place.offset : place.offset + place.size] = data
+        else:
+            with open(place, "r+b") as file:
+                file.write(data)
+        del worker.tasks[task.id]
+        self.says(slot, TaskDone(task.id, {}, 2, TaskTimes(self.seconds, 0, self.seconds)))
+
+    def decode(self, task, gone, lazy):
         failures, samples = {}, {}
         offsets, sizes, ends = task.inputs
         for (_, call), file in task.answers.items():
@@ -483,7 +577,12 @@ class Pipeline(RuleBasedStateMachine):
             cached = entry and entry.exists
             files = [self.read(offsets[n], sizes[n]) for n in range(ends[at], ends[at + 1])]
             wanted = [] if cached or self.mode == "on demand" else spans_of(index)
-            assert [url for url, _ in files] == [url for url, *_ in wanted]
+            if index in self.records:
+                assert [file[2] for file in files] == [index]
+                files = [files[0][:2]]
+            else:
+                assert [url for url, _ in files] == [url for url, *_ in wanted]
+            files += [lazy] if lazy else []
             if cached and gone:
                 failures[at] = ENTRY_GONE
             elif index in self.bad:
@@ -502,7 +601,7 @@ class Pipeline(RuleBasedStateMachine):
             token = next(self.ids)
             url = self.workers[slot].asked[token] = f"{ITEMS + token}/asked"
             self.says(slot, protocol.Request(token, task.id, protocol.ReadFile(url)))
-        elif not isinstance(task, protocol.LookupTask):
+        elif isinstance(task, protocol.DecodeTask | protocol.CollateTask):
             self.says(slot, protocol.Request(task.id, task.id, protocol.GrowOutput(9000)))
 
     def lent(self):
@@ -528,11 +627,14 @@ class Pipeline(RuleBasedStateMachine):
             last = None
         elif worker.tasks:
             task = take(worker.tasks.values(), 0 if where == "idle" else pick)
-            whole = where != "sample" or isinstance(task, protocol.CollateTask)
+            whole = where != "sample" or isinstance(task, protocol.CollateTask | protocol.CallTask)
             at = WHOLE_TASK if whole else pick % len(task.indices)
             last = last if where == "idle" else Heartbeat(task.id, at, 0)
-            key = task.epoch, None if whole else task.indices[at]
-            self.crashes[key] = self.crashes.get(key, 0) + 1
+            if isinstance(task, protocol.CallTask):
+                self.shard_crashes[shard_of(task.arguments.item_index)] += 1
+            else:
+                key = task.epoch, None if whole else task.indices[at]
+                self.crashes[key] = self.crashes.get(key, 0) + 1
         self.scheduler.worker_exited(slot, last, "was killed")
         self.turn()
 
@@ -594,6 +696,14 @@ class Pipeline(RuleBasedStateMachine):
         assert self.allocator.used == 0 and not self.claims and not self.reads
 
 
+def noting(untried, name, method):
+    def noted(task, *arguments):
+        untried.discard((type(task), name))
+        return method(task, *arguments)
+
+    return noted
+
+
 def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monkeypatch):
     untried = {
         (old.name, new.name)
@@ -601,6 +711,14 @@ def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monke
         for old, targets in table.items()
         for new in targets
     }
+    kinds = tasks.Lookup, tasks.Decoding, tasks.WrappedDecoding, tasks.Collation
+    for kind in *kinds, record_blocks.Unpacking:
+        for ending in "finish", "retry":
+            untried.add((kind, ending))
+            monkeypatch.setattr(kind, ending, noting(untried, ending, getattr(kind, ending)))
+    untried.add((tasks.Decoding, "lazily"))
+    asked = noting(untried, "lazily", tasks.Decoding.asked_for_pages)
+    monkeypatch.setattr(tasks.Decoding, "asked_for_pages", asked)
     move_samples, move_batch = state.Ledger.move_samples, state.Ledger.move_batch
 
     def samples_moved(ledger, samples, new):
@@ -631,7 +749,35 @@ def test_any_order_of_events_delivers_each_batch_once_and_frees_everything(monke
     assert not untried
 
 
-def test_free_blocks_keep_their_pages_for_reads_that_are_on_their_way():
+def test_lazy_files_are_expected_only_while_tasks_go_on_reading_them(monkeypatch):
+    monkeypatch.setattr(tasks, "_LAZY_TASKS", 2)
+    machine = Pipeline()
+    machine.build("mixed", "raise", 10**9, set(), (), 1, True, True)
+    costs = machine.scheduler._dispatcher.costs
+    for mode in "mixed", "listed", "mixed":  # the same items, but "listed" ones read no lazy file
+        machine.mode, seen = mode, []
+        machine.want(0, 0, 0, True)
+        for _ in range(300):
+            machine.work(1)
+            seen.append(costs.lazy)
+        assert any(seen) if mode == "mixed" else not seen[-1]
+    machine.teardown()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_overdrawn_budget_never_holds_back_a_page_that_a_worker_waits_for(monkeypatch, seed):
+    monkeypatch.setattr(tasks, "_LAZY_TASKS", 0)  # as if other tasks had just made it forget
+    machine = Pipeline()
+    machine.build("mixed", "raise", 10**9, set(), (), 1e-4, True, True)
+    machine.work(seed + 5, seed)
+    machine.budget.raw += 10**10
+    machine.work(10_000, seed)
+    assert all(run.step == STEPS for run in machine.runs.values())
+    machine.budget.raw -= 10**10
+    machine.teardown()
+
+
+def test_free_buffers_keep_their_pages_for_reads_that_are_on_their_way():
     machine, size = Pipeline(), 2**20
     machine.build("listed", "raise", 3 * size, set(), (), 1, True, True)
     allocator = machine.allocator

@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.arena import WHOLE_TASK, Heartbeat
-from asyncload._ipc.protocol import Failure, Region, TaskDone, TaskTimes, UnpackDone, Written
+from asyncload._ipc.protocol import Failure, Region, TaskDone, TaskTimes, Written
 from asyncload._pipeline import commands, record_blocks
 from asyncload._pipeline.scheduler import Scheduler
 from asyncload._pipeline.sizing import Budget, Sizing
@@ -36,7 +36,7 @@ from tests.records.shards import imagined
 from tests.records.test_order import make
 
 TIMES = TaskTimes(0.005, 0, 0.005)
-PRODUCER = protocol.ProducerInfo(b"", False, True, True, "")
+PRODUCER = protocol.ProducerInfo(True)
 
 
 class Unplanned:
@@ -72,7 +72,7 @@ class Blocks(RuleBasedStateMachine):
         self.allocator = arena.Allocator(arena.Arena(fd := arena.create()))
         os.close(fd)
         self.view, self.budget = self.allocator.arena.view, Budget(budget, 10**12)
-        tables = commands.Tables(self.index, self.schedule.shared, has_records=True)
+        tables = commands.Tables(self.index, self.schedule.shared)
         parts = self.allocator, self.budget, Sizing(2, 2), Meter()
         self.scheduler = Scheduler(options, tables, *parts)
         self.scheduler.code_changed(PRODUCER)
@@ -98,6 +98,8 @@ class Blocks(RuleBasedStateMachine):
                         again = True
                     case commands.TellWorker(_, protocol.Reply(task, place)):
                         self.places[task] = place
+                    case commands.TellWorker(_, protocol.Cancel()):
+                        pass
                     case commands.TellWorker(slot, task):
                         self.workers[slot].append((task, self.code))
                     case commands.TellTrainer(delivery):
@@ -193,9 +195,9 @@ class Blocks(RuleBasedStateMachine):
         if self.bad.get(key.block.number) == "missing":
             event = commands.ReadFailed(key, StorageError("missing", url, "no such file"))
         else:
-            block = self.allocator.allocate(length)
-            self.write(block.offset, (start // self.size).to_bytes(4))
-            event = commands.ReadDone(key, [block], length)
+            buffer = self.allocator.allocate(length)
+            self.write(buffer.offset, (start // self.size).to_bytes(4))
+            event = commands.ReadDone(key, [buffer], length)
         self.scheduler.from_reads([event], 1.0)
         self.turn()
 
@@ -219,7 +221,7 @@ class Blocks(RuleBasedStateMachine):
 
     def step_worker(self, slot):
         task, code = self.workers[slot][0]
-        if isinstance(task, protocol.UnpackTask):
+        if isinstance(task, protocol.CallTask):
             message = self.unpack(task, code)
         else:
             if whole := isinstance(task, protocol.CollateTask):
@@ -237,35 +239,33 @@ class Blocks(RuleBasedStateMachine):
         self.turn()
 
     def unpack(self, task, code):
-        block = self.block_of(max(task.item_index, ~task.item_index))
-        block, start = (
-            block if task.item_index >= 0 else self.index.stand_in(block),
-            task.inputs[0].offset,
-        )
+        order = task.arguments
+        block, start = self.block_of(order.item_index), order.inputs[0].offset
+        block = self.index.stand_in(block) if order.stand_in else block
         if block in self.empty:
-            return UnpackDone(task.id, 0, TIMES)
+            return TaskDone(task.id, {}, 0, TIMES)
         if self.bad.get(block) == "corrupt":
-            return UnpackDone(task.id, Failure("unpacking", "corrupt"), TIMES)
+            return TaskDone(task.id, {}, Failure("unpacking", "corrupt"), TIMES)
         first, count = int.from_bytes(self.view[start : start + 4]), self.index.counts[block]
         made = [pickle.dumps((n, code)).ljust(self.size) for n in range(first, first + count)]
         data = np.cumsum([8 * (count + 1), *map(len, made)]).tobytes() + b"".join(made)
         if not (place := self.places.pop(task.id, None)):
-            return protocol.Request(task.id, task.id, protocol.PlaceRecords(len(data)))
+            return protocol.Request(task.id, task.id, protocol.GrowOutput(len(data)))
         if isinstance(place, Region):
             self.write(place.offset, data)
         else:
             with open(place, "r+b") as file:
                 file.write(data)
-        return UnpackDone(task.id, len(made), TIMES)
+        return TaskDone(task.id, {}, len(made), TIMES)
 
     @precondition(busy)
     @rule(pick=PICK)
     def crash(self, pick):
         """Only while unpacking: the other machine has the rest."""
         (task, _), *_ = self.workers[slot := take(self.busy(), pick)]
-        if isinstance(task, protocol.UnpackTask):
+        if isinstance(task, protocol.CallTask):
             del self.workers[slot]
-            block = self.block_of(task.item_index)
+            block = self.block_of(task.arguments.item_index)
             self.crashes[block] = self.crashes.get(block, 0) + 1
             self.scheduler.worker_exited(slot, Heartbeat(task.id, WHOLE_TASK, 0), "was killed")
             self.turn()
@@ -322,6 +322,12 @@ def test_any_order_of_events_gives_the_right_records_and_frees_everything(monkey
     machine.want(True, 1, 0, 1, True)
     machine.work(12, eager=False)
     machine.want(True, 2, 0, 1, True)
+    machine.teardown()
+    # Or changes the code while a block is open, and held for later steps.
+    machine = Blocks()
+    machine.build([4] * 3, 10**6, 1, True, "raise", {})
+    machine.work(8, eager=False)
+    machine.change_code(late=True)
     machine.teardown()
     for steps in range(0, 40, 4):  # the code changes at each stage of fetching a stand-in
         machine = Blocks()
