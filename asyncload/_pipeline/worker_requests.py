@@ -308,6 +308,7 @@ class PageReads:
         elif isinstance(event, Answered):
             self._described(read, event.value)
         elif isinstance(event, ReadDone):
+            assert not isinstance(read.name, str)
             data = event.buffers[0].view.tobytes()
             event.buffers[0].release()
             (self._ends if read.at_end else self._others).add(read.name, data)

@@ -114,6 +114,11 @@ class IOClient:
                 self._listen_until(lambda: self._arrived)
             elif not self._listening:
                 self._read()
+        self.gather()
+
+    def gather(self) -> None:
+        """Add to the inbox what has been read from the channel, as during a `call`."""
+        with self._lock:
             messages, self._arrived = self._arrived, []
         if messages:
             self.inbox = deque(sorted([*self.inbox, *messages], key=self._inbox_order))

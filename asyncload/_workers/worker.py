@@ -216,6 +216,8 @@ class Worker:
                 client.receive()
             elif self._wraps and client.inbox:  # a `Quit` may have come, and goes first
                 client.receive()
+            elif not client.inbox:  # the trainer comes back only if the channel is readable
+                client.gather()
         self._timing.pause()
         client.flush()
 
