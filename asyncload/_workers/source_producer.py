@@ -9,7 +9,6 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from asyncload._cache.code_digest import code_digest
-from asyncload._cache.old_digests import old_digests
 from asyncload._ipc.protocol import (
     ENTRY_GONE,
     DecodedEntry,
@@ -19,6 +18,7 @@ from asyncload._ipc.protocol import (
     LookupTask,
 )
 from asyncload._ipc.serialization import Packer, loads, unpack
+from asyncload._migrations import old_digests
 from asyncload._sources.file import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
 from asyncload._workers import seeding
