@@ -6,14 +6,16 @@ import re
 from asyncload._pipeline import SUPPLIERS
 from tests.test_structure import TREES, imported_by
 
-FOLDERS = ("_pipeline", "_workers", "_ipc", "_report.meter")
+FOLDERS = ("_pipeline", "_workers", "_ipc", "_report.meter", "_loader")
 HOMES = {name.partition(":")[0] for name in SUPPLIERS}
 OTHERS = {
     name: tree
     for name, tree in TREES.items()
     if name.removeprefix("asyncload.").startswith(FOLDERS) and name not in HOMES
 }
-OF_RECORDS = re.compile(r"records|Record|^RECORD$|record_|_record$|Unpack(ing|Task|er)")
+OF_RECORDS = re.compile(
+    r"records|Record|^RECORD$|record_(?!stream|event)|Unpack(ing|Task|er)"
+)  # less CUDA's
 
 
 def names_in(tree):
