@@ -445,7 +445,7 @@ class SharedFile(NamedTuple):
     version: str | None
 
 
-class SharedBlocks(NamedTuple):
+class SharedPages(NamedTuple):
     """The answer to `ReadBlocks`, end to end. It is copied out like a `SharedFile`."""
 
     offset: int

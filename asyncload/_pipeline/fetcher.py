@@ -1,4 +1,4 @@
-"""Runs reads, oldest batch first, within the concurrency limit, and races the late ones."""
+"""Runs reads, oldest batch first, within the concurrency limit, and hedges the late ones."""
 
 import asyncio
 import heapq
@@ -16,15 +16,24 @@ from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, Read, StorageError
 
 # How many reads to keep in flight.
-
 _MIN_READS = 4
 _INITIAL_READS = 64
 _DISTANT_SECONDS = 0.08
+# Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
+# the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.
+_NEW_LANES_A_TURN = 2
+
+# When to hedge a late read: to send it again, and take whichever ends first.
+_SHARE = 0.04  # of finished reads: what hedging may add
+_CALM_SECONDS = 2.0  # no hedging this soon after a throttling reply
+_MIN_LATE = 0.02  # below this, lateness is the scheduler's noise
+_MAX_LANES = 4  # of one read, its hedges included
 
 
 class Concurrency:
-    """Grows while latency stays near its best, and shrinks when reads only queue or are throttled.
+    """The limit on reads in flight.
 
+    It grows while latency stays near its best, and shrinks when reads only queue or are throttled.
     Rising latency is how a full link shows itself. More reads would then add no bytes a second,
     and would take them from the batch that is needed first.
     """
@@ -102,14 +111,6 @@ class Concurrency:
         return limit
 
 
-# When to race a late read with another.
-
-_SHARE = 0.04  # of finished reads: what racing may add
-_CALM_SECONDS = 2.0  # no racing this soon after a throttling reply
-_MIN_LATE = 0.02  # below this, lateness is the scheduler's noise
-_MAX_RACERS = 4
-
-
 class _Latencies:
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=256)
@@ -122,7 +123,7 @@ def _size_class(size: int) -> int:
 
 
 class Hedging:
-    """Learns the usual latency for each size of read, and rations the races."""
+    """Learns the usual latency for each size of read, and rations the hedges."""
 
     def __init__(self) -> None:
         self._classes: defaultdict[int, _Latencies] = defaultdict(_Latencies)
@@ -154,9 +155,9 @@ class Hedging:
     def soonest_late(self) -> float:
         return min((c.late_after for c in self._classes.values() if c.late_after), default=1.0)
 
-    def is_late(self, size: int | None, age: float, moving: bool, racers: int) -> bool:
+    def is_late(self, size: int | None, age: float, moving: bool, lanes: int) -> bool:
         """`age` is that of the newest try. One whose bytes are arriving gets much longer."""
-        return racers < _MAX_RACERS and age > self.late_after(size) * (8 if moving else 1)
+        return lanes < _MAX_LANES and age > self.late_after(size) * (8 if moving else 1)
 
     def allow(self, now: float, throttled: int) -> bool:
         """Spend from the budget, if there is any. `throttled` is the total of such replies."""
@@ -175,11 +176,6 @@ class Hedging:
             self._throttled, self._calm_at = throttled, now + _CALM_SECONDS
 
 
-# Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
-# the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.
-_NEW_LANES_A_TURN = 2
-
-
 class Transfer:
     """One read from storage. Unless cancelled, it ends in `done(wants, read or error)`."""
 
@@ -195,7 +191,7 @@ class Transfer:
         self.size: int | None = None  # set by the caller, if it turns out to be large
         self.settled = False
         self.error: StorageError | None = None  # the first that any of its lanes met
-        self.lanes: list[_Lane] = []  # more than one while it is raced
+        self.lanes: list[_Lane] = []  # more than one while it is hedged
 
 
 class _Lane:
@@ -219,15 +215,15 @@ class Fetcher:
         counters: Counters,
         concurrency: Concurrency,
         meter: Meter,
-        max_races: int,
+        max_hedges: int,
     ) -> None:
-        """`max_races` is how many racing reads may run beyond the limit."""
+        """`max_hedges` is how many hedges may run beyond the limit."""
         self.concurrency = concurrency
-        self.horizon: float = math.inf  # transfers with a later priority wait, and are not raced
+        self.horizon: float = math.inf  # transfers with a later priority wait, and are not hedged
         self._read = read
         self._counters = counters
         self._meter = meter
-        self._max_races = max_races
+        self._max_hedges = max_hedges
         self._hedging = Hedging()
         self._loop = asyncio.get_running_loop()
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
@@ -327,7 +323,7 @@ class Fetcher:
     def _settle(self, transfer: Transfer, lane: _Lane, outcome: Read | StorageError) -> None:
         now = monotonic()
         began, transfer.settled = lane.began, True
-        if transfer.lanes:  # it won a race
+        if transfer.lanes:  # it beat the others
             began = min(began, transfer.lanes[0].began)
             self.cancel(transfer)
         if isinstance(outcome, Read) and outcome.block:
@@ -350,7 +346,7 @@ class Fetcher:
         self._loop.call_later(seconds, self._sweep)
 
     def _sweep(self) -> None:
-        """Race the reads that are late. Time in which we could not have heard is not lateness."""
+        """Hedge the reads that are late. Time in which we could not have heard is not lateness."""
         assert self._sweep_due is not None
         now, hedging = monotonic(), self._hedging
         self._stalled += max(0.0, now - self._sweep_due)
@@ -374,7 +370,7 @@ class Fetcher:
             if transfer.error:  # each new try would put off the deadline
                 continue
             if hedging.is_late(size, age, moving, len(transfer.lanes)):
-                crowded = len(self._running) >= self.concurrency.limit + self._max_races
+                crowded = len(self._running) >= self.concurrency.limit + self._max_hedges
                 if crowded or not hedging.allow(now, self._counters.throttled):
                     break
                 self._meter.hedges += 1

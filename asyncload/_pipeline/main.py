@@ -72,14 +72,14 @@ class Shell:
         )
 
         self._storage = storage = Storage(settings.storage_options, timeout=settings.timeout)
-        connections, for_races = _share_descriptors(settings, sizing.most)
+        connections, for_hedges = _share_descriptors(settings, sizing.most)
         storage.limit_connections(connections)
         self._caches = caches = self._open_caches(settings)
         read = caches.files.read if caches and not caches.decoded else storage.read
         concurrency = Concurrency(
-            settings.io_concurrency, connections - for_races, _machine.seconds_worked
+            settings.io_concurrency, connections - for_hedges, _machine.seconds_worked
         )
-        self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_races)
+        self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_hedges)
         most_checks = min(settings.io_concurrency or MAX_REQUESTS, MAX_REQUESTS, connections // 2)
         self._checker = Checker(
             storage,
@@ -197,7 +197,10 @@ class Shell:
         self._trainer.send(protocol.Retired(max(self._sizing.wanted, self._sizing.would_help)))
 
     def _report_usage(self, now: float) -> None:
-        """Ask for half of what the budget holds. Batches leave in order, and wait in the rest."""
+        """Report this pipeline's load to the trainer, and how many steps it can take.
+
+        It asks for half its budget, leaving the rest for finished batches that wait their turn.
+        """
         if busy := self._meter.recent_use(now):
             budget, reads = self._budget, self._fetcher.concurrency.limit
             wanted = min(budget.samples_in(), max(2 * reads, budget.samples_in() // 2))
@@ -273,7 +276,7 @@ class Shell:
 
 
 def _share_descriptors(settings: Settings, workers: int) -> tuple[int, int]:
-    """How many connections the limit on descriptors allows, and how many of those are for races."""
+    """How many connections the limit on descriptors allows, and how many of those are to hedge."""
     reads = settings.io_concurrency or _MAX_READS
     reserved, wanted = _OTHER_DESCRIPTORS + workers, reads * 9 // 8 + 16
     descriptors = _machine.raise_descriptor_limit(2 * (wanted + reserved))

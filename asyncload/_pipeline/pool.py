@@ -1,4 +1,4 @@
-"""The worker processes, as the I/O process sees them: starting, watching and replacing."""
+"""Starts, watches and replaces the worker processes, over channels that the event loop drives."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,11 @@ from asyncload._pipeline.scheduler import HOST_SLOT, Activity, Scheduler
 from asyncload._pipeline.scouting import Scouting
 from asyncload._pipeline.sizing import Sizing
 
-# Channels driven by the event loop.
+# The least that is allowed, however short `timeout` is.
+_MIN_START_SECONDS = 60.0  # importing torch on a busy cluster is slow
+_MIN_EXIT_SECONDS = 10.0  # so is freeing a large process's memory
+_QUIT_SECONDS = 5.0  # for a worker to finish its batch and run its finalizers, as in torch
+_SCOUT_SECONDS = 30.0  # for one task, the first of which may import much
 
 
 class Turns:
@@ -123,13 +127,6 @@ class Link:
             self._loop.remove_reader(self.channel.fileno())
             self._loop.remove_writer(self.channel.fileno())
             self.channel.close()
-
-
-# The least that is allowed, however short `timeout` is.
-_MIN_START_SECONDS = 60.0  # importing torch on a busy cluster is slow
-_MIN_EXIT_SECONDS = 10.0  # so is freeing a large process's memory
-_QUIT_SECONDS = 5.0  # for a worker to finish its batch and run its finalizers, as in torch
-_SCOUT_SECONDS = 30.0  # for one task, the first of which may import much
 
 
 class WorkerState(enum.Enum):
@@ -269,7 +266,7 @@ class WorkerPool:
                     self._dismiss(worker)
 
     def _keep_wrap_staffed(self, scouting: Scouting, kept: list[WorkerHandle]) -> None:
-        """Under `wrap` each worker has its own batches, so its successor takes its id."""
+        """Fork what `wrap` lacks. A worker has its own batches, so its successor takes its id."""
         scouts = [worker for worker in kept if worker.scout is not None]
         if len(kept) - len(scouts) < self._sizing.wanted:
             for worker_id in sorted({*self._sizing.ids} - {worker.worker_id for worker in kept}):
@@ -355,7 +352,7 @@ class WorkerPool:
         self._turns.wake()
 
     def _from_scout(self, scout: WorkerHandle, message: protocol.Message) -> None:
-        """Whatever else a scout says, such as a warning, is dropped."""
+        """Pass on a scout's findings. Whatever else it says, such as a warning, is dropped."""
         assert self._scouting
         scout.silence = 0.0
         if scout.unwanted or scout.scout != self._scouting.generation:
@@ -399,7 +396,7 @@ class WorkerPool:
             self._watch()
 
     def _exited(self, worker: WorkerHandle, code: int) -> None:
-        """Only now is it certain that the worker will write no more to its blocks."""
+        """Let go of a reaped worker. Only now is it certain to write no more to its buffers."""
         worker.pid = None
         worker.link.read_rest()  # its last results count
         del self._workers[worker.slot]

@@ -98,7 +98,10 @@ class Scheduler:
         self._workers[HOST_SLOT] = WorkerLoad(HOST_SLOT)
         self._available: list[WorkerLoad] = []  # those that can take a task
 
-        self._epochs_set: list[int] = []  # since the code was loaded
+        self._epochs_set: list[
+            int
+        ] = []  # that the workers have been told since the code was loaded
+        self._epochs_to_set: list[int] = []  # at the next `Begin`
         self._demanded = False  # the trainer is waiting for the oldest batch
         self._validates = bool(settings.cache_validate)  # at the next `Begin`
         self._pace = PaceReads(math.inf, 0)
@@ -117,13 +120,21 @@ class Scheduler:
     def begin(self, message: protocol.Begin) -> None:
         run = self._runs[message.run]
         run.begun, run.early, self._demanded = True, False, False
-        if not self._validates:
-            return
+        if self._validates:
+            self._check_files(run, message.trusts_listing)
+        # Only now, so that the dataset's `set_epoch` reads the files of this pass.
+        for epoch, worker in itertools.product(self._epochs_to_set, self._available):
+            self._outbox.tell_worker(worker.slot, protocol.SetEpoch(epoch))
+        self._epochs_set += self._epochs_to_set
+        self._epochs_to_set = []
+
+    def _check_files(self, run: RunQueue, trusts_listing: bool) -> None:
+        """Have all that was read or cached before this pass checked before it is used."""
         if self._settings.cache_validate == "run":
             self._validates = False
             for later in self._runs.values():
                 later.early = False
-        self._outbox.add(ForgetVersions(message.trusts_listing, *self._files_ahead(run)))
+        self._outbox.add(ForgetVersions(trusts_listing, *self._files_ahead(run)))
         self._flow.calls.pages.begin()
         if self.scouting:
             self.scouting.check_all(self._flow.now)
@@ -173,10 +184,8 @@ class Scheduler:
         self._sizing.trainer_waited = self._demanded = True
 
     def set_epoch(self, message: protocol.SetEpoch) -> None:
-        """Tell the workers now, and any successor before its first task."""
-        self._epochs_set.append(message.epoch)
-        for worker in self._available:
-            self._outbox.tell_worker(worker.slot, message)
+        """Tell the workers when the pass begins, and any successor before its first task."""
+        self._epochs_to_set.append(message.epoch)
 
     # Events from the pool.
 
@@ -186,7 +195,7 @@ class Scheduler:
         if producer and self.scouting:
             self.scouting.start_pass(max(1, self._sizing.wanted))
         if producer is None:
-            self._flow.workers_ready_at, self._epochs_set = 0.0, []
+            self._flow.workers_ready_at, self._epochs_set, self._epochs_to_set = 0.0, [], []
             for supplier in self._flow.suppliers:
                 supplier.code_changed()
 

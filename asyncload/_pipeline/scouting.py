@@ -159,18 +159,20 @@ class Scouting:
         if plan and not fetch:
             plan.misses += 1
             plan.judged &= not plan.coming
-        if not fetch or not (fetch.value is None or fetch.is_usable):
+        is_new = not fetch or not (fetch.value is None or fetch.is_usable)
+        if is_new or not fetch:
             priority = batch.priority if batch else asked.priority
             fetch = self._fetches[key] = Fetch(self, asked.call, priority, now)
-            fetch.workers.append(asked)
-            self._start(fetch, now)
-        elif fetch.value is None:
+        # Held on, it is not fetched again when a scout that is behind names it. This comes first,
+        # since pages that are in memory end a fetch at once, and one that nobody holds is freed.
+        if plan and plan.coming and self._held < self._budget.limit:
+            self._hold(plan, fetch)
+        if fetch.value is None:
             fetch.workers.append(asked)
         else:
             self._give(fetch, asked, now)
-        # Held on, it is not fetched again when a scout that is behind names it.
-        if plan and plan.coming and self._held < self._budget.limit:
-            self._hold(plan, fetch)
+        if is_new:
+            self._start(fetch, now)
 
     def use_account(self, turn: int, message: protocol.UseAccount, now: float) -> None:
         """A worker has a client with these credentials, for which scouts may have named calls."""

@@ -15,7 +15,7 @@ from asyncload._ipc.protocol import (
     BLOCK_BYTES,
     ReadBlocks,
     ReadFile,
-    SharedBlocks,
+    SharedPages,
     StatFile,
     StorageCall,
     TooLarge,
@@ -400,7 +400,7 @@ class PageReads:
         output, info, error = answer.output, answer.info, answer.error
         if error is None:
             seconds = self._now - answer.request.asked_at
-            value = SharedBlocks(output.offset, output.size, info.size, info.version, seconds)
+            value = SharedPages(output.offset, output.size, info.size, info.version, seconds)
             self._reply(answer, value, output)
             return
         output.release()

@@ -1,1 +1,1 @@
-"""The decode processes: the only helpers that run user code."""
+"""The workers and their fork server: the only helpers that run user code."""

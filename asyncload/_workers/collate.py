@@ -1,4 +1,4 @@
-"""torch's default collation, without importing torch for the usual kinds of sample."""
+"""Makes batches of samples, as torch does or with padding. The usual kinds need no torch."""
 
 import copy
 import dataclasses
@@ -19,6 +19,10 @@ _NAMES = (
 )
 _DTYPES = {np.dtype(name): name for name in _NAMES.split()}
 _SCALARS = {bool: "bool", int: "int64", float: "float64"} | {d.type: n for d, n in _DTYPES.items()}
+
+Padding = float | Mapping[Any, float]
+Axes = int | Mapping[Any, int] | None
+Keys = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
 
 
 def default_collate(samples: Sequence[Any]) -> Any:
@@ -90,13 +94,6 @@ def _left_to_torch(samples: Sequence[Any], path: str) -> Any:
 def _alike(arrays: Sequence[Any]) -> bool:
     forms = [(array.shape, array.dtype) for array in arrays]
     return forms.count(forms[0]) == len(forms)
-
-
-# Collation for samples whose arrays differ in size.
-
-Padding = float | Mapping[Any, float]
-Axes = int | Mapping[Any, int] | None
-Keys = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
 
 
 def pad_collate(samples: Sequence[Any], *, value: Padding = 0, dim: Axes = None) -> tuple[Any, Any]:

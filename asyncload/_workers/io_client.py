@@ -27,7 +27,7 @@ class FileData(NamedTuple):
     version: str | None
 
 
-class BlockData(NamedTuple):
+class PageData(NamedTuple):
     """The answer to `ReadBlocks`."""
 
     data: bytes
@@ -188,9 +188,9 @@ class IOClient:
         if type(answer) is protocol.SharedFile:
             offset, size, version = answer
             return FileData(self.arena.view[offset : offset + size].tobytes(), size, version)
-        if type(answer) is protocol.SharedBlocks:
+        if type(answer) is protocol.SharedPages:
             data = self.arena.view[answer.offset : answer.offset + answer.size].tobytes()
-            return BlockData(data, answer.file_size, answer.version, answer.seconds)
+            return PageData(data, answer.file_size, answer.version, answer.seconds)
         return FileData(None, *answer) if type(answer) is protocol.TooLarge else answer
 
     def _listen_until(self, done: Callable[[], object], *, beating: bool = False) -> None:
@@ -231,7 +231,7 @@ class IOClient:
 
     def _copy_out(self, reply: Reply) -> Any:
         value = self.open(reply.value)
-        if type(reply.value) in (protocol.SharedFile, protocol.SharedBlocks):
+        if type(reply.value) in (protocol.SharedFile, protocol.SharedPages):
             with self._lock:
                 self._copied.append(reply.token)
         return value

@@ -1,10 +1,10 @@
-"""Runs samples that read lazy files, without waiting for their blocks.
+"""Lazy files, which are fetched a page at a time as they are read, and the samples that read them.
 
-    attempt --a block is not here--> void: ask for it, run other samples --it arrives--> attempt
+    attempt --a page is not here--> void: ask for it, run other samples --it arrives--> attempt
 
-An attempt starts from the top under the sample's seed, with the blocks of those before it. Parking
-in the middle of a read, as `wrap` does, would repeat nothing, but h5py and soundfile hold a lock
-while they read, and the next sample would wait for it for ever.
+A void attempt is abandoned. The next starts from the top under the sample's seed, with the pages of
+those before it. Switching samples in the middle of a read would repeat nothing, but h5py and
+soundfile hold a lock while they read, and the next sample would wait for it for ever.
 """
 
 import errno
@@ -22,21 +22,24 @@ from asyncload._errors import redact
 from asyncload._ipc.protocol import BLOCK_BYTES, DecodeTask, Failure, ReadBlocks
 from asyncload._sources.file import File, Span, opened_as, opener, span_of
 from asyncload._storage.base import StorageError
-from asyncload._workers.io_client import BlockData, IOClient
+from asyncload._workers.io_client import IOClient, PageData
 
-# A seekable binary file over aligned blocks that are fetched as they are read.
-#
-# Lazy files and the large files of `wrap` are both this. They differ only in how they wait.
-
-_MAX_FETCH = 128  # blocks: 8 MiB, the lower end of what AWS advises for a range
+_MAX_FETCH = 128  # pages: 8 MiB, the lower end of what AWS advises for a range
 _MAX_HELD = 4 * _MAX_FETCH  # enough for an index at one end of a file and data at the other
+_FIRST_WAIT = 0.03  # seconds that a read is expected to take, until one has been timed
+_MAX_VOID_BYTES = 16 << 20  # a sample that has read more waits: many such would fill the memory
+_MAX_SHORT_READS = 256  # code that goes on reading in a void attempt is retrying, so it gets data
+_EXPIRED = (
+    "a lazy file can be used only until decode returns. Read from it inside decode, and keep "
+    "neither the file nor anything that was opened on it"
+)
 
 
 class HeldBlocks:
-    """The blocks that one reader has of one file, and the choice of which to fetch next.
+    """The pages that one reader has of one file, and the choice of which to fetch next.
 
     That choice depends on this reader's own reads and nothing else. So the same reads ask for the
-    same blocks in every run, and find them all in the cache.
+    same pages in every run, and find them all in the cache.
     """
 
     def __init__(self, end: int) -> None:
@@ -46,13 +49,13 @@ class HeldBlocks:
         self._blocks: dict[int, memoryview] = {}  # by number, oldest first
 
     def at(self, offset: int) -> memoryview | None:
-        """The bytes from this offset to the end of its block, if that is held."""
+        """The bytes from this offset to the end of its page, if that is held."""
         number, skip = divmod(offset, BLOCK_BYTES)
-        block = self._blocks.get(number)
-        return None if block is None else block[skip:]
+        page = self._blocks.get(number)
+        return None if page is None else page[skip:]
 
     def lacking(self, start: int, stop: int, *, ahead: bool) -> range:
-        """The numbers of the blocks to fetch for these bytes.
+        """The numbers of the pages to fetch for these bytes.
 
         With `ahead`, as many as are held just before them, so a long read takes few round trips
         and at most twice its bytes.
@@ -69,7 +72,7 @@ class HeldBlocks:
         return range(first, last + 1)
 
     def add(self, first: int, data: bytes) -> None:
-        """Take consecutive blocks, of which the first has this number."""
+        """Take consecutive pages, of which the first has this number."""
         view = memoryview(data)
         self.fetched += len(view)
         for number, at in enumerate(range(0, len(view), BLOCK_BYTES), first):
@@ -83,21 +86,22 @@ class HeldBlocks:
 
 
 class BlockFile(io.BufferedIOBase):
-    """The bytes of `blocks` from `start` on, as a read-only file.
+    """The bytes of `pages` from `start` on, as a read-only file.
 
-    `fetch(numbers)` adds those blocks, or raises. If it does neither, the read comes up short.
+    `fetch(numbers)` adds those pages, or raises. If it does neither, the read comes up short.
+    Lazy files and the large files of `wrap` are both this, and differ only in how they wait.
     """
 
     mode = "rb"
 
     def __init__(
-        self, name: Any, blocks: HeldBlocks, fetch: Callable[[range], None], start: int = 0
+        self, name: Any, pages: HeldBlocks, fetch: Callable[[range], None], start: int = 0
     ) -> None:
         self.name = name
-        self._blocks = blocks
+        self._blocks = pages
         self._fetch = fetch
         self._start = start
-        self._size = blocks.end - start
+        self._size = pages.end - start
         self._position = 0
 
     def readable(self) -> bool:
@@ -175,15 +179,6 @@ class BlockFile(io.BufferedIOBase):
             raise ValueError("I/O operation on closed file")
 
 
-_FIRST_WAIT = 0.03  # seconds that a read is expected to take, until one has been timed
-_MAX_VOID_BYTES = 16 << 20  # a sample that has read more waits: many such would fill the memory
-_MAX_SHORT_READS = 256  # code that goes on reading in a void attempt is retrying, so it gets data
-_EXPIRED = (
-    "a lazy file can be used only until decode returns. Read from it inside decode, and keep "
-    "neither the file nor anything that was opened on it"
-)
-
-
 class NotFetchedYet(Exception):
     """Ends a void attempt. It is an `Exception` because PyAV lets no other kind through."""
 
@@ -222,7 +217,7 @@ class _Stored:
     def __init__(self, file: File) -> None:
         self.span = span_of(file)
         self.indexed = self.span[5] is not None  # its offsets came from an index of one version
-        self.blocks: HeldBlocks | None = None  # until the first answer gives the size
+        self.pages: HeldBlocks | None = None  # until the first answer gives the size
 
 
 class _LazySample:
@@ -389,15 +384,15 @@ class LazyRunner:
             stored = sample.stored[file] = _Stored(file)
             first = file.start // BLOCK_BYTES
             self._request(sample, stored, range(first, first + 1))
-        if stored.blocks is None:
+        if stored.pages is None:
             return None
         fetch = functools.partial(self._fetch, sample, stored)
-        sample.files.append(_LazyFile(redact(file.url), stored.blocks, fetch, file.start))
+        sample.files.append(_LazyFile(redact(file.url), stored.pages, fetch, file.start))
         return opened_as(file, sample.files[-1])
 
     def _fetch(self, sample: _LazySample, stored: _Stored, numbers: range) -> None:
-        """Void the attempt, or wait for the blocks if that loses less time."""
-        assert self._running and stored.blocks
+        """Void the attempt, or wait for the pages if that loses less time."""
+        assert self._running and stored.pages
         job, place = self._running
         with self._lock:
             if self.is_void():  # PyAV prints any exception after the first
@@ -407,7 +402,7 @@ class LazyRunner:
             elif (
                 threading.get_ident() == self._thread
                 and time.thread_time() - sample.began < self._expected_wait
-                and stored.blocks.fetched < _MAX_VOID_BYTES
+                and stored.pages.fetched < _MAX_VOID_BYTES
             ):
                 self._request(sample, stored, numbers)
                 raise NotFetchedYet
@@ -432,7 +427,7 @@ class LazyRunner:
         self._client.request(ReadBlocks(stored.span, numbers), arrived, job.task.id)
 
     def _accept(
-        self, sample: _LazySample, stored: _Stored, first: int, answer: BlockData | StorageError
+        self, sample: _LazySample, stored: _Stored, first: int, answer: PageData | StorageError
     ) -> None:
         url, start, length, _, _, _ = stored.span
         if isinstance(answer, StorageError):
@@ -443,7 +438,7 @@ class LazyRunner:
             return
         # The longest of recent waits: most answers may be headers, which come from memory.
         self._expected_wait = max(answer.seconds, 0.95 * self._expected_wait)
-        if stored.blocks is None:
-            stored.blocks = HeldBlocks(answer.file_size if length is None else start + length)
+        if stored.pages is None:
+            stored.pages = HeldBlocks(answer.file_size if length is None else start + length)
             stored.span = url, start, length, answer.file_size, None, answer.version
-        stored.blocks.add(first, answer.data)
+        stored.pages.add(first, answer.data)

@@ -75,7 +75,6 @@ class Timing:
 
 
 # What `torch.utils.data.get_worker_info()` says in a worker, whenever torch is imported.
-
 _fields: dict[str, Any] = {}  # empty outside a worker
 _info: Any = None
 _hidden = False
@@ -287,6 +286,8 @@ class Worker:
         self._client.flush()
 
     def _set_epoch(self, epoch: int) -> None:
+        # Local copies and sizes are kept for a run, and those of the last may be out of date.
+        self._client.run = -time.monotonic_ns()
         seeding.seed_sample(0, epoch, 0, seeding.DECODE)  # a shuffle is the same in every worker
         try:
             self._producer.set_epoch(epoch)

@@ -306,19 +306,19 @@ def test_a_header_is_fetched_once_for_all_workers(load, s3):
 
 
 def test_the_cache_keeps_blocks_and_serves_them_without_storage(load, s3, tmp_path):
-    url, block = s3.put("a", DATA), BLOCK_BYTES
-    first = pieces(url, (5 * block + 7, 3 * block))
-    assert load(first, cache_dir=tmp_path) == [DATA[5 * block + 7 : 8 * block + 7]]
+    url, page = s3.put("a", DATA), BLOCK_BYTES
+    first = pieces(url, (5 * page + 7, 3 * page))
+    assert load(first, cache_dir=tmp_path) == [DATA[5 * page + 7 : 8 * page + 7]]
     s3.reset()
-    overlapping = pieces(url, (7 * block, 3 * block))
-    assert load(overlapping, cache_dir=tmp_path) == [DATA[7 * block : 10 * block]]
-    assert s3.stats()["bytes"] == block
+    overlapping = pieces(url, (7 * page, 3 * page))
+    assert load(overlapping, cache_dir=tmp_path) == [DATA[7 * page : 10 * page]]
+    assert s3.stats()["bytes"] == page
     s3.reset()
     found = load(first + overlapping, cache_dir=tmp_path, cache_validate=False)
-    assert found == [DATA[5 * block + 7 : 8 * block + 7], DATA[7 * block : 10 * block]]
+    assert found == [DATA[5 * page + 7 : 8 * page + 7], DATA[7 * page : 10 * page]]
     assert s3.stats()["connections"] == 0
     s3.put("a", DATA[::-1])
-    assert load(overlapping, cache_dir=tmp_path) == [DATA[::-1][7 * block : 10 * block]]
+    assert load(overlapping, cache_dir=tmp_path) == [DATA[::-1][7 * page : 10 * page]]
 
 
 def test_a_repeat_of_the_same_clips_fetches_nothing(make, load, s3, folder, tmp_path):

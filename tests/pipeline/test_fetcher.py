@@ -11,7 +11,7 @@ from asyncload._storage.base import Counters, HeapBlock, Read, StorageError
 from asyncload._storage.router import Storage
 
 
-def test_a_file_read_that_blocks_twice_is_raced_twice_and_its_memory_comes_back(tmp_path):
+def test_a_file_read_that_blocks_twice_is_hedged_twice_and_its_memory_comes_back(tmp_path):
     (tmp_path / "file").write_bytes(b"data")
     with open(arena.create()) as memory:
         allocator = arena.Allocator(arena.Arena(memory.fileno()))
@@ -42,7 +42,7 @@ def test_a_file_read_that_blocks_twice_is_raced_twice_and_its_memory_comes_back(
 
 
 def fetch(read, done=None):
-    """One transfer's outcome, or what reaches the loop's exception handler, and the races."""
+    """One transfer's outcome, or what reaches the loop's exception handler, and the hedges."""
 
     async def main():
         loop = asyncio.get_running_loop()
@@ -59,28 +59,28 @@ def fetch(read, done=None):
     return uvloop.run(main())
 
 
-@pytest.mark.parametrize("racer_fails", [False, True])
+@pytest.mark.parametrize("hedge_fails", [False, True])
 @pytest.mark.parametrize("both_fail", [False, True])
-def test_a_lane_that_fails_leaves_its_twin_to_finish(racer_fails, both_fail):
-    raced, failed = asyncio.Event(), asyncio.Event()
+def test_a_lane_that_fails_leaves_its_twin_to_finish(hedge_fails, both_fail):
+    hedged, failed = asyncio.Event(), asyncio.Event()
 
     async def read(read):
         if read.racing:
-            raced.set()
-        await raced.wait()
-        if read.racing == racer_fails:
+            hedged.set()
+        await hedged.wait()
+        if read.racing == hedge_fails:
             failed.set()
             raise StorageError("unavailable", read.url, "first")
         await failed.wait()
-        await asyncio.sleep(0.1)  # late enough to be raced again
+        await asyncio.sleep(0.1)  # late enough to be hedged again
         if both_fail:
             raise StorageError("other", read.url, "second")
         read.block, read.version = HeapBlock(1), "whole"
         read.block.size = 1
 
-    outcome, races = fetch(read)
+    outcome, hedges = fetch(read)
     assert outcome.reason == "first" if both_fail else outcome.version == "whole"
-    assert races == 1
+    assert hedges == 1
 
 
 def test_a_bug_in_a_lane_is_reported_at_once():

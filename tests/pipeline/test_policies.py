@@ -74,7 +74,7 @@ def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():
 
 @given(st.lists(st.tuples(st.floats(0, 0.1), st.integers(0, 50), st.booleans()), max_size=200))
 def test_racing_keeps_to_its_budget_and_stops_while_throttled(events):
-    policy, now, finished, raced, throttled, throttled_at = Hedging(), 0.0, 0, 0, 0, -9.0
+    policy, now, finished, hedged, throttled, throttled_at = Hedging(), 0.0, 0, 0, 0, -9.0
     for elapsed, reads, refused in events:
         now += elapsed
         for _ in range(reads):
@@ -83,9 +83,9 @@ def test_racing_keeps_to_its_budget_and_stops_while_throttled(events):
         if refused and reads > 45:
             throttled, throttled_at = throttled + 1, now
         while policy.allow(now, throttled):
-            raced += 1
+            hedged += 1
             assert now - throttled_at >= 1.999
-    assert raced <= 4.001 + 0.04 * finished + now
+    assert hedged <= 4.001 + 0.04 * finished + now
 
 
 def test_lateness_is_judged_among_reads_of_a_size():
@@ -93,10 +93,10 @@ def test_lateness_is_judged_among_reads_of_a_size():
     for _ in range(64):
         policy.record(16_000, 0.03)
         policy.record(11_000_000, 0.5)
-    assert policy.is_late(16_000, 0.2, moving=False, racers=1)
-    assert policy.is_late(16_000, 0.2, moving=False, racers=2)
-    assert not policy.is_late(16_000, 0.2, moving=True, racers=1)
-    assert not policy.is_late(11_000_000, 0.6, moving=False, racers=1)
+    assert policy.is_late(16_000, 0.2, moving=False, lanes=1)
+    assert policy.is_late(16_000, 0.2, moving=False, lanes=2)
+    assert not policy.is_late(16_000, 0.2, moving=True, lanes=1)
+    assert not policy.is_late(11_000_000, 0.6, moving=False, lanes=1)
 
 
 @given(st.integers(1, 10**9), st.integers(0, 10**8), st.integers(1, 10**8))

@@ -105,7 +105,7 @@ def test_a_large_file_among_small_ones_is_counted_at_once_with_any_copies(run, s
             reads.contents(done)
         reads.service.submit([request("large", large)])
         *grew, done = await reads.finish(1)
-        # Races may begin before the reply's head has come. test_fetcher.py has their end.
+        # Hedges may begin before the reply's head has come. test_fetcher.py has their end.
         assert grew and [e.size for e in grew] == [6_000_000 * n for n in range(1, len(grew) + 1)]
         assert type(done) is ReadDone and len(reads.contents(done)[0]) == 6_000_000
 

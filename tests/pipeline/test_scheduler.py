@@ -170,7 +170,7 @@ class Pipeline(RuleBasedStateMachine):
             options, tables, self.allocator, self.budget, Sizing(2, 2), Meter()
         )
         self.scheduler.code_changed(protocol.ProducerInfo(default_collate))
-        self.now, self.ids = 1.0, iter(range(10**9))
+        self.now, self.ids = 1.0, iter(range(10**6, 10**9))  # as tokens, unlike any task's id
         self.runs, self.workers, self.held = {}, {}, {}
         self.reads, self.cancelled_reads, self.claims = {}, {}, set()
         self.crashes = {}  # by epoch and index, or by epoch and `None`
@@ -572,7 +572,7 @@ class Pipeline(RuleBasedStateMachine):
         failures, samples = {}, {}
         offsets, sizes, ends = task.inputs
         for (_, call), file in task.answers.items():
-            assert self.read(file.offset, file.size) == (call.url, file.version)
+            assert self.read(file.offset, file.size)[:2] == (call.url, file.version)
         for at, (index, entry) in enumerate(zip(task.indices, task.entries, strict=True)):
             cached = entry and entry.exists
             files = [self.read(offsets[n], sizes[n]) for n in range(ends[at], ends[at + 1])]
@@ -775,6 +775,21 @@ def test_an_overdrawn_budget_never_holds_back_a_page_that_a_worker_waits_for(mon
     assert all(run.step == STEPS for run in machine.runs.values())
     machine.budget.raw -= 10**10
     machine.teardown()
+
+
+def test_persistent_workers_hear_of_an_epoch_once_its_files_are_to_be_checked():
+    machine = Pipeline()
+    machine.build("on demand", "raise", 10**9, set(), (), 1, True, True)
+    scheduler, status = machine.scheduler, commands.ReadStatus(8, 4, 0.01, False)
+    scheduler.set_epoch(protocol.SetEpoch(7))
+    assert scheduler.advance(status, 1.0) == []
+    scheduler.begin(protocol.Begin(machine.unbegun().id))
+    forget, told, task, *_ = scheduler.advance(status, 1.0)
+    assert type(forget) is commands.ForgetVersions and type(task.message) is protocol.DecodeTask
+    assert type(told.message) is protocol.SetEpoch and told.message.epoch == 7
+    scheduler.worker_forked(1, 1)
+    scheduler.worker_ready(1, 1.0)
+    assert scheduler.advance(status, 1.0)[0] == commands.TellWorker(1, protocol.SetEpoch(7))
 
 
 def test_free_buffers_keep_their_pages_for_reads_that_are_on_their_way():
