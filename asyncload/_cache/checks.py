@@ -214,12 +214,12 @@ class Checks:
                 finally:
                     self._count_awaited(-1)
 
-    async def version(self, url: str, listed: str | None, ask: Ask | None = None) -> str:
+    async def version(self, url: str, listed: str | None) -> str:
         """The file's version, or else `stand_in`."""
         self.reads += 1
         if not self.known(url, listed):
             await self.await_listing(url)
-        return await self._check_singly(url, listed, ask or self.stat)
+        return await self._check_singly(url, listed, self.stat)
 
     async def versions(self, files: Mapping[str, str | None], ask: Ask) -> dict[str, str]:
         """The versions of these files, each given with its listed one. Earlier calls go first.

@@ -150,7 +150,7 @@ class _Walk:
         if kind in (complex, range, slice, bytearray) or isinstance(value, np.generic | np.dtype):
             return repr(value)
         if kind is CodeType:
-            names = value.co_names, value.co_varnames, getattr(value, "co_exceptiontable", None)
+            names = value.co_names, value.co_varnames, value.co_exceptiontable
             return value.co_code, names, self._each(value.co_consts)
         if kind in (functools.partial, MethodType) or _is_users(value):
             return self.called(value, (), {})

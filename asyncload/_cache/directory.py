@@ -220,6 +220,11 @@ class CacheDir:
                 found.append(Segment(status.st_mtime, number, status.st_size))
         return found
 
+    def usage(self, segments: Iterable[Segment]) -> int:
+        """The bytes in these segments and in the index."""
+        index = self.index
+        return sum(segment.size for segment in segments) + (index.size if index else 0)
+
     def numbers(self) -> set[int]:
         names = os.listdir(self.path)
         return {int(name[:8], 16) for name in names if layout.SEGMENT_NAME.fullmatch(name)}

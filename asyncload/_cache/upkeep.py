@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from asyncload._cache import layout
 from asyncload._cache.directory import CacheDir
@@ -40,7 +40,7 @@ def summarise(directory: CacheDir) -> CacheUsage:
     index = directory.open_index()
     return CacheUsage(
         entries=sum(index_entry.segment in live for index_entry in index.entries()) if index else 0,
-        bytes=sum(segment.size for segment in segments) + (index.size if index else 0),
+        bytes=directory.usage(segments),
         bytes_in_use=sum(segment.size for segment in segments if directory.in_use(segment.number)),
     )
 
@@ -53,11 +53,8 @@ def verify(writer: CacheWriter, progress: Callable[[int], object]) -> tuple[int,
             pass
         writer.reindex()
     live = directory.numbers()
-    index_entries = (
-        [index_entry for index_entry in directory.index.entries() if index_entry.segment in live]
-        if directory.index
-        else []
-    )
+    listed = directory.index.entries() if directory.index else ()
+    index_entries = [index_entry for index_entry in listed if index_entry.segment in live]
     index_entries.sort(key=lambda index_entry: (index_entry.segment, index_entry.offset))
     sound = damaged = 0
     file = None
@@ -100,11 +97,11 @@ def _whole(file: Handle, index_entry: IndexEntry) -> bool:
             hasher.update(os.pread(file.fd, min(_CHUNK, end - at), at))
     except OSError:
         return False
-    checksum, key, _, _ = layout.HEADER.unpack_from(data)
+    _, key, _, _ = layout.HEADER.unpack_from(data)
     version = layout.version_in(data, key, None)
     if version is None or (key[:8], layout.tag(version)) != (short, tag):
         return False
-    return bool(checksum == xxh3_64_intdigest(data[8:], hasher.intdigest()))
+    return layout.checksum_holds(data, hasher.intdigest())
 
 
 @dataclass

@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
+from functools import partial
 
 from asyncload._cache.directory import CacheDir
 from asyncload._cache.handles import Handle
@@ -186,7 +186,7 @@ class WriteQueue:
                 batch, self._waiting = self._waiting[:count], self._waiting[count:]
                 claims = [claim for _, _, claim, _ in batch if claim]
                 try:
-                    await self._context.threads.call(_writer(self._cache, batch), math.inf)
+                    await self._context.threads.call(partial(_write, self._cache, batch), math.inf)
                 finally:
                     self._bytes -= size
                     for claim in claims:
@@ -195,12 +195,9 @@ class WriteQueue:
             self._task = None
 
 
-def _writer(cache: Cache, batch: list[_Write]) -> Callable[[], None]:
-    def write() -> None:
-        try:
-            cache.add([entry for entries, _, _, _ in batch for entry in entries])
-        finally:
-            while batch:  # only here, since the thread may outlast the task that waits for it
-                batch.pop()[1].release()
-
-    return write
+def _write(cache: Cache, batch: list[_Write]) -> None:
+    try:
+        cache.add([entry for entries, _, _, _ in batch for entry in entries])
+    finally:
+        while batch:  # only here, since the thread may outlast the task that waits for it
+            batch.pop()[1].release()

@@ -164,7 +164,8 @@ class CacheWriter:
         with self.locked() as locks:
             if self.limit is None:
                 free = shutil.disk_usage(self.directory.path).free
-                self.limit = (free // self._sharing + self._count()) // 2
+                used = self.directory.usage(self.directory.segments())
+                self.limit = (free // self._sharing + used) // 2
             if self._inherited is None:
                 self._inherited = self.directory.numbers()
             if self._too_soon_to_evict(locks, entries, sizes):
@@ -245,21 +246,13 @@ class CacheWriter:
                 directory.segment(number)
                 return file, number
 
-    def _count(self) -> int:
-        index = self.directory.index
-        return sum(segment.size for segment in self.directory.segments()) + (
-            index.size if index else 0
-        )
-
     def _make_room(self, wanted: int, needed: int) -> int:
         """Evict for `wanted` more bytes, unless not even `needed` would fit. Returns the usage."""
         directory, limit = self.directory, self.limit or 0
         segments = directory.segments()
         for number in directory.opened.copy().keys() - {segment.number for segment in segments}:
             directory.opened.pop(number, None)  # a deleted file takes up room while it is open
-        usage = sum(segment.size for segment in segments) + (
-            directory.index.size if directory.index else 0
-        )
+        usage = directory.usage(segments)
         evicted = victims(segments, usage + wanted - limit, directory.in_use)
         if usage - sum(victim.size for victim in evicted) + needed > limit:
             evicted = victims(evicted, usage - limit, directory.in_use)

@@ -7,8 +7,8 @@ import importlib
 import importlib.util
 import io
 import mmap
+import operator
 import os
-import random
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -35,6 +35,11 @@ from asyncload._ipc.serialization import Packer
 _NEVER_THE_USERS = frozenset({"__main__", "__mp_main__", "asyncload", "numpy", "torch"})
 _FILLERS = frozenset({"add", "append", "extend", "insert", "setdefault", "update"})
 _REFLECTION = frozenset({"__dict__", "attrgetter", "dir", "getmembers", "methodcaller", "vars"})
+_GLOBAL_GENERATORS = {
+    "numpy": "random.mtrand._rand",
+    "random": "random.__self__",
+    "torch": "default_generator",
+}
 
 LRU_CACHE = type(functools.lru_cache(len))
 
@@ -235,18 +240,8 @@ def _reduce_memmap(array: np.ndarray) -> Any:
     return _memmap, (os.fspath(root.filename), mode, offset, layout, type(array))
 
 
-def _global_numpy_generator() -> Any:
-    return np.random.mtrand._rand
-
-
-def _global_python_generator() -> Any:
-    return random.random.__self__  # type: ignore[attr-defined]
-
-
-def _global_torch_generator() -> Any:
-    import torch
-
-    return torch.default_generator
+def _global_generator(module: str) -> Any:
+    return operator.attrgetter(_GLOBAL_GENERATORS[module])(importlib.import_module(module))
 
 
 def module_of(code: Any) -> Any:
@@ -299,10 +294,10 @@ class CodePacker(Packer):
         super().__init__({})
         self.met: dict[int, Met] = {}
         # `from random import random` binds the global generator, which must not travel as a copy.
-        getters = [_global_numpy_generator, _global_python_generator]
-        if "torch" in sys.modules:
-            getters.append(_global_torch_generator)
-        self.by_name: dict[int, Any] = {id(getter()): (getter, ()) for getter in getters}
+        loaded = [module for module in _GLOBAL_GENERATORS if module in sys.modules]
+        self.by_name: dict[int, Any] = {
+            id(_global_generator(module)): (_global_generator, (module,)) for module in loaded
+        }
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)

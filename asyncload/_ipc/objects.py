@@ -8,14 +8,12 @@ import random
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from types import CodeType, FunctionType, MemberDescriptorType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-
-T = TypeVar("T")
 
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 SITE_FOLDER = re.compile(r".*/(site|dist)-packages(?=/)")  # matches the start of a path in one
@@ -24,12 +22,7 @@ _LIBRARIES = tuple(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "pur
 _NO_EFFECT = frozenset({"EXTENDED_ARG", "NOT_TAKEN", "PUSH_NULL", "TO_BOOL"})
 
 
-def by_type(function: Callable[[type], T]) -> Callable[[type], T]:
-    """`cache`, typed so that mypy lets a class be the key."""
-    return cache(function)
-
-
-@by_type
+@cache
 def slots_of(kind: type) -> dict[str, MemberDescriptorType]:
     return {
         name: member
@@ -46,7 +39,7 @@ def attributes(value: object) -> dict[str, Any]:
         found = dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
         found = {}
-    for name, member in slots_of(type(value)).items():
+    for name, member in slots_of(type(value)).items():  # type: ignore[arg-type]
         try:
             found[name] = member.__get__(value)
         except AttributeError:

@@ -1,5 +1,6 @@
 """One part of every item, held in arrays. A tree of columns has the shape of the items."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,10 @@ class Column(Rebuilt, ABC):
     @abstractmethod
     def digest(self, hasher: Hasher) -> None:
         """Add the values to a table's fingerprint."""
+
+    def state(self) -> dict[str, Any]:
+        """The constructor's arguments. Their names are in the saved format, and must not change."""
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
         """As `get`, with the next payload in place of each file."""
@@ -52,9 +57,6 @@ class Nothing(Column):
 
     kind = "column.nothing"
 
-    def state(self) -> dict[str, Any]:
-        return {}
-
     def get(self, index: int) -> None:
         return None
 
@@ -69,9 +71,6 @@ class Texts(Column):
 
     def __init__(self, texts: Strings) -> None:
         self.texts = texts
-
-    def state(self) -> dict[str, Any]:
-        return {"texts": self.texts}
 
     def get(self, index: int) -> str:
         return self.texts[index]
@@ -92,9 +91,6 @@ class Blobs(Column):
         self.data = data
         self.offsets = offsets
 
-    def state(self) -> dict[str, Any]:
-        return {"data": self.data, "offsets": self.offsets}
-
     def get(self, index: int) -> bytes:
         return self.data[self.offsets[index] : self.offsets[index + 1]].tobytes()
 
@@ -109,9 +105,6 @@ class Arrays(Column):
 
     def __init__(self, values: NDArray[Any]) -> None:
         self.values = values
-
-    def state(self) -> dict[str, Any]:
-        return {"values": self.values}
 
     def get(self, index: int) -> Any:
         return self.values[index].copy()
@@ -190,10 +183,6 @@ class Files(Column):
             listed=Strings.of([info.version or "" for info in found]),
         )
 
-    def state(self) -> dict[str, Any]:
-        names = ("urls", "ranges", "sizes", "listed", "pinned", "form")
-        return {name: getattr(self, name) for name in names}
-
     def get(self, index: int) -> Any:
         if self.form == "file":
             return file_of(self.spans([index])[0][0])
@@ -240,9 +229,6 @@ class ObjectColumn(Column):
     def __init__(self, values: list[Any], files: Column | None) -> None:
         self.values = values
         self.files = files
-
-    def state(self) -> dict[str, Any]:
-        return {"values": self.values, "files": self.files}
 
     def get(self, index: int) -> Any:
         value = self.values[index]
@@ -316,9 +302,6 @@ class Records(Column):
         self._dict = Row if folded else dict
         self._fills = [(key, field.fill) for key, field in zip(keys or (), fields, strict=False)]
 
-    def state(self) -> dict[str, Any]:
-        return {"fields": self.fields, "keys": self.keys, "folded": self.folded}
-
     def get(self, index: int) -> Any:
         values = [field.get(index) for field in self.fields]
         return (
@@ -361,9 +344,6 @@ class Lists(Column):
         self.tuples = tuples
         self._offsets = scalars(offsets)
 
-    def state(self) -> dict[str, Any]:
-        return {"values": self.values, "offsets": self.offsets, "tuples": self.tuples}
-
     def _members(self, index: int) -> range:
         return range(self._offsets[index], self._offsets[index + 1])
 
@@ -403,9 +383,6 @@ class Choices(Column):
         self.places = places
         self._tags = scalars(tags)
         self._places = scalars(places)
-
-    def state(self) -> dict[str, Any]:
-        return {"options": self.options, "tags": self.tags, "places": self.places}
 
     def get(self, index: int) -> Any:
         return self.options[self._tags[index]].get(self._places[index])

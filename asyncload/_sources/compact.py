@@ -180,9 +180,6 @@ class LazyFiles(Column):
     def __init__(self, files: Column) -> None:
         self.files = files
 
-    def state(self) -> dict[str, Any]:
-        return {"files": self.files}
-
     def get(self, index: int) -> File:
         return as_lazy(self.files.get(index))
 
@@ -231,7 +228,7 @@ class LazyTable(Table):
 
     def span_table(self) -> SpanTable | None:
         """Without one, the items come from user code, which must run in a look-up as ever."""
-        return None if self.base.span_table() is None else _NoSpans()
+        return None if self.base.span_table() is None else _ColumnSpans(Nothing())
 
     def fingerprint(self) -> str:
         return self.base.fingerprint()
@@ -253,8 +250,3 @@ class LazyTable(Table):
 
     def column(self, name: str) -> NDArray[Any]:
         return self.base.column(name)
-
-
-class _NoSpans:
-    def spans(self, indices: Sequence[int], epoch_key: EpochKey) -> list[Sequence[Span]]:
-        return Nothing().spans(indices)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Options = dict[str, Any] | None
 T = TypeVar("T")
+R = TypeVar("R")
 
 _MAX_CONCURRENT = 64  # listings or stats; a recursive listing fans out further by itself
 _MAX_STATS = 64  # for more names in one folder, listing it takes fewer requests
@@ -83,17 +84,6 @@ async def find_names(storage: "Storage", pattern: str) -> list[Info]:
     return await find(storage, pattern)
 
 
-async def find_each(storage: Backend, patterns: list[str]) -> list[Info]:
-    """What `find` gives for each pattern, end to end."""
-    found: dict[str, list[Info]] = {}
-
-    async def search(pattern: str) -> None:
-        found[pattern] = await find(storage, pattern)
-
-    await for_each(patterns, search)
-    return [info for pattern in patterns for info in found[pattern]]
-
-
 async def check_unchanged(storage: Backend, versions: dict[str, str]) -> None:
     """Raise if one of these files has another version now. One that is out of reach passes."""
 
@@ -137,16 +127,22 @@ async def _marks_folder(storage: Backend, info: Info) -> bool:
     """Whether this is an empty object with others below its name, as Hadoop and s3fs-fuse write."""
     if info.size or is_local(info.url) or is_web(info.url):
         return False
-    pages: Any = storage.list(as_folder(info.url), recursive=False)
     try:
-        async with aclosing(pages):
-            async for page in pages:
-                if page:
-                    return True
+        return bool(await first_page(storage, as_folder(info.url)))
     except StorageError as error:
         if error.kind != "denied":  # reading may be allowed where listing is not
             raise
     return False
+
+
+async def first_page(storage: Backend, folder: str) -> list[Info]:
+    """Some of what is in a folder, unless it is empty."""
+    pages: Any = storage.list(folder, recursive=False)
+    async with aclosing(pages):
+        async for page in pages:
+            if page:
+                return list(page)
+    return []
 
 
 def _without_markers(entries: list[tuple[str, Info]]) -> list[tuple[str, Info]]:
@@ -192,14 +188,15 @@ async def _show_progress(search: "Search", label: str) -> None:
             bar.update(search.seen - bar.n)
 
 
-async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) -> None:
+async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
     """Work on several values at once. The first failure cancels the rest, and is raised."""
     values = list(values)
-    queue = iter(values)
+    queue = enumerate(values)
+    results: list[Any] = [None] * len(values)
 
     async def drain() -> None:
-        for value in queue:
-            await work(value)
+        for number, value in queue:
+            results[number] = await work(value)
 
     try:
         async with asyncio.TaskGroup() as group:
@@ -208,7 +205,7 @@ async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[None]]) ->
     except ExceptionGroup as errors:
         failure = errors.exceptions[0]
     else:
-        return
+        return results
     raise failure
 
 

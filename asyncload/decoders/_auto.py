@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from asyncload._errors import DecodeError
+from asyncload._sources.compression import GZIP, inflate
 from asyncload._sources.reader import MAX_INFLATED, check_inflated
 from asyncload.decoders._array import array
 from asyncload.decoders._audio import audio
@@ -212,11 +211,11 @@ def _default(kind: str) -> Decoder:
 def _gunzip(data: bytes) -> bytes:
     pieces, size = [], 0
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
-            while size <= MAX_INFLATED and (piece := stream.read(1 << 20)):
-                pieces.append(piece)
-                size += len(piece)
-    except (OSError, EOFError, zlib.error) as error:
+        for piece in inflate(data, GZIP):
+            pieces.append(piece)
+            if (size := size + len(piece)) > MAX_INFLATED:
+                break
+    except ValueError as error:
         raise DecodeError(f"the gzip data is truncated or malformed: {error}") from error
     check_inflated("the gzip data", size)
     return b"".join(pieces)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from asyncload._arguments import check_options
-from asyncload._cache.store import cache_folders
+from asyncload._cache.store import Cache, cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.archives.index import (
     VERSION,
@@ -22,13 +22,12 @@ from asyncload._sources.archives.tar import BLOCK, is_header, tar_members
 from asyncload._sources.archives.zip import MAGICS, ends_as_zip, zip_members
 from asyncload._sources.compression import codec_of
 from asyncload._sources.file import url_text
-from asyncload._sources.listing import Options, find_each
+from asyncload._sources.listing import Options, find, for_each
 from asyncload._sources.reader import ArchiveMember, KeptIndexes, RemoteReader, ScanReader
 from asyncload._sources.source import Source, source_of
 from asyncload._storage.base import Info
 
 if TYPE_CHECKING:
-    from asyncload._cache.store import Cache
     from asyncload._storage.router import Storage
 
 
@@ -57,7 +56,6 @@ def archives(
             By default it is `$ASYNCLOAD_CACHE_DIR`.
         storage_options: Credentials and settings, as fsspec spells them.
     """
-    from asyncload._cache.store import Cache
     from asyncload._storage import sync
 
     given = pattern if isinstance(pattern, list | tuple) else [pattern]
@@ -77,10 +75,11 @@ def archives(
 
 
 async def _index_all(
-    storage: "Storage", cache: "Cache", patterns: list[str]
+    storage: "Storage", cache: Cache, patterns: list[str]
 ) -> tuple[list[Info], list[ArchiveIndex]]:
     """The archives that some patterns name, and the index of each."""
-    shards = await find_each(storage, patterns)
+    found = await for_each(patterns, lambda pattern: find(storage, pattern))
+    shards = [info for infos in found for info in infos]
     distinct = list({info.url: info for info in shards}.values())
     indexes, scans = KeptIndexes(cache, "archives", loads, dumps), asyncio.Semaphore(_MAX_SCANS)
     for info in distinct:

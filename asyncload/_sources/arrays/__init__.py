@@ -121,10 +121,6 @@ class Rows(Rebuilt):
         return self.layout.build(self.held.data[start : start + self.layout.extent])
 
 
-def element_text(element: Element) -> str:
-    return element.torch_name or repr(dtype_to_descr(element.dtype))
-
-
 def _stored_element(text: str) -> Element:
     element = torch_element(text) or Element(descr_to_dtype(ast.literal_eval(text)))
     check_dtype(element.dtype)
@@ -314,22 +310,16 @@ async def _open_shards(
     storage: Backend, wanted: list[ArrayRequest], window: int | None, stride: int
 ) -> list[Shard]:
     """Open every shard concurrently. A shard has one file of each pattern."""
-    found: dict[str, list[Info]] = {}
-
-    async def search(pattern: str) -> None:
-        found[pattern] = await find_shards(storage, pattern)
-
-    await for_each(dict.fromkeys(one.url for one in wanted), search)
-    paired = pair_by_name({one.url: found[one.url] for one in wanted})
+    patterns = list(dict.fromkeys(one.url for one in wanted))
+    found = await for_each(patterns, lambda pattern: find_shards(storage, pattern))
+    paired = pair_by_name(dict(zip(patterns, found, strict=True)))
     files = list(zip(*(paired[one.url] for one in wanted), strict=True))
-    opened: dict[int, Shard] = {}
 
-    async def open_one(number: int) -> None:
-        readers = [RemoteReader(storage, info) for info in files[number]]
-        opened[number] = await _open_shard(readers, wanted, window, stride, len(files))
+    async def open_one(infos: Sequence[Info]) -> Shard:
+        readers = [RemoteReader(storage, info) for info in infos]
+        return await _open_shard(readers, wanted, window, stride, len(files))
 
-    await for_each(range(len(files)), open_one)
-    shards = [opened[number] for number in range(len(files))]
+    shards = await for_each(files, open_one)
     if window and not any(count for _, count in shards):
         with naming(wanted[0].url):
             raise DecodeError(f"its rows are fewer than one window of {window:,}")
@@ -344,20 +334,17 @@ async def _open_shard(
     stride: int,
     shards: int,
 ) -> Shard:
-    opened: dict[int, tuple[Rows, int]] = {}
-
-    async def open_one(number: int) -> None:
+    async def open_one(number: int) -> tuple[Rows, int]:
         url, size, version, _ = readers[number].info
         with naming(url):
             array, start = await _find(readers[number], wanted[number]._replace(url=url))
             row = _row_of(array, window)
         step = array.strides[0] * stride if row.extent else 0
         position = (url, size, version, version, start, step)
-        rows = Rows(*position, element_text(row.element), row.shape, row.strides)
-        opened[number] = rows, array.shape[0]
+        dtype = row.element.torch_name or repr(dtype_to_descr(row.element.dtype))
+        return Rows(*position, dtype, row.shape, row.strides), array.shape[0]
 
-    await for_each(range(len(wanted)), open_one)
-    columns, lengths = zip(*(opened[number] for number in sorted(opened)), strict=True)
+    columns, lengths = zip(*await for_each(range(len(wanted)), open_one), strict=True)
     if len(set(lengths)) > 1:
         listing = ", ".join(
             f"{n:,} in {show(c.url)}" for c, n in zip(columns, lengths, strict=True)

@@ -142,16 +142,14 @@ async def _read_shards(storage: Backend, pattern: str) -> dict[str, Data]:
     urls = [pattern]
     if is_pattern(pattern):
         urls = [info.url for info in await find_shards(storage, pattern)]
-    shards: dict[str, Data] = dict.fromkeys(urls, b"")
 
-    async def read_one(url: str) -> None:
+    async def read_one(url: str) -> Data:
         await storage.read(read := Read(url, allocate=_UnfilledBlock))
         assert read.block is not None
         view, whole = read.block.view, read.block.view.obj
-        shards[url] = whole if type(whole) is bytearray and len(whole) == len(view) else bytes(view)
+        return whole if type(whole) is bytearray and len(whole) == len(view) else bytes(view)
 
-    await for_each(urls, read_one)
-    return shards
+    return dict(zip(urls, await for_each(urls, read_one), strict=True))
 
 
 def _less_query(url: str) -> str:

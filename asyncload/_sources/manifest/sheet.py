@@ -148,7 +148,7 @@ def _cells(texts: list[str], at: int, delimiter: str) -> tuple[list[str], int]:
 def _is_list(lines: list[str], is_table: bool) -> bool:
     if not lines or all(_PATH_AND_LABEL.fullmatch(line) for line in lines):
         return False
-    if holds_more_than_paths(lines):
+    if _most([_PATH_AND_MORE.search(line) for line in lines]):
         return False
     if any(all(mark in line for line in lines[len(lines) // 2 :]) for mark in _DELIMITERS):
         return not is_table and all("://" in line and "\t" not in line for line in lines)
@@ -160,10 +160,6 @@ def _is_list(lines: list[str], is_table: bool) -> bool:
 def lines_of(data: Data) -> list[str]:
     text = data.decode(errors="ignore")  # a sample may end inside a character
     return re.split(r"\r\n?|\n", text) if "\r" in text else text.split("\n")
-
-
-def holds_more_than_paths(lines: list[str]) -> bool:
-    return _most([_PATH_AND_MORE.search(line) for line in lines])
 
 
 def path_list(data: Data, request: ManifestRequest) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncload._arguments import check_options, parse_size, whole
 from asyncload._cache.code_digest import code_digest
-from asyncload._cache.store import cache_folders
+from asyncload._cache.store import Cache, cache_folders
 from asyncload._errors import DecodeError, redact, show
 from asyncload._sources.file import url_text
 from asyncload._sources.listing import Options
@@ -63,7 +63,6 @@ def records(
         cache_dir: The folder or folders to keep counts in. By default it is `$ASYNCLOAD_CACHE_DIR`.
         storage_options: Credentials and settings, as fsspec spells them.
     """
-    from asyncload._cache.store import Cache
     from asyncload._storage import sync
 
     given = pattern if isinstance(pattern, list | tuple) else [pattern]

@@ -156,7 +156,7 @@ class ShardCounter:
                 if not self._take(i, sizes, i.url.rpartition("/")[2], url)
             ]
             if rest and await read_stats(rest[0], is_first=True):
-                await for_each(rest[1:], read_stats)  # type: ignore[arg-type]
+                await for_each(rest[1:], read_stats)
 
         await for_each(folders, read_folder)
 
@@ -238,11 +238,10 @@ class ShardCounter:
     def _count_with_read(self, with_storage: WithStorage) -> None:
         shards, self._for_read = self._for_read, []
         for group in _groups(shards):
-            fetched: dict[str, bytes] = {}
-            with_storage(lambda storage: _fetch_into(fetched, storage, group))  # noqa: B023
+            fetched = with_storage(lambda storage: _fetch_all(storage, group))  # noqa: B023
             for info in group:
                 with naming(info.url):
-                    self._kept.keep(info, self._count_fetched(info, fetched.pop(info.url)))
+                    self._kept.keep(info, self._count_fetched(info, fetched.pop(0)))
                 self._kept.report(shards, self._advice(shards))
 
     def _count_fetched(self, info: Info, data: bytes) -> ShardIndex:
@@ -304,12 +303,12 @@ def _groups(shards: list[Info]) -> Iterator[list[Info]]:
         yield group
 
 
-async def _fetch_into(fetched: dict[str, bytes], storage: "Storage", shards: list[Info]) -> None:
-    async def fetch_one(info: Info) -> None:
+async def _fetch_all(storage: "Storage", shards: list[Info]) -> list[bytes]:
+    async def fetch_one(info: Info) -> bytes:
         with naming(info.url):
-            fetched[info.url] = await _fetch_whole(storage, info)
+            return await _fetch_whole(storage, info)
 
-    await for_each(shards, fetch_one)
+    return await for_each(shards, fetch_one)
 
 
 async def _fetch_whole(storage: "Storage", info: Info) -> bytes:

@@ -11,7 +11,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import aclosing
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -20,6 +19,7 @@ from asyncload._sources.listing import (
     absolute,
     expand,
     find,
+    first_page,
     for_each,
     is_web,
     literal_start,
@@ -92,25 +92,24 @@ class Shard(NamedTuple):
 
 async def find_shards_of(storage: Backend, patterns: list[str], *, own_format: bool) -> list[Shard]:
     """The shards of each pattern, end to end. With `own_format`, the user's `read` parses them."""
-    found: dict[str, list[Shard]] = {}
 
-    async def search(pattern: str) -> None:
+    async def search(pattern: str) -> list[Shard]:
         files = list(_matched(pattern, await find(storage, pattern)))
         shards = [shard for shard in files if not _is_left_out(shard, own_format)]
         await _refuse_tables(storage, shards)
         shards = await _as_datasets_saved(storage, shards)
         _refuse_splits(shards)
         # A wildcard that matches only such files, as `cache-*.arrow` does, is asking for them.
-        found[pattern] = shards or [s for s in files if _asks_for(s)]
-        if not found[pattern]:
+        shards = shards or [s for s in files if _asks_for(s)]
+        if not shards:
             raise DecodeError(
                 f"there are no shards in {show(pattern)}, only hidden or temporary files such as "
                 f"{show(files[0].info.url)}. To read one, name it in full",
                 url=redact(pattern),
             )
+        return shards
 
-    await for_each(patterns, search)
-    joined = [shard for pattern in patterns for shard in found[pattern]]
+    joined = [shard for found in await for_each(patterns, search) for shard in found]
     return [shard for shard in joined if not _SIDECAR.search(shard.path)] or joined
 
 
@@ -186,7 +185,12 @@ async def _refuse_tables(storage: Backend, shards: list[Shard]) -> None:
         table, log = place
         if table.startswith("hf://") or table.endswith("://") or not table:
             return  # the Hub holds no such tables, and rations its listings
-        names = await _first_names(storage, table + log)
+        try:
+            names = [info.url for info in await first_page(storage, table + log)]
+        except StorageError as error:
+            if error.kind == "unavailable":
+                raise
+            return
         if any(log != "metadata/" or name.endswith((".metadata.json", ".avro")) for name in names):
             kind, files = _TABLES[log]
             raise DecodeError(
@@ -197,18 +201,6 @@ async def _refuse_tables(storage: Backend, shards: list[Shard]) -> None:
             )
 
     await for_each(sorted(places), look)
-
-
-async def _first_names(storage: Backend, folder: str) -> list[str]:
-    try:
-        async with aclosing(storage.list(folder, recursive=False)) as pages:  # type: ignore[type-var]
-            async for page in pages:
-                if page:
-                    return [info.url for info in page]
-    except StorageError as error:
-        if error.kind == "unavailable":
-            raise
-    return []
 
 
 async def _as_datasets_saved(storage: Backend, shards: list[Shard]) -> list[Shard]:

@@ -219,9 +219,9 @@ class Client(ABC):
     async def _send(self, url: str, headers: str, exchange: Exchange) -> None:
         """Make the request and follow redirects."""
 
-    @abstractmethod
     def _failure(self, url: str, reply: Exchange) -> Exception:
         """The error for an unwelcome reply: `Transient` if another attempt may succeed."""
+        return failure(url, reply.status, "", reply.header(b"retry-after"))
 
     async def read(self, read: Read) -> None:
         if read.length == 0:  # no Range header can ask for this

@@ -30,11 +30,11 @@ class _Waiter:
     """A request queued for a socket. It is making progress for as long as other requests are."""
 
     def __init__(self, pool: "ConnectionPool", retry: Retry) -> None:
-        self.pool, self.retry, self.seen = pool, retry, pool.progress()
+        self.pool, self.retry, self.seen = pool, retry, pool.progress
         self.future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def check(self, now: float) -> None:
-        if self.seen != (progress := self.pool.progress()):
+        if self.seen != (progress := self.pool.progress):
             self.seen, self.retry.deadline = progress, now + self.retry.timeout
         elif now >= self.retry.deadline and not self.future.done():
             self.future.set_exception(Transient("no connection became free"))
@@ -53,7 +53,7 @@ class ConnectionPool:
         self._tls_loaders: dict[Verify, Shared[ssl.SSLContext]] = {}
         self._short_until = 0.0  # descriptors ran out, so `_short_limit` applies for a while
         self._short_limit = 0
-        self._progress = 0
+        self.progress = 0
         self._unsent: list[Connection] = []
 
     def origin(self, endpoint: Endpoint, verify: Verify) -> Origin:
@@ -62,9 +62,6 @@ class ConnectionPool:
                 self._origins = {(o.endpoint, o.verify): o for o in self._open.values()}
             self._origins[endpoint, verify] = Origin(self._context, endpoint, verify)
         return self._origins[endpoint, verify]
-
-    def progress(self) -> int:
-        return self._progress
 
     async def send(self, url: str, origin: Origin, request: bytes, exchange: Exchange) -> None:
         """Make one attempt at a request. An error or a cancellation closes its connection."""
@@ -91,7 +88,7 @@ class ConnectionPool:
         finally:
             context.watchdog.discard(exchange)
             exchange.view = None
-        self._progress += exchange.status < 429
+        self.progress += exchange.status < 429
         if connection.usable and len(self._open) > context.max_connections:
             connection.abort()
         elif connection.usable:

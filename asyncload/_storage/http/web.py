@@ -9,7 +9,7 @@ from urllib.parse import quote, urljoin
 
 from asyncload._storage.base import Backend, Fallback, Info, Skip, StorageError, without_secrets
 from asyncload._storage.context import Context
-from asyncload._storage.http.client import MAX_REDIRECTS, REDIRECTS, Client, failure
+from asyncload._storage.http.client import MAX_REDIRECTS, REDIRECTS, Client
 from asyncload._storage.http.connection import Exchange
 from asyncload._storage.http.origin import Endpoint, Verify, basic_credentials
 from asyncload._storage.http.pool import ConnectionPool, trace_config
@@ -191,6 +191,3 @@ class WebBackend(Client):
             reason = f"the header {self._invalid} in storage_options is not one line of ASCII"
             raise StorageError("denied", url, reason)
         await follow(self._pool, url, url, headers, self._headers, self._verify, exchange)
-
-    def _failure(self, url: str, reply: Exchange) -> Exception:
-        return failure(url, reply.status, "", reply.header(b"retry-after"))
