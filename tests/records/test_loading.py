@@ -206,15 +206,15 @@ def test_read_may_yield_anything_and_what_outgrows_memory_goes_to_disk(make, tmp
 
     def decode(record):
         record.tokens += 1
-        return int(record.tokens[-1]) - 1, record.noise
+        # The tokens fill the budget, so that reading ahead stops while the blocks are in use.
+        return int(record.tokens[-1]) - 1, record.noise, record.tokens
 
     source = records(
         write_shards(tmp_path / "in", "jsonl.gz", [10] * 8), read=read, shuffle_bytes=9999
     )
     dataset = make(source, decode, shuffle=True, num_workers=2, prefetch_bytes="1MB")
-    made = [
-        dict(zip(*(flat(part) for part in zip(*dataset, strict=True)), strict=True)) for _ in "12"
-    ]
+    passes = [list(zip(*dataset, strict=True)) for _ in "12"]
+    made = [dict(zip(flat(numbers), flat(noise), strict=True)) for numbers, noise, _ in passes]
     assert sorted(made[0]) == list(range(80)) and made[0] == made[1]
 
     def spilled():
@@ -224,7 +224,7 @@ def test_read_may_yield_anything_and_what_outgrows_memory_goes_to_disk(make, tmp
     eventually(lambda: 5 <= spilled() <= 8)  # as the next pass is read ahead
     scale[0] = 2
     dataset.refresh()
-    assert sorted(flat(ids for ids, _ in dataset)) == list(range(0, 160, 2))
+    assert sorted(flat(ids for ids, _, _ in dataset)) == list(range(0, 160, 2))
 
 
 def test_a_sampler_is_followed(make, tmp_path):
