@@ -207,7 +207,7 @@ class AsyncDataset(IterableDataset[Any]):
                 raise
 
     def prefetch(self) -> None:
-        """Start reading the next pass now. It waits only for a wrapped factory to return."""
+        """Start reading the next pass now, without waiting for it."""
         self._epochs.prefetch()
 
     def refresh(self) -> None:
