@@ -31,18 +31,18 @@ _UNTOUCHED = ("asyncload", "posix", "_io", "importlib", "_frozen_importlib", "to
 _ABILITIES = (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks)
 
 
-class _Place(NamedTuple):
+class _Slot(NamedTuple):
     """An item or an attribute. Using it runs no code of the user's."""
 
     get: Callable[[], Any]
     set: Callable[[Any], None]
 
     @classmethod
-    def item(cls, container: Any, key: Any) -> "_Place":
+    def item(cls, container: Any, key: Any) -> "_Slot":
         return cls(lambda: container[key], functools.partial(container.__setitem__, key))
 
     @classmethod
-    def attribute(cls, owner: Any, name: str) -> "_Place":
+    def attribute(cls, owner: Any, name: str) -> "_Slot":
         if issubclass(type(owner), type):
             return cls(lambda: vars(owner)[name], functools.partial(type.__setattr__, owner, name))
         get, assign = object.__getattribute__, object.__setattr__
@@ -52,7 +52,7 @@ class _Place(NamedTuple):
 class _Site(NamedTuple):
     """One place where a real function is known, and the hook that goes there."""
 
-    place: _Place
+    place: _Slot
     real: Any
     hook: Any
 
@@ -150,28 +150,28 @@ class _Search:
         return value
 
 
-def _places_in(value: Any) -> list[_Place]:
+def _places_in(value: Any) -> list[_Slot]:
     """Where an object of the user's, or of an installed library's, holds others."""
     kind = type(value)
     if kind in (dict, list):
         keys = value if kind is dict else range(len(value))
-        return [_Place.item(value, key) for key in keys] if len(value) <= _SEARCH_ITEMS else []
+        return [_Slot.item(value, key) for key in keys] if len(value) <= _SEARCH_ITEMS else []
     if kind is CellType:
-        return [_Place.attribute(value, "cell_contents")]
+        return [_Slot.attribute(value, "cell_contents")]
     owner = value if issubclass(kind, type) or kind is FunctionType else kind
     package = str(owner.__module__).partition(".")[0]
     if package in sys.stdlib_module_names or package == "asyncload" or _MARK in vars(owner):
         return []
     if kind is FunctionType:
         space, names = value.__globals__, ("__closure__", "__defaults__", "__kwdefaults__")
-        used = [_Place.item(space, name) for name in value.__code__.co_names if name in space]
-        return used + [_Place.attribute(value, name) for name in names]
+        used = [_Slot.item(space, name) for name in value.__code__.co_names if name in space]
+        return used + [_Slot.attribute(value, name) for name in names]
     fields = vars(value) if value is owner else attributes(value)
-    return [_Place.attribute(value, name) for name in fields]
+    return [_Slot.attribute(value, name) for name in fields]
 
 
 def _item(space: dict[Any, Any], key: Any, hook: Any) -> _Site:
-    return _Site(_Place.item(space, key), space[key], hook)
+    return _Site(_Slot.item(space, key), space[key], hook)
 
 
 def _adapt(module: ModuleType) -> list[_Site]:
@@ -186,7 +186,7 @@ def _adapt(module: ModuleType) -> list[_Site]:
             if not isinstance(real, type):
                 functools.update_wrapper(hook, real)
             setattr(hook, _MARK, True)
-            sites.append(_Site(_Place.attribute(owner, name), real, hook))
+            sites.append(_Site(_Slot.attribute(owner, name), real, hook))
     return sites
 
 

@@ -208,15 +208,17 @@ class DatasetProducer(SampleProducer):
     def _make(self, task: DecodeTask, place: int) -> Any:
         """A sample, or with `ALL_SAMPLES` what `__getitems__` gives; or else a `Failure`."""
         client, first = self._client, max(0, place)
-        client.beat(task.id, place)
         reads = self._access.sample = SampleReads(task.id, place, task.answers)
-        seed_sample(task.seed, task.epoch, task.positions[first], DECODE)
-        [(result, error)] = run_user_code(functools.partial(self._call, task.indices, place))
+
+        def describe(error: BaseException) -> Failure:
+            self._access.sample = None
+            return _failure(reads, error)
+
+        run = functools.partial(client.run_user_code, self._call, describe, task, place, once=True)
+        [(result, interrupt)] = run_user_code(run)
         self._access.sample = None
-        if client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-            raise error
-        if error is not None:
-            result = _failure(reads, error)
+        if interrupt:
+            raise interrupt
         self._calls.append(reads.calls)
         for _, cause in reads.raised:
             client.note_swallowed(task.id, first, cause)
@@ -225,10 +227,11 @@ class DatasetProducer(SampleProducer):
             seeding.held.search_again()
         return Failure.of(reads.fatal) if reads.fatal else result
 
-    def _call(self, keys: list[Any], place: int) -> Any:
+    def _call(self, task: DecodeTask, place: int) -> Any:
+        seed_sample(task.seed, task.epoch, task.positions[max(0, place)], DECODE)
         if place == ALL_SAMPLES:
-            return self.dataset.__getitems__(list(map(as_key, keys)))
-        return self.dataset[as_key(keys[place])]
+            return self.dataset.__getitems__(list(map(as_key, task.indices)))
+        return self.dataset[as_key(task.indices[place])]
 
     def _report_calls(self, task: DecodeTask) -> None:
         """Tell the scouts how far to go. A first sample may read what no other does."""
@@ -240,16 +243,15 @@ class DatasetProducer(SampleProducer):
             self._client.post(Opened(task.id, max(calls, default=0), total))
 
     def _transform(self, task: DecodeTask, place: int, sample: Any) -> Any:
-        if type(sample) is Failure or not self.transform:
+        if type(sample) is Failure or not (transform := self.transform):
             return sample
-        self._client.beat(task.id, place)
-        seed_sample(task.seed, task.epoch, task.positions[place], TRANSFORM, twins=False)
-        try:
-            return self.transform(sample)
-        except BaseException as error:
-            if self._client.inline and isinstance(error, KeyboardInterrupt | SystemExit):
-                raise
-            return Failure.of(error, stage="transform")
+
+        def work(task: DecodeTask, place: int) -> Any:
+            seed_sample(task.seed, task.epoch, task.positions[place], TRANSFORM, twins=False)
+            return transform(sample)
+
+        describe = functools.partial(Failure.of, stage="transform")
+        return self._client.run_user_code(work, describe, task, place, once=True)
 
     def _split(self, batch: Any, task: DecodeTask) -> list[Any]:
         """What `__getitems__` gave, as one entry for each sample."""
