@@ -8,46 +8,26 @@ if sys.platform == "win32":
     raise ImportError("asyncload does not run on Windows itself. Run it under WSL 2.")
 
 if TYPE_CHECKING:
-    import asyncload.decoders as decoders
-    import asyncload.integrations as integrations
-    from asyncload._errors import AsyncloadError, DecodeError, ReadError
-    from asyncload._loader.dataset import AsyncDataset
-    from asyncload._order.lengths import LengthBatches
-    from asyncload._report.stats import Stats
-    from asyncload._sources.archives import archives
-    from asyncload._sources.arrays import arrays
-    from asyncload._sources.file import File
-    from asyncload._sources.folders import files, image_folder
-    from asyncload._sources.manifest import manifest
-    from asyncload._sources.mix import mix
-    from asyncload._sources.records import records
-    from asyncload._sources.source import Source
-    from asyncload._workers.collate import pad_collate
-    from asyncload._wrap.dataset import wrap
-    from asyncload._wrap.hooks import local_path
-
-__all__ = [
-    "AsyncDataset",
-    "AsyncloadError",
-    "DecodeError",
-    "File",
-    "LengthBatches",
-    "ReadError",
-    "Source",
-    "Stats",
-    "archives",
-    "arrays",
-    "decoders",
-    "files",
-    "image_folder",
-    "integrations",
-    "local_path",
-    "manifest",
-    "mix",
-    "pad_collate",
-    "records",
-    "wrap",
-]
+    from asyncload import decoders as decoders
+    from asyncload import integrations as integrations
+    from asyncload._errors import AsyncloadError as AsyncloadError
+    from asyncload._errors import DecodeError as DecodeError
+    from asyncload._errors import ReadError as ReadError
+    from asyncload._loader.dataset import AsyncDataset as AsyncDataset
+    from asyncload._order.lengths import LengthBatches as LengthBatches
+    from asyncload._report.stats import Stats as Stats
+    from asyncload._sources.archives import archives as archives
+    from asyncload._sources.arrays import arrays as arrays
+    from asyncload._sources.file import File as File
+    from asyncload._sources.folders import files as files
+    from asyncload._sources.folders import image_folder as image_folder
+    from asyncload._sources.manifest import manifest as manifest
+    from asyncload._sources.mix import mix as mix
+    from asyncload._sources.records import records as records
+    from asyncload._sources.source import Source as Source
+    from asyncload._workers.collate import pad_collate as pad_collate
+    from asyncload._wrap.dataset import wrap as wrap
+    from asyncload._wrap.hooks import local_path as local_path
 
 # Names load on first use, so that helper processes can import the package without torch.
 _HOMES = {
@@ -70,6 +50,7 @@ _HOMES = {
     "records": "_sources.records",
     "wrap": "_wrap.dataset",
 }
+__all__ = sorted([*_HOMES, "decoders", "integrations"])
 
 
 def __getattr__(name: str) -> Any:

@@ -31,7 +31,7 @@ from asyncload._cache.layout import (
 )
 from asyncload._cache.store import ABSENT, SMALL, UNSURE, Cache, NotFound
 from asyncload._cache.write_queue import Claims, WriteQueue
-from asyncload._storage.base import Counters, HeapBlock, Info, Read, ReadBuffer, is_local, path_of
+from asyncload._storage.base import Counters, HeapBuffer, Info, Read, ReadBuffer, is_local, path_of
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
 from asyncload._storage.threads import Call, Stalled, Threads
@@ -80,7 +80,7 @@ class CachedStorage:
     ) -> list[Hit | bytes | None]:
         """Serve small hits from memory, with no waiting. Never raises.
 
-        A span is the first six arguments of a `Read`. It gives its block and version; or its key,
+        A span is the first six arguments of a `Read`. It gives its buffer and version; or its key,
         for `Read.absent`, if it is certainly not here; or `None` if only `read` can tell.
         """
         find, load, identity = self._cache.find_now, self._cache.read_now, self.identity
@@ -99,22 +99,22 @@ class CachedStorage:
                     if index_entry is ABSENT:
                         result = None if key in self._claims.held else key
                     elif index_entry is not UNSURE and index_entry.size <= SMALL:
-                        block = allocate(index_entry.size)
-                        found = load(block.view, key, index_entry)
+                        buffer = allocate(index_entry.size)
+                        found = load(buffer.view, key, index_entry)
                         if found is not None and (
                             version in (None, found) or matches(version, found)
                         ):
-                            result, self._passed = (block, _from_storage(found)), 0
+                            result, self._passed = (buffer, _from_storage(found)), 0
                             checks.reads += 1
                         else:
-                            block.release()
+                            buffer.release()
                 except Exception:  # `read` meets the same fault, and can report it
                     pass
             results.append(result)
         return results
 
     async def read(self, read: Read) -> None:
-        """Complete the read from the cache or storage. A cancelled one leaves no block or claim."""
+        """Read from the cache or storage. If cancelled, it leaves no buffer or claim."""
         remote = read.url.startswith(_REMOTE) and self._cache.directories
         if read.if_none_match is not None or not (remote or await self.covers(read.url)):
             self._passed += 1
@@ -130,7 +130,7 @@ class CachedStorage:
         try:
             while absent or not await self._serve(read, keys, checks):
                 absent = None
-                if claimed or read.racing or not self._cache.accepts(claim, size):
+                if claimed or read.is_hedge or not self._cache.accepts(claim, size):
                     break
                 claimed = self._claims.take(claim)
                 if claimed and self._claims.alone and not deadline:
@@ -175,7 +175,7 @@ class CachedStorage:
         found = self._cache.find_now(key, info.version)
         if info.version and (isinstance(found, NotFound) or found.tag != tag(info.version)):
             entry = CacheEntry(key, info.version, [info.size.to_bytes(8, "little")], 8)
-            self.write_queue.offer([entry], HeapBlock(0), 0, None)
+            self.write_queue.offer([entry], HeapBuffer(0), 0, None)
         return info
 
     async def item_of_first_release(self, item: bytes, spans: Iterable[Any]) -> bytes:
@@ -237,13 +237,13 @@ class CachedStorage:
 
     async def _serve(self, read: Read, keys: list[bytes], checks: Checks) -> bool:
         """Complete the read if the cache has it, after a check if its version is in doubt."""
-        may_list = not read.racing
+        may_list = not read.is_hedge
         while True:
             version = self._wanted(read, checks)
             if version and read.if_match and not same_version(read.if_match, version):
                 return False  # storage will say that it has changed
             doubt = version is None and self._validate
-            if doubt and not read.racing and read.url in checks.running:
+            if doubt and not read.is_hedge and read.url in checks.running:
                 read.waiting = True
                 await checks.running[read.url].wait()
             elif self._cache.absent_now(keys[0], version):
@@ -284,20 +284,20 @@ class CachedStorage:
         found = await self._loader.load(read, keys, read.if_match)
         if found is None:
             return False
-        block, version = found
+        buffer, version = found
         try:
             read.if_none_match = _from_storage(version)
             await self._storage.read(read)
         except BaseException:
-            block.release()
+            buffer.release()
             raise
         finally:
             read.if_none_match = None
-        if read.block is None:
+        if read.buffer is None:
             checks.saw(read.url, read.version or version)
             _deliver(read, found)
         else:
-            block.release()
+            buffer.release()
             claim = keys[0] if self._claims.take(keys[0]) else None
             if not self._keep(read, keys, checks, claim) and claim:
                 self._claims.release(claim)
@@ -305,14 +305,14 @@ class CachedStorage:
 
     def _keep(self, read: Read, keys: list[bytes], checks: Checks, claim: bytes | None) -> bool:
         """Queue what was fetched. True if the write queue now owns the claim."""
-        version, block, cache = read.version or checks.stand_in, read.block, self._cache
+        version, buffer, cache = read.version or checks.stand_in, read.buffer, self._cache
         if read.length == 0:  # it may have needed no request, so it does not show what is current
             version = self._wanted(read, checks) or version
         elif self._validate:
             checks.saw(read.url, version, read.listed)
-        if block is None:
+        if buffer is None:
             return False
-        view = block.view
+        view = buffer.view
         entries = []
         if read.pieces:
             found, wanted = [cache.find_now(key, version) for key in keys], tag(version)
@@ -326,7 +326,7 @@ class CachedStorage:
             entries.append(CacheEntry(keys[0], version, (view,), len(view)))
         if not entries:
             return False
-        taken = self.write_queue.offer(entries, block, len(view), claim)
+        taken = self.write_queue.offer(entries, buffer, len(view), claim)
         if not taken and not self._behind:
             self._behind = True
             self._warn("the cache's disk cannot keep up, so some files will be cached next epoch")
@@ -347,25 +347,25 @@ class _EntryLoader:
 
     def load_now(self, read: Read, keys: list[bytes], version: str | None) -> Found | None:
         cache = self._cache
-        block = None
+        buffer = None
         for number, key in enumerate(keys):
             index_entry = cache.find_now(key, version)
             if isinstance(index_entry, NotFound):
                 break
-            if block is None:
+            if buffer is None:
                 size = _size(read) if read.pieces else index_entry.size
                 if size > SMALL:
                     break
-                block = read.allocate(size)
-            found = cache.read_now(_destination(read, block, number), key, index_entry)
+                buffer = read.allocate(size)
+            found = cache.read_now(_destination(read, buffer, number), key, index_entry)
             if found is None or not (version == found or matches(version, found)):
                 break
             version = found
         else:
-            assert block is not None and version is not None
-            return block, version
-        if block is not None:
-            block.release()
+            assert buffer is not None and version is not None
+            return buffer, version
+        if buffer is not None:
+            buffer.release()
         return None
 
     async def load(self, read: Read, keys: list[bytes], version: str | None) -> Found | None:
@@ -398,21 +398,21 @@ class _Load(Call[Found | None]):
         cache, read, version = self.cache, self.read, self.version
         if not read.pieces:
             return cache.load(self.keys[0], version, read.allocate)
-        block = read.allocate(_size(read))
+        buffer = read.allocate(_size(read))
         for number, key in enumerate(self.keys):
             located = cache.locate(key, version)
             found = (
-                cache.read_into(_destination(read, block, number), key, *located)
+                cache.read_into(_destination(read, buffer, number), key, *located)
                 if located
                 else None
             )
             if found is None or not matches(version, found):
-                block.release()
+                buffer.release()
                 return None
             version = found
             self.progress += 1
         assert version is not None
-        return block, version
+        return buffer, version
 
     def discard(self, result: Found | None) -> None:
         if result:
@@ -489,13 +489,13 @@ class _LoadRange(Call[Found | None]):
             if len(self.sound) >= _MAX_REMEMBERED:
                 self.sound.clear()
             self.sound.add(head)
-        block, filled = read.allocate(read.length), False
+        buffer, filled = read.allocate(read.length), False
         try:
-            filled = file.read_into(block.view, payload + read.start)
+            filled = file.read_into(buffer.view, payload + read.start)
         finally:
             if not filled:
-                block.release()
-        return (block, version) if filled else None
+                buffer.release()
+        return (buffer, version) if filled else None
 
     def _digest(self, file: Handle, start: int, size: int) -> int:
         hasher = xxh3_64()
@@ -511,7 +511,7 @@ class _LoadRange(Call[Found | None]):
 
 def _recall(cache: Cache, url: str, size_key: bytes, whole_key: bytes) -> Info | None:
     """What the cache knows of a file, from its recorded size or from a copy of it. It blocks."""
-    if found := cache.load(size_key, None, HeapBlock):
+    if found := cache.load(size_key, None, HeapBuffer):
         return Info(url, int.from_bytes(found[0].view, "little"), _from_storage(found[1]))
     if located := cache.locate(whole_key, None):
         file, entry = located
@@ -527,11 +527,11 @@ def _size(read: Read) -> int:
     return read.length or max(start + size for start, size in read.pieces or ()) - read.start
 
 
-def _destination(read: Read, block: ReadBuffer, number: int) -> memoryview:
+def _destination(read: Read, buffer: ReadBuffer, number: int) -> memoryview:
     if not read.pieces:
-        return block.view
+        return buffer.view
     start, size = read.pieces[number]
-    return block.view[start - read.start : start - read.start + size]
+    return buffer.view[start - read.start : start - read.start + size]
 
 
 def _from_storage(version: str) -> str | None:
@@ -540,6 +540,6 @@ def _from_storage(version: str) -> str | None:
 
 
 def _deliver(read: Read, found: Found) -> None:
-    read.block, version = found
+    read.buffer, version = found
     read.version = _from_storage(version)
     read.cached = True

@@ -13,7 +13,7 @@ from asyncload._cache.directory import DAMAGED, CacheDir
 from asyncload._cache.handles import Handle
 from asyncload._cache.layout import CacheEntry, IndexEntry
 from asyncload._cache.writer import CacheWriter
-from asyncload._storage.base import HeapBlock, ReadBuffer
+from asyncload._storage.base import HeapBuffer, ReadBuffer
 from asyncload._storage.local import disk_kind
 
 SMALL = 512 << 10  # the most that is copied and summed without leaving the event loop
@@ -84,7 +84,7 @@ class Cache:
 
     def get(self, name: str, version: str | None) -> bytes | None:
         """The bytes stored under a name. `None` takes any version."""
-        found = self.load(layout.named_key(name), version, HeapBlock)
+        found = self.load(layout.named_key(name), version, HeapBuffer)
         return bytes(found[0].view) if found else None
 
     def put(self, name: str, version: str | None, data: bytes) -> None:
@@ -126,12 +126,12 @@ class Cache:
         if located is None:
             return None
         file, index_entry = located
-        block = allocate(index_entry.size)
-        found = self.read_into(block.view, key, file, index_entry)
+        buffer = allocate(index_entry.size)
+        found = self.read_into(buffer.view, key, file, index_entry)
         if found is None or not layout.matches(version, found):
-            block.release()
+            buffer.release()
             return None
-        return block, found
+        return buffer, found
 
     def read_into(
         self, view: memoryview, key: bytes, file: Handle, index_entry: IndexEntry

@@ -172,14 +172,14 @@ class Warmer:
                 outcome.errors.append(str(error))
             if read.cached:
                 outcome.already_cached += 1
-            elif read.block:
+            elif read.buffer:
                 outcome.fetched += 1
-                outcome.fetched_bytes += len(read.block.view)
+                outcome.fetched_bytes += len(read.buffer.view)
                 self._fetched.append(key)
                 self._count_not_kept(MAX_ENTRIES)
-            if read.block:
-                read.block.release()
-                read.block = None
+            if read.buffer:
+                read.buffer.release()
+                read.buffer = None
         self._progress()
 
 

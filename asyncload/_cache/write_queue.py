@@ -133,18 +133,18 @@ class WriteQueue:
         self._closed = False
 
     def offer(
-        self, entries: list[CacheEntry], block: ReadBuffer, size: int, claim: bytes | None
+        self, entries: list[CacheEntry], buffer: ReadBuffer, size: int, claim: bytes | None
     ) -> bool:
-        """Take on views of `block` and the claim, unless the disk is too far behind.
+        """Take on views of `buffer` and the claim, unless the disk is too far behind.
 
-        `size` is that of the whole block, since any view keeps all of it.
+        `size` is that of the whole buffer, since any view keeps all of it.
         What is refused is a miss next epoch, and is offered again then.
         """
         if self._closed or self._bytes >= MAX_BYTES:
             return False
-        block.retain()
+        buffer.retain()
         cost = size + _ENTRY_BYTES * len(entries)
-        self._waiting.append((entries, block, claim, cost))
+        self._waiting.append((entries, buffer, claim, cost))
         self._bytes += cost
         if self._task is None:
             self._task = asyncio.get_running_loop().create_task(self._drain())
@@ -165,8 +165,8 @@ class WriteQueue:
                     async with self._context.within(seconds):
                         await asyncio.wait([task])
         finally:
-            for _, block, _, _ in self._waiting:
-                block.release()
+            for _, buffer, _, _ in self._waiting:
+                buffer.release()
             self._waiting = []
             if task and task.cancel():
                 await asyncio.wait([task])

@@ -173,14 +173,13 @@ class Survey:
         self._follow()
         self._left = self._made_on_demand()
 
-    def differs_from(self, old: "Survey", *, draws: bool) -> bool:
-        """Whether anything has changed. With `draws`, the states of generators count."""
-        left = self._left
+    def differs_from(self, old: "Survey") -> bool:
+        """Whether anything has changed, but for the states of generators, which workers seed."""
         now, before = (
             {
-                place: (mark.value if isinstance(mark, Digest) and not draws else mark)
+                place: mark.value if isinstance(mark, Digest) else mark
                 for place, (mark, *_) in entries.items()
-                if not place.is_within(left)
+                if not place.is_within(self._left)
             }
             for entries in (self._entries, old._entries)
         )

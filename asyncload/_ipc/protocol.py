@@ -17,8 +17,8 @@ from asyncload._errors import ReadError, redact, scrub
 
 # The first batches of a sampler are kept: substitutes for a bad last batch come from them.
 KEPT_BATCHES = 128
-# The unit of `ReadBlocks`, and so of the cache's entries. Two seconds of speech, or 1 ms on a link.
-BLOCK_BYTES = 64 << 10
+# The unit of `ReadPages`, and so of the cache's entries. Two seconds of speech, or 1 ms on a link.
+PAGE_BYTES = 64 << 10
 # As a heartbeat's place in its task: `__getitems__` is making every sample at once.
 ALL_SAMPLES = -2
 
@@ -446,7 +446,7 @@ class SharedFile(NamedTuple):
 
 
 class SharedPages(NamedTuple):
-    """The answer to `ReadBlocks`, end to end. It is copied out like a `SharedFile`."""
+    """The answer to `ReadPages`, end to end. It is copied out like a `SharedFile`."""
 
     offset: int
     size: int
@@ -517,8 +517,8 @@ class ReadFile(NamedTuple):
     if_match: str | None = None
 
 
-class ReadBlocks(NamedTuple):
-    """Read those of these pages that a file has. Page `n` starts at `n * BLOCK_BYTES`."""
+class ReadPages(NamedTuple):
+    """Read those of these pages that a file has. Page `n` starts at `n * PAGE_BYTES`."""
 
     span: Any  # a `Span`: the file, or the part of it that the reader has open
     numbers: range
@@ -546,7 +546,7 @@ class GrowOutput(NamedTuple):
     size: int
 
 
-StorageCall = ReadFile | ReadBlocks | StatFile | ListFolder
+StorageCall = ReadFile | ReadPages | StatFile | ListFolder
 CallKey = tuple[type, StorageCall]  # as tuples, calls of two kinds can be equal
 Answers = dict[CallKey, Any]  # as a `Reply` would give them
 

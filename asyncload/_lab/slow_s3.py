@@ -1,13 +1,10 @@
 """Serve a folder on loopback as a distant, unreliable, read-only S3 endpoint.
 
-    python -m asyncload._lab.slow_s3 ROOT --port 9100 --latency-ms 30   # ROOT/<bucket>/<key>
-
-Answers GET (Range, If-Match, If-None-Match), HEAD and ListObjectsV2, and checks no signature.
-`GET /_stats` returns the counters, `GET /_reset` zeroes them, and `GET /_set?tail_rate=0.01`
-changes any field of `Conditions` while it runs. `SlowS3` does all this from Python.
+It answers GET (Range, If-Match, If-None-Match), HEAD and ListObjectsV2 for `<bucket>/<key>`, and
+checks no signature. `GET /_stats` returns the counters, `GET /_reset` zeroes them, and
+`GET /_set?tail_rate=0.01` changes any field of `Conditions`. `SlowS3` starts it and does all that.
 """
 
-import argparse
 import asyncio
 import bisect
 import contextlib
@@ -381,7 +378,6 @@ class SlowS3:
     """The server in a subprocess, which ends with the `with` block or with this process.
 
     `pem` is a file holding a key and its certificate chain; other keywords are `Conditions`.
-    With several `processes`, each has its own counters and conditions, and any may answer.
     """
 
     def __init__(
@@ -389,19 +385,15 @@ class SlowS3:
         root: str | os.PathLike[str],
         *,
         pem: str | os.PathLike[str] | None = None,
-        processes: int = 1,
         **conditions: float,
     ) -> None:
         Conditions(**conditions)  # refuses unknown names
         self._pem = None if pem is None else os.fspath(pem)
-        self._arguments = [os.fspath(root), "--until-eof", f"--processes={processes}"]
-        self._arguments += [f"--{k.replace('_', '-')}={float(v)}" for k, v in conditions.items()]
-        if self._pem:
-            self._arguments.append(f"--pem={self._pem}")
+        self._setup = json.dumps([os.fspath(root), self._pem, conditions])
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "asyncload._lab.slow_s3", *self._arguments],
+            [sys.executable, "-m", "asyncload._lab.slow_s3", self._setup],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -477,36 +469,19 @@ def no_account() -> Iterator[None]:
         os.environ.update(saved)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("root")
-    parser.add_argument("--port", type=int, default=0, help="0 picks a free one")
-    parser.add_argument("--pem", help="serve HTTPS with this certificate and key")
-    parser.add_argument("--until-eof", action="store_true", help="exit when standard input ends")
-    parser.add_argument("--processes", type=int, default=1, help="that share the connections")
-    for field in dataclasses.fields(Conditions):
-        parser.add_argument("--" + field.name.replace("_", "-"), type=float, default=field.default)
-    args = vars(parser.parse_args())
-    root, port, pem = args.pop("root"), args.pop("port"), args.pop("pem")
-    until_eof, processes = args.pop("until_eof"), args.pop("processes")
+def main(root: str, pem: str | None, conditions: dict[str, float]) -> None:
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if pem else None
-    if tls:
+    if tls and pem:
         tls.load_cert_chain(pem)
     raise_descriptor_limit(10240)
-    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
+    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     print(f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    for _ in range(processes - 1):
-        if not os.fork():
-            break
-    uvloop.run(_serve(Service(root, Conditions(**args)), listener, tls, until_eof))
+    uvloop.run(_serve(Service(root, Conditions(**conditions)), listener, tls))
 
 
-async def _serve(
-    service: Service, listener: socket.socket, tls: ssl.SSLContext | None, until_eof: bool
-) -> None:
+async def _serve(service: Service, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
     loop = asyncio.get_running_loop()
-    if until_eof:
-        loop.add_reader(0, os.kill, os.getpid(), signal.SIGKILL)
+    loop.add_reader(0, os.kill, os.getpid(), signal.SIGKILL)  # when our parent's pipe closes
     server = await loop.create_server(
         lambda: ServerConnection(service), sock=listener, backlog=4096, ssl=tls
     )
@@ -514,4 +489,4 @@ async def _serve(
 
 
 if __name__ == "__main__":
-    main()
+    main(*json.loads(sys.argv[1]))

@@ -33,11 +33,6 @@ class Workload:
     epochs_set: list[int]  # there, the calls to `set_epoch` that the workers have yet to hear of
     goes_on_after_error = False  # `next()` may be called again after a bad batch
     is_grouped = False  # some samples are fetched together, as `grouping` says
-    seeds_generators = False  # workers seed all that user code holds, so their states do not matter
-    _packed: _Packed | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_packed"}
 
     def count(self) -> int:
         """The number of samples."""
@@ -63,36 +58,13 @@ class Workload:
         """The user's code that makes a sample, by name, for advice on what to make cheaper."""
         return ("the dataset's __getitem__",)
 
-    def user_code(self) -> Any:
-        """The part of the producer that the user may change between passes."""
-        return self.producer
-
-    def readers(self) -> list[Any]:
-        """The user's functions that find the items in stored bytes."""
-        return []
-
     def pack(self, config: WorkerConfig) -> PackedCode | WorkerConfig:
-        """Pickle it if there are workers, and note what `has_changed` is to compare with."""
-        inline = config.settings.num_workers == 0
-        code = config if inline else code_transfer.pack(config)
-        met = code.met if isinstance(code, PackedCode) else ()
-        self._packed = _Packed(config, met, self._survey(config, met))
-        return code
+        """What the workers are to be started with."""
+        raise NotImplementedError
 
     def has_changed(self) -> bool:
         """Whether the workers' copy is out of date. It stays so until the next `pack`."""
-        if not (packed := self._packed):
-            return False
-        survey = self._survey(packed.config, packed.met)
-        return survey.differs_from(packed.survey, draws=not self.seeds_generators)
-
-    def _survey(self, config: WorkerConfig, met: Sequence[Met]) -> Survey:
-        value: Any = self.readers()  # with no workers, nothing else runs ahead of its pass
-        # Decoded samples are kept under a digest of the code, which is taken when it is loaded.
-        if config.settings.num_workers != 0 or config.settings.cache_decoded is not None:
-            functions = config.collate_fn, config.worker_init_fn
-            value = value, self.user_code(), functions, ProcessSettings.current()
-        return Survey(met, value).forget_values()
+        raise NotImplementedError
 
     def explain_unpicklable(self, error: Exception) -> str:
         return (
@@ -108,7 +80,7 @@ class SourceWorkload(Workload):
     """A source and the functions that decode its items."""
 
     producer: SourceProducer
-    seeds_generators = True
+    _packed: _Packed | None = None
 
     def __init__(
         self,
@@ -118,6 +90,9 @@ class SourceWorkload(Workload):
     ) -> None:
         self.producer = SourceProducer(table, decode, transform)
         self.is_grouped = table.grouping() is not None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_packed"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Forget the listed versions, which say nothing of the files in a later run."""
@@ -131,12 +106,28 @@ class SourceWorkload(Workload):
     def fingerprint(self, count: int) -> str:
         return self.producer.table.fingerprint()
 
-    def user_code(self) -> Any:
-        """Only the user's own objects, since the rest of a table is large and never changes."""
-        return [self.producer.decode, self.producer.transform, *self.producer.table.user_objects()]
+    def pack(self, config: WorkerConfig) -> PackedCode | WorkerConfig:
+        """Pickle it if there are workers, and note what `has_changed` is to compare with."""
+        inline = config.settings.num_workers == 0
+        code = config if inline else code_transfer.pack(config)
+        met = code.met if isinstance(code, PackedCode) else ()
+        self._packed = _Packed(config, met, self._survey(config, met))
+        return code
 
-    def readers(self) -> list[Any]:
-        return self.producer.table.readers()
+    def has_changed(self) -> bool:
+        if not (packed := self._packed):
+            return False
+        return self._survey(packed.config, packed.met).differs_from(packed.survey)
+
+    def _survey(self, config: WorkerConfig, met: Sequence[Met]) -> Survey:
+        """Only of the user's own objects, since the rest of a table is large and never changes."""
+        producer, table = self.producer, self.producer.table
+        value: Any = table.readers()  # with no workers, nothing else runs ahead of its pass
+        # Decoded samples are kept under a digest of the code, which is taken when it is loaded.
+        if config.settings.num_workers != 0 or config.settings.cache_decoded is not None:
+            code = producer.decode, producer.transform, config.collate_fn, config.worker_init_fn
+            value = value, code, table.user_objects(), ProcessSettings.current()
+        return Survey(met, value).forget_values()
 
     def spend_listing(self) -> bool:
         return self.producer.table.spend_listing()
@@ -146,7 +137,7 @@ class SourceWorkload(Workload):
 
     def stages(self) -> tuple[str, ...]:
         stages = tuple(name for name in ("decode", "transform") if getattr(self.producer, name))
-        return ("read",) * bool(self.readers()) + stages
+        return ("read",) * bool(self.producer.table.readers()) + stages
 
     def grouping(self) -> Grouping | None:
         return self.producer.table.grouping()

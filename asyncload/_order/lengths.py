@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from asyncload._order.permutation import derive, permute, permute_within
-from asyncload._order.plan import SAMPLES_AT_ONCE, BlockPlan, Ints, runs
+from asyncload._order.plan import SAMPLES_AT_ONCE, Ints, Plan, runs
 
 # A band is the lengths that share a float32's exponent and first five bits, so they are within
 # 3.2% of each other. Items swap places only inside a band, which costs about 1% of padding.
@@ -159,7 +159,7 @@ class _Part(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class LengthPlan(BlockPlan):
+class LengthPlan(Plan):
     """An epoch of `LengthBatches`.
 
     The batches' slots never change, so neither does the step count. Each epoch shuffles the items

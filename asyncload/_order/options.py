@@ -13,7 +13,7 @@ from asyncload._arguments import flag, whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import ranks
 from asyncload._order.lengths import LengthBatches, LengthPlan, layout_of
-from asyncload._order.plan import SAMPLES_AT_ONCE, BlockPlan, Grouping, Ints, SlicePlan
+from asyncload._order.plan import SAMPLES_AT_ONCE, Grouping, Ints, Plan, SlicePlan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.record_plan import RecordPlan, warn_of_costs
 from asyncload._order.state import RECORD_ORDER, Checkpoint, Division
@@ -225,9 +225,7 @@ class Order:
         except (TypeError, NotImplementedError):
             return 0
 
-    def plan(
-        self, checkpoint: Checkpoint, rank_info: RankInfo, start_batch: int | None
-    ) -> BlockPlan:
+    def plan(self, checkpoint: Checkpoint, rank_info: RankInfo, start_batch: int | None) -> Plan:
         """What is left of the epoch after `checkpoint`, or after `start_batch` steps."""
         plan = self._whole(checkpoint, rank_info)
         if start_batch is not None:
@@ -252,7 +250,7 @@ class Order:
                 f"the state is damaged: 'cursor' is {checkpoint.cursor}, past the epoch"
             )
 
-    def _whole(self, checkpoint: Checkpoint, rank_info: RankInfo) -> BlockPlan:
+    def _whole(self, checkpoint: Checkpoint, rank_info: RankInfo) -> Plan:
         """The checkpoint's epoch from its start, or for records from when these ranks took over."""
         options, size, seed, epoch = self.options, self.size, checkpoint.seed, checkpoint.epoch
         begun = RankInfo(0, checkpoint.world_size, checkpoint.nodes)
@@ -271,7 +269,7 @@ class Order:
                 shuffle=bool(options.shuffle),
                 even=options.even_batches,
             )
-        kind: Callable[..., BlockPlan] = SlicePlan
+        kind: Callable[..., Plan] = SlicePlan
         if self.grouping:
             divisions = checkpoint.all_divisions() if checkpoint.midway else []
             ours = Division(checkpoint.cursor if divisions else 0, rank_info.world, rank_info.nodes)
@@ -348,7 +346,7 @@ def _epoch_layer(sampler: Any) -> Any:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class ListedPlan(BlockPlan):
+class ListedPlan(Plan):
     """One rank's indices, in order. The cursor counts them. With no array, they count from 0."""
 
     indices: Ints | None = dataclasses.field(compare=False, repr=False)

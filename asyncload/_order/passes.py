@@ -18,7 +18,7 @@ from asyncload._errors import AsyncloadError
 from asyncload._ipc.protocol import KEPT_BATCHES, Delivery, Feed, RunSpec
 from asyncload._order import generators
 from asyncload._order.options import OrderOptions, is_torch, layers
-from asyncload._order.plan import BatchIndices, BlockPlan, Plan, as_index
+from asyncload._order.plan import BatchIndices, Plan, as_index
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 
@@ -94,7 +94,7 @@ class Run:
 class Pass(ABC):
     """Says which batches a run has, and what a checkpoint holds at its step.
 
-    With a `plan` the batches are known ahead. Without one they come from `draw`.
+    With a `plan` the batches are known ahead. Without one they come from `draw_ahead`.
     """
 
     on_under_way: Callable[[], None] | None = None
@@ -145,10 +145,6 @@ class Pass(ABC):
     def latest(self) -> BatchIndices:
         """The batch that was handed over last."""
 
-    def draw(self) -> BatchIndices | None:
-        """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
-        raise NotImplementedError("a pass with a plan draws nothing")
-
     def draw_ahead(self, *, force: bool = False) -> Feed | None:
         """Run the sampler a little further; with `force`, by one batch however far ahead it is."""
         raise NotImplementedError("a pass with a plan draws nothing")
@@ -170,7 +166,7 @@ def guess_of(plan: Plan | None, runs: Iterable[Run]) -> Run | None:
 class PlannedPass(Pass):
     """Follows a plan, which gives any step's batch and checkpoint without running user code."""
 
-    def __init__(self, start: Checkpoint, plan: BlockPlan) -> None:
+    def __init__(self, start: Checkpoint, plan: Plan) -> None:
         super().__init__(start, plan)
         self._plan = plan
         self._over = False
@@ -272,6 +268,7 @@ class SampledPass(Pass):
             self._hand_over()
 
     def draw(self) -> BatchIndices | None:
+        """The sampler's next batch, or `None` at its end. It may run ahead of `advance`."""
         with self._drawing:
             found, self._peeked = self._peeked or self._draw(), None
             if isinstance(found, Exception):

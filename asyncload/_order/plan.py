@@ -1,16 +1,17 @@
 """Plans: which samples make up each batch of an epoch, as the I/O process is told.
 
-It has the `Plan` interface and what all plans share, the plan for plain files, and the groups by
+It has what all plans share, the plan for plain files, and the groups by
 which a plan sees a source of records.
 """
 
+import bisect
 import dataclasses
 import functools
 import operator
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 import numpy as np
@@ -38,45 +39,6 @@ class BatchIndices(NamedTuple):
     indices: list[int]  # in the source
 
 
-class Plan(Protocol):
-    """The batches that one rank has left in one epoch.
-
-    It is a pure function. Unpickling and using it runs no user code and imports no torch.
-    """
-
-    @property
-    def seed(self) -> int: ...
-
-    @property
-    def epoch(self) -> int: ...
-
-    @property
-    def key(self) -> Hashable:
-        """Plans with equal keys give equal batches, so work read ahead for one serves the other."""
-        ...
-
-    @property
-    def first(self) -> int:
-        """The step to start from."""
-        ...
-
-    @property
-    def stop(self) -> int:
-        """One past the last step. `batch` answers for every step from 0, even before `first`."""
-        ...
-
-    @property
-    def stretch(self) -> int:
-        """How many consecutive steps to deal to one pipeline, since they need the same bytes."""
-        ...
-
-    def bind(self, shared: Any) -> None:
-        """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
-        ...
-
-    def batch(self, step: int) -> BatchIndices: ...
-
-
 class _Batches(NamedTuple):
     """Consecutive batches, end to end."""
 
@@ -86,8 +48,11 @@ class _Batches(NamedTuple):
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class BlockPlan(ABC):
-    """A `Plan` that computes many batches at once, and gives the checkpoint before each step.
+class Plan(ABC):
+    """The batches that one rank has left in one epoch, and the checkpoint before each step.
+
+    It is a pure function, and computes many batches at once. Unpickling and using it runs no user
+    code and imports no torch.
 
     `origin` is the cursor at step 0. It is 0 unless the epoch was begun with other batches, by a
     run with another batch size or world size. `begun` is where rank 0 of that run stood: the order
@@ -99,7 +64,7 @@ class BlockPlan(ABC):
     rank_info: RankInfo
     begun: RankInfo
     origin: int = 0
-    first: int = 0
+    first: int = 0  # the step to start from
 
     def __post_init__(self) -> None:
         self._computed: dict[int, _Batches] = {}
@@ -109,6 +74,7 @@ class BlockPlan(ABC):
 
     @property
     def key(self) -> Hashable:
+        """Plans with equal keys give equal batches, so work read ahead for one serves the other."""
         named = (field.name for field in dataclasses.fields(self) if field.compare)
         return (type(self).__name__, *(getattr(self, name) for name in named))
 
@@ -119,10 +85,12 @@ class BlockPlan(ABC):
 
     @property
     def stop(self) -> int:
+        """One past this rank's last step. `batch` answers for each from 0, even before `first`."""
         return self.steps
 
     @functools.cached_property
     def stretch(self) -> int:
+        """How many consecutive steps to deal to one pipeline, since they need the same bytes."""
         return 1
 
     @abstractmethod
@@ -137,7 +105,7 @@ class BlockPlan(ABC):
         """The size of each of these consecutive steps, and all their positions and indices."""
 
     def bind(self, shared: Any) -> None:  # noqa: B027 - most plans need no bulk arrays
-        pass
+        """Give an unpickled plan its schedule's `shared`, which holds the bulk arrays."""
 
     def batch(self, step: int) -> BatchIndices:
         span = self._steps_at_once()
@@ -168,12 +136,9 @@ class BlockPlan(ABC):
 
     def from_cursor(self, cursor: int) -> Self:
         """The rest of the epoch: the very same steps if the cursor lies between two of them."""
-        low, high = 0, self.steps
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (middle + 1, high) if self.cursor(middle) < cursor else (low, middle)
-        if low < self.steps and self.cursor(low) == cursor:
-            return self.from_step(low)
+        step = bisect.bisect_left(range(self.steps), cursor, key=self.cursor)
+        if step < self.steps and self.cursor(step) == cursor:
+            return self.from_step(step)
         return dataclasses.replace(self, origin=cursor)
 
 
@@ -185,7 +150,7 @@ def runs(starts: Ints, counts: Ints, stride: int = 1) -> Ints:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class FixedSizePlan(BlockPlan):
+class FixedSizePlan(Plan):
     """A plan in which all ranks together take `size` items, each `batch_size` at a time."""
 
     size: int

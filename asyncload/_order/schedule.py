@@ -27,7 +27,7 @@ from asyncload._order.options import (
     tell_epoch,
 )
 from asyncload._order.passes import Pass, PlannedPass, SampledPass, SplitPass
-from asyncload._order.plan import BatchIndices, BlockPlan, Grouping, Plan
+from asyncload._order.plan import BatchIndices, Grouping, Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 
@@ -263,7 +263,7 @@ class Schedule:
         self._intent, self._pass = _Intent(), begun
         return begun
 
-    def upcoming(self) -> BlockPlan | None:
+    def upcoming(self) -> Plan | None:
         """The plan that `begin` would give now. `None` with a sampler that has to be run."""
         return self._plan(self._pending())
 
@@ -374,7 +374,7 @@ class Schedule:
             )
         return PlannedPass(start, self.order.plan(start, rank_info, start_batch)).checkpoint()
 
-    def _plan(self, intent: _Intent) -> BlockPlan | None:
+    def _plan(self, intent: _Intent) -> Plan | None:
         if not self.order.planned:
             return None
         rank_info = self.order.rank_info()
@@ -485,7 +485,7 @@ class OwnSampler:
     def __len__(self) -> int:
         return self._plan().count_samples()
 
-    def _plan(self) -> BlockPlan:
+    def _plan(self) -> Plan:
         if (plan := self._schedule.upcoming()) is None:
             raise TypeError("the indices come from the batch_sampler: use that")
         return plan

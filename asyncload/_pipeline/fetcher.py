@@ -308,8 +308,8 @@ class Fetcher:
                     raise  # any other leaked from a library, and is a failure like the rest
                 outcome = transfer.error = transfer.error or as_storage_error(error, read.url)
             if lane not in self._running:  # cancelled, and the backend finished regardless
-                if read.block:
-                    read.block.release()
+                if read.buffer:
+                    read.buffer.release()
                 return
             del self._running[lane]
             transfer.lanes.remove(lane)
@@ -326,8 +326,8 @@ class Fetcher:
         if transfer.lanes:  # it beat the others
             began = min(began, transfer.lanes[0].began)
             self.cancel(transfer)
-        if isinstance(outcome, Read) and outcome.block:
-            size = outcome.block.size  # type: ignore[attr-defined]
+        if isinstance(outcome, Read) and outcome.buffer:
+            size = outcome.buffer.size  # type: ignore[attr-defined]
             if outcome.cached:
                 self._meter.cache_use(transfer.priority).hits += 1
             else:
@@ -405,5 +405,5 @@ def _size_of(read: Read) -> int | None:
 
 def _twin(read: Read) -> Read:
     twin = Read(read.url, read.start, read.length, read.size, read.listed, read.if_match)
-    twin.allocate, twin.pieces, twin.racing = read.allocate, read.pieces, True
+    twin.allocate, twin.pieces, twin.is_hedge = read.allocate, read.pieces, True
     return twin

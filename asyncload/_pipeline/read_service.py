@@ -90,9 +90,7 @@ class Checker:
 
     async def _ask(self, url: str, expected: str | None = None) -> str | None:
         answer = asyncio.get_running_loop().create_future()
-        read = Read(url, 0, 1)
-        read.if_none_match = expected
-        transfer = Transfer(read, _answer, answer)
+        transfer = Transfer(Read(url, 0, 1, if_none_match=expected), _answer, answer)
         self.fetcher.submit(transfer, 0)
         self._wake()
         try:
@@ -109,9 +107,9 @@ class Checker:
             read.version = await self.checks.stat(read.url)
             return
         await self._storage.read(read)
-        if read.block is None:
+        if read.buffer is None:
             read.version = read.version or read.if_none_match
-        read.block = None
+        read.buffer = None
 
 
 def _answer(answer: "asyncio.Future[Read | StorageError]", outcome: Read | StorageError) -> None:
@@ -328,8 +326,7 @@ class ReadService:
                     self._meter.cache_use(pending.request.priority).hits += 1
                     self._accept(pending, file_index, buffer, version)
                     continue
-                read = Read(*span)
-                read.absent = look
+                read = Read(*span, absent=look)
                 want = FilePart(pending, file_index, read)
                 if read.length:  # one that may be cached is not joined to one that is not
                     ranges[read.url, read.listed, read.if_match, look is None].append(want)
@@ -389,7 +386,7 @@ class ReadService:
     def _simple_ended(self, key: Any, outcome: Read | StorageError) -> None:
         del self._simple[key]
         if isinstance(outcome, Read):
-            buffer: Any = outcome.block
+            buffer: Any = outcome.buffer
             self._emit(ReadDone(key, [buffer], buffer.size, outcome.version))
         else:
             self._emit(ReadFailed(key, outcome))
@@ -398,7 +395,7 @@ class ReadService:
         if isinstance(outcome, StorageError):
             self._failed(wants, outcome)
             return
-        buffer: Any = outcome.block
+        buffer: Any = outcome.buffer
         if len(wants) == 1:
             pending, file_index, _ = wants[0]
             self._accept(pending, file_index, buffer, outcome.version)

@@ -98,9 +98,7 @@ class Scheduler:
         self._workers[HOST_SLOT] = WorkerLoad(HOST_SLOT)
         self._available: list[WorkerLoad] = []  # those that can take a task
 
-        self._epochs_set: list[
-            int
-        ] = []  # that the workers have been told since the code was loaded
+        self._epochs_set: list[int] = []  # that the workers have been told since the last load
         self._epochs_to_set: list[int] = []  # at the next `Begin`
         self._demanded = False  # the trainer is waiting for the oldest batch
         self._validates = bool(settings.cache_validate)  # at the next `Begin`

@@ -352,7 +352,7 @@ class Scouting:
         if not (account := self._accounts.get((batch.turn % self._workers, name))):
             return None
         url = f"client+{account}://{rest}"
-        if isinstance(call, protocol.ReadBlocks):
+        if isinstance(call, protocol.ReadPages):
             return call._replace(span=(url, *call.span[1:]))
         return call._replace(url=url)
 

@@ -4,6 +4,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from asyncload._errors import redact
@@ -132,48 +133,29 @@ class RunQueue:
         return 0 if step + 1 == self.stop else step + 1
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Sample:
     """One item of one batch, on its way from an index to a decoded value."""
 
-    __slots__ = (
-        "batch",
-        "charge",
-        "claim",
-        "crashes",
-        "early",
-        "entry",
-        "failure",
-        "index",
-        "index_in_part",
-        "inputs",
-        "packed_item",
-        "part",
-        "position",
-        "requester",
-        "spans",
-        "state",
-    )
-
     most_crashes = 2  # one may be chance, such as the kernel killing for memory
-    requester: Requester  # once it is a key of the read service
-    # Once it is DECODED: which of its batch's `parts` holds it, and where within that.
-    part: int
-    index_in_part: int
 
-    def __init__(self, batch: "Batch", position: int, index: int) -> None:
-        self.batch = batch
-        self.position = position  # in the epoch; it seeds the sample
-        self.index = index  # in the source
-        self.state = NEW
-        self.spans: Sequence[Span] = ()
-        self.early = False  # its files were asked for while its run was `early`
-        self.packed_item: PackedItem = None
-        self.inputs: Sequence[Buffer] = ()  # its files, from READY until it leaves DECODING
-        self.entry: DecodedEntry | None = None
-        self.claim: bytes | None = None  # tells other ranks that we are making that entry
-        self.charge = 0  # what it adds to `Budget.raw`
-        self.crashes = 0  # workers that died or froze on it
-        self.failure: Failure | None = None
+    batch: "Batch"
+    position: int  # in the epoch; it seeds the sample
+    index: int  # in the source
+    state: SampleState = NEW
+    spans: Sequence[Span] = ()
+    early: bool = False  # its files were asked for while its run was `early`
+    packed_item: PackedItem = None
+    inputs: Sequence[Buffer] = ()  # its files, from READY until it leaves DECODING
+    entry: DecodedEntry | None = None
+    claim: bytes | None = None  # tells other ranks that we are making that entry
+    charge: int = 0  # what it adds to `Budget.raw`
+    crashes: int = 0  # workers that died or froze on it
+    failure: Failure | None = None
+    requester: Requester = field(init=False)  # once it is a key of the read service
+    # Once it is DECODED: which of its batch's `parts` holds it, and where within that.
+    part: int = field(init=False)
+    index_in_part: int = field(init=False)
 
     @property
     def url(self) -> str | None:

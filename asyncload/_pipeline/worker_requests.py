@@ -12,9 +12,9 @@ from typing import Any
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import Allocator, Buffer
 from asyncload._ipc.protocol import (
-    BLOCK_BYTES,
-    ReadBlocks,
+    PAGE_BYTES,
     ReadFile,
+    ReadPages,
     SharedPages,
     StatFile,
     StorageCall,
@@ -124,7 +124,7 @@ class StorageRequest:
     def start(self, now: float) -> None:
         call, self._too_large = self.call, 0
         sizes, outbox = self.requester.sizes, self.requester.outbox
-        if isinstance(call, ReadBlocks):
+        if isinstance(call, ReadPages):
             self.requester.pages.start(self, call, now)
         elif isinstance(call, StatFile) and call.url[0] != "/":
             outbox.add(StartQuery(self, sizes.describe(call.url)))
@@ -231,12 +231,12 @@ class _RecentPages:
 
 
 class _Answer:
-    """The reply to one `ReadBlocks`, while its pages are gathered."""
+    """The reply to one `ReadPages`, while its pages are gathered."""
 
     info: Info
     output: Buffer
 
-    def __init__(self, request: StorageRequest, call: ReadBlocks) -> None:
+    def __init__(self, request: StorageRequest, call: ReadPages) -> None:
         self.request = request
         self.call = call
         self.missing = 0  # pages
@@ -285,7 +285,7 @@ class PageReads:
     def is_reading(self) -> bool:
         return bool(self._reading)
 
-    def start(self, request: StorageRequest, call: ReadBlocks, now: float) -> None:
+    def start(self, request: StorageRequest, call: ReadPages, now: float) -> None:
         """Answer a request for pages. Their reads take its batch's place in the queue."""
         self._now = now
         if request.batch:
@@ -357,27 +357,27 @@ class PageReads:
             return
         if (batch := answer.request.batch) and batch.run.early:
             batch.note_early([answer.call.span], [info.version])
-        first = numbers.start * BLOCK_BYTES
-        offsets = range(first, min(numbers.stop * BLOCK_BYTES, info.size), BLOCK_BYTES)
+        first = numbers.start * PAGE_BYTES
+        offsets = range(first, min(numbers.stop * PAGE_BYTES, info.size), PAGE_BYTES)
         answer.info, answer.output = info, self._allocator.allocate(offsets.stop - first)
         answer.missing = len(offsets) + 1
-        margin = max(BLOCK_BYTES, length * _END_SHARE)
+        margin = max(PAGE_BYTES, length * _END_SHARE)
         for offset in offsets:
-            name = url, info.version or self._pass, offset // BLOCK_BYTES
+            name = url, info.version or self._pass, offset // PAGE_BYTES
             if data := self._ends.get(name) or self._others.get(name):
                 self._put(answer, name[2], data)
                 continue
             if name not in self._reading:
-                at_end = not start + margin <= offset <= start + length - margin - BLOCK_BYTES
+                at_end = not start + margin <= offset <= start + length - margin - PAGE_BYTES
                 read = self._reading[name] = SharedRead(self, name, at_end)
-                size = min(BLOCK_BYTES, info.size - offset)
+                size = min(PAGE_BYTES, info.size - offset)
                 span = url, offset, size, info.size, info.version, info.version
                 self._outbox.reads.append(ReadRequest(read, answer.request.priority, (span,)))
             self._reading[name].answers.append(answer)
         self._count_off(answer)
 
     def _put(self, answer: _Answer, number: int, data: bytes) -> None:
-        at = (number - answer.call.numbers.start) * BLOCK_BYTES
+        at = (number - answer.call.numbers.start) * PAGE_BYTES
         answer.output.view[at : at + len(data)] = data
         self._count_off(answer)
 

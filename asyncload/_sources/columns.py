@@ -1,6 +1,5 @@
 """One part of every item, held in arrays. A tree of columns has the shape of the items."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -26,10 +25,6 @@ class Column(Rebuilt, ABC):
     @abstractmethod
     def digest(self, hasher: Hasher) -> None:
         """Add the values to a table's fingerprint."""
-
-    def state(self) -> dict[str, Any]:
-        """The constructor's arguments. Their names are in the saved format, and must not change."""
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def fill(self, index: int, payloads: Iterator[bytes]) -> Any:
         """As `get`, with the next payload in place of each file."""

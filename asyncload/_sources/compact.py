@@ -26,6 +26,7 @@ from asyncload._sources.columns import (
 from asyncload._sources.file import File, as_lazy, lazy_item, marked_in, opener, span_of, url_text
 from asyncload._sources.strings import Hasher, Strings, digest, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
+from asyncload._sources.views import View
 
 # Past these, a column for each field or for each shape costs more than it saves.
 _MAX_FIELDS = 64
@@ -41,9 +42,6 @@ class Compact(Table):
         self.items = items
         self.count = count
         self.classes = classes
-
-    def state(self) -> dict[str, Any]:
-        return {"items": self.items, "count": self.count, "classes": self.classes}
 
     def __len__(self) -> int:
         return self.count
@@ -209,19 +207,10 @@ def column_of_files(files: Sequence[File]) -> Column:
     return Choices([ordinary, LazyFiles(lazy)], tags, places)
 
 
-class LazyTable(Table):
+class LazyTable(View):
     """The table of `Source.lazy`. It has the same items, so it has the same fingerprint."""
 
     kind = "lazy.table"
-
-    def __init__(self, base: Table) -> None:
-        self.base = base
-
-    def state(self) -> dict[str, Any]:
-        return {"base": self.base}
-
-    def __len__(self) -> int:
-        return len(self.base)
 
     def item(self, index: int, epoch_key: EpochKey) -> Any:
         return lazy_item(self.base.item(index, epoch_key))
@@ -233,20 +222,5 @@ class LazyTable(Table):
     def fingerprint(self) -> str:
         return self.base.fingerprint()
 
-    def bases(self) -> Sequence[Table]:
-        return [self.base]
-
     def unlisted(self) -> Table:
         return LazyTable(self.base.unlisted())
-
-    def held_files(self) -> dict[str, str]:
-        return self.base.held_files()
-
-    def class_names(self) -> list[str] | None:
-        return self.base.class_names()
-
-    def class_indices(self) -> NDArray[Any] | None:
-        return self.base.class_indices()
-
-    def column(self, name: str) -> NDArray[Any]:
-        return self.base.column(name)

@@ -108,9 +108,6 @@ class Mix(Routed):
             return None
         return joint_grouping(draws.drawn, draws.groups, varies=True)
 
-    def state(self) -> dict[str, Any]:
-        return {"parts": self.parts, "counts": self.counts}
-
     def column(self, name: str) -> NDArray[Any]:
         raise TypeError("a mix has no columns, because its items change each epoch")
 

@@ -98,9 +98,9 @@ class RemoteReader:
             return memoryview(b"")
         read = Read(url, start, min(max_length, size - start), size, version, version)
         await self._storage.read(read)
-        assert read.block is not None
+        assert read.buffer is not None
         self.encoding = read.encoding
-        return read.block.view
+        return read.buffer.view
 
 
 class ScanReader:

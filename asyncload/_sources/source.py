@@ -177,8 +177,10 @@ class Source(Sequence[Any]):
             url: The path or URL to write.
             storage_options: Credentials and settings for writing. By default, the source's own.
         """
+        from asyncload._storage import sync
+
         options = self._storage_options if storage_options is None else storage_options
-        save(self._table, url_text("url", url), check_options(options))
+        sync.write_bytes(url_text("url", url), dumps(self._table), check_options(options))
 
     @staticmethod
     def load(url: str | os.PathLike[str], *, storage_options: Options = None) -> "Source":
@@ -188,8 +190,10 @@ class Source(Sequence[Any]):
             url: The path or URL of the saved source.
             storage_options: Credentials and settings, for this file and for the items.
         """
-        options = check_options(storage_options)
-        return Source._of(load(url_text("url", url), options), options)
+        from asyncload._storage import sync
+
+        url, options = url_text("url", url), check_options(storage_options)
+        return Source._of(loads(sync.read_bytes(url, options), url), options)
 
 
 def source_of(table: Table, storage_options: Options) -> Source:
@@ -352,18 +356,6 @@ def _holds(item: Any, index: int) -> bool:
 # It is an uncompressed zip. `source.json` holds the format's version and a tree of values, and each
 # array's bytes are a member of their own. In the tree, a JSON object has one key, which names a
 # type. Loading builds only the classes in `KINDS`, and nothing is unpickled.
-
-
-def save(table: Table, url: str, options: Options) -> None:
-    from asyncload._storage import sync
-
-    sync.write_bytes(url, dumps(table), options)
-
-
-def load(url: str, options: Options) -> Table:
-    from asyncload._storage import sync
-
-    return loads(sync.read_bytes(url, options), url)
 
 
 def dumps(table: Table) -> bytes:

@@ -1,5 +1,6 @@
 """What `Source.save` can write."""
 
+import inspect
 from typing import Any, ClassVar
 
 KINDS: dict[str, type["Storable"]] = {}
@@ -15,8 +16,11 @@ class Storable:
             KINDS[kind] = cls
 
     def state(self) -> dict[str, Any]:
-        """Constructor arguments: scalars, bytes, lists, tuples, dicts, arrays and storables."""
-        raise TypeError(f"cannot save a source of this kind ({type(self).__name__})")
+        """The constructor's arguments. Their names are in the saved format, and must not change.
+
+        They are scalars, bytes, lists, tuples, dicts, arrays and storables.
+        """
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
 
 class Rebuilt(Storable):

@@ -78,9 +78,6 @@ class Strings(Rebuilt):
             data += b"".join(ends)
         return cls(np.frombuffer(data, np.uint8), offsets_of(lengths), prefix)
 
-    def state(self) -> dict[str, Any]:
-        return {"data": self.data, "offsets": self.offsets, "prefix": self.prefix}
-
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

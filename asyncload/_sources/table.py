@@ -62,7 +62,7 @@ class Table(Storable, ABC):
         return None
 
     def bases(self) -> Sequence["Table"]:
-        """The tables that it takes its items from."""
+        """The tables that it takes its items from. By default, they answer for it."""
         return ()
 
     def user_objects(self) -> list[Any]:
@@ -71,7 +71,7 @@ class Table(Storable, ABC):
 
     def readers(self) -> list[Callable[[Any], Any]]:
         """The user's functions that the pipeline runs on stored bytes, to find their items."""
-        return []
+        return [reader for base in self.bases() for reader in base.readers()]
 
     def spend_listing(self) -> bool:
         """Note that a pass begins. True if it is the first since all of its files were listed."""
@@ -81,6 +81,8 @@ class Table(Storable, ABC):
 
     def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:
         """Raise if a dataset with these options could not read it. Most tables suit any."""
+        for base in self.bases():
+            base.check_usable(cache_decoded=cache_decoded, sampler=sampler)
 
     def checkpoint_marks(self) -> str:
         """What a checkpoint holds of a source with records, besides its fingerprint.
@@ -96,7 +98,7 @@ class Table(Storable, ABC):
 
     def read_digests(self) -> list[str]:
         """A digest of `read=` for each table of records in it."""
-        return []
+        return [digest for base in self.bases() for digest in base.read_digests()]
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         """What `decode` gets, given the bytes of the item's spans. Override it to go faster."""
@@ -108,15 +110,16 @@ class Table(Storable, ABC):
 
     def is_estimated(self) -> bool:
         """Whether some counts of records are estimates, so that an index names no one record."""
-        return False
+        return any(base.is_estimated() for base in self.bases())
 
     def held_files(self) -> dict[str, str]:
         """The version of each file whose values it holds, and so no read would find changed."""
-        return {}
+        return {url: version for base in self.bases() for url, version in base.held_files().items()}
 
     def class_names(self) -> list[str] | None:
-        """What the items' class indices stand for, if they have any."""
-        return None
+        """What the items' class indices stand for, if they have any, and all alike."""
+        first, *others = [base.class_names() for base in self.bases()] or [None]
+        return first if all(other == first for other in others) else None
 
     def class_indices(self) -> "NDArray[Any] | None":
         """Each item's class index, if it has one that is the same in every epoch."""

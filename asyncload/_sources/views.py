@@ -159,15 +159,31 @@ class Lazy(Table):
         )
 
 
-class Mapped(Table):
-    """The table of `Source.map`. It has no span table, because `fn` chooses the files."""
+class View(Table):
+    """The items of one table, each made into another."""
 
-    def __init__(self, base: Table, fn: Callable[[Any], Any]) -> None:
+    def __init__(self, base: Table) -> None:
         self.base = base
-        self.fn = fn
 
     def __len__(self) -> int:
         return len(self.base)
+
+    def bases(self) -> Sequence[Table]:
+        return [self.base]
+
+    def class_indices(self) -> NDArray[Any] | None:
+        return self.base.class_indices()
+
+    def column(self, name: str) -> NDArray[Any]:
+        return self.base.column(name)
+
+
+class Mapped(View):
+    """The table of `Source.map`. It has no span table, because `fn` chooses the files."""
+
+    def __init__(self, base: Table, fn: Callable[[Any], Any]) -> None:
+        super().__init__(base)
+        self.fn = fn
 
     def item(self, index: int, epoch_key: EpochKey) -> Any:
         return self.fn(self.base.item(index, epoch_key))
@@ -175,26 +191,11 @@ class Mapped(Table):
     def fingerprint(self) -> str:
         return fingerprint_of("map", self.base.fingerprint())
 
-    def bases(self) -> Sequence[Table]:
-        return [self.base]
-
     def user_objects(self) -> list[Any]:
         return [self.fn, *self.base.user_objects()]
 
     def unlisted(self) -> Table:
         return Mapped(self.base.unlisted(), self.fn)
-
-    def held_files(self) -> dict[str, str]:
-        return self.base.held_files()
-
-    def class_names(self) -> list[str] | None:
-        return self.base.class_names()
-
-    def class_indices(self) -> NDArray[Any] | None:
-        return self.base.class_indices()
-
-    def column(self, name: str) -> NDArray[Any]:
-        return self.base.column(name)
 
     def state(self) -> dict[str, Any]:
         raise TypeError(
@@ -241,31 +242,11 @@ class Routed(Table):
         state: dict[str, Any] = self.state() | {"parts": [part.unlisted() for part in self.parts]}
         return type(self)(**state)
 
-    def held_files(self) -> dict[str, str]:
-        return {url: version for part in self.parts for url, version in part.held_files().items()}
-
-    def class_names(self) -> list[str] | None:
-        first, *others = (part.class_names() for part in self.parts)
-        return first if all(other == first for other in others) else None
-
     def bases(self) -> Sequence[Table]:
         return self.parts
 
-    def readers(self) -> list[Callable[[Any], Any]]:
-        return [reader for part in self.parts for reader in part.readers()]
-
-    def check_usable(self, *, cache_decoded: str | None, sampler: Any) -> None:
-        for part in self.parts:
-            part.check_usable(cache_decoded=cache_decoded, sampler=sampler)
-
     def contents(self) -> str:
         return fingerprint_of(self.route.fingerprint(), [part.contents() for part in self.parts])
-
-    def read_digests(self) -> list[str]:
-        return [digest for part in self.parts for digest in part.read_digests()]
-
-    def is_estimated(self) -> bool:
-        return any(part.is_estimated() for part in self.parts)
 
 
 class _RoutedSpans:
@@ -292,9 +273,6 @@ class Subset(Routed):
     def __init__(self, parts: list[Table], indices: NDArray[np.int64]) -> None:
         super().__init__(parts, _Picked(indices))
         self.indices = indices
-
-    def state(self) -> dict[str, Any]:
-        return {"parts": self.parts, "indices": self.indices}
 
     def grouping(self) -> Grouping | None:
         base = self.parts[0].grouping()
@@ -335,9 +313,6 @@ class Chain(Routed):
     def __init__(self, parts: list[Table]) -> None:
         parts = [p for part in parts for p in (part.parts if isinstance(part, Chain) else [part])]
         super().__init__(parts, _EndToEnd([len(part) for part in parts]))
-
-    def state(self) -> dict[str, Any]:
-        return {"parts": self.parts}
 
     def grouping(self) -> Grouping | None:
         parts, sizes = [part.grouping() for part in self.parts], [len(part) for part in self.parts]

@@ -52,7 +52,7 @@ class ReadBuffer(Protocol):
     def release(self) -> None: ...
 
 
-class HeapBlock:
+class HeapBuffer:
     """A `ReadBuffer` for callers outside the I/O process."""
 
     def __init__(self, size: int) -> None:
@@ -65,62 +65,33 @@ class HeapBlock:
         pass
 
 
+@dataclass(slots=True, eq=False, repr=False)  # its URL may hold a secret
 class Read:
     """A request for a file or a range of one, and then its outcome."""
 
-    __slots__ = (
-        "absent",
-        "allocate",
-        "block",
-        "cached",
-        "encoding",
-        "if_match",
-        "if_none_match",
-        "length",
-        "listed",
-        "pieces",
-        "racing",
-        "received",
-        "size",
-        "start",
-        "url",
-        "version",
-        "waiting",
-    )
+    url: str
+    start: int = 0
+    length: int | None = None  # None reads to the end; otherwise exactly this many bytes
+    size: int | None = None  # of the whole file; it holds only for one of the next two versions
+    listed: str | None = None  # the version that this run's listing saw; it validates the cache
+    if_match: str | None = None  # the version that offsets came from; any other is "changed"
+    allocate: Callable[[int], ReadBuffer] = HeapBuffer
+    if_none_match: str | None = None  # if the file has this version, succeed with no buffer
+    absent: bytes | None = None  # its key in the cache, if a look has just missed
+    is_hedge: bool = False  # a second try at a late read: never wait for anyone else's
+    # The (start, length) ranges that were joined into this one. The cache keeps each alone.
+    pieces: list[tuple[int, int]] | None = None
 
-    def __init__(
-        self,
-        url: str,
-        start: int = 0,
-        length: int | None = None,
-        size: int | None = None,
-        listed: str | None = None,
-        if_match: str | None = None,
-        allocate: Callable[[int], ReadBuffer] = HeapBlock,
-    ) -> None:
-        self.url = url
-        self.start = start
-        self.length = length  # None reads to the end; otherwise exactly this many bytes
-        self.size = size  # of the whole file; it holds only for one of the next two versions
-        self.listed = listed  # the version that this run's listing saw; it validates the cache
-        self.if_match = if_match  # the version that offsets came from; any other is "changed"
-        self.allocate = allocate
-        self.if_none_match: str | None = None  # if the file has this version, succeed with no block
-        self.absent: bytes | None = None  # its key in the cache, if a look has just missed
-        self.racing = False  # a second try at a late read: never wait for anyone else's
-        # The (start, length) ranges that were joined into this one. The cache keeps each alone.
-        self.pieces: list[tuple[int, int]] | None = None
+    # While it runs.
+    received: int = 0  # bytes so far
+    waiting: bool = False  # on another reader of the same file, not on storage
 
-        # While it runs.
-        self.received = 0  # bytes so far
-        self.waiting = False  # on another reader of the same file, not on storage
-
-        # On success. The caller owns the block, whose view is exactly the bytes asked for.
-        # After an error or a cancellation there is no block.
-        self.block: ReadBuffer | None = None
-        self.version: str | None = None  # opaque; None if the storage offers none
-        self.cached = False
-        self.encoding: str | None = None  # the Content-Encoding that storage gave
+    # On success. The caller owns the buffer, whose view is exactly the bytes asked for.
+    # After an error or a cancellation there is no buffer.
+    buffer: ReadBuffer | None = None
+    version: str | None = None  # opaque; None if the storage offers none
+    cached: bool = False
+    encoding: str | None = None  # the Content-Encoding that storage gave
 
 
 class Info(NamedTuple):

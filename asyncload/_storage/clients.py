@@ -119,9 +119,10 @@ class HttpReplies:
         headers.setdefault(b"content-length", b"%d" % len(reply.body))
         status = b"HTTP/1.1 200 OK" if reply.status == 200 else b"HTTP/1.1 206 Partial Content"
         head = b"\r\n".join([status, *map(b": ".join, headers.items()), b"", b""])
-        read.block, read.version = read.allocate(len(head) + len(reply.body)), reply.version or None
-        read.block.view[: len(head)] = head
-        read.block.view[len(head) :] = reply.body
+        read.buffer = read.allocate(len(head) + len(reply.body))
+        read.version = reply.version or None
+        read.buffer.view[: len(head)] = head
+        read.buffer.view[len(head) :] = reply.body
 
     async def stat(self, url: str) -> Info:
         raise StorageError("other", url, "a reply has no size until it is read")
@@ -175,10 +176,10 @@ class FsspecFiles:
         inner = copy.copy(read)
         inner.url = self._address(read.url)
         await self._storage.read(inner)
-        if inner.block and inner.encoding:  # some filesystems would inflate it
-            inner.block.release()
+        if inner.buffer and inner.encoding:  # some filesystems would inflate it
+            inner.buffer.release()
             raise StorageError("other", read.url, "it is stored with a Content-Encoding")
-        read.block, read.version = inner.block, inner.version
+        read.buffer, read.version = inner.buffer, inner.version
 
     async def stat(self, url: str) -> Info:
         return (await self._storage.stat(self._address(url)))._replace(url=url)

@@ -265,20 +265,20 @@ class FsspecBackend:
                 size = len(whole)
             if (wanted := wanted_length(read, size)) > MEMORY:
                 raise too_large(read, wanted)
-            block = read.allocate(wanted)  # which may refuse it, so before any is fetched
+            buffer = read.allocate(wanted)  # which may refuse it, so before any is fetched
             try:
                 if whole is None:
-                    await self._fill(read, block.view, size, retry)
+                    await self._fill(read, buffer.view, size, retry)
                 else:
-                    block.view[:] = whole[read.start : read.start + wanted]
+                    buffer.view[:] = whole[read.start : read.start + wanted]
                 # One call gives one version, no older than `info`. Offsets and joins need more.
                 unsure = read.if_match is not None or (whole is None and wanted > _CHUNK)
                 if unsure and await self._stat(url, retry) != info:
                     raise Transient("it keeps being replaced while it is read", wait=0)
             except BaseException:
-                block.release()
+                buffer.release()
                 raise
-            read.block = block
+            read.buffer = buffer
         read.version = info.version
 
     async def _fill(self, read: Read, view: memoryview, size: int, retry: Retry) -> None:

@@ -65,13 +65,13 @@ class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
                 raise changed(read.url)
             if same_version(version, read.if_none_match) or self.abandoned:
                 return None, version
-            block = read.allocate(wanted_length(read, found.st_size))
+            buffer = read.allocate(wanted_length(read, found.st_size))
             try:
-                self._fill(fd, block.view, version)
+                self._fill(fd, buffer.view, version)
             except BaseException:
-                block.release()
+                buffer.release()
                 raise
-            return block, version
+            return buffer, version
         finally:
             os.close(fd)
 
@@ -179,7 +179,7 @@ class LocalBackend:
         self.names_only: tuple[str, ...] = ()  # folders whose files are listed with no `stat`
 
     async def read(self, read: Read) -> None:
-        read.block, read.version = await self._run(read.url, _ReadFile, read)
+        read.buffer, read.version = await self._run(read.url, _ReadFile, read)
 
     async def stat(self, url: str) -> Info:
         return await self._run(url, FunctionCall, functools.partial(_stat, url))

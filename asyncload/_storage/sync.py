@@ -71,8 +71,8 @@ def run(fn: Callable[[Storage], Awaitable[T]], options: Options, timeout: float 
 def read_bytes(url: str | os.PathLike[str], options: Options = None) -> bytes:
     read = Read(os.fspath(url))
     run(lambda storage: storage.read(read), options)
-    assert read.block is not None
-    return bytes(read.block.view)
+    assert read.buffer is not None
+    return bytes(read.buffer.view)
 
 
 def write_bytes(url: str | os.PathLike[str], data: bytes, options: Options = None) -> None:

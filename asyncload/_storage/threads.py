@@ -12,6 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -74,29 +75,18 @@ class Stalled(Exception):
     """A call made no progress in time. Its thread is left behind."""
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Call(Generic[T]):
     """Work for a thread. Subclasses give `run`."""
 
-    __slots__ = (
-        "abandoned",
-        "deadline",
-        "error",
-        "future",
-        "progress",
-        "result",
-        "seen",
-        "timeout",
-    )
-
-    future: "asyncio.Future[None]"
-    deadline: float
-    timeout: float
-    result: T
-
-    def __init__(self) -> None:
-        self.abandoned = False
-        self.error: BaseException | None = None
-        self.progress = self.seen = 0  # `run` changes `progress` to put off the deadline
+    future: "asyncio.Future[None]" = field(init=False)
+    deadline: float = field(init=False)
+    timeout: float = field(init=False)
+    result: T = field(init=False)
+    abandoned: bool = False
+    error: BaseException | None = None
+    progress: int = 0  # `run` changes it to put off the deadline
+    seen: int = 0  # its value at the last `check`
 
     def run(self) -> T:
         raise NotImplementedError

@@ -28,7 +28,7 @@ class FileData(NamedTuple):
 
 
 class PageData(NamedTuple):
-    """The answer to `ReadBlocks`."""
+    """The answer to `ReadPages`."""
 
     data: bytes
     file_size: int

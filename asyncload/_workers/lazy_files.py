@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from asyncload._errors import redact
-from asyncload._ipc.protocol import BLOCK_BYTES, DecodeTask, Failure, ReadBlocks
+from asyncload._ipc.protocol import PAGE_BYTES, DecodeTask, Failure, ReadPages
 from asyncload._sources.file import File, Span, opened_as, opener, span_of
 from asyncload._storage.base import StorageError
 from asyncload._workers.io_client import IOClient, PageData
@@ -35,7 +35,7 @@ _EXPIRED = (
 )
 
 
-class HeldBlocks:
+class HeldPages:
     """The pages that one reader has of one file, and the choice of which to fetch next.
 
     That choice depends on this reader's own reads and nothing else. So the same reads ask for the
@@ -46,12 +46,12 @@ class HeldBlocks:
         """Nothing is read from the offset `end` on."""
         self.end = end
         self.fetched = 0  # bytes, in all
-        self._blocks: dict[int, memoryview] = {}  # by number, oldest first
+        self._pages: dict[int, memoryview] = {}  # by number, oldest first
 
     def at(self, offset: int) -> memoryview | None:
         """The bytes from this offset to the end of its page, if that is held."""
-        number, skip = divmod(offset, BLOCK_BYTES)
-        page = self._blocks.get(number)
+        number, skip = divmod(offset, PAGE_BYTES)
+        page = self._pages.get(number)
         return None if page is None else page[skip:]
 
     def lacking(self, start: int, stop: int, *, ahead: bool) -> range:
@@ -60,14 +60,14 @@ class HeldBlocks:
         With `ahead`, as many as are held just before them, so a long read takes few round trips
         and at most twice its bytes.
         """
-        first, last = start // BLOCK_BYTES, (min(stop, self.end) - 1) // BLOCK_BYTES
-        while first <= last and first in self._blocks:
+        first, last = start // PAGE_BYTES, (min(stop, self.end) - 1) // PAGE_BYTES
+        while first <= last and first in self._pages:
             first += 1
         if ahead:
-            run = next((n for n in range(_MAX_FETCH) if first - n - 1 not in self._blocks), None)
+            run = next((n for n in range(_MAX_FETCH) if first - n - 1 not in self._pages), None)
             last = max(last, first + (_MAX_FETCH if run is None else run) - 1)
-        last = min(last, first + _MAX_FETCH - 1, (self.end - 1) // BLOCK_BYTES)
-        while last >= first and last in self._blocks:
+        last = min(last, first + _MAX_FETCH - 1, (self.end - 1) // PAGE_BYTES)
+        while last >= first and last in self._pages:
             last -= 1
         return range(first, last + 1)
 
@@ -75,17 +75,17 @@ class HeldBlocks:
         """Take consecutive pages, of which the first has this number."""
         view = memoryview(data)
         self.fetched += len(view)
-        for number, at in enumerate(range(0, len(view), BLOCK_BYTES), first):
-            self._blocks.pop(number, None)
-            self._blocks[number] = view[at : at + BLOCK_BYTES]
-        while len(self._blocks) > _MAX_HELD:
-            del self._blocks[next(iter(self._blocks))]
+        for number, at in enumerate(range(0, len(view), PAGE_BYTES), first):
+            self._pages.pop(number, None)
+            self._pages[number] = view[at : at + PAGE_BYTES]
+        while len(self._pages) > _MAX_HELD:
+            del self._pages[next(iter(self._pages))]
 
     def clear(self) -> None:
-        self._blocks.clear()
+        self._pages.clear()
 
 
-class BlockFile(io.BufferedIOBase):
+class PagedFile(io.BufferedIOBase):
     """The bytes of `pages` from `start` on, as a read-only file.
 
     `fetch(numbers)` adds those pages, or raises. If it does neither, the read comes up short.
@@ -95,10 +95,10 @@ class BlockFile(io.BufferedIOBase):
     mode = "rb"
 
     def __init__(
-        self, name: Any, pages: HeldBlocks, fetch: Callable[[range], None], start: int = 0
+        self, name: Any, pages: HeldPages, fetch: Callable[[range], None], start: int = 0
     ) -> None:
         self.name = name
-        self._blocks = pages
+        self._pages = pages
         self._fetch = fetch
         self._start = start
         self._size = pages.end - start
@@ -147,7 +147,7 @@ class BlockFile(io.BufferedIOBase):
         """Fetch these bytes together, for a reader that is about to take them in small reads."""
         self._check_open()
         start, stop = self._start + max(start, 0), self._start + min(start + length, self._size)
-        if numbers := self._blocks.lacking(start, stop, ahead=False):
+        if numbers := self._pages.lacking(start, stop, ahead=False):
             self._fetch(numbers)
 
     def narrow(self, start: int, size: int) -> None:
@@ -164,9 +164,9 @@ class BlockFile(io.BufferedIOBase):
         at = self._start + self._position
         stop, pieces = min(at + count, self._start + self._size), []
         while at < stop:
-            if (piece := self._blocks.at(at)) is None:
-                self._fetch(self._blocks.lacking(at, stop, ahead=True))
-                piece = self._blocks.at(at)
+            if (piece := self._pages.at(at)) is None:
+                self._fetch(self._pages.lacking(at, stop, ahead=True))
+                piece = self._pages.at(at)
             if not piece:
                 break
             pieces.append(piece[: stop - at])
@@ -217,7 +217,7 @@ class _Stored:
     def __init__(self, file: File) -> None:
         self.span = span_of(file)
         self.indexed = self.span[5] is not None  # its offsets came from an index of one version
-        self.pages: HeldBlocks | None = None  # until the first answer gives the size
+        self.pages: HeldPages | None = None  # until the first answer gives the size
 
 
 class _LazySample:
@@ -232,7 +232,7 @@ class _LazySample:
         self.began = 0.0  # this attempt, in CPU time
 
 
-class _LazyFile(BlockFile):
+class _LazyFile(PagedFile):
     """What `decode` gets."""
 
     on_expired_read: Callable[[], None] | None = None
@@ -382,7 +382,7 @@ class LazyRunner:
             self._thread = threading.get_ident()
         if (stored := sample.stored.get(file)) is None:
             stored = sample.stored[file] = _Stored(file)
-            first = file.start // BLOCK_BYTES
+            first = file.start // PAGE_BYTES
             self._request(sample, stored, range(first, first + 1))
         if stored.pages is None:
             return None
@@ -408,7 +408,7 @@ class LazyRunner:
                 raise NotFetchedYet
             if sample.error is None:
                 try:
-                    answer = self._client.call(ReadBlocks(stored.span, numbers), job.task.id)
+                    answer = self._client.call(ReadPages(stored.span, numbers), job.task.id)
                 except StorageError as error:
                     answer = error
                 except BaseException as error:  # such as Ctrl-C, which a library may swallow
@@ -424,7 +424,7 @@ class LazyRunner:
         job, place = self._running
         sample.awaited += 1
         arrived = functools.partial(self._arrived, job, place, sample, stored, numbers.start)
-        self._client.request(ReadBlocks(stored.span, numbers), arrived, job.task.id)
+        self._client.request(ReadPages(stored.span, numbers), arrived, job.task.id)
 
     def _accept(
         self, sample: _LazySample, stored: _Stored, first: int, answer: PageData | StorageError
@@ -439,6 +439,6 @@ class LazyRunner:
         # The longest of recent waits: most answers may be headers, which come from memory.
         self._expected_wait = max(answer.seconds, 0.95 * self._expected_wait)
         if stored.pages is None:
-            stored.pages = HeldBlocks(answer.file_size if length is None else start + length)
+            stored.pages = HeldPages(answer.file_size if length is None else start + length)
             stored.span = url, start, length, answer.file_size, None, answer.version
         stored.pages.add(first, answer.data)

@@ -112,8 +112,6 @@ class DecodedSamples:
 class SourceProducer(SampleProducer):
     """Makes samples from a source's items, whose files the I/O process has already read."""
 
-    reads_on_demand = False
-
     def __init__(
         self,
         table: Table,

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from asyncload._errors import redact
 from asyncload._ipc.protocol import (
-    BLOCK_BYTES,
+    PAGE_BYTES,
     Answers,
     ListFolder,
-    ReadBlocks,
     ReadFile,
+    ReadPages,
     StatFile,
     StorageCall,
 )
@@ -208,13 +208,13 @@ class StorageAccess:
         data: bytes = self._ask(ReadFile(url, start, length, if_match=version)).data
         return data
 
-    def blocks(self, url: str, file: FileData, numbers: range) -> bytes:
-        """Read blocks of the large file that `whole` described."""
+    def pages(self, url: str, file: FileData, numbers: range) -> bytes:
+        """Read pages of the large file that `whole` described."""
         if not self.is_hosted() or url in self.written:
-            start, stop = numbers.start * BLOCK_BYTES, min(numbers.stop * BLOCK_BYTES, file.size)
+            start, stop = numbers.start * PAGE_BYTES, min(numbers.stop * PAGE_BYTES, file.size)
             return self.part(url, start, stop - start, file.version)
         span = url, 0, None, file.size, file.version, file.version
-        data: bytes = self._ask(ReadBlocks(span, numbers)).data
+        data: bytes = self._ask(ReadPages(span, numbers)).data
         return data
 
     def stat(self, url: str) -> Info:
@@ -291,7 +291,7 @@ class StorageAccess:
         reason = error.reason if code == errno.EIO else os.strerror(code)
         raised = OSError(code, reason, redact(url))
         raised.__cause__ = error
-        if sample is not None and isinstance(call, ReadFile | ReadBlocks):
+        if sample is not None and isinstance(call, ReadFile | ReadPages):
             sample.raised.append((raised, error))
         return raised
 
@@ -333,5 +333,5 @@ async def _carry_out(storage: Any, call: StorageCall) -> Any:
         return FileData(None, info.size, info.version)
     read = Read(call.url, call.start, call.length, if_match=call.if_match)
     await storage.read(read)
-    assert read.block is not None
-    return FileData(bytes(read.block.view), len(read.block.view), read.version)
+    assert read.buffer is not None
+    return FileData(bytes(read.buffer.view), len(read.buffer.view), read.version)

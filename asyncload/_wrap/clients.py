@@ -30,7 +30,7 @@ from asyncload._storage.clients import (
     describe_request,
 )
 from asyncload._storage.s3.settings import Keys, resolve
-from asyncload._workers.lazy_files import BlockFile, HeldBlocks
+from asyncload._workers.lazy_files import HeldPages, PagedFile
 from asyncload._wrap import libraries
 from asyncload._wrap.access import WHOLE_LIMIT, StorageAccess
 from asyncload._wrap.hooks import HOOKS
@@ -372,8 +372,8 @@ def _seekable(access: StorageAccess, url: str) -> io.BufferedIOBase | None:
         return access.sample.stop() if access.scouting and access.sample else None
     if file.data is not None:
         return io.BytesIO(file.data)
-    blocks = HeldBlocks(file.size)
-    return BlockFile(url, blocks, lambda n: blocks.add(n.start, access.blocks(url, file, n)))
+    pages = HeldPages(file.size)
+    return PagedFile(url, pages, lambda n: pages.add(n.start, access.pages(url, file, n)))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from asyncload._errors import redact
 from asyncload._storage.base import Info, as_folder
-from asyncload._workers.lazy_files import BlockFile, HeldBlocks
+from asyncload._workers.lazy_files import HeldPages, PagedFile
 from asyncload._wrap import spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.routes import is_path
@@ -50,11 +50,7 @@ class MemoryFile(io.BytesIO):
     def write(self, *args: Any) -> int:
         raise io.UnsupportedOperation("write")
 
-    def writelines(self, *args: Any) -> None:
-        raise io.UnsupportedOperation("write")
-
-    def truncate(self, *args: Any) -> int:
-        raise io.UnsupportedOperation("truncate")
+    writelines = truncate = write  # type: ignore[assignment]
 
     def __repr__(self) -> str:
         return f"<asyncload file name={self.name!r}>"
@@ -98,19 +94,19 @@ for _name in ("read", "read1", "readinto", "readline", "readlines", "__next__"):
     setattr(_DescriptorFile, _name, _in_step(_name))
 
 
-class RangeFile(BlockFile):
-    """A large file, read in blocks until it is asked for a descriptor, which `reopen()` gives."""
+class RangeFile(PagedFile):
+    """A large file, read in pages until it is asked for a descriptor, which `reopen()` gives."""
 
     real: io.FileIO | None = None
 
     def __init__(
         self,
         name: Any,
-        blocks: HeldBlocks,
+        pages: HeldPages,
         fetch: Callable[[range], None],
         reopen: Callable[[], io.FileIO],
     ) -> None:
-        super().__init__(name, blocks, fetch)
+        super().__init__(name, pages, fetch)
         self._reopen = reopen
 
     def fileno(self) -> int:
@@ -119,7 +115,7 @@ class RangeFile(BlockFile):
             real = self._reopen()
             real.seek(self.tell())
             self.real = real
-            self._blocks.clear()
+            self._pages.clear()
         return self.real.fileno()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
@@ -134,7 +130,7 @@ class RangeFile(BlockFile):
     def close(self) -> None:
         if self.real is not None:
             self.real.close()
-        self._blocks.clear()
+        self._pages.clear()
         super().close()
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from asyncload._errors import redact, show
 from asyncload._storage.base import Info, as_folder
 from asyncload._workers.io_client import FileData, current_client
-from asyncload._workers.lazy_files import HeldBlocks
+from asyncload._workers.lazy_files import HeldPages
 from asyncload._wrap import files, spool
 from asyncload._wrap.access import StorageAccess
 from asyncload._wrap.copies import LocalCopies
@@ -202,13 +202,13 @@ class Hooks:
         return file
 
     def _open_large(self, name: Any, url: str, file: FileData, first: StorageAccess) -> RangeFile:
-        blocks = HeldBlocks(file.size)
+        pages = HeldPages(file.size)
 
         def fetch(numbers: range) -> None:
             # Looked up each time: a file that a factory opened is read in other processes later.
-            blocks.add(numbers.start, (self.access or first).blocks(url, file, numbers))
+            pages.add(numbers.start, (self.access or first).pages(url, file, numbers))
 
-        return RangeFile(name, blocks, fetch, partial(self._real_file, url))
+        return RangeFile(name, pages, fetch, partial(self._real_file, url))
 
     def _real_file(self, url: str) -> io.FileIO:
         if is_path(url):

@@ -10,7 +10,7 @@ from asyncload._cache.checks import Checks
 from asyncload._pipeline.commands import CheckFile
 from asyncload._pipeline.fetcher import Concurrency
 from asyncload._pipeline.read_service import Checker
-from asyncload._storage.base import HeapBlock, Read, StorageError
+from asyncload._storage.base import HeapBuffer, Read, StorageError
 from asyncload._storage.http import client
 from asyncload._storage.router import Storage
 
@@ -135,7 +135,7 @@ def test_a_server_that_ignores_conditions_sends_no_unchanged_file(run, s3, monke
         read = Read(url)
         read.if_none_match = await checks.stat(url)
         await checks._storage.read(read)
-        assert (read.block, read.version, s3.stats()["bytes"]) == (None, read.if_none_match, 0)
+        assert (read.buffer, read.version, s3.stats()["bytes"]) == (None, read.if_none_match, 0)
 
     run(test)
 
@@ -149,7 +149,10 @@ def test_whether_a_file_still_has_a_version(run, s3, monkeypatch):
         if not allowed:
             raise StorageError("denied", own, "no leave to read")
         version = (await real_stat(storage, url)).version
-        read.version, read.block = version, None if version == read.if_none_match else HeapBlock(1)
+        read.version, read.buffer = (
+            version,
+            None if version == read.if_none_match else HeapBuffer(1),
+        )
 
     async def test(checks):
         old = await checks.stat(url)

@@ -9,7 +9,7 @@ import pytest
 
 from asyncload._cache.decoded import DecodedCache
 from asyncload._cache.layout import file_key
-from asyncload._storage.base import HeapBlock
+from asyncload._storage.base import HeapBuffer
 from tests.cache.helpers import home
 from tests.loader.work import run
 
@@ -24,7 +24,7 @@ def test_a_version_1_cache_opens(open_cache, folder, warned, index):
     cache.put("new", None, b"entry")
 
     def file(start, length):
-        block, version = cache.load(file_key("/mnt/data/é.bin", start, length), None, HeapBlock)
+        block, version = cache.load(file_key("/mnt/data/é.bin", start, length), None, HeapBuffer)
         return bytes(block.view), version
 
     assert file(0, None) == (bytes(range(256)), "etag-1")

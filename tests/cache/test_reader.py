@@ -11,14 +11,14 @@ import uvloop
 from asyncload._cache import checks, directory, layout, write_queue
 from asyncload._cache.reader import CachedStorage
 from asyncload._storage import router
-from asyncload._storage.base import HeapBlock, Info, Read, StorageError
+from asyncload._storage.base import HeapBuffer, Info, Read, StorageError
 from asyncload._storage.router import Storage
 from tests.cache.helpers import content, flip, home, segments
 
 DATA = content("data", 5000)
 
 
-class Counted(HeapBlock):
+class Counted(HeapBuffer):
     live = 0
     lock = threading.Lock()
 
@@ -42,10 +42,10 @@ def read_now(cached, read):
     span = read.url, read.start, read.length, read.size, read.listed, read.if_match
     [found] = cached.look_now([span], read.allocate)
     if isinstance(found, tuple):
-        (read.block, read.version), read.cached = found, True
+        (read.buffer, read.version), read.cached = found, True
     else:
         read.absent = found
-    return read.block is not None
+    return read.buffer is not None
 
 
 async def get(cached, url, *span, **fields):
@@ -54,8 +54,8 @@ async def get(cached, url, *span, **fields):
         setattr(read, name, value)
     if not read_now(cached, read):
         await cached.read(read)
-    read.block.release()
-    return bytes(read.block.view), read.cached
+    read.buffer.release()
+    return bytes(read.buffer.view), read.cached
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_small_hit_needs_no_await(run, s3):
         await get(cached, url)
         read = Read(url)
         assert read_now(cached, read)
-        return bytes(read.block.view), read.cached, read.version == await cached.version(url, None)
+        return bytes(read.buffer.view), read.cached, read.version == await cached.version(url, None)
 
     assert run(check) == (DATA, True, True)
     assert requests(s3) == 1
@@ -235,7 +235,7 @@ sys.stdin.readline()
         child = spawn(code, folder, cached.identity(url))
         assert child.stdout.readline() == "True\n"
         read = Read(url)
-        read.racing = end == "racing"
+        read.is_hedge = end == "racing"
         task = asyncio.create_task(cached.read(read))
         if end in ("killed", "cancelled"):
             while not read.waiting:
@@ -243,7 +243,7 @@ sys.stdin.readline()
             child.kill() if end == "killed" else task.cancel()
         await asyncio.wait([task])
         assert not read.waiting
-        return read.block and bytes(read.block.view)
+        return read.buffer and bytes(read.buffer.view)
 
     assert run(wait) == (None if end == "cancelled" else DATA)
 

@@ -20,13 +20,13 @@ import tifffile
 import asyncload
 from asyncload import DecodeError, File, ReadError, Source, decoders
 from asyncload._cli import main
-from asyncload._ipc.protocol import BLOCK_BYTES
+from asyncload._ipc.protocol import PAGE_BYTES
 from asyncload._workers import lazy_files
 from asyncload._workers.io_client import IOClient
 from tests.formats.helpers import tar_of, written, zip_of
 from tests.lazy.media import RATE, film, frames_of, recording, sound, sweep
 
-DATA = random.Random(0).randbytes(40 * BLOCK_BYTES + 123)
+DATA = random.Random(0).randbytes(40 * PAGE_BYTES + 123)
 FIXTURE = Path(__file__).parent / "lazy-source.index"
 
 
@@ -204,7 +204,7 @@ def test_items_may_mix_lazy_and_ordinary_files(load, s3):
         [("lazy", b"lab")],
         [b"label"],
     ]
-    assert s3.stats()["bytes"] < 4 * BLOCK_BYTES
+    assert s3.stats()["bytes"] < 4 * PAGE_BYTES
 
 
 def test_members_of_archives(load, s3):
@@ -223,7 +223,7 @@ def test_members_of_archives(load, s3):
     second = len(DATA), DATA[3::-1], {"__key__": "1"}
     deflated = 9000, DATA[8996:9000], {"__key__": "0", "cls": 7}
     assert load(source, decode) == [first, second, first, second, deflated]
-    assert s3.stats()["bytes"] < 10 * BLOCK_BYTES
+    assert s3.stats()["bytes"] < 10 * PAGE_BYTES
 
 
 def test_rows_of_arrays_stay_arrays(load, s3):
@@ -295,18 +295,18 @@ def test_clips_cost_little_and_are_the_same_however_they_are_loaded(
 def test_a_header_is_fetched_once_for_all_workers(load, s3):
     url = s3.put("a", DATA)
     s3.set(latency_ms=20)
-    ranges = [(n % 8 * 4 * BLOCK_BYTES + 2 * BLOCK_BYTES, 10) for n in range(64)]
+    ranges = [(n % 8 * 4 * PAGE_BYTES + 2 * PAGE_BYTES, 10) for n in range(64)]
 
     def decode(item):
         return piece((item[0], len(DATA) - 10, 10)) + piece(item)
 
     found = load(pieces(url, *ranges), decode, num_workers=2)
     assert found == [DATA[-10:] + DATA[start : start + 10] for start, _ in ranges]
-    assert (s3.stats()["head"], s3.stats()["bytes"]) == (1, 9 * BLOCK_BYTES + 123)
+    assert (s3.stats()["head"], s3.stats()["bytes"]) == (1, 9 * PAGE_BYTES + 123)
 
 
 def test_the_cache_keeps_blocks_and_serves_them_without_storage(load, s3, tmp_path):
-    url, page = s3.put("a", DATA), BLOCK_BYTES
+    url, page = s3.put("a", DATA), PAGE_BYTES
     first = pieces(url, (5 * page + 7, 3 * page))
     assert load(first, cache_dir=tmp_path) == [DATA[5 * page + 7 : 8 * page + 7]]
     s3.reset()

@@ -97,7 +97,7 @@ def changed_by(value, change):
     os.close(code.fd)
     before = code_transfer.Survey(code.met, value)
     change()
-    return code_transfer.Survey(code.met, value).differs_from(before, draws=False)
+    return code_transfer.Survey(code.met, value).differs_from(before)
 
 
 def returning(expression, head="import my_config"):

@@ -7,7 +7,7 @@ import uvloop
 from asyncload._ipc import arena
 from asyncload._pipeline.fetcher import Concurrency, Fetcher, Transfer
 from asyncload._report.meter import Meter
-from asyncload._storage.base import Counters, HeapBlock, Read, StorageError
+from asyncload._storage.base import Counters, HeapBuffer, Read, StorageError
 from asyncload._storage.router import Storage
 
 
@@ -29,7 +29,7 @@ def test_a_file_read_that_blocks_twice_is_hedged_twice_and_its_memory_comes_back
         read = Read(str(tmp_path / "file"), allocate=allocate)
         fetcher.submit(Transfer(read, lambda _, outcome: result.set_result(outcome), []), 0)
         fetcher.fill()
-        block = (await result).block
+        block = (await result).buffer
         data = bytes(block.view)
         block.release()
         answer.set()
@@ -65,18 +65,18 @@ def test_a_lane_that_fails_leaves_its_twin_to_finish(hedge_fails, both_fail):
     hedged, failed = asyncio.Event(), asyncio.Event()
 
     async def read(read):
-        if read.racing:
+        if read.is_hedge:
             hedged.set()
         await hedged.wait()
-        if read.racing == hedge_fails:
+        if read.is_hedge == hedge_fails:
             failed.set()
             raise StorageError("unavailable", read.url, "first")
         await failed.wait()
         await asyncio.sleep(0.1)  # late enough to be hedged again
         if both_fail:
             raise StorageError("other", read.url, "second")
-        read.block, read.version = HeapBlock(1), "whole"
-        read.block.size = 1
+        read.buffer, read.version = HeapBuffer(1), "whole"
+        read.buffer.size = 1
 
     outcome, hedges = fetch(read)
     assert outcome.reason == "first" if both_fail else outcome.version == "whole"
@@ -118,7 +118,7 @@ def test_a_race_ends_when_the_first_try_turns_out_to_be_a_large_file_that_is_flo
     racing, cancelled = [], []
 
     async def read(read):
-        if read.racing:
+        if read.is_hedge:
             racing.append(read)
             try:
                 await asyncio.Future()
@@ -131,4 +131,4 @@ def test_a_race_ends_when_the_first_try_turns_out_to_be_a_large_file_that_is_flo
             await asyncio.sleep(0.001)
 
     outcome, hedges = fetch(read)
-    assert not outcome.racing and len(cancelled) == hedges >= 2
+    assert not outcome.is_hedge and len(cancelled) == hedges >= 2

@@ -27,8 +27,8 @@ from hypothesis.stateful import (
 from asyncload._ipc import arena, protocol
 from asyncload._ipc.arena import NO_TASK, WHOLE_TASK, Heartbeat
 from asyncload._ipc.protocol import (
-    BLOCK_BYTES,
     ENTRY_GONE,
+    PAGE_BYTES,
     DecodedEntry,
     Failure,
     TaskDone,
@@ -382,7 +382,7 @@ class Pipeline(RuleBasedStateMachine):
         if isinstance(query := self.queries.pop(key), commands.CheckFile):
             answer = query.version == self.version(query.url)
         elif isinstance(query, commands.DescribeFile):
-            answer = Info(query.url, BLOCK_BYTES + 100, self.version(query.url))
+            answer = Info(query.url, PAGE_BYTES + 100, self.version(query.url))
         else:
             answer = {url: self.version(url) for url in query}
         self.scheduler.from_reads([commands.Answered(key, answer)], self.now)
@@ -489,7 +489,7 @@ class Pipeline(RuleBasedStateMachine):
                 if isinstance(value, StorageError):  # it changed twice, so ask again
                     assert value.kind == "changed"
                     return
-                for start in 0, BLOCK_BYTES:
+                for start in 0, PAGE_BYTES:
                     assert self.read(value.offset + start, 100) == (url, value.version, start)
                 worker.lent[token], worker.lazy[task] = value, (url, value.version)
             case protocol.Reply(token, place) if isinstance(
@@ -525,7 +525,7 @@ class Pipeline(RuleBasedStateMachine):
         if (url := self.lazy_file_of(task)) and task.id not in {*worker.lazy, *worker.cancelled}:
             token, span = next(self.ids), (url, 0, None, None, None, None)
             worker.asked[token], worker.awaited[token] = url, task.id
-            call = protocol.ReadBlocks(span, range(3))
+            call = protocol.ReadPages(span, range(3))
             return self.says(slot, protocol.Request(token, task.id, call))
         del worker.tasks[task.id]
         if isinstance(task, protocol.LookupTask):

@@ -70,7 +70,7 @@ class Block:
 async def fetch(storage, url, *args, **kwargs):
     read = Read(str(url), *args, **kwargs)
     await storage.read(read)
-    return bytes(read.block.view)
+    return bytes(read.buffer.view)
 
 
 async def refusal(storage, url, *args, **kwargs):
@@ -78,7 +78,7 @@ async def refusal(storage, url, *args, **kwargs):
     read = Read(str(url), *args, allocate=blocks, **kwargs)
     with pytest.raises(StorageError) as caught:
         await storage.read(read)
-    assert read.block is None
+    assert read.buffer is None
     assert blocks.alive == 0
     return caught.value
 

@@ -113,7 +113,7 @@ async def test_versions(store, request):
         same = Read(url, if_match=info.version)
         same.if_none_match = info.version
         await storage.read(same)
-        assert (same.block, same.version) == (None, info.version)
+        assert (same.buffer, same.version) == (None, info.version)
         assert await fetch(storage, url, 1, 2, if_match=info.version) == b"ir"
         assert (await refusal(storage, url, 1, 2, if_match="other")).kind == "changed"
         assert storage.identity(url) != storage.identity(url + "b")
@@ -126,7 +126,7 @@ async def test_versions(store, request):
         newer = Read(url)
         newer.if_none_match = info.version
         await storage.read(newer)
-        assert newer.block.view == b"2nd"
+        assert newer.buffer.view == b"2nd"
         assert info.version != newer.version == (await storage.stat(url)).version
         assert (await refusal(storage, url, 4, 1, if_match=info.version)).kind == "changed"
 
@@ -152,10 +152,10 @@ async def test_long_reads_and_cancellation(store, monkeypatch):
             task.cancel()
             await asyncio.wait([task])
             if task.cancelled():
-                assert read.block is None
+                assert read.buffer is None
             else:
-                assert read.block.view == data
-                read.block.release()
+                assert read.buffer.view == data
+                read.buffer.release()
         assert await fetch(storage, url) == data
     assert blocks.alive == 0
 
@@ -184,5 +184,5 @@ async def test_listing(store):
         for info in await listed(storage, store.root):
             read = Read(info.url)
             await storage.read(read)
-            assert read.block.view == info.url.removeprefix(store.root).encode()
-            assert (info.size, info.version) == (len(read.block.view), read.version)
+            assert read.buffer.view == info.url.removeprefix(store.root).encode()
+            assert (info.size, info.version) == (len(read.buffer.view), read.version)

@@ -171,7 +171,7 @@ async def test_an_object_replaced_between_parts(small_parts, honours_if_match):
     async with Scripted(answer) as server, opened() as storage:
         read = Read(server.url, size=len(DATA), allocate=(blocks := Blocks()))
         await storage.read(read)
-        assert (read.block.view, read.version, blocks.alive) == (newer, "v2", 1)
+        assert (read.buffer.view, read.version, blocks.alive) == (newer, "v2", 1)
 
 
 @on_loop
@@ -222,7 +222,7 @@ async def test_cancelling_closes_the_connection_and_frees_the_block():
         server.requests[0].writer.write(DATA)
         task.cancel()
         await until(lambda: not server.open)
-        assert (task.cancelled(), read.block, blocks.alive) == (True, None, 0)
+        assert (task.cancelled(), read.buffer, blocks.alive) == (True, None, 0)
 
 
 @on_loop

@@ -13,7 +13,7 @@ import asyncload
 from asyncload._storage import sync
 from asyncload._storage.base import StorageError
 from asyncload._storage.context import Transient
-from asyncload._storage.key_listing import ListingPage
+from asyncload._storage.key_listing import ListingPage, list_keys
 from asyncload._storage.s3 import listing
 from asyncload._storage.s3.settings import resolve
 from tests.storage.helpers import listed, on_loop, opened
@@ -50,7 +50,7 @@ class Model:
         return ListingPage(files, folders, None, self.known)
 
     async def names(self, recursive=True, prefix="", skip=None):
-        pages = listing.list_folder("s3://b", recursive, prefix, skip, self.fetch)
+        pages = list_keys("s3://b/", "", self.fetch, recursive=recursive, prefix=prefix, skip=skip)
         return sorted([info.url[7:] async for page in pages for info in page])
 
 

@@ -62,7 +62,7 @@ async def test_a_stuck_thread_keeps_its_block_and_holds_up_nobody(file, monkeypa
         gate.set()
         await until(lambda: not any(block.references for block in blocks.all))
         assert blocks.alive == 0
-        assert not any(read.block for read in reads)
+        assert not any(read.buffer for read in reads)
 
 
 @pytest.mark.mount

@@ -83,7 +83,7 @@ async def test_what_the_release_knew_a_file_by_still_names_it(store, tmp_path):
         unchanged = Read(url)
         unchanged.if_none_match = old
         await storage.read(unchanged)
-        assert unchanged.block is None and same_version(unchanged.version, old)
+        assert unchanged.buffer is None and same_version(unchanged.version, old)
 
 
 @pytest.mark.parametrize("store", ["gcs", "hub"], indirect=True)
@@ -214,7 +214,7 @@ async def test_an_object_that_is_appended_to_gets_a_new_version(gcs, client):
         read = Read(url, size=info.size, listed=info.version)
         read.if_none_match = info.version
         await storage.read(read)
-        assert read.block.view == DATA * 2
+        assert read.buffer.view == DATA * 2
         assert read.version == (await storage.stat(url)).version != info.version
 
 

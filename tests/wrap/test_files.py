@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 import asyncload
-from asyncload._ipc.protocol import BLOCK_BYTES
-from asyncload._workers.lazy_files import HeldBlocks
+from asyncload._ipc.protocol import PAGE_BYTES
+from asyncload._workers.lazy_files import HeldPages
 from asyncload._wrap.access import WHOLE_LIMIT
 from asyncload._wrap.files import MemoryFile, RangeFile
 from asyncload._wrap.hooks import HOOKS
@@ -62,12 +62,10 @@ def test_any_sequence_of_calls_matches_a_real_file(kind, tmp_path):
     if kind == "memory":
         ours = MemoryFile(data)
     else:
-        blocks = HeldBlocks(len(data))
+        blocks = HeldPages(len(data))
 
         def fetch(numbers):
-            blocks.add(
-                numbers.start, data[numbers.start * BLOCK_BYTES : numbers.stop * BLOCK_BYTES]
-            )
+            blocks.add(numbers.start, data[numbers.start * PAGE_BYTES : numbers.stop * PAGE_BYTES])
 
         ours = io.BufferedReader(RangeFile("f", blocks, fetch, lambda: io.FileIO(path)))
     with ours, path.open("rb") as real:

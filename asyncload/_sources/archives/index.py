@@ -155,27 +155,23 @@ class ArchiveTable(Rebuilt, Table):
         firsts: NDArray[Any],
         members: dict[str, NDArray[Any]],
     ) -> None:
-        self._shards, self._keys, self._extensions = shards, keys, extensions
-        self._arrays: dict[str, Any] = {"homes": homes, "firsts": firsts, "members": members}
+        self.shards, self.keys, self.extensions = shards, keys, extensions
+        self.homes, self.firsts, self.members = homes, firsts, members
         self._shard_numbers, self._firsts = scalars(homes), scalars(firsts)
         self._extension, self._start, self._length = (scalars(members[f]) for f in _RANGE_FIELDS)
         self._zip = [scalars(members[field]) for field in _ZIP_FIELDS if field in members]
 
-    def state(self) -> dict[str, Any]:
-        fields = {"shards": self._shards, "keys": self._keys, "extensions": self._extensions}
-        return fields | self._arrays
-
     def __len__(self) -> int:
-        return len(self._keys)
+        return len(self.keys)
 
     def item(self, index: int, epoch_key: EpochKey) -> Any:
-        sample: dict[str, Any] = {"__key__": self._keys[index]}
+        sample: dict[str, Any] = {"__key__": self.keys[index]}
         for (extension, packing), span in zip(self._parts(index), self._spans(index), strict=True):
             sample[extension] = file_of(span) if packing is None else _Zipped(span, packing)
         return sample
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
-        sample: dict[str, Any] = {"__key__": self._keys[index]}
+        sample: dict[str, Any] = {"__key__": self.keys[index]}
         for (extension, packing), data in zip(self._parts(index), payloads, strict=True):
             sample[extension] = data if packing is None else bytes(unpack(data, *packing))
         return sample
@@ -184,7 +180,7 @@ class ArchiveTable(Rebuilt, Table):
         for member in range(self._firsts[index], self._firsts[index + 1]):
             zipped = self._zip and self._zip[0][member] != PLAIN
             packing = [field[member] for field in self._zip] if zipped else None
-            yield self._extensions[self._extension[member]], packing
+            yield self.extensions[self._extension[member]], packing
 
     def span_table(self) -> SpanTable:
         return self
@@ -193,7 +189,7 @@ class ArchiveTable(Rebuilt, Table):
         return [self._spans(index) for index in indices]
 
     def _spans(self, index: int) -> list[Span]:
-        url, size, listed, if_match = self._shards[self._shard_numbers[index]]
+        url, size, listed, if_match = self.shards[self._shard_numbers[index]]
         return [
             (url, self._start[member], self._length[member], size, listed, if_match)
             for member in range(self._firsts[index], self._firsts[index + 1])
@@ -201,13 +197,13 @@ class ArchiveTable(Rebuilt, Table):
 
     def fingerprint(self) -> str:
         hasher = Hasher()
-        digest(hasher, self.kind, [redact(url) for url, *_ in self._shards], self._extensions)
-        digest(hasher, self._arrays["homes"], self._arrays["firsts"])
-        self._keys.digest(hasher)
+        digest(hasher, self.kind, [redact(url) for url, *_ in self.shards], self.extensions)
+        digest(hasher, self.homes, self.firsts)
+        self.keys.digest(hasher)
         return hasher.hexdigest()
 
     def unlisted(self) -> Table:
-        shards = [(url, size, None, if_match) for url, size, _, if_match in self._shards]
+        shards = [(url, size, None, if_match) for url, size, _, if_match in self.shards]
         table: Table = self.replace(shards=shards)
         return table
 

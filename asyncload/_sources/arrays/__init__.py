@@ -103,12 +103,8 @@ class Rows(Rebuilt):
     ) -> None:
         self.url, self.size, self.listed, self.pinned = url, size, listed, pinned
         self.start, self.step, self.dtype, self.held = start, step, dtype, held
+        self.shape, self.strides = shape, strides
         self.layout = ArrayLayout(_stored_element(dtype), shape, strides)
-
-    def state(self) -> dict[str, Any]:
-        names = ("url", "size", "listed", "pinned", "start", "step", "dtype", "held")
-        fields = {name: getattr(self, name) for name in names}
-        return fields | {"shape": self.layout.shape, "strides": self.layout.strides}
 
     def span(self, index: int) -> Span:
         start = self.start + index * self.step
@@ -136,33 +132,25 @@ class ArrayTable(Rebuilt, Table):
     kind = "arrays"
 
     def __init__(self, columns: list[Rows], count: int, nest: str, names: list[Any]) -> None:
-        self._columns, self._count, self._nest, self._names = columns, count, nest, names
+        self.columns, self.count, self.nest, self.names = columns, count, nest, names
         self._ranged = [column for column in columns if column.held is None]
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "columns": self._columns,
-            "count": self._count,
-            "nest": self._nest,
-            "names": self._names,
-        }
-
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def item(self, index: int, epoch_key: EpochKey) -> Any:
-        return self._shaped([column.part(index) for column in self._columns])
+        return self._shaped([column.part(index) for column in self.columns])
 
     def filled(self, index: int, epoch_key: EpochKey, payloads: Sequence[bytes]) -> Any:
         data = iter(payloads)
         return self._shaped(
-            [c.layout.build(next(data)) if c.held is None else c.part(index) for c in self._columns]
+            [c.layout.build(next(data)) if c.held is None else c.part(index) for c in self.columns]
         )
 
     def _shaped(self, parts: list[Any]) -> Any:
-        if self._nest == "dict":
-            return dict(zip(self._names, parts, strict=True))
-        return parts[0] if self._nest == "one" else tuple(parts)
+        if self.nest == "dict":
+            return dict(zip(self.names, parts, strict=True))
+        return parts[0] if self.nest == "one" else tuple(parts)
 
     def span_table(self) -> SpanTable:
         return self
@@ -172,14 +160,14 @@ class ArrayTable(Rebuilt, Table):
 
     def held_files(self) -> dict[str, str]:
         ranged = {column.url for column in self._ranged}
-        return {c.url: c.pinned for c in self._columns if c.pinned and c.url not in ranged}
+        return {c.url: c.pinned for c in self.columns if c.pinned and c.url not in ranged}
 
     def fingerprint(self) -> str:
-        columns = [(redact(c.url), c.start, c.step, c.dtype, c.layout.shape) for c in self._columns]
-        return fingerprint_of(self.kind, self._count, self._names, columns)
+        columns = [(redact(c.url), c.start, c.step, c.dtype, c.layout.shape) for c in self.columns]
+        return fingerprint_of(self.kind, self.count, self.names, columns)
 
     def unlisted(self) -> Table:
-        table: Table = self.replace(columns=[rows.replace(listed=None) for rows in self._columns])
+        table: Table = self.replace(columns=[rows.replace(listed=None) for rows in self.columns])
         return table
 
 

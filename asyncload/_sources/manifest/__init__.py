@@ -24,7 +24,7 @@ from asyncload._sources.strings import Strings, offsets_of
 from asyncload._sources.table import Table
 from asyncload._sources.views import Chain
 from asyncload._storage import sync
-from asyncload._storage.base import Backend, HeapBlock, Read, as_folder
+from asyncload._storage.base import Backend, HeapBuffer, Read, as_folder
 
 EMBEDDED = "holds the data itself. Read such a table with asyncload.records()"
 _SHARD_NAME = re.compile(rf"\.([ct]sv|jsonl|ndjson|parquet){CODEC_ENDING}", re.IGNORECASE)
@@ -131,7 +131,7 @@ def _from_storage(
     return tables[0] if len(tables) == 1 else Chain(tables)
 
 
-class _UnfilledBlock(HeapBlock):
+class _UnfilledBlock(HeapBuffer):
     """Memory that is neither zeroed first nor copied afterwards."""
 
     def __init__(self, size: int) -> None:
@@ -145,8 +145,8 @@ async def _read_shards(storage: Backend, pattern: str) -> dict[str, Data]:
 
     async def read_one(url: str) -> Data:
         await storage.read(read := Read(url, allocate=_UnfilledBlock))
-        assert read.block is not None
-        view, whole = read.block.view, read.block.view.obj
+        assert read.buffer is not None
+        view, whole = read.buffer.view, read.buffer.view.obj
         return whole if type(whole) is bytearray and len(whole) == len(view) else bytes(view)
 
     return dict(zip(urls, await for_each(urls, read_one), strict=True))

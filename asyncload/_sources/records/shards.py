@@ -161,10 +161,10 @@ async def sidecar(storage: Backend, url: str) -> Mapping[str, Any]:
         if error.kind not in ("missing", "denied"):  # as S3 says when it may not be listed
             raise
         return {}
-    assert read.block
+    assert read.buffer
     with naming(url):
         try:
-            return dict(json.loads(bytes(read.block.view)))
+            return dict(json.loads(bytes(read.buffer.view)))
         except (ValueError, TypeError, RecursionError) as error:
             raise DecodeError(f"it is not a JSON object ({error}). Fix or remove it") from None
 

@@ -222,7 +222,9 @@ class RecordTable(Table):
         form, index = format_of(self.format, columns, self.read, self.partitions), self.blocks
         entries = [form.narrowed(index.entry(n), index.heads[index.shard(n).head]) for n in blocks]
         spans = [index.reads(n, entry.extents) for n, entry in zip(blocks, entries, strict=True)]
-        fetched = sync.run(lambda storage: _fetch_all(storage, spans), asking_options.get())
+        fetched = sync.run(
+            lambda storage: for_each(spans, functools.partial(fetch, storage)), asking_options.get()
+        )
         for block, entry, data in zip(blocks, entries, fetched, strict=True):
             with naming(index.shard(block).url):
                 held = with_torch_seeded(lambda: list(self._unpack(form, block, entry, data)))  # noqa: B023
@@ -250,24 +252,13 @@ async def fetch(storage: Backend, spans: Sequence[Span]) -> bytes:
     """The bytes of some spans, end to end."""
     reads = [Read(*span) for span in spans]
     await for_each(reads, storage.read)
-    return b"".join(read.block.view for read in reads if read.block)
-
-
-async def _fetch_all(storage: Backend, blocks: list[list[Span]]) -> list[bytes]:
-    fetched = [b""] * len(blocks)
-
-    async def fetch_one(number: int) -> None:
-        fetched[number] = await fetch(storage, blocks[number])
-
-    await for_each(range(len(blocks)), fetch_one)
-    return fetched
+    return b"".join(read.buffer.view for read in reads if read.buffer)
 
 
 def record_tables(table: Table) -> list[RecordTable]:
     """Those that a table stands on."""
-    if isinstance(table, Routed):
-        return [found for part in table.parts for found in record_tables(part)]
-    return [table] if isinstance(table, RecordTable) else []
+    below = [found for base in table.bases() for found in record_tables(base)]
+    return [table] if isinstance(table, RecordTable) else below
 
 
 def reads_of(table: Table) -> Iterator[Span]:

@@ -1,1 +1,1 @@
-"""A small HTTP/1.1 client that receives bodies straight into their blocks."""
+"""A small HTTP/1.1 client that receives bodies straight into their buffers."""

@@ -64,12 +64,12 @@ def extent(reply: Exchange, length: int | None) -> tuple[int, int | None, int | 
 class Download(Exchange):
     """The first request of a read, and for all but the longest the only one."""
 
-    __slots__ = ("block", "expected", "got", "opening", "read", "unchanged", "version", "wanted")
+    __slots__ = ("buffer", "expected", "got", "opening", "read", "unchanged", "version", "wanted")
 
     def __init__(self, retry: Retry, read: Read) -> None:
         self.retry, self.method, self.max_body, self.read = retry, "GET", MAX_ERROR_BYTES, read
         self.version_from = version_of
-        self.block: ReadBuffer | None = None
+        self.buffer: ReadBuffer | None = None
         self.version: str | None = None
         self.unchanged = False
         self.opening = False  # it asks for the first part alone
@@ -113,8 +113,8 @@ class Download(Exchange):
             and not read.start
             and length <= PARTS_ABOVE
         ):
-            block = self.block = read.allocate(length)  # a whole file needs no more checks
-            self.view, self.wanted, self.expected = block.view, length, length
+            buffer = self.buffer = read.allocate(length)  # a whole file needs no more checks
+            self.view, self.wanted, self.expected = buffer.view, length, length
             return
         if start > read.start or (self.status == 206 and read.start >= (stop or 0)):
             raise Transient("the reply holds another range than was asked for")
@@ -132,8 +132,8 @@ class Download(Exchange):
         self.expected = min(wanted, stop - read.start)
         if wanted > PARTS_ABOVE and self._can_split():
             self.expected = min(self.expected, FIRST_PART_BYTES)
-        self.block = read.allocate(wanted)
-        self.view = self.block.view[: self.expected]
+        self.buffer = read.allocate(wanted)
+        self.view = self.buffer.view[: self.expected]
 
     def advanced(self, count: int) -> None:
         if self.status < 300:
@@ -225,7 +225,7 @@ class Client(ABC):
 
     async def read(self, read: Read) -> None:
         if read.length == 0:  # no Range header can ask for this
-            read.block, read.version = read.allocate(0), read.if_match or read.listed
+            read.buffer, read.version = read.allocate(0), read.if_match or read.listed
             return
         context = self._context
         retry = Retry(context.timeout, context.now())
@@ -235,16 +235,16 @@ class Client(ABC):
             read.received = 0
             try:
                 await self._send(read.url, first.request_headers(in_parts), first)
-                if first.block is None:
-                    await self._without_block(first)
+                if first.buffer is None:
+                    await self._without_buffer(first)
                 elif first.got < first.expected:
                     raise Transient("the reply is shorter than its Content-Range")
                 elif first.got < first.wanted:
                     if not condition("If-Match", first.version):
                         # Nothing would show that the parts belong together.
                         raise Transient("the server sent only part of the range", wait=0)
-                    await self._remaining_parts(first, first.block.view)
-                read.block, first.block = first.block, None
+                    await self._remaining_parts(first, first.buffer.view)
+                read.buffer, first.buffer = first.buffer, None
                 read.version = first.version
                 if b"content-encoding" in first.headers:
                     read.encoding = first.header(b"content-encoding")
@@ -254,8 +254,8 @@ class Client(ABC):
                 if first.opening and first.status == 206:
                     in_parts = False  # the next reply's head may still start them
             finally:
-                if first.block is not None:
-                    first.block.release()
+                if first.buffer is not None:
+                    first.buffer.release()
             await context.back_off(read.url, retry, problem)
 
     async def stat(self, url: str) -> Info:
@@ -278,7 +278,7 @@ class Client(ABC):
                 raise self._failure(url, reply)
         raise StorageError("other", url, "the server does not say how large it is")
 
-    async def _without_block(self, first: Download) -> None:
+    async def _without_buffer(self, first: Download) -> None:
         """Finish a read whose reply was not a body of known length: an error, a 304 or a stream."""
         read = first.read
         if first.unchanged:
@@ -292,8 +292,8 @@ class Client(ABC):
                 await self._check_whole(first)
             if first.skip or len(first.body) < (read.length or 0):
                 raise out_of_range(read, None)
-            first.block = read.allocate(len(first.body))
-            first.block.view[:] = first.body
+            first.buffer = read.allocate(len(first.body))
+            first.buffer.view[:] = first.body
         elif first.status == 412 and read.if_match is not None:
             raise changed(read.url)
         elif first.status == 416:
@@ -302,7 +302,7 @@ class Client(ABC):
                 raise changed(read.url)
             if wanted_length(read, info.size):
                 raise Transient("the server refused a range that the file holds")
-            first.block, first.version = read.allocate(0), info.version
+            first.buffer, first.version = read.allocate(0), info.version
         else:
             raise self._failure(read.url, first)
 

@@ -6,6 +6,7 @@ future that it awaits at once, so the memory may be freed straight after.
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 import httptools
@@ -17,31 +18,20 @@ MAX_ERROR_BYTES = 64 * 1024
 _MAX_INTERIM_REPLIES = 16
 
 
+@dataclass(slots=True, init=False, eq=False, repr=False)
 class Exchange:
     """A reply, collected in `body`. Subclasses send it elsewhere by overriding `begin`."""
 
-    __slots__ = (
-        "body",
-        "connection",
-        "future",
-        "headers",
-        "keep",
-        "marked",
-        "max_body",
-        "method",
-        "received",
-        "retry",
-        "skip",
-        "stalls_at",
-        "status",
-        "version_from",
-        "view",
-        "whole",
-    )
-
+    retry: Retry
+    method: str
+    max_body: int
     connection: "Connection"
     future: "asyncio.Future[None]"
     stalls_at: float
+    status: int
+    received: int
+    marked: int
+    whole: bool
     headers: dict[bytes, bytes]
     body: bytearray
     version_from: "Callable[[Exchange, int | None], str | None]"  # given the file's size too

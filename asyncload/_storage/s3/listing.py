@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
@@ -52,10 +52,17 @@ class S3Client(Client):
     def list(
         self, url: str, *, recursive: bool, prefix: str = "", skip: Skip = None
     ) -> AsyncIterator[list[Info]]:
-        async def fetch(piece: Piece) -> ListingPage:
-            return await self._context.retrying(url, partial(self._list_page, url, piece))
-
-        return list_folder(url, recursive, prefix, skip, fetch)
+        url = as_folder(url)
+        bucket, folder = split_url(url)
+        return list_keys(
+            url[: len(url) - len(folder)],
+            folder,
+            lambda piece: self._context.retrying(url, partial(self._list_page, url, piece)),
+            recursive=recursive,
+            prefix=prefix,
+            skip=skip,
+            whole_folders=bucket.endswith(_DIRECTORY_BUCKETS),
+        )
 
     def identity(self, url: str) -> str:
         return self._identity_prefix + url.partition("://")[2]
@@ -96,27 +103,6 @@ def in_byte_order(url: str, on_aws: bool, server: str) -> bool:
     if on_aws:
         return not split_url(url)[0].endswith(_DIRECTORY_BUCKETS)
     return server in _SERVERS_IN_BYTE_ORDER
-
-
-def list_folder(
-    url: str,
-    recursive: bool,
-    prefix: str,
-    skip: Skip,
-    fetch: Callable[[Piece], Awaitable[ListingPage]],
-) -> AsyncIterator[list[Info]]:
-    """`Backend.list`, given a function that fetches one page."""
-    url = as_folder(url)
-    bucket, folder = split_url(url)
-    return list_keys(
-        url[: len(url) - len(folder)],
-        folder,
-        fetch,
-        recursive=recursive,
-        prefix=prefix,
-        skip=skip,
-        whole_folders=bucket.endswith(_DIRECTORY_BUCKETS),
-    )
 
 
 def parse_page(body: bytes | bytearray) -> ListingPage:
