@@ -65,7 +65,7 @@ class Retry:
         """Seconds to wait before the next attempt. Raises if there is no time for one."""
         self.failures += 1
         left = self.deadline - now
-        if left <= 0.005:
+        if left <= min(0.1, self.timeout / 10):  # a briefer attempt would only hide the cause
             attempts = f"{self.failures} attempt{'s' * (self.failures > 1)}"
             raise StorageError(
                 "unavailable",

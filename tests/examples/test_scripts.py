@@ -67,14 +67,14 @@ def witness(minio):
             upstream.close()
             self.send_response(reply.status)
             self.send_header("ETag", reply.getheader("ETag", ""))
-            self.send_header("Content-Length", len(body))
+            self.send_header("Content-Length", reply.getheader("Content-Length", len(body)))
             self.end_headers()
             self.wfile.write(body)
 
-        do_GET = do_PUT = relay
+        do_GET = do_HEAD = do_PUT = relay
 
         def handle(self):
-            with contextlib.suppress(ConnectionError):  # the loser of a raced read hangs up
+            with contextlib.suppress(ConnectionError):  # the loser of a hedged read hangs up
                 super().handle()
 
         def log_message(self, *_):
