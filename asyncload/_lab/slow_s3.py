@@ -378,6 +378,7 @@ class SlowS3:
     """The server in a subprocess, which ends with the `with` block or with this process.
 
     `pem` is a file holding a key and its certificate chain; other keywords are `Conditions`.
+    With several `processes`, each has its own counters and conditions, and any may answer.
     """
 
     def __init__(
@@ -385,11 +386,12 @@ class SlowS3:
         root: str | os.PathLike[str],
         *,
         pem: str | os.PathLike[str] | None = None,
+        processes: int = 1,
         **conditions: float,
     ) -> None:
         Conditions(**conditions)  # refuses unknown names
         self._pem = None if pem is None else os.fspath(pem)
-        self._setup = json.dumps([os.fspath(root), self._pem, conditions])
+        self._setup = json.dumps([os.fspath(root), self._pem, processes, conditions])
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(
@@ -469,13 +471,16 @@ def no_account() -> Iterator[None]:
         os.environ.update(saved)
 
 
-def main(root: str, pem: str | None, conditions: dict[str, float]) -> None:
+def main(root: str, pem: str | None, processes: int, conditions: dict[str, float]) -> None:
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if pem else None
     if tls and pem:
         tls.load_cert_chain(pem)
     raise_descriptor_limit(10240)
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     print(f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    for _ in range(processes - 1):
+        if not os.fork():
+            break
     uvloop.run(_serve(Service(root, Conditions(**conditions)), listener, tls))
 
 

@@ -155,8 +155,9 @@ def small(bench: Bench) -> None:
 
 def warm(bench: Bench) -> None:
     job = SMALL | {"count": 2_000 if bench.quick else 20_000}
-    default = _entry(bench, "asyncload, warm", job, 16, skip_epochs=1)
-    single = _entry(bench, "one I/O process, warm", job, 16, skip_epochs=1)
+    options = {"skip_epochs": 1, "cache_validate": "run"}  # a pass is shorter than its check
+    default = _entry(bench, "asyncload, warm", job, 16, **options)
+    single = _entry(bench, "one I/O process, warm", job, 16, **options)
     single.sweep = [{"io_processes": 1}]
     single.arguments["settle"] /= 4  # it has no pipelines to add
     default.function = single.function = run_cached
