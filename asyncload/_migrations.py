@@ -15,7 +15,7 @@ import re
 import struct
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -81,6 +81,17 @@ def _generation(etag: re.Match[str]) -> str:
     if data[9] != 0x10:  # the second field's tag
         return etag[0]
     return str(sum((byte & 0x7F) << 7 * at for at, byte in enumerate(data[1:9])))
+
+
+# States of a shuffled mix, in versions 1 to 3
+#
+# Such a mix drew an epoch's items, and was then shuffled like any other source. These states have
+# no cursor for each source, so an epoch that one is partway through must end in that order.
+
+
+def is_before_mix_cursors(state: Any) -> bool:
+    """Whether a shuffled mix must read this state as any other source would."""
+    return isinstance(state, Mapping) and state.get("version") in (1, 2, 3)
 
 
 # Keys of decoded entries, as the first release made them

@@ -19,7 +19,7 @@ from asyncload._machine import cpus
 from asyncload._order import guards, ranks
 from asyncload._order.schedule import Schedule
 from asyncload._report.meter import write_trace
-from asyncload._report.stats import Stats
+from asyncload._report.stats import SourceDraws, Stats
 from asyncload._sources.source import as_source, storage_options_of, table_of
 from asyncload._storage.base import is_local, path_of
 from asyncload._storage.local import disk_kind
@@ -197,7 +197,8 @@ class AsyncDataset(IterableDataset[Any]):
 
         Args:
             state: What `state_dict` returned, on any rank and at any world size.
-            strict: False accepts a mid-epoch state though the `read` of `records` has changed.
+            strict: False accepts a mid-epoch state though the `read` of `records` has changed, and
+                a mix's state though one of its sources is missing.
         """
         try:
             self._epochs.load_state_dict(state, strict)
@@ -221,6 +222,7 @@ class AsyncDataset(IterableDataset[Any]):
         may_shuffle = order.shuffle is True and order.shard is not False
         return dataclasses.replace(
             stats,
+            drawn=tuple(map(SourceDraws._make, self._epochs.schedule.drawn())),
             _reads_blocks=self._epochs.workload.is_grouped,
             _cores=cpus(ranks.local_ranks()),
             _may_shuffle_by_node=may_shuffle and ranks.spans_machines(),

@@ -74,7 +74,8 @@ class Epochs:
         self.options = options
         # The schedule does not refer back to us: a cycle would delay the close.
         count, fingerprint = workload.count, workload.fingerprint
-        self.schedule = Schedule(count, fingerprint, grouping=workload.grouping(), **order)
+        grouping, mixture = workload.grouping(), workload.mixture()
+        self.schedule = Schedule(count, fingerprint, grouping=grouping, mixture=mixture, **order)
         self._reset()
 
     def _reset(self) -> None:

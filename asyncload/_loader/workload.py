@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from asyncload._ipc import code_transfer
 from asyncload._ipc.code_packer import Met
 from asyncload._ipc.code_transfer import PackedCode, Survey
-from asyncload._order.plan import Grouping
+from asyncload._order.plan import Grouping, Mixture
 from asyncload._sources.table import SpanTable, Table
 from asyncload._workers.producer import (
     DatasetWorkers,
@@ -48,6 +48,10 @@ class Workload:
 
     def grouping(self) -> Grouping | None:
         """Which samples are fetched together, if any are."""
+        return None
+
+    def mixture(self) -> Mixture | None:
+        """The sources, if the samples are those of a mix."""
         return None
 
     def spend_listing(self) -> bool:
@@ -141,3 +145,6 @@ class SourceWorkload(Workload):
 
     def grouping(self) -> Grouping | None:
         return self.producer.table.grouping()
+
+    def mixture(self) -> Mixture | None:
+        return self.producer.table.mixture()

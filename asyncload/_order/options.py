@@ -13,10 +13,11 @@ from asyncload._arguments import flag, whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import ranks
 from asyncload._order.lengths import LengthBatches, LengthPlan, layout_of
-from asyncload._order.plan import SAMPLES_AT_ONCE, Grouping, Ints, Plan, SlicePlan
+from asyncload._order.mix_plan import MixOrder
+from asyncload._order.plan import SAMPLES_AT_ONCE, Grouping, Ints, Mixture, Plan, SlicePlan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.record_plan import RecordPlan, warn_of_costs
-from asyncload._order.state import RECORD_ORDER, Checkpoint, Division
+from asyncload._order.state import MIX_ORDER, RECORD_ORDER, Checkpoint, Division
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -115,6 +116,7 @@ class Order:
     """Makes the plan of any epoch. It holds nothing that changes from one to the next."""
 
     grouping: Grouping | None = None  # set if the order is ours, and the source holds records
+    mix: MixOrder | None = None  # set if the order is ours and shuffled, and the source is a mix
 
     def __init__(
         self,
@@ -122,6 +124,7 @@ class Order:
         fingerprint: Callable[[int], str],
         options: OrderOptions,
         grouping: Grouping | None = None,
+        mixture: Mixture | None = None,
     ) -> None:
         """The functions are called late, since either may be slow. `fingerprint` gets the count."""
         if options.splits_sampler and shards_itself(options.given):
@@ -137,7 +140,14 @@ class Order:
         self._pure = PureSampler.of(options)
         lengths = options.batch_sampler
         self.layout = layout_of(lengths) if isinstance(lengths, LengthBatches) else None
-        if grouping:
+        if mixture and options.shuffle and self.layout is None:
+            size = options.batch_size or 1
+            self.mix = MixOrder(mixture, size, options.drop_last, options.even_batches)
+            self.grouping = grouping
+            for source in mixture.sources:
+                if source.grouping and source.count:
+                    warn_of_costs(source.grouping, shuffle=True, sampled=False)
+        elif grouping:
             sampled = options.given is not None or self.layout is not None
             self.grouping = None if sampled else grouping
             if not any(is_torch(layer, "SequentialSampler") for layer in layers(options.given)):
@@ -170,6 +180,11 @@ class Order:
     @property
     def name(self) -> str:
         """Orders with one name give the same meaning to a cursor."""
+        return MIX_ORDER if self.mix else self.name_by_index
+
+    @property
+    def name_by_index(self) -> str:
+        """That of the order which takes the source by its own indices, even if it is a mix."""
         options = self.options
         if self._pure:
             return self._pure.description
@@ -205,6 +220,8 @@ class Order:
         """The length of a whole epoch. `TypeError` if the sampler has none."""
         options = self.options
         if options.given is None:
+            if self.mix:  # as many as any source of its size has, however ranks are on machines
+                rank_info = rank_info._replace(nodes=1)
             return self._whole(Checkpoint(seed=0, epoch=0, order=""), rank_info).stop
         if not hasattr(options.given, "__len__"):
             raise TypeError(f"the dataset has no len(), as its sampler has none: {options.given!r}")
@@ -254,6 +271,8 @@ class Order:
         """The checkpoint's epoch from its start, or for records from when these ranks took over."""
         options, size, seed, epoch = self.options, self.size, checkpoint.seed, checkpoint.epoch
         begun = RankInfo(0, checkpoint.world_size, checkpoint.nodes)
+        if self.mix and checkpoint.mix:
+            return self.mix.plan(checkpoint, rank_info)
         if self._pure:
             return self._pure.plan(size, seed, epoch, rank_info)
         if self.layout:

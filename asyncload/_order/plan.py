@@ -1,7 +1,7 @@
 """Plans: which samples make up each batch of an epoch, as the I/O process is told.
 
-It has what all plans share, the plan for plain files, and the groups by
-which a plan sees a source of records.
+It has what all plans share, the plan for plain files, and the groups by which a plan sees a source
+of records or a mix.
 """
 
 import bisect
@@ -275,6 +275,27 @@ class Grouping:
         if key not in self._made:  # two epochs are at work around an epoch's end
             self._made = dict([*self._made.items()][-1:]) | {key: self._make(key)}
         return self._made[key]
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedSource:
+    """What a plan knows of one source of a mix. Its item `n` has the index `first + n * stride`."""
+
+    size: int
+    count: int  # its share of an epoch
+    first: int
+    stride: int
+    contents: str  # a digest of which items it has
+    grouping: Grouping | None = None
+    blocks: str = ""  # with records: a digest of all else that decides their order
+    read: str = ""  # and one of `read=`
+
+
+class Mixture(NamedTuple):
+    """The sources of a mix. `grouping` is that of its own indices, as for any other source."""
+
+    sources: list[MixedSource]
+    grouping: Grouping | None
 
 
 class Pieces:

@@ -10,13 +10,14 @@ import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncload._arguments import format_size
 from asyncload._order.permutation import derive, permute_within, scramble
-from asyncload._order.plan import FixedSizePlan, Grouping, Groups, Ints, Pieces, runs
+from asyncload._order.plan import FixedSizePlan, Grouping, Groups, Ints, Mixture, Pieces, runs
 from asyncload._order.state import Checkpoint, Division, write_divisions
 
 # An epoch opens with this many blocks at once, or with an eighth of the window if that is less.
@@ -183,13 +184,24 @@ class ShuffledShare(RankShare):
         return times
 
 
+class BlockUse(NamedTuple):
+    """The steps within which a plan needs a block."""
+
+    first_step: int
+    last_step: int
+    item_index: int  # of one of its records
+
+
 class BlockUses(NamedTuple):
     """The blocks that a plan needs, in the order in which it first does."""
 
-    indices: Ints  # of one of the block's records
-    first_steps: Ints
-    last_steps: Ints
+    blocks: Iterator[BlockUse]
     window: int  # the stored bytes that are open at once
+
+
+def uses_in_order(first_steps: Ints, last_steps: Ints, indices: Ints) -> Iterator[BlockUse]:
+    for at in np.argsort(first_steps, kind="stable"):
+        yield BlockUse(first_steps.item(at), last_steps.item(at), indices.item(at))
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -208,7 +220,7 @@ class RecordPlan(FixedSizePlan):
         return {k: v for k, v in super().__getstate__().items() if k not in bulk}
 
     def bind(self, shared: Any) -> None:
-        self.grouping = shared
+        self.grouping = shared.grouping if isinstance(shared, Mixture) else shared
 
     @property
     def stop(self) -> int:
@@ -237,22 +249,15 @@ class RecordPlan(FixedSizePlan):
         wanted = np.flatnonzero(
             (groups.stored[used] > 0) & (first < self.stop) & (last >= self.first)
         )
-        order = wanted[np.argsort(first[wanted], kind="stable")]
-        indices = groups.indices(used[order], np.zeros_like(order))
-        return BlockUses(indices, first[order], last[order], self._share.window)
+        indices = groups.indices(used[wanted], np.zeros_like(wanted))
+        return BlockUses(uses_in_order(first[wanted], last[wanted], indices), self._share.window)
 
     @functools.cached_property
     def stretch(self) -> int:
-        """How many consecutive steps to deal to one pipeline, so that two at most fetch a block.
-
-        It is 1 if blocks serve the whole epoch, as then no way of dealing could keep them apart.
-        """
         stored = self.grouping.at((self.seed, self.epoch)).stored
         step = max(1, int(stored.sum())) * self.batch_size / self.size  # stored bytes
         span = int(stored.max()) + self.grouping.window * self.shuffle  # that a block stays open
-        if span >= step * self.steps:
-            return 1
-        return math.ceil(max(span, min(8 * span, _CHEAP_STRETCH)) / step)
+        return stretch_for(span, step, self.steps)
 
     @property
     def _own(self) -> int:
@@ -305,12 +310,8 @@ class RecordPlan(FixedSizePlan):
         if not self.shuffle:
             return pieces
         division, key = self.divisions[number], derive(_TAG, self.seed, self.epoch, number)
-        if division.nodes == 1:
-            return pieces.shuffled(key)
-        fixed = pieces.shuffled(_MACHINES_KEY)
         firsts = range(0, division.world + 1, division.world // division.nodes)
-        edges = itertools.pairwise(self._share_start(division, rank) for rank in firsts)
-        return Pieces.joined([fixed.cut(*pair).shuffled(derive(key, *pair)) for pair in edges])
+        return shuffled_by_machine(pieces, [self._share_start(division, r) for r in firsts], key)
 
     def _share_start(self, division: Division, rank: int) -> int:
         each, spare = divmod(self.size - division.cursor, division.world)
@@ -323,6 +324,25 @@ class RecordPlan(FixedSizePlan):
             return SequentialShare(groups, pieces)
         key = derive(_TAG, self.seed, self.epoch)
         return ShuffledShare(groups, pieces, self.grouping.window, key, derive(key, number, rank))
+
+
+def shuffled_by_machine(pieces: Pieces, edges: Sequence[int], key: int) -> Pieces:
+    """Shuffle so that the items between two `edges`, a machine's, do not depend on the key."""
+    if len(edges) == 2:
+        return pieces.shuffled(key)
+    fixed, pairs = pieces.shuffled(_MACHINES_KEY), itertools.pairwise(edges)
+    return Pieces.joined([fixed.cut(*pair).shuffled(derive(key, *pair)) for pair in pairs])
+
+
+def stretch_for(span: int, step: float, steps: int) -> int:
+    """How many consecutive steps to deal to one pipeline, so that two at most fetch a block.
+
+    A block stays open for `span` stored bytes, and a step takes `step` of them. It is 1 if blocks
+    serve the whole epoch, as then no way of dealing could keep them apart.
+    """
+    if span >= step * steps:
+        return 1
+    return math.ceil(max(span, min(8 * span, _CHEAP_STRETCH)) / step)
 
 
 def keeps_to_blocks(grouping: Grouping) -> bool:

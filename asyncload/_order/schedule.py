@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 from asyncload._arguments import flag, whole
 from asyncload._errors import AsyncloadError
-from asyncload._order import ranks, state
+from asyncload._migrations import is_before_mix_cursors
+from asyncload._order import mix_state, ranks, state
 from asyncload._order.options import (
     Order,
     OrderOptions,
@@ -27,7 +28,7 @@ from asyncload._order.options import (
     tell_epoch,
 )
 from asyncload._order.passes import Pass, PlannedPass, SampledPass, SplitPass
-from asyncload._order.plan import BatchIndices, Grouping, Plan
+from asyncload._order.plan import BatchIndices, Grouping, Mixture, Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.state import Checkpoint
 
@@ -114,6 +115,7 @@ class Schedule:
     prepared_loader: Callable[[], Any] | None = None
     _suggested_seed: int | None = None
     marks = ""  # what a state holds of a source with records, besides its fingerprint
+    _anchor: Checkpoint | None = None  # the loaded state, from which a mix's sources go on
 
     def __init__(
         self,
@@ -121,13 +123,14 @@ class Schedule:
         fingerprint: Callable[[int], str],
         *,
         grouping: Grouping | None = None,
+        mixture: Mixture | None = None,
         **order: Any,
     ) -> None:
         """`order` holds fields of `OrderOptions`."""
         self.options = options = OrderOptions(**order)
-        self.order = Order(count, fingerprint, self.options, grouping)
+        self.order = Order(count, fingerprint, self.options, grouping, mixture)
         self.batched = options.batch_size is not None or options.batch_sampler is not None
-        self.shared = self.order.layout or self.order.grouping
+        self.shared = mixture if self.order.mix else self.order.layout or self.order.grouping
         # Set where a wrapper splits our samples among ranks, which then need one order.
         self.split_outside = False
         self._seed = self.options.seed
@@ -155,7 +158,8 @@ class Schedule:
         if self._pass is None:
             return kept
         intent, start = self._pending(), self._pass.start
-        following = Checkpoint(seed=start.seed, epoch=start.epoch + 1, order=start.order)
+        following = Checkpoint(seed=start.seed, epoch=start.epoch + 1, order=self.order.name)
+        following = self._with_cursors(following, self._announced or RankInfo())
         if self._seed is None and start.seed != self._torch_seed and not self._peeked():
             kept["_seed"] = start.seed  # another process has no count of earlier datasets
         intent = intent._replace(loaded=intent.loaded or following)
@@ -233,12 +237,23 @@ class Schedule:
             checkpoint = self._next_checkpoint()
         return state.write(checkpoint, self.order.size, self.order.fingerprint, self.marks)
 
+    def drawn(self) -> list[tuple[int, float]]:
+        """The samples that all ranks have taken from each source of a mix, and its laps."""
+        if not self.order.mix:
+            return []
+        checkpoint = self._intent.loaded or (self._pass.checkpoint() if self._pass else None)
+        return self.order.mix.drawn(checkpoint)
+
     def load_state_dict(self, saved: Mapping[str, Any], strict: bool = True) -> None:
         order, strict = self.order, flag("strict", strict)
+        name = order.name_by_index if is_before_mix_cursors(saved) else order.name
         checkpoint = state.read(
-            saved, order.size, order.fingerprint, order.name, self.marks, strict=strict
+            saved, order.size, order.fingerprint, name, self.marks, strict=strict
         )
+        if order.mix and checkpoint.mix:
+            checkpoint = mix_state.fit_to(order.mix.sources, checkpoint, strict=strict)
         self.order.check_cursor(checkpoint)
+        self._anchor = checkpoint if checkpoint.mix else None
         self._seed = checkpoint.seed
         self._intent = self._intent._replace(loaded=checkpoint)
         self._first, self._sampler_leads = None, False
@@ -321,16 +336,24 @@ class Schedule:
                 request = _Request(loaded.epoch + loaded.finished)
         same = loaded is not None and loaded.epoch == request.epoch and request.start_batch is None
         if loaded is not None and same and loaded.midway:
-            return loaded, None
+            mix = self.order.mix
+            return mix.resumed(loaded, rank_info) if mix and loaded.mix else loaded, None
         finished = loaded is not None and same and loaded.finished
+        if loaded is not None and finished and loaded.mix:
+            return loaded, None
         start = dataclasses.replace(self._fresh(request.epoch, rank_info), finished=finished)
         return start, request.start_batch
 
     def _fresh(self, epoch: int, rank_info: RankInfo) -> Checkpoint:
         seed, name = self._seed_on(rank_info), self.order.name
-        return Checkpoint(
+        start = Checkpoint(
             seed=seed, epoch=epoch, order=name, world_size=rank_info.world, nodes=rank_info.nodes
         )
+        return self._with_cursors(start, rank_info)
+
+    def _with_cursors(self, start: Checkpoint, rank_info: RankInfo) -> Checkpoint:
+        mix = self.order.mix
+        return mix.opened(start, self._anchor, rank_info) if mix else start
 
     def _seed_on(self, rank_info: RankInfo) -> int:
         """The seed: a state's, the user's or a trainer's; else the ranks' common one, or drawn."""

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-# Version 2 added `divisions`, and 3 the marks of records, in `source` so that the keys stay the
-# same for torch.distributed.checkpoint. A source without records still writes version 1.
-VERSION = 3
+# Version 2 added `divisions`, 3 the marks of records, and 4 the cursors of a shuffled mix. The last
+# two are in `source`, so that the keys stay the same for torch.distributed.checkpoint. A state is
+# written in the earliest version that can hold it.
+VERSION = 4
+MIX_ORDER = "mix, shuffle=True"
 RECORD_ORDER = "records"  # how the name of such an order begins
 
 
@@ -40,6 +42,8 @@ class Checkpoint:
     rank: int = 0
     # With records: each time since then that the ranks changed, as `write_divisions` gives them.
     divisions: str = ""
+    # With a shuffled mix: where each source stands, as `MixCursor.write` gives it.
+    mix: str = ""
 
     @property
     def midway(self) -> bool:
@@ -51,17 +55,30 @@ class Checkpoint:
 
     def is_in(self, state: Mapping[str, Any]) -> bool:
         """Whether `write` made that state from this."""
-        return vars(self).items() <= {"divisions": "", **state}.items()
+        mix = _split_source(state)[1]
+        return vars(self).items() <= {"divisions": "", **state, "mix": mix}.items()
 
 
 def write(checkpoint: Checkpoint, size: int, fingerprint: str, marks: str = "") -> dict[str, Any]:
     """`marks` are those of `Table.checkpoint_marks`."""
     fields = dataclasses.asdict(checkpoint)
-    has_divisions = checkpoint.order.startswith(RECORD_ORDER)
+    mix = fields.pop("mix")
+    has_divisions = bool(marks) if mix else checkpoint.order.startswith(RECORD_ORDER)
     if not has_divisions:
         del fields["divisions"]
     version, source = (3, f"{fingerprint} {marks}") if marks else (1 + has_divisions, fingerprint)
+    if mix:
+        version, source = 4, f"{source} {mix}"
     return {"version": version, "size": size, "source": source, **fields}
+
+
+def _split_source(state: Mapping[str, Any]) -> tuple[Any, str]:
+    """The state's `source` as in version 3, and the cursors that version 4 adds to it."""
+    source = state.get("source")
+    if state.get("version") != 4 or not isinstance(source, str):
+        return source, ""
+    marks, _, mix = source.rpartition(" ")
+    return marks, mix
 
 
 def read(
@@ -73,18 +90,23 @@ def read(
     *,
     strict: bool = True,
 ) -> Checkpoint:
-    """Raises `ValueError` with the reason if this dataset cannot go on from `state`."""
+    """Raises `ValueError` with the reason if this dataset cannot go on from `state`.
+
+    One shuffled mix may go on from another, so their sources are left for `fit_to` to compare.
+    """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), got {state!r:.80}")
     if "version" not in state:
         raise ValueError(f"this is not a dataset's state_dict(): its keys are {list(state)!r:.200}")
-    if state["version"] not in (1, 2, VERSION):
+    if state["version"] not in (1, 2, 3, VERSION):
         raise ValueError(
             f"the state has format version {state['version']!r} and this asyncload reads up to "
             f"version {VERSION}. Load it with the asyncload that wrote it, or a newer one."
         )
+    source, mix = _split_source(state)
+    state = {**state, "source": source, "mix": mix}
     if state["version"] == 1 or (
-        state["version"] == 3 and not str(state.get("order")).startswith(RECORD_ORDER)
+        state["version"] >= 3 and not str(state.get("order")).startswith(RECORD_ORDER)
     ):
         state = {**state, "divisions": ""}
     elif "divisions" not in state:
@@ -107,6 +129,10 @@ def read(
             f"the state is damaged: 'cursor' is {checkpoint.cursor} and 'divisions' is "
             f"{checkpoint.divisions!r:.80}"
         )
+    if bool(mix) != (checkpoint.order == MIX_ORDER):
+        raise ValueError(f"the state is damaged: 'order' is {checkpoint.order!r:.80}")
+    if mix and order == MIX_ORDER:
+        return checkpoint
 
     advice = f"To go on without it, call set_epoch({checkpoint.epoch + 1}) in place of loading it."
     if state["size"] != size:
@@ -114,7 +140,7 @@ def read(
             f"the state is from a different source: that had {state['size']} items and this has "
             f"{size}. {advice}"
         )
-    source, *old_marks = state["source"].split(" ") if state["version"] == 3 else [state["source"]]
+    source, *old_marks = state["source"].split(" ") if state["version"] >= 3 else [state["source"]]
     same_records = bool(old_marks) and old_marks[:1] == marks.split()[:1]
     if source != fingerprint and not same_records:
         raise ValueError(
@@ -138,7 +164,8 @@ def read(
             "has changed since, so samples could be lost or repeated. If it still yields the same "
             f"records, use load_state_dict(state, strict=False). {advice}"
         )
-    return checkpoint
+    # The cursors of a mix mean nothing to another order.
+    return dataclasses.replace(checkpoint, mix="", order=order) if mix else checkpoint
 
 
 def _divisions_add_up(checkpoint: Checkpoint) -> bool:

@@ -31,6 +31,7 @@ from asyncload._errors import DecodeError, redact, show
 from asyncload._ipc.arena import WHOLE_TASK, Buffer, map_file
 from asyncload._ipc.protocol import CallTask, Failure, GrowOutput, Region, TaskDone
 from asyncload._ipc.serialization import Packer, unpack
+from asyncload._order.mix_plan import MixPlan
 from asyncload._order.record_plan import BlockUses, RecordPlan
 from asyncload._pipeline.batches import Assign, BatchFlow, Supplier
 from asyncload._pipeline.commands import ReadDone, ReadEvent, ReadFailed, ReadRequest
@@ -62,6 +63,7 @@ _PACKED = b"P"  # ends what `Packer` wrote; a plain pickle ends in a full stop
 # Ahead of any batch's own reads, and of the horizon: a block that no batch needs yet will not be
 # asked for again when the oldest does.
 _PRIORITY = -1
+_HOLDS_A_BLOCK = 4  # each lap of a mix holds its blocks anew, and it may have any number of laps
 
 
 class BlockState(enum.Enum):
@@ -222,36 +224,38 @@ class Unpacking(Task):
 class Holds:
     """The blocks that one run's plan has yet to use, and those that it holds."""
 
-    def __init__(self, run: RunQueue, plan: RecordPlan, uses: BlockUses) -> None:
+    def __init__(self, run: RunQueue, plan: RecordPlan | MixPlan, uses: BlockUses) -> None:
         self.run = run
         self.plan = plan
         self.window = uses.window
         self.passed = -1  # the last step whose samples have all been admitted
         self.taken: list[tuple[int, int, RecordBlock]] = []  # a heap, by last step
-        self._uses = uses
-        self._at = 0
+        self._uses = enumerate(uses.blocks)
+        self._next = next(self._uses, None)
         # The steps that are ours, in order. Those that are dealt singly need every block anyway.
         self.dealt: deque[Sequence[int]] = deque([range(plan.stop)] * (plan.stretch == 1))
 
     def upcoming(self) -> tuple[int, int] | None:
         """Our first step with the next block to hold, and the index of one of its records."""
-        indices, first_steps, last_steps, _ = self._uses
-        while self._at < len(indices):
-            earliest = max(first_steps.item(self._at), self.passed + 1)
+        while self._next:
+            use = self._next[1]
+            earliest = max(use.first_step, self.passed + 1)
             while self.dealt and self.dealt[0][-1] < earliest:
                 self.dealt.popleft()
             if not self.dealt:
                 break
             step = self.dealt[0][bisect.bisect_left(self.dealt[0], earliest)]
-            if step <= last_steps[self._at]:
-                return step, indices.item(self._at)
-            self._at += 1
+            if step <= use.last_step:
+                return step, use.item_index
+            self._next = next(self._uses, None)
         return None
 
     def take(self, block: RecordBlock) -> None:
+        assert self._next
+        number, use = self._next
         block.holds += 1
-        heapq.heappush(self.taken, (self._uses.last_steps.item(self._at), self._at, block))
-        self._at += 1
+        heapq.heappush(self.taken, (use.last_step, number, block))
+        self._next = next(self._uses, None)
 
     def give_up(self, *, everything: bool = False) -> Iterator[RecordBlock]:
         while self.taken and (everything or self.taken[0][0] <= self.passed):
@@ -371,7 +375,8 @@ class RecordBlocks(Supplier):
 
     def place(self, block: RecordBlock, size: int) -> Region | str | OSError:
         """Where a block's records go: memory while they take about what was stored, or a file."""
-        room = min(block.index.window + self._slack(block.stored), self._budget.memory // 4)
+        window = max([block.index.window, *(h.window for h in self._holds.values() if h)])
+        room = min(window + self._slack(block.stored), self._budget.memory // 4)
         if self._in_memory + size <= room:
             block.output = self._allocator.allocate(size)
             self._in_memory += size
@@ -499,7 +504,8 @@ class RecordBlocks(Supplier):
             while upcoming := holds.upcoming():
                 first_step, item_index = upcoming
                 in_use = holds.passed >= 0 and first_step <= holds.passed + 1
-                if not (in_use or ahead):
+                is_far_ahead = len(holds.taken) > _HOLDS_A_BLOCK * len(self._blocks)
+                if not in_use and (is_far_ahead or not ahead):
                     break
                 [ref] = self._spans.spans([item_index], (run.seed, run.epoch))
                 assert isinstance(ref, RecordRef)
@@ -582,7 +588,7 @@ class RecordBlocks(Supplier):
 
 
 def _holds_of(run: RunQueue) -> Holds | None:
-    if not isinstance(run.plan, RecordPlan) or not (uses := run.plan.block_uses()):
+    if not isinstance(run.plan, RecordPlan | MixPlan) or not (uses := run.plan.block_uses()):
         return None
     return Holds(run, run.plan, uses)
 

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from asyncload._arguments import format_size
 from asyncload._ipc.protocol import Delivery
@@ -18,6 +18,13 @@ IO_BUSY = 0.8  # an I/O process that is busy for this fraction of its time is ho
 _NEGLIGIBLE = 0.05  # a smaller fraction of time spent waiting is not worth a change
 _IDLE_WORKERS = 0.5  # busy for less of their time, they are not what training waits for
 _OVERFETCH = 8  # bytes fetched for each byte of samples; no common codec is so wasteful
+
+
+class SourceDraws(NamedTuple):
+    """What all ranks have taken from one source of a mix since the run began."""
+
+    samples: int
+    laps: float  # `samples` over the size of the source
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Stats:
         io_processes, io_concurrency, prefetch_bytes: The settings in force now.
         held_bytes, peak_held_bytes: What counts toward `prefetch_bytes`.
         estimate_error: The fraction of records left out or repeated under `counts="estimate"`.
+        drawn: A `(samples, laps)` pair for each source of a shuffled mix, over all ranks and
+            resumes.
     """
 
     samples: int = 0
@@ -82,6 +91,7 @@ class Stats:
     _io_use: float = field(default=0.0, repr=False)  # as `worker_use`, of the I/O processes
     _bytes_decoded: int = field(default=0, repr=False)
     estimate_error: float = 0.0
+    drawn: tuple[SourceDraws, ...] = ()
     _block_bytes: int = field(default=0, repr=False)
     _no_scouts: str = field(default="", repr=False)  # under `wrap`, why none runs ahead
     _actors: int = field(default=0, repr=False)  # of `io_processes`, those on other machines

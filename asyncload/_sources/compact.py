@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncload._order.plan import Mixture
 from asyncload._sources.columns import (
     Arrays,
     Blobs,
@@ -221,6 +222,9 @@ class LazyTable(View):
 
     def fingerprint(self) -> str:
         return self.base.fingerprint()
+
+    def mixture(self) -> Mixture | None:
+        return self.base.mixture()
 
     def unlisted(self) -> Table:
         return LazyTable(self.base.unlisted())

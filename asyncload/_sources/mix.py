@@ -1,5 +1,10 @@
-"""`mix`: sources drawn by weight, as a pure function of the seed, the epoch and the index."""
+"""`mix`: sources drawn by weight.
 
+An index below a mix's length is a draw, which depends on the seed and the epoch. With `shuffle`,
+the plan does the drawing, and names the items of the sources by the indices from the length on.
+"""
+
+import dataclasses
 import functools
 import logging
 import math
@@ -15,7 +20,7 @@ from numpy.typing import NDArray
 
 from asyncload._arguments import whole
 from asyncload._order.permutation import derive, permute, permute_one, scramble
-from asyncload._order.plan import Grouping, Groups, Ints, Pieces
+from asyncload._order.plan import Grouping, Groups, Ints, MixedSource, Mixture, Pieces
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, source_of, tables_of
 from asyncload._sources.strings import fingerprint_of
@@ -35,7 +40,8 @@ def mix(
 ) -> Source:
     """Draw `num_samples` items an epoch from several sources, afresh each epoch.
 
-    No item is drawn again until its whole source has been.
+    No item is drawn again until its whole source has been. With `shuffle=True` every batch has
+    the weights' shares, and a saved state loads under other weights or with sources added.
 
     Args:
         sources: A list of sources, or of anything that `Source` takes.
@@ -108,8 +114,31 @@ class Mix(Routed):
             return None
         return joint_grouping(draws.drawn, draws.groups, varies=True)
 
+    def mixture(self) -> Mixture:
+        """A mix within a mix gives its own sources, which then share its weight."""
+        sources, shares, width = [], [], len(self.parts)
+        for number, (part, count) in enumerate(zip(self.parts, self.counts, strict=True)):
+            inner = part.mixture()
+            for source in inner.sources if inner else [_whole_source(part)]:
+                first = len(self) + source.first * width + number
+                sources.append(
+                    dataclasses.replace(source, first=first, stride=source.stride * width)
+                )
+                shares.append(Fraction(count * source.count, len(part) or 1))
+        counted = zip(sources, apportion(len(self), shares), strict=True)
+        return Mixture([dataclasses.replace(s, count=n) for s, n in counted], self.grouping())
+
     def column(self, name: str) -> NDArray[Any]:
         raise TypeError("a mix has no columns, because its items change each epoch")
+
+
+def _whole_source(table: Table) -> MixedSource:
+    source = MixedSource(len(table), len(table), first=0, stride=1, contents=table.contents())
+    if not len(table) or not (grouping := table.grouping()):
+        return source
+    blocks = fingerprint_of(table.fingerprint(), grouping.window)
+    read = fingerprint_of(table.read_digests())
+    return dataclasses.replace(source, grouping=grouping, blocks=blocks, read=read)
 
 
 class _Draws:
@@ -132,22 +161,32 @@ class _Draws:
         return fingerprint_of("mix", self.counts)
 
     def locate(self, index: int, epoch_key: EpochKey) -> tuple[int, int]:
+        if index >= len(self):
+            return self._named(index)
         part, draw = self._deal(index)
         lap, step = divmod(draw, self.sizes[part])
         return part, self._item_indices(part, lap, [step], epoch_key)[0]
 
     def locate_many(self, indices: Sequence[int], epoch_key: EpochKey) -> list[tuple[int, int]]:
         laps: dict[tuple[int, int], dict[int, int]] = defaultdict(dict)
-        for number, index in enumerate(indices):
-            part, draw = self._deal(int(index))
+        located, length = [(0, 0)] * len(indices), len(self)
+        for number, index in enumerate(map(int, indices)):
+            if index >= length:
+                located[number] = self._named(index)
+                continue
+            part, draw = self._deal(index)
             lap, step = divmod(draw, self.sizes[part])
             laps[part, lap][number] = step
-        located = [(0, 0)] * len(indices)
         for (part, lap), steps in laps.items():
             item_indices = self._item_indices(part, lap, list(steps.values()), epoch_key)
             for number, item_index in zip(steps, item_indices, strict=True):
                 located[number] = part, item_index
         return located
+
+    def _named(self, index: int) -> tuple[int, int]:
+        """The source and the item that a shuffled plan names by this index."""
+        item_index, part = divmod(index - self.starts[-1], len(self.counts))
+        return part, item_index
 
     def _deal(self, index: int) -> tuple[int, int]:
         """The source that this index draws from, and which of its draws it is.

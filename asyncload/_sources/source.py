@@ -220,9 +220,13 @@ def as_source(items: Any, storage_options: Options) -> Source:
             "records cannot be joined or mixed with a source that makes its items on demand, as "
             "after .map(). Make those items first, with Source(list(source)), or in decode="
         )
-    unread = spans is not None and len(source) and not spans.spans([0], _FIRST_EPOCH)[0]
-    if unread and not files_in(source[0]):  # a lazy file has no span
-        raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(source[0])}")
+    first = 0
+    if source._table.grouping() and (mixture := source._table.mixture()):
+        first = next(part.first for part in mixture.sources if part.count)  # 0 would draw an epoch
+    if spans is not None and len(source) and not spans.spans([first], _FIRST_EPOCH)[0]:
+        item = source._ask(source._table.item, first, _FIRST_EPOCH)
+        if not files_in(item):  # a lazy file has no span
+            raise ValueError(f"{NO_FILE_ADVICE}. The item is {_outline(item)}")
     if held := source._table.held_files():
         from asyncload._storage import sync
 

@@ -14,7 +14,7 @@ from asyncload._sources.strings import fingerprint_of
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from asyncload._order.plan import Grouping
+    from asyncload._order.plan import Grouping, Mixture
 
 # The seed and the epoch. Only a mix depends on them.
 EpochKey = tuple[int, int]
@@ -59,6 +59,10 @@ class Table(Storable, ABC):
 
     def grouping(self) -> "Grouping | None":
         """Which items share a block. `None` unless some are records."""
+        return None
+
+    def mixture(self) -> "Mixture | None":
+        """The sources that a shuffle is to interleave. `None` unless it is a mix."""
         return None
 
     def bases(self) -> Sequence["Table"]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncload._order.plan import Grouping, Groups, Ints, Pieces
+from asyncload._order.plan import Grouping, Groups, Ints, Mixture, Pieces
 from asyncload._sources.strings import fingerprint_of, offsets_of
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table
 
@@ -190,6 +190,9 @@ class Mapped(View):
 
     def fingerprint(self) -> str:
         return fingerprint_of("map", self.base.fingerprint())
+
+    def mixture(self) -> Mixture | None:
+        return self.base.mixture()
 
     def user_objects(self) -> list[Any]:
         return [self.fn, *self.base.user_objects()]

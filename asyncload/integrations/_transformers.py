@@ -391,6 +391,8 @@ class Evaluation:
         # A sampler's order is the user's. Torch's own give each sample once, but for padding.
         ours = options.given is None or (self._shared and self._schedule.order.planned)
         places = indices if ours else positions
+        if (order := self._schedule.order).mix:  # which may rightly draw an index twice
+            places = [position if position < order.size else 0 for position in positions]
         if options.splits_sampler and hasattr(options.given, "__len__"):
             places = self._without_padding(positions)
         parts = inputs.values() if isinstance(inputs, Mapping) else [inputs]

@@ -124,8 +124,8 @@ def test_a_plan_holds_each_block_for_as_long_as_it_uses_it(source, size, world, 
     plan = schedule.begin().plan
     if uses := plan.block_uses():
         held = collections.defaultdict(set)
-        named = blocks_of(source, uses.indices.tolist(), plan.epoch)
-        for block, first, last in zip(named, uses.first_steps, uses.last_steps, strict=True):
+        for first, last, index in uses.blocks:
+            [block] = blocks_of(source, [index], plan.epoch)
             held[block].update(range(first, last + 1))
         for step in range(plan.first, plan.stop):
             used = blocks_of(source, plan.batch(step).indices, plan.epoch)
