@@ -1,5 +1,6 @@
 """`AsyncDataset`: the public face of the pipeline."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -206,6 +207,9 @@ class AsyncDataset(IterableDataset[Any]):
             # No place is lost then, so training may go on with other data.
             if not guards.lightning_resumes_between_epochs():
                 raise
+            if self._epochs.schedule.order.mix:  # the sources that remain do have a place
+                with contextlib.suppress(ValueError):
+                    self._epochs.load_state_dict(state, strict=False)
 
     def prefetch(self) -> None:
         """Start reading the next pass now, without waiting for it."""

@@ -62,13 +62,13 @@ class MixOrder:
         if anchor and anchor.midway and start.epoch > anchor.epoch:
             anchor = self.resumed(anchor, ranks)
         cursor = standing(anchor) if anchor else self._first
-        ours, begun = cursor.sources[: len(self.sources)], anchor and anchor.epoch
-        if begun is None or (start.epoch, 0) < (begun, cursor.origin):
+        ours = cursor.sources[: len(self.sources)]
+        if anchor is None or (start.epoch, 0) < (anchor.epoch, cursor.origin):
             known, ours = 0, tuple(_moved(source, 0, 0, ()) for source in ours)
-        elif anchor and start.epoch > begun and (anchor.midway or anchor.finished):
-            known, ours = begun + 1, tuple(_moved(s, s.start + s.due, 0) for s in ours)
+        elif start.epoch > anchor.epoch and (anchor.midway or anchor.finished):
+            known, ours = anchor.epoch + 1, tuple(_moved(s, s.start + s.due, 0) for s in ours)
         else:
-            known = begun
+            known = anchor.epoch
         epochs = known, start.epoch, start.epoch + 1
         reached = zip(*(self._before(epoch, start.seed, ranks) for epoch in epochs), strict=True)
         sources = [
@@ -78,7 +78,7 @@ class MixOrder:
         return self._written(start, sources, cursor, ranks)
 
     def resumed(self, saved: Checkpoint, ranks: RankInfo) -> Checkpoint:
-        """The same checkpoint if its steps are ours, or else with the rest of its epoch cut anew."""
+        """The same checkpoint if its steps are ours, or else with its epoch's rest cut anew."""
         cursor = standing(saved)
         if (cursor.weights, cursor.batches) == (self._weights, self._batches(ranks)):
             return saved
@@ -337,7 +337,9 @@ class MixPlan(SlicePlan):
         sizes, firsts, strides = np.array([(s.size, s.first, s.stride) for s in self.sources]).T
         laps, places = np.divmod(draws, sizes[sources])
         salts = scramble(np.array([cursor.number for cursor in cursors]), _TAG).astype(np.int64)
-        items = permute_within(places, sizes[sources], salts[sources] + laps, derive(_TAG, self.seed))
+        items = permute_within(
+            places, sizes[sources], salts[sources] + laps, derive(_TAG, self.seed)
+        )
         for number, records in self._laps.items():
             if not records.is_held_whole and (own := sources == number).any():
                 items[own] = records.items(draws[own])
@@ -345,7 +347,7 @@ class MixPlan(SlicePlan):
         return indices
 
     def _uses(self, number: int, laps: "_RecordLaps") -> Iterator[BlockUse]:
-        """A source's rows come at an even rate, to within a few, so their steps follow from that."""
+        """A source's rows come at an even rate, to within a few, which gives their steps."""
         source, cursor, rank = self.sources[number], self._cursors[number], self.rank_info.rank
         groups, width = laps.groups, self._width
 
@@ -388,7 +390,7 @@ class _RecordLaps:
         self.groups: Groups = source.grouping.at((seed, epoch))
         stored = int(self.groups.stored.sum())
         self.window = min(source.grouping.window, stored)
-        self.is_held_whole = source.size <= _FEW_RECORDS and stored == self.window
+        self.is_held_whole = stored == self.window and (source.size <= _FEW_RECORDS or not stored)
         self._size, self._divisions = source.size, cursor.divisions
         self._key = derive(_TAG, seed, cursor.number)
         self._shares: dict[tuple[int, int], ShuffledShare | None] = {}
@@ -415,7 +417,10 @@ class _RecordLaps:
         return self._shares[lap, rank]
 
     def _deal(self, lap: int, rank: int) -> ShuffledShare | None:
-        divisions, left = _of_lap(self._divisions, lap * self._size), Pieces.whole(self.groups.counts)
+        divisions, left = (
+            _of_lap(self._divisions, lap * self._size),
+            Pieces.whole(self.groups.counts),
+        )
         for division, following in itertools.pairwise(divisions):
             start, world, _ = division
             shares = self._shared(left, lap, division, range(world))

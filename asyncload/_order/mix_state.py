@@ -54,7 +54,7 @@ class MixCursor(NamedTuple):
 
 def _source_cursor(fields: dict[str, Any]) -> SourceCursor:
     divisions = tuple(Division(*division) for division in fields["divisions"])
-    source = SourceCursor(**fields | {"divisions": divisions})
+    source = dataclasses.replace(SourceCursor(**fields), divisions=divisions)
     _check_counts(source.number, source.start, source.due, source.drawn - source.start)
     _check_counts(source.start + source.due - source.drawn)
     for cursor, world, nodes in divisions:
@@ -123,6 +123,8 @@ def fit_to(sources: Sequence[MixedSource], saved: Checkpoint, *, strict: bool) -
             "for later, use load_state_dict(state, strict=False)."
         )
     kept = [dataclasses.replace(_stopped(old), kept=True) for old in unmatched.values()]
+    if missing:  # the epoch cannot go on as it was, even if they are back before it does
+        cursor = cursor._replace(weights="")
     if saved.cursor >= size:  # our epochs are shorter, and this one is over
         saved = dataclasses.replace(saved, cursor=0, finished=True)
         fitted = [*map(_stopped, fitted)]

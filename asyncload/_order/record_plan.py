@@ -220,7 +220,9 @@ class RecordPlan(FixedSizePlan):
         return {k: v for k, v in super().__getstate__().items() if k not in bulk}
 
     def bind(self, shared: Any) -> None:
-        self.grouping = shared.grouping if isinstance(shared, Mixture) else shared
+        grouping = shared.grouping if isinstance(shared, Mixture) else shared
+        assert grouping
+        self.grouping = grouping
 
     @property
     def stop(self) -> int:

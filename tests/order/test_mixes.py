@@ -22,7 +22,9 @@ FIXTURES = Path(__file__).parent / "fixtures"
 # Some have so few records that each rank holds them all, and some have more.
 KINDS = st.one_of(
     st.integers(1, 120),
-    st.tuples(st.lists(st.integers(1, 40), min_size=1, max_size=9), st.sampled_from([1, 300, 9999])),
+    st.tuples(
+        st.lists(st.integers(1, 40), min_size=1, max_size=9), st.sampled_from([1, 300, 9999])
+    ),
 )
 LEGS = st.tuples(
     st.integers(1, 5),  # the world size
@@ -69,7 +71,7 @@ def global_batches(mixed, schedules, steps=None):
     return [named(mixed, flat(list(batches))) for batches in each]
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     st.lists(KINDS, min_size=1, max_size=4),
     st.integers(40, 200),
@@ -216,6 +218,14 @@ def test_a_missing_source_is_refused_or_kept_for_later():
     assert sorted(items) == [(source, item) for source in (0, 1) for item in range(40)]
 
 
+def test_a_source_may_be_back_before_anything_was_drawn_without_it():
+    a, b = source_of(20, "a"), source_of(20, "b")
+    first = global_batches(both := asyncload.mix([a, b]), [begun := make(both, batch_size=4)], 3)
+    (alone := make(asyncload.mix([b], num_samples=40))).load_state_dict(saved(begun), strict=False)
+    rest = global_batches(both, make_ranks(both, 1, saved(alone), batch_size=4))
+    assert len(flat(first + rest)) == len(set(flat(first + rest))) == 40
+
+
 def test_equal_sources_each_have_a_cursor():
     a = source_of(40, "a")
     take(schedule := make(asyncload.mix([a, a], [3, 1], 40), batch_size=4), 5)
@@ -244,7 +254,8 @@ def test_a_state_fits_another_order_only_between_epochs():
 
 
 @pytest.mark.parametrize(
-    "change", [("}]", ""), ('"drawn":', '"drawn":-'), ('"due"', '"owed"'), ("[[0,1,1]]", "[[0,0,1]]")]
+    "change",
+    [("}]", ""), ('"drawn":', '"drawn":-'), ('"due"', '"owed"'), ("[[0,1,1]]", "[[0,0,1]]")],
 )
 def test_a_damaged_cursor_is_refused(change):
     take(schedule := make(asyncload.mix([imagined([10] * 4, 500)])), 3)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import asyncload
+from asyncload._order import guards
 
 
 def shards(folder, count, rows, **fields):
@@ -108,11 +109,21 @@ def test_ranks_and_pipelines_give_the_same_samples_and_each_rank_fetches_its_own
     assert joined(load(mixed, name_of, rank=0, num_workers=2, io_processes=2, **options)) == first
 
 
+def test_lightning_keeps_the_other_cursors_if_a_source_is_gone(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(guards, "lightning_resumes_between_epochs", lambda: True)
+    a, b = (asyncload.records(shards(tmp_path / c, 2, 10, c=c), counts=10) for c in "ab")
+    before = joined(train := load(asyncload.mix([a, b], num_samples=20), name_of))
+    (later := load(asyncload.mix([b], num_samples=10), name_of)).load_state_dict(train.state_dict())
+    assert len({*before, *joined(later)}) == 30
+
+
 def test_a_changed_read_is_refused_in_mid_epoch(load, tmp_path):
     pattern = shards(tmp_path / "a", 4, 10)
 
     def build(read):
-        return load(asyncload.mix([asyncload.records(pattern, read=read, counts=10)]), None, batch_size=8)
+        return load(
+            asyncload.mix([asyncload.records(pattern, read=read, counts=10)]), None, batch_size=8
+        )
 
     train = build(lambda file: file.read().splitlines())
     next(iter(train))
