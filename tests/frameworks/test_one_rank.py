@@ -154,6 +154,12 @@ def test_batches_by_length_are_predicted_in_the_sources_order(trainer, tokens, j
     assert not np.allclose(logits[0][:2], logits[1][:2], atol=1e-5)
 
 
+def test_a_shuffled_mix_is_predicted_with_all_its_repeats(trainer, folder):
+    mixed = asyncload.mix([records(folder / "shards")[:3]], num_samples=10)
+    with dataset(mixed, encode, num_workers=0, collate_fn=asyncload.pad_collate) as data:
+        assert len(trainer().predict(data).label_ids) == 10
+
+
 def test_metrics_by_batch_are_told_which_batch_is_the_last(trainer, tokens):
     sizes = []
 
