@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from asyncload._errors import DecodeError as DecodeError
     from asyncload._errors import ReadError as ReadError
     from asyncload._loader.dataset import AsyncDataset as AsyncDataset
+    from asyncload._order.lanes import Buckets as Buckets
     from asyncload._order.lengths import LengthBatches as LengthBatches
     from asyncload._report.stats import Stats as Stats
     from asyncload._sources.archives import archives as archives
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from asyncload._sources.mix import mix as mix
     from asyncload._sources.records import records as records
     from asyncload._sources.source import Source as Source
+    from asyncload._sources.streams import pack as pack
+    from asyncload._sources.streams import stream as stream
     from asyncload._workers.collate import pad_collate as pad_collate
     from asyncload._wrap.dataset import wrap as wrap
     from asyncload._wrap.hooks import local_path as local_path
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "AsyncDataset": "_loader.dataset",
     "AsyncloadError": "_errors",
+    "Buckets": "_order.lanes",
     "DecodeError": "_errors",
     "File": "_sources.file",
     "LengthBatches": "_order.lengths",
@@ -46,8 +50,10 @@ _HOMES = {
     "local_path": "_wrap.hooks",
     "manifest": "_sources.manifest",
     "mix": "_sources.mix",
+    "pack": "_sources.streams",
     "pad_collate": "_workers.collate",
     "records": "_sources.records",
+    "stream": "_sources.streams",
     "wrap": "_wrap.dataset",
 }
 __all__ = sorted([*_HOMES, "decoders", "integrations"])

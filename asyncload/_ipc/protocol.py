@@ -252,6 +252,7 @@ class Delivery(NamedTuple):
     read_at: float  # until when it was waiting for storage
     busy: float = 0.0  # seconds that workers spent on it, added up
     workers: int = 1  # how many the pipeline has
+    note: Any = None  # from a `Supplier`, for the pass
 
 
 class NeedIndices(NamedTuple):
@@ -421,6 +422,7 @@ class CallTask(NamedTuple):
     id: int
     function: Callable[[Any, Any, "CallTask"], Any]
     arguments: Any
+    inputs: Sequence[Region] = ()
 
 
 class Cancel(NamedTuple):
@@ -515,6 +517,8 @@ class ReadFile(NamedTuple):
     length: int | None = None
     max_size: int | None = None
     if_match: str | None = None
+    size: int | None = None  # these two are the listing's, as in a `Span`
+    listed: str | None = None
 
 
 class ReadPages(NamedTuple):

@@ -18,10 +18,14 @@ from asyncload._loader.options import LoaderOptions, check_function, split_optio
 from asyncload._loader.workload import SourceWorkload
 from asyncload._machine import cpus
 from asyncload._order import guards, ranks
+from asyncload._order.lanes import Buckets
 from asyncload._order.schedule import Schedule
 from asyncload._report.meter import write_trace
 from asyncload._report.stats import SourceDraws, Stats
+from asyncload._sources.listing import Options
 from asyncload._sources.source import as_source, storage_options_of, table_of
+from asyncload._sources.streams import Stream, StreamTable
+from asyncload._sources.table import Table
 from asyncload._storage.base import is_local, path_of
 from asyncload._storage.local import disk_kind
 
@@ -35,7 +39,7 @@ class AsyncDataset(IterableDataset[Any]):
     processes of its own, which start at first use and stay until `close`.
 
     Args:
-        source: A `Source`, any sequence of items, or a folder or pattern for `files`.
+        source: A `Source`, a `stream`, any sequence of items, or a folder or pattern for `files`.
         decode: Makes a sample from an item. Without it, the sample is the item with its bytes.
         transform: Runs on each sample after `decode`. Random augmentation belongs here.
         batch_size: Samples in a batch. `None` yields single samples.
@@ -44,7 +48,10 @@ class AsyncDataset(IterableDataset[Any]):
         drop_last: Leave out a last batch that is short.
         collate_fn: Makes a batch from a list of samples. The default gives what torch's does.
         sampler: Yields the indices, in place of `shuffle`.
-        batch_sampler: Yields a list of indices for each batch, as `LengthBatches` does.
+        batch_sampler: Yields a list of indices for each batch, as `LengthBatches` does. For a
+            stream, it is `Buckets`.
+        steps: The batches in a pass over a shuffled stream, which is otherwise endless. The next
+            pass goes on from there.
         seed: Decides the order and each sample's random draws. The default is drawn from torch's
             generator. With several ranks it is the number of earlier datasets of this source that
             ran a pass.
@@ -83,7 +90,7 @@ class AsyncDataset(IterableDataset[Any]):
 
     def __init__(
         self,
-        source: _Path | Sequence[Any],
+        source: _Path | Sequence[Any] | Stream,
         decode: Callable[[Any], Any] | None = None,
         *,
         transform: Callable[[Any], Any] | None = None,
@@ -92,7 +99,8 @@ class AsyncDataset(IterableDataset[Any]):
         drop_last: bool = False,
         collate_fn: Callable[[Any], Any] | None = None,
         sampler: Iterable[int] | None = None,
-        batch_sampler: Iterable[Sequence[int]] | None = None,
+        batch_sampler: Iterable[Sequence[int]] | Buckets | None = None,
+        steps: int | None = None,
         seed: int | None = None,
         shard: bool | Literal["sampler"] | None = None,
         rank: int | None = None,
@@ -119,13 +127,11 @@ class AsyncDataset(IterableDataset[Any]):
         check_function("decode", decode)
         # A mistake in an option should show before a listing that may take minutes.
         checked, order = split_options(options)
-        items = as_source(source, checked.storage_options)
-        if not len(items):
-            raise ValueError(f"the source has no items: {source!r}")
-        table, given = table_of(items), batch_sampler if sampler is None else sampler
+        table, own_options = _table_of(source, batch_sampler, checked.storage_options)
+        given = batch_sampler if sampler is None else sampler
         table.check_usable(cache_decoded=checked.cache_decoded, sampler=given)
         if storage_options is None:
-            checked.storage_options = storage_options_of(items)
+            checked.storage_options = own_options
         order["shards_unasked"] = True
         self._epochs = Epochs(SourceWorkload(table, decode, transform), checked, order)
         self._epochs.schedule.order.recount()  # so that a mistake in the lengths shows now
@@ -144,7 +150,7 @@ class AsyncDataset(IterableDataset[Any]):
         """The number of batches that this rank gets in a whole epoch.
 
         With `on_error="skip"` and `even_batches=False` it is an upper bound, since a batch with no
-        good sample is left out.
+        good sample is left out. A stream has a length only with `steps`.
         """
         return self._epochs.steps()
 
@@ -193,21 +199,25 @@ class AsyncDataset(IterableDataset[Any]):
         guards.check_saving(self._epochs.schedule)
         return self._epochs.schedule.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], strict: bool = True
+    ) -> None:
         """Make the next iterator go on from a checkpoint.
 
         Args:
-            state: What `state_dict` returned, on any rank and at any world size.
-            strict: False accepts a mid-epoch state though the `read` of `records` has changed, and
-                a mix's state though one of its sources is missing.
+            state: What `state_dict` returned, on any rank and at any world size. A stream with no
+                process group resumes sooner from a list of all ranks' states.
+            strict: False accepts a state though the `read` of `records` or a stream's `process` has
+                changed, or a source of a mix is missing.
         """
         try:
             self._epochs.load_state_dict(state, strict)
         except ValueError:
             # No place is lost then, so training may go on with other data.
-            if not guards.lightning_resumes_between_epochs():
+            order = self._epochs.schedule.order
+            if order.is_stream or not guards.lightning_resumes_between_epochs():
                 raise
-            if self._epochs.schedule.order.mix:  # the sources that remain do have a place
+            if order.mix:  # the sources that remain do have a place
                 with contextlib.suppress(ValueError):
                     self._epochs.load_state_dict(state, strict=False)
 
@@ -244,6 +254,17 @@ class AsyncDataset(IterableDataset[Any]):
     def close(self) -> None:
         """Stop the helpers. Batches stay valid, and iterating again starts new helpers."""
         self._epochs.close()
+
+
+def _table_of(source: Any, batch_sampler: Any, options: Options) -> tuple[Table, Options]:
+    """What a dataset reads, and the source's own `storage_options`."""
+    if isinstance(source, Stream):
+        buckets = batch_sampler if isinstance(batch_sampler, Buckets) else None
+        return StreamTable(source.parts, source.lanes, buckets), source.storage_options
+    items = as_source(source, options)
+    if not len(items):
+        raise ValueError(f"the source has no items: {source!r}")
+    return table_of(items), storage_options_of(items)
 
 
 def _is_on_fast_disk(url: str) -> bool:

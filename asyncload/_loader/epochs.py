@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from asyncload._errors import AsyncloadError, DecodeError, ReadError, SampleError, show
@@ -24,7 +24,6 @@ from asyncload._machine import cpus
 from asyncload._order.passes import Pass, Run, guess_of
 from asyncload._order.plan import Plan, as_key
 from asyncload._order.ranks import local_ranks
-from asyncload._order.schedule import Schedule
 from asyncload._pipeline.commands import Tables
 from asyncload._pipeline.sizing import cores_for_workers, workers_when_blocked
 from asyncload._report.meter import Event, add_figures, join_traces
@@ -73,9 +72,7 @@ class Epochs:
         self.workload = workload
         self.options = options
         # The schedule does not refer back to us: a cycle would delay the close.
-        count, fingerprint = workload.count, workload.fingerprint
-        grouping, mixture = workload.grouping(), workload.mixture()
-        self.schedule = Schedule(count, fingerprint, grouping=grouping, mixture=mixture, **order)
+        self.schedule = workload.schedule(order)
         self._reset()
 
     def _reset(self) -> None:
@@ -110,7 +107,7 @@ class Epochs:
         self.schedule.set_epoch(n, start_batch)
         self._look_ahead_if_free()
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
+    def load_state_dict(self, state: Any, strict: bool) -> None:
         self.schedule.load_state_dict(state, strict)
         self._look_ahead_if_free()
 
@@ -172,11 +169,12 @@ class Epochs:
                 self._running()
         self.schedule.order.recount()
         begun = self.schedule.begin()
+        begun.run.is_under_way = True
         guess = self.schedule.guess()
         with self._locked():
             pipelines = self._running()
             run = begun.take_up(pipelines.runs)
-            run.begun_at = time.monotonic()
+            run.begun_at, run.is_under_way = time.monotonic(), True
             run.trusts_listing = self.workload.spend_listing()
             self._current = run
             if self._hires and (self._ends_workers or self.workload.has_changed()):
@@ -248,6 +246,7 @@ class Epochs:
 
     def end(self, run: Run) -> None:
         """Drop a run's work, and turn to the next pass."""
+        run.is_under_way = False
         if self._current is run:
             self._current = None
             self._look_ahead_if_free()
@@ -407,12 +406,17 @@ class Epochs:
             cores = cores_for_workers(cpus(local_ranks()))
             most = min(options.num_workers or cores, cores, options.io_concurrency or cores)
             return -(-most // _WORKERS_A_PIPELINE) if self._hires else 1
+        if self.schedule.order.is_stream:  # one keeps the lanes, and has all the workers
+            return 1
         # Several pipelines would each fetch the bytes that a group of samples shares.
         return options.io_processes or (1 if self.workload.is_grouped else None)
 
     def _settings(self) -> Settings:
         workers = self.workload.workers
-        settings = self.options.settings(workers is not None, self.schedule.options.even_batches)
+        order = self.schedule.order
+        settings = self.options.settings(workers is not None, order.options.even_batches)
+        if order.is_stream and not order.options.shuffle:  # it promises no number of steps
+            settings.omit_bad_batches = True
         if workers:
             settings.prefetch_factor = workers.prefetch_factor
             settings.no_scouts = workers.no_scouts
@@ -514,7 +518,8 @@ def _draw(pipelines: Pipelines, begun: Pass, tally: _Tally, *, force: bool) -> N
 
 def _sample_error(index: int | None, failure: Failure) -> SampleError:
     if failure.stage == "read":
-        return ReadError(f"item {index}: {failure.summary}", as_key(index), failure.url)
+        item = "" if index is None else f"item {index}: "
+        return ReadError(item + failure.summary, as_key(index), failure.url)
     subject = "" if index is None else f" on item {index}"
     if failure.url and index is not None:
         subject += f" ({show(failure.url)})"

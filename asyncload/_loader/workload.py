@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from asyncload._ipc import code_transfer
 from asyncload._ipc.code_packer import Met
 from asyncload._ipc.code_transfer import PackedCode, Survey
-from asyncload._order.plan import Grouping, Mixture
+from asyncload._order.schedule import Schedule
+from asyncload._order.stream_schedule import StreamSchedule
+from asyncload._sources.streams import StreamTable
 from asyncload._sources.table import SpanTable, Table
 from asyncload._workers.producer import (
     DatasetWorkers,
@@ -32,7 +34,7 @@ class Workload:
     workers: DatasetWorkers | None = None  # under `wrap`
     epochs_set: list[int]  # there, the calls to `set_epoch` that the workers have yet to hear of
     goes_on_after_error = False  # `next()` may be called again after a bad batch
-    is_grouped = False  # some samples are fetched together, as `grouping` says
+    is_grouped = False  # some samples are fetched together
 
     def count(self) -> int:
         """The number of samples."""
@@ -46,13 +48,9 @@ class Workload:
         """Lets the I/O process find each item's files without user code."""
         return None
 
-    def grouping(self) -> Grouping | None:
-        """Which samples are fetched together, if any are."""
-        return None
-
-    def mixture(self) -> Mixture | None:
-        """The sources, if the samples are those of a mix."""
-        return None
+    def schedule(self, order: dict[str, Any]) -> Schedule:
+        """The way through its samples. `order` holds fields of `OrderOptions`."""
+        return Schedule(self.count, self.fingerprint, **order)
 
     def spend_listing(self) -> bool:
         """Note that a pass begins. True if no listing of its files has served an earlier pass."""
@@ -93,7 +91,7 @@ class SourceWorkload(Workload):
         transform: Callable[[Any], Any] | None,
     ) -> None:
         self.producer = SourceProducer(table, decode, transform)
-        self.is_grouped = table.grouping() is not None
+        self.is_grouped = table.grouping() is not None or isinstance(table, StreamTable)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_packed"}
@@ -141,10 +139,12 @@ class SourceWorkload(Workload):
 
     def stages(self) -> tuple[str, ...]:
         stages = tuple(name for name in ("decode", "transform") if getattr(self.producer, name))
+        if isinstance(table := self.producer.table, StreamTable):
+            return ("process",) * any(part.process for part in table.parts) + stages
         return ("read",) * bool(self.producer.table.readers()) + stages
 
-    def grouping(self) -> Grouping | None:
-        return self.producer.table.grouping()
-
-    def mixture(self) -> Mixture | None:
-        return self.producer.table.mixture()
+    def schedule(self, order: dict[str, Any]) -> Schedule:
+        if isinstance(table := self.producer.table, StreamTable):
+            return StreamSchedule(table.sources(), **order)
+        grouping, mixture = table.grouping(), table.mixture()
+        return Schedule(self.count, self.fingerprint, grouping=grouping, mixture=mixture, **order)

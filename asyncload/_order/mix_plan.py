@@ -48,7 +48,7 @@ class MixOrder:
     """Says where the sources stand at the start of any epoch, and after a change in mid-epoch."""
 
     def __init__(self, mixture: Mixture, batch_size: int, drop_last: bool, even: bool) -> None:
-        self.sources = mixture.sources
+        self.mixture, self.sources = mixture, mixture.sources
         self._batch_size, self._drop_last, self._even = batch_size, drop_last, even
         self._counts = [source.count for source in self.sources]
         self._size = sum(self._counts)

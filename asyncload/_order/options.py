@@ -12,6 +12,7 @@ import numpy as np
 from asyncload._arguments import flag, whole
 from asyncload._errors import AsyncloadError
 from asyncload._order import ranks
+from asyncload._order.lanes import Buckets
 from asyncload._order.lengths import LengthBatches, LengthPlan, layout_of
 from asyncload._order.mix_plan import MixOrder
 from asyncload._order.plan import SAMPLES_AT_ONCE, Grouping, Ints, Mixture, Plan, SlicePlan
@@ -34,12 +35,15 @@ class OrderOptions:
     rank: int | None = None
     world_size: int | None = None
     even_batches: bool = True
+    steps: int | None = None
     any_key: bool = False  # a sampler may give whatever the dataset takes, not only indices
     shards_unasked: bool = False  # `shard=None` then shards, where otherwise it is an error
 
     def __post_init__(self) -> None:
         if self.batch_size is not None:
             self.batch_size = whole("batch_size", self.batch_size)
+        if self.steps is not None:
+            self.steps = whole("steps", self.steps)
         if self.seed is not None:
             self.seed = whole("seed", self.seed, least=None)
         if isinstance(self.shuffle, str):
@@ -59,9 +63,13 @@ class OrderOptions:
     @property
     def given(self) -> Any:
         """The user's own sampler or batch sampler, if there is one."""
-        if isinstance(self.batch_sampler, LengthBatches):
+        if isinstance(self.batch_sampler, LengthBatches | Buckets):
             return None
         return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def buckets(self) -> Buckets | None:
+        return self.batch_sampler if isinstance(self.batch_sampler, Buckets) else None
 
     @property
     def splits_sampler(self) -> bool:
@@ -91,9 +99,10 @@ class OrderOptions:
         for name in ("sampler", "batch_sampler"):
             value = getattr(self, name)
             iterable = hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+            iterable |= isinstance(value, Buckets)
             if value is not None and (not iterable or isinstance(value, str | bytes | type)):
                 raise TypeError(f"{name} must be an iterable of indices, got {value!r:.80}")
-        if isinstance(self.sampler, LengthBatches):
+        if isinstance(self.sampler, LengthBatches | Buckets):
             raise ValueError(f"pass {self.sampler!r} as batch_sampler=, not as sampler=")
         if self.shuffle and self.given is not None:
             raise ValueError(
@@ -116,6 +125,7 @@ class Order:
     """Makes the plan of any epoch. It holds nothing that changes from one to the next."""
 
     grouping: Grouping | None = None  # set if the order is ours, and the source holds records
+    is_stream = False
     mix: MixOrder | None = None  # set if the order is ours and shuffled, and the source is a mix
 
     def __init__(
@@ -131,6 +141,12 @@ class Order:
             raise ValueError(
                 "shard='sampler' would split a sampler that already gives each rank its own part, "
                 "and so lose most of the data. Leave shard out."
+            )
+        if not self.is_stream and (options.steps or options.buckets):
+            instead = "mix's num_samples" if options.steps else "LengthBatches"
+            raise ValueError(
+                f"{'steps=' if options.steps else 'Buckets'} is for streams. Pass "
+                f"asyncload.stream(source), or for a source with a length, use {instead}"
             )
         self.options = options
         self._count = count

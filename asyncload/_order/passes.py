@@ -65,12 +65,14 @@ class Run:
         self.trusts_listing = False  # it is the first pass since its source was listed
         self.drawn: deque[_Drawn] = deque()  # from a sampler, and not yet handed over
         self.earliest: list[BatchIndices] = []  # the first that were handed over
+        self.is_under_way = False  # its iterator has neither ended nor been dropped
+        self.ends_at: int | None = None  # if that has proved to be before its plan's end
         self.end_is_known = plan is not None  # or else the sampler has ended
 
     @property
     def known_to(self) -> int:
         """The first step whose indices are not known yet, or that does not exist."""
-        return self.plan.stop if self.plan else self.step + len(self.drawn)
+        return (self.ends_at or self.plan.stop) if self.plan else self.step + len(self.drawn)
 
     @property
     def finished(self) -> bool:
@@ -104,7 +106,7 @@ class Pass(ABC):
         self.seed = start.seed
         self.epoch = start.epoch
         self.plan = plan
-        self.run = Run(start.seed, start.epoch, plan)
+        self.run = Run(start.seed, plan.epoch if plan else start.epoch, plan)
 
     @property
     def taken(self) -> int:

@@ -11,7 +11,7 @@ import operator
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import cloudpickle
 import numpy as np
@@ -58,6 +58,8 @@ class Plan(ABC):
     run with another batch size or world size. `begun` is where rank 0 of that run stood: the order
     of the rest of the epoch must stay the one that it started.
     """
+
+    is_listed: ClassVar[bool] = True  # `batch` answers; or else a `Supplier` forms the batches
 
     seed: int
     epoch: int

@@ -9,6 +9,7 @@ waits for more than a moment.
 """
 
 import collections
+import contextlib
 import json
 import os
 import sys
@@ -199,11 +200,33 @@ def compare(name: str, rank_info: RankInfo, facts: dict[str, Any], *, first: boo
 
 def first_to_draw(drawn: object, rank: int) -> int:
     """The first rank that reported `drawn`, which is `rank` itself if none has. It never waits."""
-    key = _key(f"drawn/{xxh3_64_hexdigest(json.dumps(drawn).encode())}")
+    key = _key(f"drawn/{digest(drawn)}")
     try:
         return int(_store().compare_set(key, "", str(rank)))
     except (AttributeError, RuntimeError):
         return rank
+
+
+def digest(facts: object) -> str:
+    return xxh3_64_hexdigest(json.dumps(facts).encode())
+
+
+def post(name: str, text: str) -> None:
+    """Leave a text for the other ranks, in place of any earlier one."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        _store().set(_key(name), text)
+
+
+def posted(names: list[str]) -> list[bytes]:
+    """Those of these texts that have been left. It never waits."""
+    keys = [*map(_key, names)]
+    try:
+        store = _store()
+        if not store.check(keys):
+            keys = [key for key in keys if store.check([key])]
+        return list(store.multi_get(keys)) if keys else []
+    except (AttributeError, RuntimeError):
+        return []
 
 
 def _store() -> Any:

@@ -50,7 +50,7 @@ class _Request(NamedTuple):
     start_batch: int | None = None
 
 
-class _Intent(NamedTuple):
+class Intent(NamedTuple):
     """What the caller has asked of the next pass."""
 
     request: _Request | None = None
@@ -127,19 +127,22 @@ class Schedule:
         **order: Any,
     ) -> None:
         """`order` holds fields of `OrderOptions`."""
-        self.options = options = OrderOptions(**order)
-        self.order = Order(count, fingerprint, self.options, grouping, mixture)
+        self._set_up(Order(count, fingerprint, OrderOptions(**order), grouping, mixture))
+
+    def _set_up(self, order: Order) -> None:
+        self.order = order
+        self.options = options = order.options
         self.batched = options.batch_size is not None or options.batch_sampler is not None
-        self.shared = mixture if self.order.mix else self.order.layout or self.order.grouping
+        self.shared = order.mix.mixture if order.mix else order.layout or order.grouping
         # Set where a wrapper splits our samples among ranks, which then need one order.
         self.split_outside = False
         self._seed = self.options.seed
         self._torch_seed = draw_seed() if options.seed is None else 0
         self._name = "" if options.shard is False else ranks.name_dataset()
-        self._intent = _Intent()
+        self._intent = Intent()
         self._pass: Pass | None = None
         # What the very first pass was begun with, until it is known not to have been a peek.
-        self._first: _Intent | None = None
+        self._first: Intent | None = None
         self._predictor = EpochPredictor()
         self._loads = 0
         self._compared: int | None = None
@@ -158,12 +161,14 @@ class Schedule:
         if self._pass is None:
             return kept
         intent, start = self._pending(), self._pass.start
-        following = Checkpoint(seed=start.seed, epoch=start.epoch + 1, order=self.order.name)
-        following = self._with_cursors(following, self._announced or RankInfo())
         if self._seed is None and start.seed != self._torch_seed and not self._peeked():
             kept["_seed"] = start.seed  # another process has no count of earlier datasets
-        intent = intent._replace(loaded=intent.loaded or following)
+        intent = intent._replace(loaded=intent.loaded or self._following(self._pass))
         return kept | {"_pass": None, "_first": None, "_intent": intent}
+
+    def _following(self, begun: Pass) -> Checkpoint:
+        start = Checkpoint(seed=begun.seed, epoch=begun.epoch + 1, order=self.order.name)
+        return self._with_cursors(start, self._announced or RankInfo())
 
     def __len__(self) -> int:
         return self.order.steps(self.order.rank_info())
@@ -232,10 +237,13 @@ class Schedule:
         self._sampler_epoch = own_epoch(self.options.given)
 
     def state_dict(self) -> dict[str, Any]:
+        return state.write(self._checkpoint(), self.order.size, self.order.fingerprint, self.marks)
+
+    def _checkpoint(self) -> Checkpoint:
         checkpoint = self._pass.checkpoint() if self._pass and not self._intent.loaded else None
         if checkpoint is None or (checkpoint.finished and self._intent.request):
             checkpoint = self._next_checkpoint()
-        return state.write(checkpoint, self.order.size, self.order.fingerprint, self.marks)
+        return checkpoint
 
     def drawn(self) -> list[tuple[int, float]]:
         """The samples that all ranks have taken from each source of a mix, and its laps."""
@@ -254,6 +262,9 @@ class Schedule:
             checkpoint = mix_state.fit_to(order.mix.sources, checkpoint, strict=strict)
         self.order.check_cursor(checkpoint)
         self._anchor = checkpoint if checkpoint.mix else None
+        self._load(checkpoint)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
         self._seed = checkpoint.seed
         self._intent = self._intent._replace(loaded=checkpoint)
         self._first, self._sampler_leads = None, False
@@ -262,7 +273,8 @@ class Schedule:
     def begin(self) -> Pass:
         rank_info, intent = self.order.rank_info(), self._pending()
         start, start_batch = self._start(intent, rank_info)
-        self._announce(rank_info, intent)
+        self._warn_of_override(intent)
+        self._announce(rank_info)
         self._compare(rank_info, start.seed)
         self._sampler_leads = not self._intent.request and self._sampler_request() is not None
         tell_epoch(self.options.given, start.epoch)
@@ -275,7 +287,7 @@ class Schedule:
             self._predictor = EpochPredictor()
         self._predictor.observe(start.epoch, named=intent.request is not None)
         self._first = intent if self._pass is None else None
-        self._intent, self._pass = _Intent(), begun
+        self._intent, self._pass = Intent(), begun
         return begun
 
     def upcoming(self) -> Plan | None:
@@ -301,7 +313,7 @@ class Schedule:
             moved = own_epoch(self.options.given) != self._sampler_epoch
             asked = self._intent.request or intent.loaded or moved
             if self._pass and not asked and not (self._pass.taken and self._peeked()):
-                intent = _Intent(_Request(self._predictor.next_epoch()))
+                intent = Intent(_Request(self._predictor.next_epoch()))
             return self._plan(intent)
         except Exception:
             return None
@@ -311,14 +323,14 @@ class Schedule:
             return False
         return not self._pass.checkpoint().finished
 
-    def _pending(self) -> _Intent:
+    def _pending(self) -> Intent:
         request, loaded = self._intent
         request = request or self._sampler_request()
         if self._first is not None and self._pass is not None and self._peeked():
             request, loaded = request or self._first.request, self._first.loaded
             if request is None and loaded is None:
                 loaded = self._pass.start
-        return _Intent(request, loaded)
+        return Intent(request, loaded)
 
     def _sampler_request(self) -> _Request | None:
         """The epoch that the loop gave to the sampler's own `set_epoch`, as with DataLoader."""
@@ -327,7 +339,7 @@ class Schedule:
             return None
         return _Request(epoch)
 
-    def _start(self, intent: _Intent, rank_info: RankInfo) -> tuple[Checkpoint, int | None]:
+    def _start(self, intent: Intent, rank_info: RankInfo) -> tuple[Checkpoint, int | None]:
         request, loaded = intent
         if request is None:
             if loaded is None:
@@ -395,9 +407,12 @@ class Schedule:
                 "with a sampler, state_dict() cannot describe set_epoch(n, start_batch) until the "
                 "first batch has been taken"
             )
-        return PlannedPass(start, self.order.plan(start, rank_info, start_batch)).checkpoint()
+        return self._planned_checkpoint(start, start_batch, rank_info)
 
-    def _plan(self, intent: _Intent) -> Plan | None:
+    def _planned_checkpoint(self, start: Checkpoint, step: int, rank_info: RankInfo) -> Checkpoint:
+        return PlannedPass(start, self.order.plan(start, rank_info, step)).checkpoint()
+
+    def _plan(self, intent: Intent) -> Plan | None:
         if not self.order.planned:
             return None
         rank_info = self.order.rank_info()
@@ -422,7 +437,7 @@ class Schedule:
         sampled.skip(start_batch or 0)
         return sampled
 
-    def _announce(self, rank_info: RankInfo, intent: _Intent) -> None:
+    def _warn_of_override(self, intent: Intent) -> None:
         request, loaded = intent
         if request and loaded and request.epoch < loaded.epoch:
             _log.warning(
@@ -431,17 +446,15 @@ class Schedule:
                 request.epoch,
                 loaded.epoch,
             )
+
+    def _announce(self, rank_info: RankInfo) -> None:
         if rank_info == self._announced or self.options.shard is False:
             return
         if rank_info.world == 1:
             self._check_unranked()
         elif self.options.given is None:
-            _log.info(
-                "Sharding %d items: rank %d of %d.",
-                self.order.size,
-                rank_info.rank,
-                rank_info.world,
-            )
+            what = f"{self.order.size} items" if self.order.size else "a stream"
+            _log.info("Sharding %s: rank %d of %d.", what, rank_info.rank, rank_info.world)
         if repeats := self.order.repeats(rank_info):
             _log.warning(
                 "To give all %d ranks the same number of steps, each epoch repeats %d of its %s. "
@@ -511,6 +524,8 @@ class OwnSampler:
     def _plan(self) -> Plan:
         if (plan := self._schedule.upcoming()) is None:
             raise TypeError("the indices come from the batch_sampler: use that")
+        if not plan.is_listed:
+            raise TypeError("a stream has no indices")
         return plan
 
     def __bool__(self) -> bool:

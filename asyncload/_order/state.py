@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-# Version 2 added `divisions`, 3 the marks of records, and 4 the cursors of a shuffled mix. The last
-# two are in `source`, so that the keys stay the same for torch.distributed.checkpoint. A state is
-# written in the earliest version that can hold it.
-VERSION = 4
+# Version 2 added `divisions`, 3 the marks of records, 4 the cursors of a shuffled mix, and 5 those
+# of a stream. All but the first are in `source`, so that the keys stay the same for
+# torch.distributed.checkpoint. A state is written in the earliest version that can hold it.
+VERSION = 5
+STREAM_ORDER = "stream"  # how the name of such an order begins
 MIX_ORDER = "mix, shuffle=True"
 RECORD_ORDER = "records"  # how the name of such an order begins
 
@@ -42,7 +43,7 @@ class Checkpoint:
     rank: int = 0
     # With records: each time since then that the ranks changed, as `write_divisions` gives them.
     divisions: str = ""
-    # With a shuffled mix: where each source stands, as `MixCursor.write` gives it.
+    # Where each source stands, as `MixCursor` or `StreamCursor` writes it.
     mix: str = ""
 
     @property
@@ -68,14 +69,14 @@ def write(checkpoint: Checkpoint, size: int, fingerprint: str, marks: str = "") 
         del fields["divisions"]
     version, source = (3, f"{fingerprint} {marks}") if marks else (1 + has_divisions, fingerprint)
     if mix:
-        version, source = 4, f"{source} {mix}"
+        version, source = 4 + checkpoint.order.startswith(STREAM_ORDER), f"{source} {mix}"
     return {"version": version, "size": size, "source": source, **fields}
 
 
 def _split_source(state: Mapping[str, Any]) -> tuple[Any, str]:
-    """The state's `source` as in version 3, and the cursors that version 4 adds to it."""
+    """The state's `source` as in version 3, and the cursors that later ones add to it."""
     source = state.get("source")
-    if state.get("version") != 4 or not isinstance(source, str):
+    if state.get("version") not in (4, 5) or not isinstance(source, str):
         return source, ""
     marks, _, mix = source.rpartition(" ")
     return marks, mix
@@ -92,13 +93,13 @@ def read(
 ) -> Checkpoint:
     """Raises `ValueError` with the reason if this dataset cannot go on from `state`.
 
-    One shuffled mix may go on from another, so their sources are left for `fit_to` to compare.
+    A shuffled mix or a stream may go on from another, so their sources are left to the caller.
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), got {state!r:.80}")
     if "version" not in state:
         raise ValueError(f"this is not a dataset's state_dict(): its keys are {list(state)!r:.200}")
-    if state["version"] not in (1, 2, 3, VERSION):
+    if state["version"] not in range(1, VERSION + 1):
         raise ValueError(
             f"the state has format version {state['version']!r} and this asyncload reads up to "
             f"version {VERSION}. Load it with the asyncload that wrote it, or a newer one."
@@ -129,10 +130,16 @@ def read(
             f"the state is damaged: 'cursor' is {checkpoint.cursor} and 'divisions' is "
             f"{checkpoint.divisions!r:.80}"
         )
-    if bool(mix) != (checkpoint.order == MIX_ORDER):
+    is_stream = checkpoint.order.startswith(STREAM_ORDER)
+    if bool(mix) != (checkpoint.order == MIX_ORDER or is_stream):
         raise ValueError(f"the state is damaged: 'order' is {checkpoint.order!r:.80}")
-    if mix and order == MIX_ORDER:
+    if mix and order == checkpoint.order:
         return checkpoint
+    if is_stream or order.startswith(STREAM_ORDER):
+        raise ValueError(
+            f"the state is from a different source: its order was {checkpoint.order!r}, and this "
+            f"dataset's is {order!r}. Start this one without it."
+        )
 
     advice = f"To go on without it, call set_epoch({checkpoint.epoch + 1}) in place of loading it."
     if state["size"] != size:

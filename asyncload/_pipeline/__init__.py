@@ -11,4 +11,7 @@ pool.py             starts, watches and replaces the workers
 """
 
 # Each further kind of task, as the `Supplier` that gives it out.
-SUPPLIERS = ("asyncload._pipeline.record_blocks:RecordBlocks",)
+SUPPLIERS = (
+    "asyncload._pipeline.record_blocks:RecordBlocks",
+    "asyncload._pipeline.stream_chunks:StreamChunks",
+)

@@ -144,6 +144,7 @@ class BatchFlow:
             self.scouting, self._first_state = Scouting(no_scouts, self.calls, budget), READY
 
         self.batches: dict[tuple[int, int], Batch] = {}  # by run and step, oldest first
+        self.lacking_substitutes: list[Batch] = []  # those in NEEDS_INDICES
         self.delivered: dict[int, Buffer] = {}  # batches that the trainer holds, by offset
         # The scheduler keeps the rest up to date.
         self.workers: dict[int, WorkerLoad] = {}  # by slot, until reaped
@@ -259,6 +260,13 @@ class BatchFlow:
         else:
             self.substitute(batch)
 
+    def feed(self, run: RunQueue, message: protocol.Feed) -> None:
+        """Take more of a run's steps, among which a bad batch may find its substitute."""
+        run.feed(message)
+        for batch in self.lacking_substitutes.copy():
+            self.move(batch, LOADING)
+            self.substitute(batch)
+
     def substitute(self, batch: Batch) -> None:
         """Nothing in the batch is good, so try the next sample of this rank's order."""
         run, (step, at) = batch.run, batch.last_substitute
@@ -275,7 +283,7 @@ class BatchFlow:
             found = run.indices(step)
             batch.steps_searched += 1
         tried = sum(not (failure and failure.shared) for failure in failures)
-        if found is None and run.stop is None:
+        if found is None and (run.stop is None or run.goes_on):
             self.move(batch, NEEDS_INDICES)
             self.outbox.add(TellTrainer(protocol.NeedIndices(run.id, batch.step, step)))
         elif not found or step == batch.step or tried > self.settings.max_errors:
@@ -299,6 +307,7 @@ class BatchFlow:
     ) -> None:
         """End a batch with its result, or an error, or with neither to leave it out."""
         own = batch.samples[: batch.size] if batch.count[FAILED] else []
+        bad = [ItemFailure(sample.index, sample.failure) for sample in own if sample.failure]
         read_at = batch.read_at or 0.0
         if batch.read_lazily:  # its reads are inside its tasks, so go by idle workers
             read_at = self.now if self.sizing.use < BUSY else 0.0
@@ -308,13 +317,14 @@ class BatchFlow:
             batch=Region(buffer.offset, buffer.size) if buffer else None,
             samples=samples,
             error=error,
-            passed_over=[ItemFailure(s.index, s.failure) for s in own if s.failure],
+            passed_over=batch.passed_over + bad,
             swallowed=batch.swallowed,
             admitted_at=batch.admitted_at,
             workers_ready_at=self.workers_ready_at,
             read_at=read_at,
             busy=batch.busy,
             workers=self.sizing.wanted,
+            note=batch.note,
         )
         self.unchecked.deliver(batch, delivery)
         self.move(batch, SENT)
@@ -342,6 +352,10 @@ class BatchFlow:
     def move(self, batch: Batch, state: BatchState) -> None:
         """Change a batch's state. If that ends it, call off what is still being done for it."""
         had_ended = batch.ended
+        if state is NEEDS_INDICES:
+            self.lacking_substitutes.append(batch)
+        elif batch.state is NEEDS_INDICES:
+            self.lacking_substitutes.remove(batch)
         if dropped := self.ledger.move_batch(batch, state):
             self.outbox.cancel_reads(dropped)
         if batch.ended and self.scouting:

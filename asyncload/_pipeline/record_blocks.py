@@ -8,8 +8,8 @@ OPEN. So no sample keeps a block alive. What does is a *hold*, which a plan take
 its first use of the block and gives up after its last. Without a plan, the blocks that were used
 last stay, up to the window.
 
-`RecordBlocks` is part of the scheduler, and like it is plain synchronous code. `unpack_block` and
-`load_record`, at the end, run in the workers.
+`RecordBlocks` is part of the scheduler, and like it is plain synchronous code. `unpack_block`, at
+the end, runs in the workers.
 """
 
 import bisect
@@ -27,10 +27,9 @@ from collections import deque
 from collections.abc import Container, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from asyncload._errors import DecodeError, redact, show
+from asyncload._errors import redact, show
 from asyncload._ipc.arena import WHOLE_TASK, Buffer, map_file
-from asyncload._ipc.protocol import CallTask, Failure, GrowOutput, Region, TaskDone
-from asyncload._ipc.serialization import Packer, unpack
+from asyncload._ipc.protocol import CallTask, Failure, Region, TaskDone
 from asyncload._order.mix_plan import MixPlan
 from asyncload._order.record_plan import BlockUses, RecordPlan
 from asyncload._pipeline.batches import Assign, BatchFlow, Supplier
@@ -50,16 +49,15 @@ from asyncload._pipeline.tasks import least_loaded
 from asyncload._sources.records import index
 from asyncload._sources.records.formats import too_large
 from asyncload._sources.records.index import BlockIndex, RecordRef, actual_row
-from asyncload._sources.records.table import RecordTable, block_of, usable
-from asyncload._sources.strings import offsets_of
+from asyncload._sources.records.table import RecordTable, block_of
 from asyncload._sources.table import EpochKey, SpanTable
 from asyncload._workers.io_client import IOClient
+from asyncload._workers.packed import load_record, pack_record, write_records
 
 if TYPE_CHECKING:
     from asyncload._workers.source_producer import SourceProducer
 
 _DESCRIPTORS = "/proc/{}/fd"  # through which a worker can open our files. macOS has none.
-_PACKED = b"P"  # ends what `Packer` wrote; a plain pickle ends in a full stop
 # Ahead of any batch's own reads, and of the horizon: a block that no batch needs yet will not be
 # asked for again when the oldest does.
 _PRIORITY = -1
@@ -145,14 +143,13 @@ class BlockOrder(NamedTuple):
     item_index: int  # of any of its records
     epoch_key: EpochKey
     stand_in: bool  # it has proved empty, and the bytes are those of the block that fills in
-    inputs: list[Region]
 
 
 class RecordBlock:
     """One block, from when it is first wanted until it is freed."""
 
     most_crashes = 2  # as for a sample
-    records: memoryview  # while OPEN, laid out as `_write` says
+    records: memoryview  # while OPEN, laid out as `write_records` says
     offsets: memoryview
 
     def __init__(self, ref: RecordRef, run: RunQueue, item_index: int) -> None:
@@ -202,7 +199,7 @@ class Unpacking(Task):
     def message(self, task_id: int) -> CallTask:
         block = self._block
         inputs = [Region(part.offset, part.size) for _, part in sorted(block.inputs.items())]
-        return CallTask(task_id, unpack_block, BlockOrder(*block.found_by, block.stands_in, inputs))
+        return CallTask(task_id, unpack_block, BlockOrder(*block.found_by, block.stands_in), inputs)
 
     def grow_output(self, size: int) -> Region | str | OSError:
         return self._owner.place(self._block, size)
@@ -613,7 +610,7 @@ def unpack_block(producer: "SourceProducer", client: IOClient, task: CallTask) -
     if isinstance(records, Failure):
         return records
     try:
-        _write(client, task, records)
+        write_records(client, task, records)
     except OSError as error:
         summary = (
             f"its records do not fit in memory, and cannot be kept on disk ({error.strerror}). "
@@ -621,13 +618,6 @@ def unpack_block(producer: "SourceProducer", client: IOClient, task: CallTask) -
         )
         return Failure("unpacking", summary, tolerable=False)
     return len(records)
-
-
-def load_record(data: bytes, classes: dict[str, Any]) -> Any:
-    """One record, from the bytes that `unpack_block` wrote for it."""
-    if data.endswith(_PACKED):
-        return unpack(memoryview(bytearray(data)), classes)
-    return usable(pickle.loads(data))
 
 
 def _serialize(
@@ -639,13 +629,15 @@ def _serialize(
     """
     beat = functools.partial(client.beat, task.id, WHOLE_TASK)
     view, promised = client.arena.view, table.blocks.counts.item(block)
-    data = b"".join(view[at : at + length] for at, length in task.arguments.inputs)
+    data = b"".join(view[at : at + length] for at, length in task.inputs)
     records: list[Any] = []
     for may_measure in True, False:
         size, kept = 0, True
         with contextlib.closing(table.unpack(block, data, lambda _: beat())) as made:
             for count, record in enumerate(made, 1):
-                records.append(_pack(record, names) if table.read else pickle.dumps(record, 5))
+                records.append(
+                    pack_record(record, names, "read=") if table.read else pickle.dumps(record, 5)
+                )
                 size += len(records[-1])
                 if size > index.MAX_BLOCK:
                     raise too_large(f"unpacked as far as its record {count:,}")
@@ -657,28 +649,3 @@ def _serialize(
         if kept:
             break
     return records
-
-
-def _pack(record: Any, names: dict[int, str]) -> bytearray:
-    try:
-        packer = Packer(names).pack(record)
-    except Exception as error:
-        raise DecodeError(f"read= gave a record that cannot be pickled: {error}") from error
-    packed = bytearray(packer.size) + _PACKED
-    packer.write(memoryview(packed))
-    return packed
-
-
-def _write(client: IOClient, task: CallTask, records: list[Any]) -> None:
-    """Write an int64 for each record's start and for the last one's end, and then their bytes."""
-    offsets = offsets_of([*map(len, records)]) + 8 * (len(records) + 1)
-    parts = [offsets.tobytes(), *records]
-    place = client.call(GrowOutput(int(offsets[-1])), task.id)
-    if isinstance(place, Region):
-        view, at = client.arena.view, place.offset
-        for part in parts:
-            view[at : at + len(part)] = part
-            at += len(part)
-    else:
-        with open(place, "r+b", buffering=1 << 20) as file:
-            file.writelines(parts)

@@ -31,8 +31,6 @@ from asyncload._pipeline.commands import (
 )
 from asyncload._pipeline.sizing import Budget, Sizing
 from asyncload._pipeline.state import (
-    LOADING,
-    NEEDS_INDICES,
     NEW,
     READING,
     Batch,
@@ -157,11 +155,7 @@ class Scheduler:
         self._outbox.add(TellTrainer(protocol.Recalled(message.run, step)))
 
     def feed(self, message: protocol.Feed) -> None:
-        self._runs[message.run].feed(message)
-        for batch in self._batches.values():
-            if batch.state is NEEDS_INDICES:
-                self._flow.move(batch, LOADING)
-                self._flow.substitute(batch)
+        self._flow.feed(self._runs[message.run], message)
 
     def taken(self, message: protocol.Taken, now: float) -> None:
         batch = self._batches[message.run, message.step]

@@ -33,8 +33,8 @@ class Budget:
         self._fixed, self._rank_memory = fixed, memory
         self.memory = memory  # this pipeline's part, of which every default is a fraction
         self._total = fixed or memory // 8  # batches in use, and other loaders, need room as well
-        self._ceiling = self._total  # this pipeline's part
-        self.limit = fixed or min(_MIN_AUTO_LIMIT, self._ceiling)
+        self.ceiling = self._total  # this pipeline's part
+        self.limit = fixed or min(_MIN_AUTO_LIMIT, self.ceiling)
         self.raw = 0  # files of undecoded samples: true sizes where known, else estimates
         self.undecoded = 0  # samples
         self.decoded = 0  # bytes
@@ -56,12 +56,12 @@ class Budget:
 
     def set_share(self, share: Share) -> None:
         self.memory = share.of(self._rank_memory)
-        self._ceiling, self._one_of_several = share.of(self._total), share.pipelines > 1
-        self.limit = self._ceiling if self._fixed else min(self.limit, self._ceiling)
+        self.ceiling, self._one_of_several = share.of(self._total), share.pipelines > 1
+        self.limit = self.ceiling if self._fixed else min(self.limit, self.ceiling)
 
     def samples_in(self, *, ceiling: bool = False) -> int:
         """How many samples the limit holds, or the most that it could grow to."""
-        return min(_MAX_SAMPLES, int((self._ceiling if ceiling else self.limit) / self._each))
+        return min(_MAX_SAMPLES, int((self.ceiling if ceiling else self.limit) / self._each))
 
     @property
     def _each(self) -> float:
@@ -126,7 +126,7 @@ class Budget:
             wanted = max(_MIN_AUTO_LIMIT, (samples + 1 + self._reserved) * self._each)
             if self._one_of_several:
                 wanted += min(wanted, _WAITING_BATCHES * self.batch_size * self._each)
-            self.limit = int(min(self._ceiling, wanted))
+            self.limit = int(min(self.ceiling, wanted))
 
 
 def cores_for_workers(cpus: int) -> int:

@@ -1,6 +1,7 @@
 """Runs, batches, samples and tasks, their states, and the `Ledger` that makes every change."""
 
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
@@ -87,11 +88,15 @@ class RunQueue:
         self.early = early  # what is read for it now must be checked once it has begun
         self.seed = spec.seed
         self.epoch = spec.epoch
-        self.plan: Plan | None = spec.plan
+        self.spec = spec
+        self.plan: Plan | None = spec.plan if spec.plan and spec.plan.is_listed else None
         self._dealt: deque[Sequence[int]] = deque()
-        self.stop = self.plan.stop if self.plan else None  # unknown until a sampler ends
+        self.stop = spec.plan.stop if spec.plan else None  # unknown until a sampler ends
         self._fed: dict[int, BatchIndices] = {}
         self.admitted = 0  # steps
+        self.admitted_to = 0  # one past the last of them
+        # Its order goes on past `stop`, so a substitute comes from there and not from its start.
+        self.goes_on = bool(spec.plan and not self.plan)
 
     @property
     def next_step(self) -> int | None:
@@ -105,7 +110,7 @@ class RunQueue:
 
     def admit(self) -> None:
         """Move on from `next_step`."""
-        self.admitted += 1
+        self.admitted, self.admitted_to = self.admitted + 1, self._dealt[0][0] + 1
         if rest := self._dealt.popleft()[1:]:
             self._dealt.appendleft(rest)
 
@@ -116,7 +121,8 @@ class RunQueue:
     def feed(self, message: Feed) -> None:
         self._fed.update(enumerate(message.batches, message.first_step))
         if message.ended:
-            self.stop = message.first_step + len(message.batches)
+            self.stop = min(self.stop or math.inf, message.first_step + len(message.batches))
+            self.goes_on = False
 
     def indices(self, step: int) -> BatchIndices | None:
         """`None` if the step has not been fed, or has been forgotten."""
@@ -130,7 +136,7 @@ class RunQueue:
 
     def following(self, step: int) -> int:
         """The step after this one, going round at the end."""
-        return 0 if step + 1 == self.stop else step + 1
+        return 0 if step + 1 == self.stop and not self.goes_on else step + 1
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -185,6 +191,9 @@ class Batch:
         self.charge = 0  # what it adds to `Budget.decoded`
         self.crashes = 0  # workers that died or froze on it, outside any one sample
         self.swallowed: list[ItemFailure] = []
+        # From a supplier: what it left out on the way to this batch, and a note for the pass.
+        self.passed_over: list[ItemFailure] = []
+        self.note: Any = None
         self.last_substitute = step, self.size - 1  # a step, and an index within that
         self.busy = 0.0  # seconds that workers have spent on it
         self.steps_searched = 0  # for a substitute, by leaps over samples that share a failure

@@ -174,7 +174,7 @@ class StorageRequest:
             self._read(call)
 
     def _read(self, call: ReadFile) -> None:
-        span = call.url, call.start, call.length, None, None, call.if_match
+        span = call.url, call.start, call.length, call.size, call.listed, call.if_match
         request = ReadRequest(self, self.priority, (span,), max_size=call.max_size)
         self.requester.outbox.reads.append(request)
 

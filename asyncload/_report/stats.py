@@ -49,8 +49,8 @@ class Stats:
         io_processes, io_concurrency, prefetch_bytes: The settings in force now.
         held_bytes, peak_held_bytes: What counts toward `prefetch_bytes`.
         estimate_error: The fraction of records left out or repeated under `counts="estimate"`.
-        drawn: A `(samples, laps)` pair for each source of a shuffled mix, over all ranks and
-            resumes.
+        drawn: A `(samples, laps)` pair for each source of a shuffled mix or stream, over all ranks
+            and resumes.
     """
 
     samples: int = 0

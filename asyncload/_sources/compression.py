@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 Data = bytes | bytearray
 
 _INPUT, _OUTPUT = 1 << 16, 1 << 20  # bytes at a time
-_NOT_PADDING = re.compile(rb"[^\0]")
 
 
 class Codec(NamedTuple):
@@ -24,27 +23,29 @@ class Codec(NamedTuple):
     start: bytes  # a pattern for a file's first bytes
     endings: tuple[str, ...] = ()
     tar_ending: str | None = None  # as "tgz" stands for "tar.gz"
-    pieces: Callable[[Data], Iterator[bytes]] | None = None
+    pieces: Callable[[Any], Iterator[bytes]] | None = None  # of a binary file
 
 
-def _gzip(data: Data) -> Iterator[bytes]:
-    with gzip.open(io.BytesIO(data)) as file:
+def _gzip(stored: Any) -> Iterator[bytes]:
+    with gzip.open(stored) as file:
         yield from iter(functools.partial(file.read1, _OUTPUT), b"")
 
 
-def _all_streams(start: Callable[[], Any], compressed: Data) -> Iterator[bytes]:
+def _all_streams(start: Callable[[], Any], stored: Any) -> Iterator[bytes]:
     """`lzma.open` and `bz2.open` would stop in silence at a later stream that starts badly."""
-    data, at = memoryview(compressed), 0
-    while found := _NOT_PADDING.search(data, at):
-        at, stream = found.start(), start()
+    given, stream, is_empty = b"", None, True
+    while given := given or stored.read(_INPUT):
+        is_empty = False
+        if not (given := given.lstrip(b"\0")):
+            continue
+        stream = start()
         while not stream.eof:
-            given = data[at : at + _INPUT * stream.needs_input]
-            if stream.needs_input and not given:
+            if stream.needs_input and not (given := given or stored.read(_INPUT)):
                 raise EOFError("it ends before the end of its compressed stream")
-            at += len(given)
             yield stream.decompress(given, _OUTPUT)
-        at -= len(stream.unused_data)
-    if data and not at:
+            given = b""
+        given = stream.unused_data
+    if not (stream or is_empty):
         raise ValueError("it holds only zeros")
 
 
@@ -89,9 +90,14 @@ def codec_of(data: Data, shortest_mark: int = 0) -> Codec | None:
 
 def inflate(data: Data, codec: Codec) -> Iterator[bytes]:
     """Decompress in pieces. Data that is cut short or damaged raises `ValueError`."""
+    return inflate_file(io.BytesIO(data), codec)
+
+
+def inflate_file(stored: Any, codec: Codec) -> Iterator[bytes]:
+    """As `inflate`, reading a binary file only as far as is needed."""
     assert codec.pieces
     try:
-        yield from codec.pieces(data)
+        yield from codec.pieces(stored)
     except MemoryError:
         raise
     except Exception as error:  # each codec has errors of its own

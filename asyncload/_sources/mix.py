@@ -23,6 +23,7 @@ from asyncload._order.permutation import derive, permute, permute_one, scramble
 from asyncload._order.plan import Grouping, Groups, Ints, MixedSource, Mixture, Pieces
 from asyncload._sources.listing import Options
 from asyncload._sources.source import Source, shared_options, source_of, tables_of
+from asyncload._sources.streams import Stream, mixed
 from asyncload._sources.strings import fingerprint_of
 from asyncload._sources.table import EpochKey, Table
 from asyncload._sources.views import DrawnGroups, LooseGroups, Routed, WovenGroups, joint_grouping
@@ -37,14 +38,15 @@ def mix(
     num_samples: int | None = None,
     *,
     storage_options: Options = None,
-) -> Source:
+) -> Any:
     """Draw `num_samples` items an epoch from several sources, afresh each epoch.
 
     No item is drawn again until its whole source has been. With `shuffle=True` every batch has
-    the weights' shares, and a saved state loads under other weights or with sources added.
+    the weights' shares, and a saved state loads under other weights or with sources added. A mix
+    with a stream in it is a stream, whose weights count samples after `process`.
 
     Args:
-        sources: A list of sources, or of anything that `Source` takes.
+        sources: A list of sources or streams, or of anything that `Source` takes.
         weights: Each source's share of an epoch, which it gets to within one item. By default
             they are equal.
         num_samples: The items in an epoch. By default it is the total size of the sources whose
@@ -56,6 +58,10 @@ def mix(
     if not sources:
         raise ValueError("mix needs at least one source, not []")
     shares = _checked_weights([1] * len(sources) if weights is None else weights, len(sources))
+    if any(isinstance(source, Stream) for source in sources):
+        if num_samples is not None:
+            raise ValueError("a mix with a stream has no num_samples. Give AsyncDataset steps=")
+        return mixed(sources, shares, storage_options)
     parts = [Source(source, storage_options=storage_options) for source in sources]
     if num_samples is None:
         num_samples = sum(len(part) for part, share in zip(parts, shares, strict=True) if share)

@@ -67,6 +67,7 @@ class IOClient:
         self._listening = False
         self._arrived: list[Message] = []  # for the inbox, which is the main loop's own
         self._replies: dict[int, Reply | None] = {}  # to each `call` in progress, by token
+        self._forgotten: set[int] = set()
 
     def beat(self, task: int = NO_TASK, place_in_task: int = 0) -> None:
         """Show progress, and name the sample that is running in case it crashes the worker."""
@@ -168,9 +169,32 @@ class IOClient:
 
     def call(self, call: StorageCall | GrowOutput, task: int | None = None) -> Any:
         """Block, then return the answer or raise."""
+        return self.answer(self.ask(call, task))
+
+    def ask(self, call: StorageCall | GrowOutput, task: int | None = None) -> int:
+        """Begin a call. The token that it returns must be given to `answer` or to `forget`."""
         with self._lock:
-            token, began = self._ask(call, task), time.monotonic()
-            self._replies[token] = None
+            self._replies[token := self._ask(call, task)] = None
+        return token
+
+    def has_answer(self, token: int) -> bool:
+        if not self._replies[token]:
+            with self._lock:
+                if not self._listening:
+                    self._read()
+        return self._replies[token] is not None
+
+    def forget(self, token: int) -> None:
+        with self._lock:
+            if reply := self._replies.pop(token):
+                self._give_back(reply)
+            else:
+                self._forgotten.add(token)
+
+    def answer(self, token: int) -> Any:
+        """Block until a call has its answer, then return that or raise."""
+        with self._lock:
+            began = time.monotonic()
             self.flush()
             self._listen_until(lambda: self._replies[token], beating=True)
             reply = self._replies.pop(token)
@@ -216,6 +240,9 @@ class IOClient:
         for message in self.channel.receive():
             if type(message) is Reply and message.token in self._replies:
                 self._replies[message.token] = message
+            elif type(message) is Reply and message.token in self._forgotten:
+                self._forgotten.remove(message.token)
+                self._give_back(message)
             else:
                 self._arrived.append(message)
 
@@ -231,10 +258,13 @@ class IOClient:
 
     def _copy_out(self, reply: Reply) -> Any:
         value = self.open(reply.value)
+        self._give_back(reply)
+        return value
+
+    def _give_back(self, reply: Reply) -> None:
         if type(reply.value) in (protocol.SharedFile, protocol.SharedPages):
             with self._lock:
                 self._copied.append(reply.token)
-        return value
 
     def _inbox_order(self, message: Message) -> int:
         if type(message) is Reply:

@@ -13,7 +13,7 @@ from asyncload._ipc.objects import state_bytes
 from asyncload._order.generators import HeldGenerators, restore_generators
 
 # Saved states rely on these numbers and on the hash below to reproduce their augmentation.
-LOOKUP, DECODE, TRANSFORM, COLLATE, FROZEN, START = range(6)
+LOOKUP, DECODE, TRANSFORM, COLLATE, FROZEN, START, PROCESS = range(7)
 
 _KEY = struct.Struct("<4Q").pack
 _MASK = 2**64 - 1

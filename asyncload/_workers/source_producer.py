@@ -137,17 +137,19 @@ class SourceProducer(SampleProducer):
         self._client = client
         make = functools.partial(client.run_user_code, self._sample, self._failure)
         self._runner = LazyRunner(client, make)
+        self.kept: dict[Any, Any] = {}  # what a kind of task keeps in this worker for its next
         self._first = True  # no sample has been made
         self._all_seeded = True  # the generators that were known then were all there are
         # Items outlive this process in cache keys, so their classes go by name.
-        self._classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
-        self.class_names = {id(value): name for name, value in self._classes.items()}
+        self.classes = {f"{c.__module__}.{c.__qualname__}": c for c in client.classes}
+        self.class_names = {id(value): name for name, value in self.classes.items()}
         if self._decoded:
-            self._decoded.open(client, self._classes)
+            self._decoded.open(client, self.classes)
 
     def stop(self) -> None:
         vars(self).pop("_client", None)  # it holds the shared memory
         vars(self).pop("_runner", None)
+        vars(self).pop("kept", None)
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
@@ -227,10 +229,10 @@ class SourceProducer(SampleProducer):
             filled = self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
         elif callable(item):
             self._stage = "unpacking"
-            filled = item(payloads[0], self._classes)
+            filled = item(payloads[0], self.classes)
             self._stage = "decode"
         else:
-            filled = fill(unpack(memoryview(bytearray(item)), self._classes), payloads)
+            filled = fill(unpack(memoryview(bytearray(item)), self.classes), payloads)
         self._runner.check()
         return filled
 

@@ -75,16 +75,21 @@ def index_of(members: list[ArchiveMember]) -> ArchiveIndex:
     )
 
 
+def part_of_sample(member: str) -> tuple[str, str] | None:
+    """A member's key and extension, unless it is part of no sample."""
+    folder, slash, name = member.rpartition("/")
+    stem, dot, extension = name.partition(".")
+    if not (stem and dot) or _METADATA.match(member) or is_junk(member, hidden=False):
+        return None
+    return folder + slash + stem, extension.lower()
+
+
 def _runs(members: list[ArchiveMember]) -> list[tuple[str, dict[str, ArchiveMember]]]:
     runs: list[tuple[str, dict[str, ArchiveMember]]] = []
     for member in members:
-        folder, slash, name = member.name.rpartition("/")
-        stem, dot, extension = name.partition(".")
-        if not (stem and dot) or _METADATA.match(member.name):
+        if not (part := part_of_sample(member.name)):
             continue
-        if is_junk(member.name, hidden=False):
-            continue
-        key, extension = folder + slash + stem, extension.lower()
+        key, extension = part
         if not runs or runs[-1][0] != key:
             runs.append((key, {}))
         if extension in runs[-1][1] or extension == "__key__":

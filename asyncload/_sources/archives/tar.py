@@ -6,11 +6,18 @@ over a `Reader`.
 
 import posixpath
 import zlib
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import IO, NamedTuple
 
 from asyncload._errors import DecodeError
 from asyncload._sources.listing import is_junk
-from asyncload._sources.reader import ArchiveMember, Reader, check_limit, check_range
+from asyncload._sources.reader import (
+    ArchiveMember,
+    Reader,
+    check_inflated,
+    check_limit,
+    check_range,
+)
 
 BLOCK = 512
 MAX_EXTENDED = 16 << 20  # a pax header or GNU long name
@@ -38,6 +45,42 @@ async def tar_members(reader: Reader) -> list[ArchiveMember]:
         members += found
         if (at := await _next_archive(reader, at)) == reader.size:
             return members
+
+
+def raw_members(file: IO[bytes], at: int) -> Iterator[tuple[str | None, bytes]]:
+    """The name and all the bytes of each member of a tar that is read in order, from byte `at` on.
+
+    It only finds where members end. Padding, folders and the like have no name.
+    """
+    parts: list[bytes] = []
+    fields: dict[str, str] = {}
+    while header := file.read(BLOCK):
+        if not header.strip(b"\0"):
+            yield None, header
+            at += len(header)
+            continue
+        if not is_header(header):
+            raise DecodeError(
+                f"it is truncated or malformed: there is no tar header at byte {at:,}"
+            )
+        kind, size = header[156], _number(header[124:136])
+        if kind in _EXTENDED:
+            check_limit("an extended header", size, MAX_EXTENDED)
+        else:
+            size = 0 if kind in _WITHOUT_DATA else _pax_size(fields, size)
+            check_inflated(f"the member at byte {at:,}", size)
+        body = file.read(size + -size % BLOCK)
+        check_range(at + BLOCK + len(body), at + BLOCK, size)
+        parts += header, body
+        at += BLOCK + len(body)
+        if kind not in _EXTENDED:
+            name = fields.get("path") or _name(header)
+            yield name if kind in _REGULAR + b"12" else None, b"".join(parts)
+            parts, fields = [], {}
+        elif kind != ord("g"):
+            fields |= _extended(kind, body[:size])
+    if fields:
+        raise DecodeError(f"it is truncated: it stops at byte {at:,}, within a member's headers")
 
 
 class _Symlink(NamedTuple):

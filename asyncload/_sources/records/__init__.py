@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -65,20 +65,16 @@ def records(
     """
     from asyncload._storage import sync
 
-    given = pattern if isinstance(pattern, list | tuple) else [pattern]
-    if not (patterns := [url_text("pattern", part) for part in given]):
-        raise ValueError(f"pattern must name at least one shard, got {pattern!r}")
-    if read is not None and not callable(read):
-        raise TypeError(f"read must be a function of a binary file, got {read!r:.100}")
-    names, window = _checked_columns(columns, read), parse_size("shuffle_bytes", shuffle_bytes)
+    patterns, names = checked_arguments(pattern, columns, read)
+    window = parse_size("shuffle_bytes", shuffle_bytes)
     options, folders = check_options(storage_options), cache_folders(cache_dir)
     given_counts, digest = _checked_counts(counts), code_digest(read)
     block_size = min(_BLOCK_SIZE, max(1024, window // _MIN_BLOCKS))
 
     async def start(storage: "Storage") -> tuple[str, dict[str, Any], ShardFormat, ShardCounter]:
-        shards = await find_shards_of(storage, patterns, own_format=bool(read))
-        name = OWN_FORMAT if read else await _format_name(storage, shards)
-        texts = {} if name in (OWN_FORMAT, "tar") else partition_texts(shards, names)
+        shards, name, texts = await find_shards_and_format(
+            storage, patterns, names, own_format=bool(read)
+        )
         recipe = digest.whole if read else ascii((name, names, block_size, *texts))
         form, infos = format_of(name, names, read, texts), [shard.info for shard in shards]
         counter = ShardCounter(infos, form, cache, block_size, None if digest.unknown else recipe)
@@ -102,6 +98,31 @@ def records(
     partitions = typed(texts, form.writer(filled[0].head))
     table = RecordTable(blocks, name, names, read, partitions, digest.code if read else "")
     return source_of(table, options)
+
+
+def checked_arguments(pattern: Any, columns: Any, read: Any) -> tuple[list[str], list[str] | None]:
+    """The patterns and the columns, as `records` and `stream` take them."""
+    given = pattern if isinstance(pattern, list | tuple) else [pattern]
+    if not (patterns := [url_text("pattern", part) for part in given]):
+        raise ValueError(f"pattern must name at least one shard, got {pattern!r}")
+    if read is not None and not callable(read):
+        raise TypeError(f"read must be a function of a binary file, got {read!r:.100}")
+    return patterns, _checked_columns(columns, read)
+
+
+class FoundShards(NamedTuple):
+    shards: list[Shard]
+    format: str
+    partitions: dict[str, list[str | None]]  # each one's text for each shard
+
+
+async def find_shards_and_format(
+    storage: "Storage", patterns: list[str], columns: list[str] | None, *, own_format: bool
+) -> FoundShards:
+    shards = await find_shards_of(storage, patterns, own_format=own_format)
+    name = OWN_FORMAT if own_format else await _format_name(storage, shards)
+    texts = {} if name in (OWN_FORMAT, "tar") else partition_texts(shards, columns)
+    return FoundShards(shards, name, texts)
 
 
 def _checked_columns(columns: Any, read: Any) -> list[str] | None:

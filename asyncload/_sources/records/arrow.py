@@ -8,8 +8,8 @@ import copy
 import copyreg
 import json
 import struct
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,6 +28,7 @@ _TAIL = 64 << 10  # enough for most footers
 
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 _KEY = b"huggingface"
 _MEDIA = ("Audio", "Image", "Video")
@@ -114,10 +115,47 @@ class ArrowIpc(Columnar):
         return ShardIndex(_runs(messages, block_size), head.hex(), names)
 
     def unpack(self, block: StoredBlock) -> Iterator[Any]:
-        options = pa.ipc.IpcReadOptions(use_threads=False)
         with as_corrupt():
             stream = bytes.fromhex(block.head) + block.data
-            yield from self._rows(pa.ipc.open_stream(stream, options=options))
+            yield from self._rows(pa.ipc.open_stream(stream, options=_ONE_THREAD))
+
+    # For a stream, which needs no counts and so no index.
+
+    @as_corrupt()
+    def open_file(self, file: IO[bytes]) -> tuple[int, Callable[[int], Iterator[Any]]] | None:
+        """The number of batches, and a function for one's rows. `None` if it has no footer."""
+        is_file = file.read(len(_FILE_MAGIC)) == _FILE_MAGIC
+        file.seek(0)
+        if not is_file:
+            return None
+        reader = pa.ipc.open_file(file, options=_ONE_THREAD)
+        self._check_columns(reader.schema.names)
+        return reader.num_record_batches, lambda n: self._checked_rows(map(reader.get_batch, [n]))
+
+    def walk_stream(self, file: IO[bytes], start: int) -> Iterator[tuple[int, int, Any]]:
+        """The offset, the size and the rows of each batch from the one at `start` on."""
+        at = 0
+        try:
+            with as_corrupt():
+                reader = pa.ipc.open_stream(file, options=_ONE_THREAD)
+                self._check_columns(reader.schema.names)
+                if "dictionary<" not in str(reader.schema):  # or else it needs all earlier ones
+                    file.seek(max(start, file.tell()))
+                at = file.tell()
+                for batch in reader:
+                    if at >= start:
+                        yield at, batch.num_rows, self._checked_rows([batch])
+                    at = file.tell()
+            if file.read(1):
+                raise DecodeError(
+                    "its stream ends, and more follows. Keep each in a file of its own"
+                )
+        except (DecodeError, MemoryError, OverflowError) as error:
+            raise DecodeError(f"at byte {at:,}: {error or 'it is corrupt'}") from error
+
+    def _checked_rows(self, batches: Iterable[Any]) -> Iterator[Any]:
+        with as_corrupt():
+            yield from self._rows(batches)
 
 
 class _IpcMessage(NamedTuple):

@@ -88,7 +88,7 @@ class ShardCounter:
             if not info.size:
                 self._indexes[info.url] = ShardIndex([])
                 if info.url not in said_empty:
-                    _check_may_have_no_bytes(info)
+                    check_may_have_no_bytes(info)
         wanted = self._distinct
         if counts == "estimate" and not self._form.has_metadata:
             wanted = self._sample()
@@ -272,7 +272,7 @@ def _rules_for(info: Info) -> str:
     return "" if FORMATS.get(kind) == "jsonl" and codec in (None, GZIP, ZSTANDARD) else " rules 2"
 
 
-def _check_may_have_no_bytes(info: Info) -> None:
+def check_may_have_no_bytes(info: Info) -> None:
     """Only plain text can be empty. Any other format has a header, even with no records."""
     kind, codec = endings_of(info.url)
     if codec or FORMATS.get(kind, "jsonl") != "jsonl":

@@ -1,6 +1,5 @@
 """What a format of shard must supply, and those that need no pyarrow: JSON Lines, tar, `read=`."""
 
-import contextlib
 import io
 import itertools
 import json
@@ -10,7 +9,7 @@ import struct
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -36,6 +35,7 @@ from asyncload._sources.strings import offsets_of
 
 _T = TypeVar("_T")
 
+BLANK = object()  # what a line with no record is parsed as
 _BLANK = b" \t\r\n\xef\xbb\xbf"  # the last three are UTF-8's byte order mark
 _DOCUMENT = "it is one JSON document, and not a value on each line. Pass read=json.load for a list"
 _LIST_OF_OBJECTS = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[\s*\{[^\n]*(\n\s*(\S)?)?")
@@ -57,6 +57,11 @@ class StoredBlock(NamedTuple):
     data: bytes
     is_whole: bool  # it is the whole shard
     progress: Callable[[int], None]  # is given the bytes that it has been inflated to so far
+    is_inflated: bool = False  # already, whatever its shard's name says
+
+    @property
+    def codec(self) -> Codec | None:
+        return None if self.is_inflated else endings_of(self.url).codec
 
 
 class BadRecord(NamedTuple):
@@ -125,7 +130,7 @@ def endings_of(url: str) -> Endings:
 
 def pieces(block: StoredBlock, *, lines: bool = False) -> Iterator[bytes]:
     """A block's bytes, decompressed as its shard's name says. `lines` is how errors count."""
-    if not (codec := endings_of(block.url).codec):
+    if not (codec := block.codec):
         yield block.data
         return
     size = breaks = 0
@@ -146,7 +151,7 @@ def pieces(block: StoredBlock, *, lines: bool = False) -> Iterator[bytes]:
 
 def inflated(block: StoredBlock) -> bytes:
     """All of `pieces`."""
-    if not endings_of(block.url).codec:
+    if not block.codec:
         return block.data
     out = io.BytesIO()
     out.writelines(pieces(block))
@@ -195,14 +200,18 @@ class JsonLines(ShardFormat):
     def unpack(self, block: StoredBlock) -> Iterator[Any]:
         lines = itertools.chain.from_iterable(map(io.BytesIO, _texts(block)))
         for number, line in enumerate(lines, block.entry.before + 1):
-            if line.strip(_BLANK):
-                try:
-                    record = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
-                except (ValueError, RecursionError) as error:
-                    fault = str(error).replace("line 1 column", "column")
-                    yield BadRecord(f"line {number:,} is not JSON in UTF-8: {fault}")
-                else:
-                    yield self._chosen(record, f"line {number:,}")
+            if (record := self.parse(line, f"line {number:,}")) is not BLANK:
+                yield record
+
+    def parse(self, line: bytes, where: str) -> Any:
+        if not line.strip(_BLANK):
+            return BLANK
+        try:
+            record = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
+        except (ValueError, RecursionError) as error:
+            fault = str(error).replace("line 1 column", "column")
+            return BadRecord(f"{where} is not JSON in UTF-8: {fault}")
+        return self._chosen(record, where)
 
     def where(self, entry: BlockEntry) -> str:
         return f"the {entry.records:,} records from line {entry.before + 1:,} on"
@@ -211,7 +220,7 @@ class JsonLines(ShardFormat):
 def _texts(block: StoredBlock) -> Iterator[bytes]:
     """A block's text in runs of whole lines, so that it is never all inflated at once."""
     pending, is_first = bytearray(), block.is_whole
-    if not (is_first or endings_of(block.url).codec):
+    if not (is_first or block.codec):
         yield block.data
         return
     for piece in itertools.chain(pieces(block, lines=True), [None]):
@@ -221,10 +230,15 @@ def _texts(block: StoredBlock) -> Iterator[bytes]:
             text = bytes(memoryview(pending)[:end])
             del pending[:end]
             if is_first:
-                _check_start(text[:4096])
-                _check_first_line(text, block.url, is_all=not pending)
+                check_text(text, block.url, is_all=not pending)
             is_first = False
             yield text
+
+
+def check_text(text: bytes, url: str, *, is_all: bool) -> None:
+    """Refuse a shard whose first lines show that it is not JSON Lines."""
+    _check_start(text[:4096])
+    _check_first_line(text, url, is_all=is_all)
 
 
 def _check_first_line(text: bytes, url: str, *, is_all: bool) -> None:
@@ -326,44 +340,45 @@ class UserFormat(ShardFormat):
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
         super().__init__(None)
-        self._read = read
+        self.read = read
 
     def unpack(self, block: StoredBlock) -> Iterator[Any]:
-        file, given = io.BytesIO(inflated(block)), 0
+        file, held = io.BytesIO(inflated(block)), generators.HeldGenerators({"read": self.read})
         file.name = show(block.url)
+        saved = [*generators.save_generators(generators.global_generators()), *held.save()]
+        seed_read(held, block.url)
         try:
-            with _seeded(self._read, block.url):
-                made = self._read(file)
-                if made is None or isinstance(made, str | bytes | Mapping):
-                    raise TypeError(f"it must yield records, and returned {type(made).__name__}")
-                for record in made:
-                    yield record
-                    given += 1
+            yield from self.records_in(file)
+        finally:
+            generators.restore_generators(saved)
+
+    def records_in(self, file: IO[bytes]) -> Iterator[Any]:
+        given = 0
+        try:
+            made = self.read(file)
+            if made is None or isinstance(made, str | bytes | Mapping):
+                raise TypeError(f"it must yield records, and returned {type(made).__name__}")
+            for record in made:
+                yield record
+                given += 1
         except Exception as error:
             raise DecodeError(
                 f"read= failed at record {given:,}: {type(error).__name__}: {error}"
             ) from error
 
 
-@contextlib.contextmanager
-def _seeded(read: Callable[[Any], Any], url: str) -> Iterator[None]:
-    """Seed every generator by the shard's name, and afterwards put them back as they were.
+def seed_read(held: generators.HeldGenerators, url: str) -> None:
+    """Seed the global generators, and those that `read` holds, by a shard's name.
 
     So a shard gives the same records when it is counted, indexed and loaded, in any process.
     """
     name = xxh3_64_intdigest(ascii(url.partition("?")[0].rpartition("/")[2]).encode())
     key = xxh3_64_intdigest(struct.pack("<4Q", 0, 0, name, 4))  # saved states rely on this
-    held = generators.HeldGenerators({"read": read})
-    saved = [*generators.save_generators(generators.global_generators()), *held.save()]
     random.seed(key)
     np.random.seed(key >> 32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(key)
     held.seed(key)
-    try:
-        yield
-    finally:
-        generators.restore_generators(saved)
 
 
 def with_torch_seeded(unpack: Callable[[], _T]) -> _T:

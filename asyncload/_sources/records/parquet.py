@@ -50,15 +50,23 @@ class ParquetHead(NamedTuple):
 class Parquet(Columnar):
     async def scan(self, reader: RemoteReader, block_size: int) -> ShardIndex:
         check_range(reader.size, 0, 12)
-        tail = bytes(await reader.read(reader.size - 8, 8))
-        if tail[4:] != _MAGIC:
-            raise DecodeError(f"it is truncated, encrypted or not Parquet: it ends in {tail[4:]!r}")
-        length = int.from_bytes(tail[:4], "little") + 8
+        length = self.footer_length(bytes(await reader.read(reader.size - 8, 8)), reader.size)
         footer = bytes(await reader.read(reader.size - length, length))
-        with as_corrupt():
-            return await asyncio.to_thread(self._index, footer, reader.size)
+        return await asyncio.to_thread(self.index, footer, reader.size)
 
-    def _index(self, footer: bytes, size: int) -> ShardIndex:
+    def footer_length(self, tail: bytes, size: int) -> int:
+        """Given the last bytes of a shard of this size."""
+        check_range(size, 0, 12)
+        if tail[-4:] != _MAGIC:
+            raise DecodeError(
+                f"it is truncated, encrypted or not Parquet: it ends in {tail[-4:]!r}"
+            )
+        length = int.from_bytes(tail[-8:-4], "little") + 8
+        check_range(size, size - length, length)
+        return length
+
+    @as_corrupt()
+    def index(self, footer: bytes, size: int) -> ShardIndex:
         file = pq.ParquetFile(pa.BufferReader(footer))
         names, metadata = file.schema_arrow.names, file.metadata
         self._check_columns(names)

@@ -317,3 +317,11 @@ def values_at(partitions: Partitions, shard: int) -> dict[str, Any]:
         name: None if (text := texts[shard]) is None else _TYPES[kind][1](text)
         for name, (kind, texts) in partitions.items()
     }
+
+
+def with_partitions(record: Any, values: dict[str, Any], columns: list[str] | None) -> Any:
+    """A record with the columns from its shard's path, unless it has them itself."""
+    if not (values and isinstance(record, dict)):
+        return record
+    record |= {name: value for name, value in values.items() if name not in record}
+    return {name: record[name] for name in columns or record}

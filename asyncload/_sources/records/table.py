@@ -30,7 +30,7 @@ from asyncload._sources.records.index import (
     RecordRef,
     is_near,
 )
-from asyncload._sources.records.shards import Partitions, values_at
+from asyncload._sources.records.shards import Partitions, values_at, with_partitions
 from asyncload._sources.table import EpochKey, Span, SpanTable, Table, asking_options
 from asyncload._sources.views import ConsecutiveGroups, Routed
 from asyncload._storage.base import Backend, Read
@@ -189,10 +189,7 @@ class RecordTable(Table):
                 StoredBlock(shard.url, entry, head, data, is_whole, progress)
             ):
                 held += 1
-                if in_path and isinstance(record, dict):
-                    record |= {name: value for name, value in in_path.items() if name not in record}
-                    record = {name: record[name] for name in form.columns or record}
-                yield record
+                yield with_partitions(record, in_path, form.columns)
             if held != entry.records and not (
                 shard.estimated and (not held or is_near(held, entry.records))
             ):

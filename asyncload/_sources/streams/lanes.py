@@ -1,0 +1,528 @@
+"""Which records a lane has in a lap, and the reader that cuts them into chunks.
+
+Each lap, the shards are shuffled, laid end to end, and cut into equal bytes, a piece for each lane.
+A `Source` is shuffled and cut by items. A lane reads its piece in one *strand*, or for `Buckets` in
+several side by side. Saved states rely on all of this, and on `weight`.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncload._errors import DecodeError, redact, show
+from asyncload._order import generators
+from asyncload._order.lanes import Place
+from asyncload._order.permutation import derive, permute
+from asyncload._order.plan import Ints, Pieces
+from asyncload._sources.file import files_in, fill, opener, span_of
+from asyncload._sources.records.formats import BLANK, BadRecord
+from asyncload._sources.records.index import RecordRef, ShardFile, ShardIndex
+from asyncload._sources.records.shards import Partitions, typed, values_at, with_partitions
+from asyncload._sources.records.table import block_of, format_of
+from asyncload._sources.streams.blocks import (
+    Block,
+    Origin,
+    ReadAhead,
+    Reads,
+    ShardReader,
+    Share,
+    Unskippable,
+    Versions,
+    Wait,
+    between,
+)
+from asyncload._sources.strings import Strings, fingerprint_of, offsets_of
+from asyncload._sources.table import Span, Table
+from asyncload._storage.base import Info
+
+_TAG = 0x6C616E65  # keeps these keys apart from those of other orders
+_SNAP = 20  # a cut moves to the nearest edge if that is within this part of a lane's bytes
+_RUN = 256_000  # bytes that one strand adds to a chunk before the next has its turn
+_RECORD_BYTES = 64  # added to each record's weight, so that a chunk of tiny ones is bounded too
+_ITEMS_AT_ONCE, _ITEMS_AHEAD = 32, 256
+
+
+class ChunkSize(NamedTuple):
+    """A chunk ends once it has `least` bytes and so many `records`, or else `most` bytes."""
+
+    least: int
+    records: int
+    most: int
+
+    def is_full(self, size: int, records: int) -> bool:
+        return size >= (self.least if records >= self.records else self.most)
+
+
+class LaneSpec(NamedTuple):
+    """Names a lane of one source, and holds all that decides its records."""
+
+    source: int
+    lane: int
+    lanes: int
+    seed: int  # of the source
+    shuffle: bool
+
+    def lap_key(self, lap: int) -> int:
+        return derive(_TAG, self.seed, lap) if self.shuffle else 0
+
+    def edges(self, lap: int, total: int) -> tuple[int, int]:
+        """Its piece of a lap. The pieces rotate, so that no lane has one shard's start for ever."""
+        piece = (self.lane + self.lap_key(lap)) % self.lanes
+        return total * piece // self.lanes, total * (piece + 1) // self.lanes
+
+
+class Work(NamedTuple):
+    """What a reader needs of its worker."""
+
+    reads: Reads
+    beat: Callable[[], None]
+    seed_item: Callable[[int, int], Any]  # by lap and index
+    pack: Callable[[Any], Any]  # a record as bytes
+
+
+class Segment(NamedTuple):
+    """Part of a strand: a shard, or a `Source`'s items. `blocks` takes the first's number."""
+
+    blocks: Callable[[int], Iterator[Block | Wait]]
+    size: int
+    url: str | None = None
+
+
+class Shards:
+    """The shards of a stream, as they were listed."""
+
+    def __init__(
+        self,
+        infos: list[Info],
+        format: str,
+        columns: list[str] | None,
+        read: Callable[[Any], Any] | None,
+        partitions: dict[str, list[str | None]],
+        *,
+        listed: bool = True,
+    ) -> None:
+        self.format, self.columns, self.read, self._texts = format, columns, read, partitions
+        self._urls = Strings.of([info.url for info in infos])
+        self._versions = Strings.of([info.version or "" for info in infos])
+        self._sizes = np.array([info.size for info in infos], np.int64)
+        self._listed = listed
+        self._contents = fingerprint_of("shards", [redact(i.url) for i in infos], self._sizes)
+        self._laps: dict[int, tuple[Ints, Ints]] = {}
+        self._indexes: dict[str, ShardIndex] = {}
+        self._partitions: dict[str, Partitions] = {}  # by the shards' writer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_laps": {}, "_indexes": {}, "_partitions": {}}
+
+    def __str__(self) -> str:
+        more = f" and {len(self._sizes) - 1:,} more" * (len(self._sizes) > 1)
+        return show(self._urls[0]) + more
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.read is not None
+
+    def contents(self) -> str:
+        return self._contents
+
+    def unlisted(self) -> "Shards":
+        twin = object.__new__(Shards)
+        vars(twin).update(self.__getstate__(), _listed=False)
+        return twin
+
+    def strands(
+        self, spec: LaneSpec, lap: int, aheads: list[ReadAhead], work: Work
+    ) -> list[list[Segment]]:
+        """A lane's piece of a lap, its shards dealt in turn to a strand for each of `aheads`."""
+        shares = self._shares(spec, lap)
+        return [self._strand(shares[n :: len(aheads)], ahead) for n, ahead in enumerate(aheads)]
+
+    def _shares(self, spec: LaneSpec, lap: int) -> list[tuple[int, Share]]:
+        key = spec.lap_key(lap)
+        if key not in self._laps:
+            order = np.flatnonzero(self._sizes)
+            if spec.shuffle:
+                order = order[permute(np.arange(len(order)), len(order), key)]
+            made = order, offsets_of(self._sizes[order])
+            self._laps = dict([*self._laps.items()][-1:]) | {key: made}
+        order, edges = self._laps[key]
+        reach = edges.item(-1) // spec.lanes // _SNAP
+
+        def snapped(cut: int) -> int:
+            at = int(edges.searchsorted(cut))
+            nearest = min(edges[max(0, at - 1) : at + 1].tolist(), key=lambda edge: abs(edge - cut))
+            return int(nearest) if abs(nearest - cut) <= reach else cut
+
+        start, stop = map(snapped, spec.edges(lap, edges.item(-1)))
+        shares = []
+        for at in range(int(edges.searchsorted(start, "right")) - 1, int(edges.searchsorted(stop))):
+            number, first = order.item(at), edges.item(at)
+            version = self._versions[number] or None
+            listed, size = version if self._listed else None, self._sizes.item(number)
+            shard = ShardFile(self._urls[number], size, listed, version, 0, False)
+            own = max(0, start - first), min(size, stop - first)
+            shares.append(
+                (number, Share(shard, *own, 2 * reach, derive(key, number), spec.shuffle))
+            )
+        if spec.shuffle and shares and shares[0][1].start:  # a shared one costs more, so it waits
+            shares.append(shares.pop(0))
+        return shares
+
+    def _strand(self, shares: list[tuple[int, Share]], ahead: ReadAhead) -> list[Segment]:
+        form = format_of(self.format, self.columns, self.read, self._texts)
+
+        def reader(at: int) -> ShardReader:
+            def following() -> Iterator[Span]:
+                return (span for n in range(at + 1, len(shares)) for span in opening(n))
+
+            return ShardReader(shares[at][1], form, ahead, following, self._indexes)
+
+        @functools.lru_cache(_ITEMS_AHEAD)
+        def opening(at: int) -> list[Span]:
+            return reader(at).opening()
+
+        def blocks(at: int, start: int) -> Iterator[Block | Wait]:
+            (number, share), shard = shares[at], reader(at)
+            versions = {share.shard.url: (share.shard.listed, share.shard.if_match)}
+            for block in shard.blocks(start):
+                if isinstance(block, Block):
+                    block = self._with_partitions(block, number, shard.writer)
+                    block = block._replace(versions=versions)
+                yield block
+
+        return [
+            Segment(functools.partial(blocks, at), share.stop - share.start, share.shard.url)
+            for at, (_, share) in enumerate(shares)
+        ]
+
+    def _with_partitions(self, block: Block, shard: int, writer: str) -> Block:
+        if not self._texts:
+            return block
+        if writer not in self._partitions:
+            self._partitions[writer] = typed(self._texts, writer)
+        values, parse = values_at(self._partitions[writer], shard), block.parse
+
+        def parsed(raw: Any, place: str) -> Any:
+            return with_partitions(parse(raw, place) if parse else raw, values, self.columns)
+
+        return block._replace(parse=parsed)
+
+
+class _Item(NamedTuple):
+    """An item whose files are known."""
+
+    number: int
+    value: Any
+    spans: list[Span]  # of those that are not lazy
+    url: str | None
+    has_lazy_files: bool = False
+
+
+@dataclasses.dataclass
+class Items:
+    """A `Source` as a stream. Each item is a block of one record."""
+
+    table: Table
+    runs_user_code = True
+
+    def __str__(self) -> str:
+        return f"{len(self.table):,} items"
+
+    def contents(self) -> str:
+        return self.table.fingerprint()
+
+    def unlisted(self) -> "Items":
+        return Items(self.table.unlisted())
+
+    def strands(
+        self, spec: LaneSpec, lap: int, aheads: list[ReadAhead], work: Work
+    ) -> list[list[Segment]]:
+        """One is enough, as the items are shuffled already."""
+        start, stop = spec.edges(lap, len(self.table))
+
+        def blocks(first: int) -> Iterator[Block | Wait]:
+            items = self._items(spec, lap, range(start + first, stop), work)
+            number = first
+            for found in self._filled(items, (spec.seed, lap), aheads[0]):
+                if isinstance(found, Wait):
+                    yield found
+                    continue
+                item, record, versions = found
+                origin = Origin(item.url, "item", item.number)
+                done = between(number, number + 1, stop - start, 1)
+                yield Block(
+                    number, [record], origin, done, None, None, versions, item.has_lazy_files
+                )
+                number += 1
+
+        return [[Segment(blocks, 1)]]
+
+    def _items(self, spec: LaneSpec, lap: int, places: range, work: Work) -> Iterator[_Item]:
+        """Look up these places of a lap. Records stay with their blocks, which are shuffled."""
+        table, key, epoch_key = self.table, spec.lap_key(lap), (spec.seed, lap)
+        spans, grouping = table.span_table(), table.grouping()
+        groups = grouping.at(epoch_key) if grouping and spec.shuffle else None
+        row = groups and Pieces.whole(groups.counts).shuffled(key)
+        for at in range(places.start, places.stop, _ITEMS_AHEAD):
+            numbers = np.arange(at, min(at + _ITEMS_AHEAD, places.stop))
+            if groups and row:
+                numbers = groups.indices(*row.locate(numbers))
+            elif spec.shuffle:
+                numbers = permute(numbers, len(table), key)
+            for number in numbers.tolist():
+                work.beat()
+                [found] = spans.spans([number], epoch_key) if spans and grouping else [None]
+                if isinstance(found, RecordRef):
+                    reads = found.blocks.reads(found.block)
+                    yield _Item(number, found, reads, found.blocks.shard(found.block).url)
+                    continue
+                if not spans:
+                    work.seed_item(lap, number)
+                try:
+                    item = table.item(number, epoch_key)
+                except Exception as error:
+                    item = BadRecord(f"item {number:,}: {type(error).__name__}: {error}")
+                files = files_in(item)
+                reads, url = [span_of(f) for f in files if not f.lazy], files and files[0].url
+                yield _Item(number, item, reads, url or None, len(reads) < len(files))
+
+    def _filled(
+        self, items: Iterator[_Item], epoch_key: tuple[int, int], ahead: ReadAhead
+    ) -> Iterator[Wait | tuple[_Item, Any, Versions]]:
+        """Each item with its bytes, or the record that it stands for."""
+        coming = deque[_Item]()
+        block: list[Span] = []  # the reads of the latest block of records
+        records: list[Any] = []
+        versions: Versions = {}
+        for turn in itertools.count():
+            if not turn % _ITEMS_AT_ONCE:
+                coming.extend(itertools.islice(items, _ITEMS_AHEAD + _ITEMS_AT_ONCE - len(coming)))
+                spans = [item.spans * (item.spans != block) for item in coming]
+                later = dict.fromkeys(itertools.chain(*spans[_ITEMS_AT_ONCE:]))
+                yield from ahead.expect(itertools.chain(*spans[:_ITEMS_AT_ONCE]), later)
+            if not coming:
+                return
+            item = coming.popleft()
+            is_record = isinstance(item.value, RecordRef)
+            if not is_record or item.spans != block:
+                read = [ahead.take(span) for span in item.spans]
+                pairs = zip(item.spans, read, strict=True)
+                versions = {url: (listed, got) for (url, *_, listed, _), (_, got) in pairs}
+                block = item.spans * is_record
+                records = self._records(item, [data for data, _ in read], epoch_key)
+            yield item, records[item.value.row % len(records) if is_record else 0], versions
+
+    def _records(self, item: _Item, payloads: list[bytes], epoch_key: tuple[int, int]) -> list[Any]:
+        token = opener.set(lambda file: file)  # a lazy file is opened only for `decode`
+        try:
+            if not isinstance(item.value, RecordRef):
+                return [fill(item.value, payloads)]
+            table, block = block_of(self.table, item.number, epoch_key)
+            return list(table.unpack(block, b"".join(payloads), lambda _: None))
+        except DecodeError as error:
+            return [BadRecord(str(error))]
+        finally:
+            opener.reset(token)
+
+
+@dataclasses.dataclass
+class CutChunk:
+    """A chunk's records as bytes, and where they came from."""
+
+    start: Place
+    end: Place
+    records: list[Any] = dataclasses.field(default_factory=list)
+    origins: list[Origin] = dataclasses.field(default_factory=list)  # of its blocks
+    places: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # in those, by record
+    versions: Versions = dataclasses.field(default_factory=dict)
+    skipped: list[DecodeError] = dataclasses.field(default_factory=list)
+    size: int = 0
+    has_lazy_files: bool = False
+
+
+class _Strand:
+    """Goes through some segments. `at` is the place of the next record."""
+
+    def __init__(self, segments: list[Segment], at: tuple[int, int, int], ahead: ReadAhead) -> None:
+        self.at = at
+        self._segments = segments
+        self._block: Block | None = None  # the one that `at` is in
+        self.generators: list[tuple[Any, Any]] = []  # as the user's `read` has left them
+        self.events = self._events(segments, ahead)
+
+    @property
+    def done(self) -> float:
+        """How far it has got, in the units of the segments' sizes."""
+        number, _, record = self.at
+        within = self._segments[number].size * self._block.done(record) if self._block else 0
+        return sum(segment.size for segment in self._segments[:number]) + within
+
+    def _events(
+        self, segments: list[Segment], ahead: ReadAhead
+    ) -> Iterator[Wait | DecodeError | tuple[Block, int, Any] | None]:
+        """Each record with its block and number, each fault, and `None` as a sign of progress."""
+        first, start, skip = self.at
+        for number, segment in enumerate(segments[first:], first):
+            try:
+                for block in segment.blocks(start):
+                    if isinstance(block, Wait):
+                        yield block
+                        continue
+                    yield from self._records(number, block, skip * (block.number == start), ahead)
+            except DecodeError as error:
+                yield _named(error, segment.url, ahead)
+            ahead.forget(segment.url)
+            self.at, self._block, start, skip = (number + 1, 0, 0), None, 0, 0
+
+    def _records(
+        self, segment: int, block: Block, skip: int, ahead: ReadAhead
+    ) -> Iterator[DecodeError | tuple[Block, int, Any] | None]:
+        is_own, parse, origin, number = block.is_own, block.parse, block.origin, -1
+        try:
+            for number, record in enumerate(block.records):
+                if number < skip or (is_own and not is_own(number)):
+                    if not number % 64:
+                        yield None
+                    continue
+                self.at, self._block = (segment, block.number, number + 1), block
+                record = parse(record, origin.of(number)) if parse else record
+                if type(record) is BadRecord:
+                    yield _named(DecodeError(record.reason), origin.url, ahead)
+                elif record is not BLANK:
+                    yield block, number, record
+        except DecodeError as error:
+            yield _named(error, origin.url, ahead, f" at {origin.of(number + 1)}")
+
+
+def _named(error: DecodeError, url: str | None, ahead: ReadAhead, place: str = "") -> DecodeError:
+    """The fault with its shard's name. A failed read is the real one, and is raised."""
+    if ahead.error:
+        raise ahead.error
+    name = f"cannot use {show(url)}{place}: " if url else ""
+    named = type(error)(f"{name}{error}", None, url and redact(url))
+    named.__cause__ = error.__cause__
+    return named
+
+
+class LaneReader:
+    """Cuts a lane's records into chunks, from any place on. A chunk ends with its lap."""
+
+    def __init__(
+        self, source: Shards | Items, spec: LaneSpec, start: Place, strands: int, work: Work
+    ) -> None:
+        self.start = start  # of the chunk in hand, or of the next
+        self._source, self._spec, self._work, self._width = source, spec, work, strands
+        self._aheads = [ReadAhead(work.reads) for _ in range(max(strands, len(start.strands)))]
+        self._strands: list[_Strand] = []
+        self._size = 1
+        self._held = generators.HeldGenerators({"read": getattr(source, "read", None)})
+
+    def close(self) -> None:
+        for ahead in self._aheads:
+            ahead.forget()
+
+    def cut(self, size: ChunkSize, *, skips: bool) -> Generator[Wait, None, CutChunk]:
+        """Make the next chunk. It pauses often, with no tickets if it need not wait.
+
+        With `skips`, a bad record or block is noted and passed over. Otherwise it is raised.
+        """
+        if not self._strands:
+            self._open_lap()
+        chunk, live = CutChunk(self.start, self.start), deque(self._strands)
+        blocks: dict[
+            _Strand, tuple[Block, int]
+        ] = {}  # each one's latest, and its place in `origins`
+        while live and not size.is_full(chunk.size, len(chunk.records)):
+            strand, goal = live[0], chunk.size + min(_RUN, size.least // 16 + 1)
+            while chunk.size < goal and not size.is_full(chunk.size, len(chunk.records)):
+                with self._own_generators(strand):
+                    wait = self._add(strand, chunk, blocks, size, goal, skips)
+                if wait is None:
+                    live.popleft()
+                    break
+                yield wait
+            else:
+                live.rotate(-1)
+        if error := next((ahead.error for ahead in self._aheads if ahead.error), None):
+            raise error
+        if live:
+            done = round(sum(strand.done for strand in self._strands) / self._size, 4)
+            self.start = Place(self.start.lap, tuple(s.at for s in self._strands), done)
+        else:
+            self.start, self._strands = Place(self.start.lap + 1), []
+        chunk.end = self.start
+        return chunk
+
+    def _add(
+        self,
+        strand: _Strand,
+        chunk: CutChunk,
+        blocks: dict[_Strand, tuple[Block, int]],
+        size: ChunkSize,
+        goal: int,
+        skips: bool,
+    ) -> Wait | None:
+        """Add records until the chunk reaches `goal` or the strand must wait. `None` at its end."""
+        work = self._work
+        for event in strand.events:
+            work.beat()
+            if isinstance(event, Wait):
+                return event
+            if isinstance(event, DecodeError):
+                if not skips or isinstance(event, Unskippable):
+                    raise event
+                chunk.skipped.append(event)
+                chunk.size += 16 * _RECORD_BYTES
+            elif event:
+                block, number, record = event
+                if strand not in blocks or blocks[strand][0] is not block:
+                    blocks[strand] = block, len(chunk.origins)
+                    chunk.origins.append(block.origin)
+                    chunk.versions |= block.versions or {}
+                    chunk.has_lazy_files |= block.has_lazy_files
+                chunk.records.append(work.pack(record))
+                chunk.places.append((blocks[strand][1], number))
+                chunk.size += _RECORD_BYTES + weight(record)
+            if chunk.size >= goal or size.is_full(chunk.size, len(chunk.records)):
+                return Wait([])
+        return None
+
+    def _open_lap(self) -> None:
+        lap, places, _ = self.start
+        aheads = self._aheads[: len(places) or self._width]
+        strands = self._source.strands(self._spec, lap, aheads, self._work)
+        self._size = sum(segment.size for segments in strands for segment in segments) or 1
+        starts = places or [(0, 0, 0)] * len(strands)
+        self._strands = [*map(_Strand, strands, starts, aheads)]
+
+    @contextlib.contextmanager
+    def _own_generators(self, strand: _Strand) -> Iterator[None]:
+        """A `read` that is paused must find the generators as it left them."""
+        if not self._source.runs_user_code:
+            yield
+            return
+        generators.restore_generators(strand.generators)
+        yield
+        strand.generators = generators.save_generators(generators.global_generators())
+        strand.generators += self._held.save()
+
+
+def weight(value: Any) -> int:
+    """About the bytes in a record. Unlike a pickle's size, it depends only on the value."""
+    if isinstance(value, str | bytes | bytearray):
+        return len(value)
+    if isinstance(value, Mapping):
+        return sum(map(weight, value.values()))
+    if isinstance(value, list | tuple):
+        is_numbers = len(value) > 16 and isinstance(value[0], int | float)
+        return 8 * len(value) if is_numbers else sum(map(weight, value))
+    if isinstance(size := getattr(value, "nbytes", None), int):
+        return size
+    fields = getattr(value, "__dict__", {}).values()
+    return 8 + sum(weight(field) for field in fields if not hasattr(field, "__dict__"))
