@@ -39,7 +39,7 @@ class Retry:
     The caller supplies the time.
     """
 
-    __slots__ = ("best", "deadline", "failures", "silences", "timeout")
+    __slots__ = ("best", "cause", "deadline", "failures", "silences", "timeout")
 
     def __init__(self, timeout: float, now: float) -> None:
         self.timeout = timeout
@@ -47,6 +47,7 @@ class Retry:
         self.failures = 0
         self.silences = 0
         self.best = 0
+        self.cause: Transient | None = None
 
     def attempt_timeout(self) -> float:
         """How long an attempt may be silent. It doubles, so a server that is only slow succeeds."""
@@ -65,14 +66,16 @@ class Retry:
         """Seconds to wait before the next attempt. Raises if there is no time for one."""
         self.failures += 1
         left = self.deadline - now
-        if left <= min(0.1, self.timeout / 10):  # a briefer attempt would only hide the cause
+        if left <= 0.005:
             attempts = f"{self.failures} attempt{'s' * (self.failures > 1)}"
             raise StorageError(
                 "unavailable",
                 url,
-                f"no progress in {self.timeout:g} s ({attempts}): {failure}. "
+                f"no progress in {self.timeout:g} s ({attempts}): {self.cause or failure}. "
                 "Check the storage and the network, or raise timeout=",
             ) from None
+        # An attempt as brief as the next can only time out, which would hide the cause.
+        self.cause = (self.cause or failure) if left <= 0.4 else None
         if failure.wait == 0 and self.failures < 4:
             return 0.0
         first = 0.1 if failure.throttled else 0.02

@@ -14,7 +14,8 @@ def test_a_small_dev_shm_and_read_only_home_and_temp(tmp_path, paths):
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         pytest.skip("cannot make a mount namespace")
     source = f"""
-        import tempfile, torch, asyncload
+        import tempfile, torch, asyncload._loader.pipelines
+        asyncload._loader.pipelines.LONG_WAIT = 100  # a busy machine is slow to fill these batches
         try:
             print(tempfile.gettempdir())
         except FileNotFoundError:

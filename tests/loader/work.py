@@ -115,5 +115,5 @@ def script(folder, source):
 
 def run(command, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
     return result.stdout
