@@ -309,7 +309,7 @@ class Taker:
             if weight
         }
         positions = range(self.position, self.position + plan.each * world, world)
-        self.first_lanes = {*map(self.turns.at, positions)}
+        self.first_lanes = {*map(self.turns.at, positions)}  # no others are read before a batch
         self.has_begun = False  # the lanes have been set to its counts
         self.step: Step | None = Step(first)  # the one being formed; `None` after the last
         self.formed: deque[Step] = deque()
@@ -564,6 +564,7 @@ class StreamChunks(Supplier):
                 step.skipped += lane.skipped
                 taker.pass_over(name[0])
             else:
+                taker.first_lanes.add(name)
                 return False
         if plan.drop_last and step.turns < plan.each:
             step.picks = {}

@@ -1,0 +1,1 @@
+from tests.loader.conftest import make, s3  # noqa: F401
