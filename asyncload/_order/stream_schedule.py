@@ -168,7 +168,7 @@ class StreamOrder(Order):
             self.names.append(f"{source.contents}-{seen[source.contents]}")
             seen[source.contents] += 1
         self.stream = stream
-        super().__init__(lambda: 0, lambda _: "stream", options)
+        super().__init__(int, str, options)  # it counts no items
 
     @property
     def fingerprint(self) -> str:

@@ -285,7 +285,8 @@ class BatchFlow:
         tried = sum(not (failure and failure.shared) for failure in failures)
         if found is None and (run.stop is None or run.goes_on):
             self.move(batch, NEEDS_INDICES)
-            self.outbox.add(TellTrainer(protocol.NeedIndices(run.id, batch.step, step)))
+            if not run.goes_on:  # or else a supplier feeds it
+                self.outbox.add(TellTrainer(protocol.NeedIndices(run.id, batch.step, step)))
         elif not found or step == batch.step or tried > self.settings.max_errors:
             first = batch.samples[0]
             assert first.failure

@@ -1,12 +1,15 @@
 """Streams through real pipelines, and what they cost at the server."""
 
 import copy
+import io
 import itertools
 import json
 import os
 import pickle
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -127,6 +130,7 @@ def test_a_lost_pipeline_goes_on_from_its_anchors(tmp_path, make):
     assert seen + list(batches) == list(make(source, None, **options))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "options"),
     [
@@ -147,6 +151,7 @@ def test_each_of_four_ranks_fetches_little_more_than_it_uses(make, s3, ending, o
         assert s3.stats()["bytes"] <= 1.3 * used * size / 20
 
 
+@pytest.mark.slow
 def test_one_rank_of_512_over_20000_shards_starts_at_once(make, s3):
     (folder := s3.root / "data" / "many").mkdir()
     for number in range(20_000):
@@ -160,7 +165,9 @@ def test_one_rank_of_512_over_20000_shards_starts_at_once(make, s3):
 
 def test_the_first_batch_needs_little_of_one_large_shard(make, s3):
     """A fiftieth of a 2 GB shard in row groups of 3 MB, with chunks to match."""
-    data = parquet_of(range(20_000), 1000, rows=30)
+    rows = [{"id": n, "text": random.Random(n).randbytes(2000)} for n in range(20_000)]
+    pq.write_table(pa.Table.from_pylist(rows), out := io.BytesIO(), 30, write_statistics=False)
+    data = out.getvalue()
     source = stream(s3.put("large.parquet", data), chunk_bytes=20_000)
     s3.reset()
     dataset = make(source, id_of, batch_size=8, shuffle=True, prefetch_bytes=100_000)

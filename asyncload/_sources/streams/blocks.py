@@ -8,7 +8,7 @@ storage, so that its worker can do other work meanwhile. Saved states rely on wh
 import functools
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -170,6 +170,11 @@ class Share(NamedTuple):
         return spans_of(url, size, listed, if_match, [Extent(start, min(stop, size) - start)])
 
 
+class Footer(NamedTuple):
+    groups: ShardIndex
+    tail: bytes  # the end of the shard, which may hold some of its last row group too
+
+
 class ShardReader:
     """Reads one `Share`, from a given block on."""
 
@@ -179,11 +184,11 @@ class ShardReader:
         form: ShardFormat,
         ahead: ReadAhead,
         following: Callable[[], Iterator[Span]],
-        indexes: dict[str, ShardIndex],
+        footers: dict[str, Footer],
     ) -> None:
-        """`following` gives the first reads of later shards. `indexes` keeps a few footers."""
+        """`following` gives the first reads of later shards. `footers` keeps the latest few."""
         self._share, self._form, self._ahead, self._following = share, form, ahead, following
-        self._indexes = indexes
+        self._footers = footers
         self._url, self._size = share.shard.url, share.shard.size
         self._codec = endings_of(self._url).codec
         self.writer = ""  # the program that wrote it, if it says
@@ -225,18 +230,26 @@ class ShardReader:
     def _tail_start(self) -> int:
         return max(0, self._size - min(_FOOTER, max(4096, self._size // 64)))
 
+    def _read_footer(self, form: Any) -> Generator[Wait, None, Footer]:
+        """Another lane in this worker may get there first."""
+        share, footers, end = self._share, self._footers, self._tail_start
+        yield from self._ahead.expect(self.opening())
+        tail = self._bytes(self.opening())
+        first = self._size - form.footer_length(tail, self._size)
+        yield from self._ahead.expect(rest := share.spans(first, end))
+        tail = self._bytes(rest) + tail
+        if self._url not in footers:
+            for url in list(footers)[:-3]:
+                del footers[url]
+            footers[self._url] = Footer(form.index(tail[first - self._size :], self._size), tail)
+        return footers[self._url]
+
     def _row_groups(self, form: Any, start: int) -> Iterator[Block | Wait]:
-        share, tail, end = self._share, b"", self._size  # `tail` is what we have from `end` on
-        if not (found := self._indexes.get(self._url)):
-            yield from self._ahead.expect(self.opening())
-            tail, end = self._bytes(self.opening()), self._tail_start
-            if (first := self._size - form.footer_length(tail, self._size)) < end:
-                yield from self._ahead.expect(share.spans(first, end))
-                tail, end = self._bytes(share.spans(first, end)) + tail, first
-            found = form.index(tail[first - end :], self._size)
-            for url in list(self._indexes)[:-3]:
-                del self._indexes[url]
-            self._indexes[self._url] = found
+        share = self._share
+        if not (footer := self._footers.get(self._url)):
+            footer = yield from self._read_footer(form)
+        found, tail = footer
+        end = self._size - len(tail)
         self.writer = form.writer(found.head)
         groups = [entry for entry in found.blocks if entry.records]
         ends = [*itertools.accumulate(sum(e.length for e in g.extents) + 1 for g in groups)]

@@ -22,11 +22,12 @@ from asyncload._order.permutation import derive, permute
 from asyncload._order.plan import Ints, Pieces
 from asyncload._sources.file import files_in, fill, opener, span_of
 from asyncload._sources.records.formats import BLANK, BadRecord
-from asyncload._sources.records.index import RecordRef, ShardFile, ShardIndex
+from asyncload._sources.records.index import RecordRef, ShardFile
 from asyncload._sources.records.shards import Partitions, typed, values_at, with_partitions
 from asyncload._sources.records.table import block_of, format_of
 from asyncload._sources.streams.blocks import (
     Block,
+    Footer,
     Origin,
     ReadAhead,
     Reads,
@@ -114,11 +115,11 @@ class Shards:
         self._listed = listed
         self._contents = fingerprint_of("shards", [redact(i.url) for i in infos], self._sizes)
         self._laps: dict[int, tuple[Ints, Ints]] = {}
-        self._indexes: dict[str, ShardIndex] = {}
+        self._footers: dict[str, Footer] = {}
         self._partitions: dict[str, Partitions] = {}  # by the shards' writer
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_laps": {}, "_indexes": {}, "_partitions": {}}
+        return vars(self) | {"_laps": {}, "_footers": {}, "_partitions": {}}
 
     def __str__(self) -> str:
         more = f" and {len(self._sizes) - 1:,} more" * (len(self._sizes) > 1)
@@ -181,7 +182,7 @@ class Shards:
             def following() -> Iterator[Span]:
                 return (span for n in range(at + 1, len(shares)) for span in opening(n))
 
-            return ShardReader(shares[at][1], form, ahead, following, self._indexes)
+            return ShardReader(shares[at][1], form, ahead, following, self._footers)
 
         @functools.lru_cache(_ITEMS_AHEAD)
         def opening(at: int) -> list[Span]:
