@@ -369,7 +369,9 @@ def warn_of_costs(grouping: Grouping, *, shuffle: bool, sampled: bool) -> None:
         return
     if sampled:
         _log.warning(
-            "A sampler %s For reads that keep to blocks use shuffle=True, with mix or subset.", cost
+            "A sampler %s For reads that keep to blocks use shuffle=True, with mix or subset, or "
+            "to batch by length, stream() with Buckets.",
+            cost,
         )
     elif not shuffle and not keeps_to_blocks(grouping):
         _log.warning("This subset's order %s Sort its indices, or pass shuffle=True.", cost)

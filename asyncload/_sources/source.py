@@ -150,7 +150,7 @@ class Source(Sequence[Any]):
         if self._table.grouping():
             raise TypeError(
                 "records cannot be mapped, because map runs before anything is read. Do the same "
-                "in the dataset's decode=, or to filter or pack them, in records(read=)"
+                "in the dataset's decode=, or to filter or pack them, in stream(source, process)"
             )
         return Source._of(Mapped(self._table, fn), self._storage_options)
 

@@ -54,8 +54,8 @@ def records(
         pattern: A folder or glob as for `files`, or a list of such, whose shards are joined. Hidden
             and temporary files are left out, and `key=value` folders give columns.
         columns: The columns, keys or extensions to keep. Of Parquet, no others are fetched.
-        read: Yields the records of one shard, given it as a decompressed binary file. It may
-            filter, tokenise and pack, and must yield the same records every time.
+        read: Yields the records of one shard, given it as a decompressed binary file. It must
+            yield the same records every time. To filter, tokenise or pack, use `stream`.
         counts: The records in every shard, or in each, or saved records to take them from.
             `"estimate"` goes by the shards' sizes. By default they come from the shards' metadata,
             else from sidecar files, else from reading all the shards once.

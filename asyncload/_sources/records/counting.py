@@ -263,7 +263,7 @@ class ShardCounter:
     def _advice(self, shards: list[Info]) -> str:
         if self._form.has_metadata or len(shards) <= _MAX_SHARDS or self._sampled:
             return ""
-        return ' To start sooner, pass counts= or counts="estimate".'
+        return ' To start sooner, pass counts= or counts="estimate", or use stream().'
 
 
 def _rules_for(info: Info) -> str:

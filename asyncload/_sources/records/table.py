@@ -203,7 +203,7 @@ class RecordTable(Table):
             fix = (
                 f"An estimate may be out by a factor of {ESTIMATE_BOUND} at most, since records "
                 "are not streamed: each shard must fill the steps that were planned for it. Leave "
-                "counts= out, so that every shard is counted"
+                "counts= out, so that every shard is counted, or use stream(), which counts nothing"
             )
         elif self.read:
             fix = (
