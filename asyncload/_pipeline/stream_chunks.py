@@ -45,6 +45,7 @@ from asyncload._workers.packed import load_record
 MAX_EMPTY_CHUNKS, MAX_EMPTY_LAPS = 1000, 32
 
 _STEPS_AHEAD = 8  # formed before the scheduler asks for them
+_AHEAD_FOR_A_WORKER = 32_000_000  # bytes of chunks, if that is more than one for each lane
 _BUCKET_BITS = 22  # a sample's position is its batch's, and then so many bits of its own
 _READ_AGAIN = Failure("reading a stream", "its files have changed", tolerable=False)
 
@@ -170,7 +171,9 @@ class Cutting(ChunkTask):
 
     def message(self, task_id: int) -> CallTask:
         owner, lane = self._owner, self._lane
-        order = CutOrder(lane.plan.lanes_key, lane.spec, lane.place, owner.passes, owner.wanted)
+        order = CutOrder(
+            lane.plan.lanes_key, lane.spec, lane.number, lane.place, owner.passes, owner.wanted
+        )
         return CallTask(task_id, cut_chunk, order)
 
     def finish(self, done: TaskDone) -> None:
@@ -643,18 +646,20 @@ class StreamChunks(Supplier):
         """Keep a chunk ready for each lane, and besides enough for all workers, if they fit."""
         flow, sizes = self._flow, self._bytes_each
         rate = sum(shares[source] / max(0.25, n) for source, n in self._samples_each.items())
-        chunks_each = 1 + 2 * len(workers) * len(shares) / max(1, len(taker.counts))
+        chunks_each = max(1, 2 * len(workers) * len(shares) / max(1, len(taker.counts)))
         horizon = chunks_each / rate if rate else 0.0
         ahead = sum(
             sizes.get(lane.spec.source, 0) * (len(lane.coming) + max(0, len(lane.open) - 1))
             for lane in lanes
         )
-        flow.meter.levels["block_bytes"] = ahead + sum(sizes.get(n.spec.source, 0) for n in lanes)
+        in_use = sum(sizes.get(lane.spec.source, 0) for lane in lanes)
+        room = min(flow.budget.ceiling, max(in_use, _AHEAD_FOR_A_WORKER * len(workers)))
+        flow.meter.levels["block_bytes"] = ahead + in_use
         waiting = [(self._turns_left(n, len(n.coming), shares), n) for n in lanes if not n.is_cut]
         for left, lane in sorted(waiting, key=lambda entry: entry[0]):
             is_dry = lane.made <= lane.reached and not lane.coming
             ahead += sizes.get(lane.spec.source, 0) * (left < horizon)
-            fits = ahead <= flow.budget.ceiling and len(lane.coming) <= 2 * len(workers)
+            fits = ahead <= room and len(lane.coming) <= 2 * len(workers)
             if lane.is_cutting or not (is_dry or (left < horizon and fits)):
                 continue
             if worker := self._reader_of(lane, lanes, workers):

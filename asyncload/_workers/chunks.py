@@ -43,6 +43,7 @@ class CutOrder(NamedTuple):
 
     lanes: Hashable  # the `lanes_key` of its plan
     spec: LaneSpec
+    number: int
     start: Place
     pass_number: int
     wanted: frozenset[Hashable]  # the readers of any other lanes are of no more use
@@ -146,7 +147,9 @@ class _OpenLane:
         self._task, self._reads.pass_number = task.id, task.arguments.pass_number
         if not self._cutting:
             self._reads.earliest = self._reads.latest
-            self._cutting = self.reader.cut(self._size, skips=self._skips)
+            self._cutting = self.reader.cut(
+                self._size.of_chunk(task.arguments.number), skips=self._skips
+            )
         deadline = time.monotonic() + _TIME_SLICE
         try:
             while not (wait := next(self._cutting)).tickets and time.monotonic() < deadline:

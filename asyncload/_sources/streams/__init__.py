@@ -32,9 +32,9 @@ Process = Callable[[Iterator[Any]], Iterable[Any]]
 
 # Saved states rely on these. A chunk of text is tokenised in a fraction of a second, and one of
 # images still has enough of them to shuffle.
-_AUTO = ChunkSize(least=1_000_000, records=256, most=16_000_000)
+_AUTO = ChunkSize(least=500_000, records=128, most=16_000_000, smaller=3)
 # Sorting leaves little padding only if a chunk fills a dozen batches or more.
-_AUTO_FOR_BUCKETS = ChunkSize(least=16_000_000, records=4096, most=256_000_000)
+_AUTO_FOR_BUCKETS = ChunkSize(least=16_000_000, records=2048, most=128_000_000)
 _BYTES_FOR_EACH_PLACE = 256  # of a packed sequence: a chunk of text then fills about 64
 _MAX_CHUNK = 1_000_000_000
 _MAX_LANES = 1 << 16
@@ -88,7 +88,7 @@ def stream(
         columns: The columns, keys or extensions to keep. Of Parquet, no others are fetched.
         read: Yields the records of one shard, given it as a decompressed binary file.
         chunk_bytes: The size of a chunk's records in memory. Samples are shuffled, packed and
-            bucketed within a chunk. `"auto"` is 1 to 16 MB, or with `Buckets` 16 to 256 MB.
+            bucketed within a chunk. `"auto"` is 0.5 to 16 MB, or with `Buckets` 16 to 128 MB.
         lanes: How many sequences of samples the ranks share, and so the most ranks that a run can
             have. `"auto"` is twice the world size, and at least 8. A state keeps it.
         storage_options: Credentials and settings, as fsspec spells them.

@@ -55,6 +55,11 @@ class ChunkSize(NamedTuple):
     least: int
     records: int
     most: int
+    smaller: int = 0  # so many first chunks of a lane are each half of the next, for a quick start
+
+    def of_chunk(self, number: int) -> "ChunkSize":
+        halvings = max(0, self.smaller - number)
+        return ChunkSize(self.least >> halvings, self.records >> halvings, self.most >> halvings)
 
     def is_full(self, size: int, records: int) -> bool:
         return size >= (self.least if records >= self.records else self.most)
