@@ -653,7 +653,7 @@ class StreamChunks(Supplier):
             for lane in lanes
         )
         in_use = sum(sizes.get(lane.spec.source, 0) for lane in lanes)
-        room = min(flow.budget.ceiling, max(in_use, _AHEAD_FOR_A_WORKER * len(workers)))
+        room = min(flow.budget.ceiling, max(1.25 * in_use, _AHEAD_FOR_A_WORKER * len(workers)))
         flow.meter.levels["block_bytes"] = ahead + in_use
         waiting = [(self._turns_left(n, len(n.coming), shares), n) for n in lanes if not n.is_cut]
         for left, lane in sorted(waiting, key=lambda entry: entry[0]):
