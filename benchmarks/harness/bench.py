@@ -34,6 +34,7 @@ class Entry:
     env: dict = field(default_factory=dict)
     once: bool = False  # long, and its figure already spans many steps
     timeout: float = 120
+    then: str = ""  # a function that runs next, in another process, and adds its figures
 
 
 class Rows(dict):
@@ -112,6 +113,12 @@ class Bench(contextlib.ExitStack):
             self.callback(self._launchers[peer].close)
         return self._launchers[peer]
 
+    def _call(self, entry: Entry, function: str, arguments: dict, env: dict) -> dict:
+        """A run is killed at its end, so its temporary files go in a folder that we remove."""
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            env = env | {"TMPDIR": folder}
+            return self._launcher(entry.peer).call(function, arguments, env, entry.timeout)
+
     @functools.cached_property
     def _certificates(self) -> tuple[str, str]:
         """The files of an authority, and of the server's key and certificate."""
@@ -138,7 +145,10 @@ class Bench(contextlib.ExitStack):
                 server = stack.enter_context(SlowS3(data.ROOT, pem=pem, **LINK | entry.link))
             env = {"AWS_ENDPOINT_URL": server.url, SERVER_PID: str(server.pid), **env}
             arguments = entry.arguments | setting
-            result = self._launcher(entry.peer).call(function, arguments, env, entry.timeout)
+            result = {}
+            for each in filter(None, (function, entry.then)):
+                if "error" not in result:
+                    result |= self._call(entry, each, arguments, env)
             if entry.link:
                 result["served_bytes"] = server.stats().get("bytes", 0)
         shown = [f"{key} {n:.5g}" for key, n in result.items() if isinstance(n, int | float)]

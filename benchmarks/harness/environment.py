@@ -20,11 +20,21 @@ PEERS = CHECKOUT / ".venv-peers"
 _BASE = ["torch", "numpy", "pillow", "psutil", "boto3", "obstore"]
 _OUR_DECODER = ["simplejpeg", "cykooz.resizer", "deflate", "xxhash", "uvloop"]
 _LOADERS = ["spdl", "grain", "s3torchconnector", "webdataset", "datasets", "tokenizers"]
-_STREAMING_NEEDS = ["s3fs", "zstandard", "polars"]  # for `datasets`, and LitData's Parquet reader
+# For `datasets` and its resume, and for LitData's Parquet reader.
+_STREAMING_NEEDS = ["s3fs", "zstandard", "torchdata", "polars"]
 # LitData asks for torchvision, which would replace the CPU build of torch.
 _LITDATA_NEEDS = ["lightning-utilities", "filelock", "requests", "tifffile", "tqdm", "fsspec"]
-_SHOWN = [*_BASE, *_LOADERS, "litdata", "torch-asyncload", "simplejpeg", "uvloop", "s3fs", "pandas"]
-_USERS_ENVIRONMENT = dict(os.environ)  # pip may need the proxy that `isolated` hides
+_INSTALLS = [
+    [*_BASE, *_OUR_DECODER, *_LITDATA_NEEDS, *_STREAMING_NEEDS],
+    *([name] for name in _LOADERS),
+    ["--no-deps", "litdata"],
+    ["zephon[cloud,parquet]==0.2.*"],
+    ["lhotse", "smart_open", "soundfile"],
+]
+_SHOWN = [*_BASE, *_LOADERS, "litdata", "zephon", "lhotse"]
+_SHOWN += ["torch-asyncload", "simplejpeg", "uvloop", "s3fs", "pandas"]
+# A download may need the proxy that `isolated` hides.
+run_as_user = functools.partial(subprocess.run, env=dict(os.environ))
 
 
 @contextlib.contextmanager
@@ -39,15 +49,13 @@ def isolated() -> Iterator[None]:
 def peers_python() -> str:
     """Install the peers unless that is done. One that will not install fails in its own row."""
     python, stamp = str(PEERS / "bin" / "python"), PEERS / "installed"
-    if not stamp.exists():
+    if not stamp.exists() or stamp.read_text() != str(_INSTALLS):
         print(f"Installing the other loaders into {PEERS.name}", flush=True)
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
         pip = [python, "-m", "pip", "install", "-q", "-c", CHECKOUT / "constraints-dev.txt"]
-        run = functools.partial(subprocess.run, env=_USERS_ENVIRONMENT)
-        run([*pip, *_BASE, *_OUR_DECODER, *_LITDATA_NEEDS, *_STREAMING_NEEDS], check=True)
-        each = [*([name] for name in _LOADERS), ["--no-deps", "litdata"]]
-        if not [names for names in each if run([*pip, *names]).returncode]:
-            stamp.touch()
+        run_as_user([*pip, *_INSTALLS[0]], check=True)
+        if not [names for names in _INSTALLS[1:] if run_as_user([*pip, *names]).returncode]:
+            stamp.write_text(str(_INSTALLS))
     return python
 
 

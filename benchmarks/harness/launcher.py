@@ -45,6 +45,7 @@ def _child(function: str, arguments: dict, env: dict, result) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.environ.update(env)
+    tempfile.tempdir = None  # the launcher has settled on one, and `env` may name another
     try:
         module, name = function.split(":")
         text = json.dumps(getattr(importlib.import_module(module), name)(**arguments))

@@ -8,6 +8,8 @@ _COLUMNS = {
     "megabytes_per_second": "MB/s",
     "seconds": "Seconds",
     "first_batch": "First batch, s",
+    "resume": "After a resume, s",
+    "same_batch": "Same batch",
     "later_first_batch": "Later starts, s",
     "longest_wait": "Longest wait, s",
     "gap_ratio": "Longest gap / mean",
@@ -16,12 +18,15 @@ _COLUMNS = {
     "later_rate": "Later epochs, samples/s",
     "classes": "Classes a batch",
     "padding": "Padding",
+    "fetched": "Fetched / used",
+    "delivered": "Delivered / tokenised",
     "cpu_us": "CPU a sample, µs",
     "read_cpu_us": "CPU a read, µs",
     "cores_used": "Cores in use",
     "trainer_ms_per_mb": "Trainer's CPU, ms/MB",
     "raylet_ms_per_mb": "Raylet's CPU, ms/MB",
     "pss_mb": "PSS, MB",
+    "growth": "Times the first",
     "worker_private_mb": "Worker's own, MB",
     "samples": "Samples",
     "retries": "Retries",
@@ -33,6 +38,8 @@ _COLUMNS = {
 def number(value: float | None) -> str:
     if value is None:
         return ""
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 5):.3g}"
 
 

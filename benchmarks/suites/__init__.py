@@ -1,6 +1,19 @@
 """A suite is a function that takes a `Bench`, compares contestants and states its targets."""
 
-from benchmarks.suites import cache, cluster, cores, index, lazy, race, records, soak, stalls, wrap
+from benchmarks.suites import (
+    buckets,
+    cache,
+    cluster,
+    cores,
+    index,
+    lazy,
+    pretrain,
+    race,
+    records,
+    soak,
+    stalls,
+    wrap,
+)
 
 SUITES = {
     "cores-small": cores.small,
@@ -27,6 +40,9 @@ SUITES = {
     "text": records.text,
     "tar-stream": records.tar_stream,
     "records-memory": records.records_memory,
+    "pretrain": pretrain.pretrain,
+    "buckets": buckets.buckets,
+    "stream-memory": pretrain.stream_memory,
     "interference": stalls.interference,
     "ray": cluster.ray_actors,
     "soak": soak.soak,

@@ -1,12 +1,20 @@
 """Entries that several suites use."""
 
 import tempfile
+from collections.abc import Callable
 
 from benchmarks import data
-from benchmarks.harness.bench import Bench, Entry
+from benchmarks.harness.bench import Bench, Entry, Rows
 
 SMALL = {"bucket": "small", "decode": "raw"}
 IMAGES = {"bucket": "images", "decode": "pillow"}
+HUGGING_FACE = {
+    "HF_ENDPOINT": "http://127.0.0.1:9",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HOME": str(data.ROOT.parent / "hugging-face"),
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
 def rate(bench: Bench, name: str, job: dict, loader="ours", options=None, **entry) -> Entry:
@@ -36,3 +44,20 @@ def run_cached(**arguments) -> dict:
 
     with scratch() as folder:
         return throughput(cache_dir=folder, **arguments)
+
+
+def stream_race(
+    bench: Bench, measure: Callable, ours: Callable, peers: dict, *more: Entry, env: dict, **timing
+) -> Rows:
+    """Five turns of `measure` and a resume. `peers` gives a name's function and its sweep."""
+
+    def entry(name: str, loader: Callable, sweep: list[dict]) -> Entry:
+        arguments = {"loader": f"{loader.__module__}:{loader.__name__}", **timing}
+        then = "benchmarks.stream_trials:resume"
+        return Entry(name, measure, arguments, sweep, loader is not ours, env=env, then=then)
+
+    entries = [entry(name, *peer) for name, peer in {"asyncload": (ours, [{}]), **peers}.items()]
+    rows = bench.compare(*entries, *more, turns=5)
+    best = max(peers, key=lambda name: rows.get(name, {}).get("rate", 0))
+    bench.target(f"Rate / best peer ({best})", rows.ratio("asyncload", best), ">=", 1)
+    return rows

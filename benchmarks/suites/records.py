@@ -19,19 +19,12 @@ import numpy as np
 from benchmarks import data, work
 from benchmarks.harness import meter
 from benchmarks.harness.bench import Bench, Entry
-from benchmarks.suites.common import scratch, workers
+from benchmarks.suites.common import HUGGING_FACE, scratch, workers
 
 SHARDS, IMAGES_EACH, CLASS_SIZE, DISTINCT = 16, 300, 48, 64
 TEXT_SHARDS, DOCUMENTS_EACH, CONTEXT = 32, 300, 2048
 IMAGE_BATCH, TEXT_BATCH, BUFFER = 64, 16, 1000
 TOKENIZER = data.ROOT.parent / "records-tokenizer.json"
-_ENV = {
-    "HF_ENDPOINT": "http://127.0.0.1:9",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "HF_HOME": str(data.ROOT.parent / "hugging-face"),
-    "TOKENIZERS_PARALLELISM": "false",
-}
 
 
 # The data. A class is a run of images, or a shard of text.
@@ -307,7 +300,7 @@ def memory(bucket: str, epochs: int) -> dict:
 def _entry(name: str, loader: str, arguments: dict, **entry) -> Entry:
     if loader != "ours":
         entry |= {"peer": True, "sweep": entry.get("sweep", workers(2, 1, 4, 8))}
-    return Entry(name, epoch, {"loader": loader, **arguments}, env=_ENV, **entry)
+    return Entry(name, epoch, {"loader": loader, **arguments}, env=HUGGING_FACE, **entry)
 
 
 def _race(bench: Bench, *entries: Entry) -> None:
@@ -321,7 +314,7 @@ def _race(bench: Bench, *entries: Entry) -> None:
 
 
 def parquet_images(bench: Bench) -> None:
-    os.environ.update(_ENV)
+    os.environ.update(HUGGING_FACE)
     _ensure(bucket := "images-parquet", _names(SHARDS, "parquet"), _write_parquet)
     pattern = {"pattern": f"{bucket}/*.parquet"}
     mine = pattern | {"decode": "decode_row", "batch_size": IMAGE_BATCH}
@@ -335,7 +328,7 @@ def parquet_images(bench: Bench) -> None:
 
 
 def text(bench: Bench) -> None:
-    os.environ.update(_ENV)
+    os.environ.update(HUGGING_FACE)
     for ending in ("jsonl.zst", "parquet"):
         counts = _ensure_text(ending)
         shared = {"pattern": f"text-{ending.partition('.')[0]}/*.{ending}", "sequences": counts}
@@ -359,7 +352,7 @@ def tar_stream(bench: Bench) -> None:
 
 
 def records_memory(bench: Bench) -> None:
-    os.environ.update(_ENV)
+    os.environ.update(HUGGING_FACE)
     _ensure(few := "images-parquet", _names(SHARDS, "parquet"), _write_parquet)
 
     def link(shard: int, path: Path) -> None:
