@@ -31,12 +31,19 @@ def parse() -> argparse.Namespace:
         default=COUNTS,
         help="for the cores suites, which keep their rows for other counts",
     )
-    add("--sweep", action="store_true", help="for the cores suites: only tune the peers again")
+    add(
+        "--sweep",
+        action="store_true",
+        help="for cores-*, pretrain and buckets: only tune the peers",
+    )
+    add("--window", type=float, metavar="SECONDS", help="for pretrain and buckets: time for longer")
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if args.repeats is not None and args.repeats < 1:
         parser.error(f"--repeats must be at least 1, got {args.repeats}")
+    if args.window is not None and not args.window >= 1:
+        parser.error(f"--window must be at least 1 second, got {args.window}")
     return args
 
 
@@ -61,7 +68,7 @@ def main() -> int:
     only = [name for name in args.only.split(",") if name]
     saving, measured, failed = not (args.quick or only), {}, []
     with environment.isolated(), Bench(load(), args.quick, only, args.repeats) as bench:
-        bench.cores, bench.sweep_only = args.cores, args.sweep
+        bench.cores, bench.sweep_only, bench.window = args.cores, args.sweep, args.window
         for name in args.suites or SUITES:
             print(f"\n## {name}")
             bench.rows, bench.targets, bench.notes, start = Rows(), [], [], time.time()

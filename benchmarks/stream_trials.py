@@ -24,6 +24,16 @@ def _digest(batch: dict) -> str:
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(first))
 
 
+def slope(points: list[tuple[float, float]]) -> float:
+    """The rate of a running total, from `(time, total)` pairs, by least squares.
+
+    A burst at either end of the window hardly moves it, as it would the total over the time.
+    """
+    times, totals = np.array(points, float).T
+    grid = np.linspace(times[0], times[-1], 1000)
+    return float(np.polyfit(grid - grid[0], np.interp(grid, times, totals), 1)[0])
+
+
 def window(
     loader: str,
     settings: dict,
@@ -34,8 +44,8 @@ def window(
 ) -> tuple[dict, np.ndarray, float]:
     """Take `warm_up` batches, save the state for `resume`, and take batches for `seconds`.
 
-    Returns the figures, the sums of `count(batch)` in the window, and how far `supplied()` rose
-    in it. The first of the counts is the batch's samples.
+    `count` gives a batch's samples, and whatever else is wanted. `supplied` is a running total of
+    the loader's input. Returns the figures, and the rate of each count and of the input.
     """
     build = pkgutil.resolve_name(loader)(**settings)
     begun = time.perf_counter()
@@ -45,20 +55,21 @@ def window(
     for _ in itertools.islice(batches, warm_up - 1):
         pass
     _CHECKPOINT.write_bytes(pickle.dumps([get_state(), _digest(next(batches))]))
-    # DataLoader's workers answer in bursts, a batch each, so the window is of whole rounds.
-    burst, counts = max(1, settings.get("workers", 1)), []
-    cpu_before, before, start = meter.cpu_seconds(), supplied(), time.perf_counter()
-    while time.perf_counter() < start + seconds:
-        counts += map(count, itertools.islice(batches, burst))
-    end, after, cpu = time.perf_counter(), supplied(), meter.cpu_seconds() - cpu_before
-    sums = np.sum(counts, axis=0, dtype=float)
+    cpu_before, times, counts = meter.cpu_seconds(), [time.perf_counter()], []
+    with meter.sampled(lambda: (time.perf_counter(), supplied()), 0.2) as inputs:
+        while times[-1] < times[0] + seconds:
+            counts.append(count(next(batches)))
+            times.append(time.perf_counter())
+    cpu, sums = meter.cpu_seconds() - cpu_before, np.sum(counts, axis=0, dtype=float)
+    rate = slope([*zip(times, np.cumsum([0, *(each[0] for each in counts)]), strict=True)])
     figures = {
-        "rate": float(sums[0] / (end - start)),
+        "rate": rate,
         "first_batch": first - begun,
-        "cpu_us": float(cpu.total() / sums[0] * 1e6),
+        "longest_wait": float(np.diff(times).max()),
+        "cores_used": cpu.total() / (times[-1] - times[0]),
         "pss_mb": meter.pss_mb(),
     }
-    return figures, sums, after - before
+    return figures, sums * rate / sums[0], slope(inputs)
 
 
 def resume(loader: str, warm_up: int, seconds: float, **settings) -> dict:

@@ -1,68 +1,83 @@
-"""Train a language model on compressed JSON Lines, tokenised and packed as they are read.
+"""Train a small language model by steps on two corpora, tokenised and packed as they are read.
 
-    python examples/packed_text.py [PATTERN]
+    python examples/packed_text.py [--tokenizer NAME] [WEB CODE]
 
-PATTERN names shards, such as 's3://bucket/*.jsonl.zst', whose lines each have a "text". Without it,
-a few are generated. Tokens here are bytes: put your own tokenizer in `tokenise`.
+WEB and CODE name shards whose records each have a "text", such as 's3://bucket/web/*.parquet' and
+'s3://bucket/code/*.jsonl.zst'. Without them, a few are generated. Training stops at a checkpoint,
+and resumes from it with other weights. Needs transformers.
 """
 
+import argparse
 import gzip
 import json
 import random
-import sys
 import tempfile
 
-import numpy as np
 import torch
-from torch import nn
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import asyncload
 
-CONTEXT, END_OF_TEXT = 128, 256
-WORDS = ["rain", "falls", "on", "the", "quiet", "harbour", "while", "boats", "sleep"]
+CONTEXT, BATCH_SIZE, STEPS = 64, 8, 40
+WORDS = {
+    "web": ["rain", "falls", "on", "the", "quiet", "harbour", "while", "boats", "sleep"],
+    "code": ["def", "f", "(", "x", ")", ":", "return", "+", "1"],
+}
 
 
 def generate(folder):
-    for shard in range(8):
-        with gzip.open(f"{folder}/{shard}.jsonl.gz", "wt") as file:
-            for length in range(100):
-                print(json.dumps({"text": " ".join(random.choices(WORDS, k=length))}), file=file)
-    return f"{folder}/*.jsonl.gz"
+    for name, words in WORDS.items():
+        for shard in range(8):
+            with gzip.open(f"{folder}/{name}-{shard}.jsonl.gz", "wt") as file:
+                for length in range(100):
+                    text = " ".join(random.choices(words, k=length))
+                    print(json.dumps({"text": text}), file=file)
+    return [f"{folder}/{name}-*.jsonl.gz" for name in WORDS]
 
 
-def tokenise(text):
-    return [*text.encode(), END_OF_TEXT]
+def new_model(tokenizer):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    # Without a cache, the model keeps a sequence's documents apart by their position_ids.
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, use_cache=False, **sizes)
+    return LlamaForCausalLM(config)
 
 
-def pack(file):
-    """Drop short documents, join the rest, and cut them into sequences. Runs once for a shard."""
-    tokens = []
-    for line in filter(bytes.strip, file):
-        if len(text := json.loads(line)["text"]) >= 20:
-            tokens += tokenise(text)
-        while len(tokens) > CONTEXT:
-            yield np.array(tokens[: CONTEXT + 1], np.int32)
-            del tokens[:CONTEXT]
+def train(patterns, weights, tokenizer, checkpoint, resume=False):
+    """Take `STEPS` steps, and save the model with the place in each corpus."""
+    backend, end_of_text = tokenizer.backend_tokenizer, tokenizer.eos_token_id
 
+    def encode(record):  # in a worker, which needs only the backend and so starts sooner
+        if len(record["text"]) < 20:
+            return None  # leaves the document out
+        return [*backend.encode(record["text"]).ids, end_of_text]
 
-def main(pattern):
-    sequences = asyncload.records(pattern, read=pack, counts="estimate")
-    model = nn.Embedding(END_OF_TEXT + 1, END_OF_TEXT + 1)  # the next token, from the last alone
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-    with asyncload.AsyncDataset(sequences, batch_size=32, shuffle=True) as train:
-        for epoch in range(2):
-            for tokens in train:
-                scores = model(tokens[:, :-1]).flatten(0, 1)
-                loss = nn.functional.cross_entropy(scores, tokens[:, 1:].flatten().long())
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-            print(f"epoch {epoch}: loss {loss.item():.2f}")
-        print(train.stats())
+    corpora = [asyncload.stream(pattern, asyncload.pack(encode, CONTEXT)) for pattern in patterns]
+    mixture = asyncload.mix(corpora, weights)
+    model = new_model(tokenizer)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+    with asyncload.AsyncDataset(mixture, batch_size=BATCH_SIZE, shuffle=True, steps=STEPS) as data:
+        parts = {"model": model, "optimizer": optimizer, "data": data}
+        if resume:
+            for name, state in torch.load(checkpoint).items():
+                parts[name].load_state_dict(state)
+        for batch in data:
+            loss = model(**batch).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
+        print(f"weights {weights}: loss {loss.item():.2f}, drawn {data.stats().drawn}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("patterns", nargs="*")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a name or a folder")
+    args = parser.parse_args()
+    if len(args.patterns) not in (0, 2):
+        parser.error("give two patterns, or none")
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1] if sys.argv[1:] else generate(scratch))
+        patterns, checkpoint = args.patterns or generate(scratch), f"{scratch}/checkpoint.pt"
+        train(patterns, [4, 1], tokenizer, checkpoint)
+        train(patterns, [1, 1], tokenizer, checkpoint, resume=True)

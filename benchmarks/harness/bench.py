@@ -56,6 +56,7 @@ class Bench(contextlib.ExitStack):
         # For suites that are run piece by piece.
         self.cores: Sequence[int] = ()  # the counts to run now
         self.sweep_only = False
+        self.window: float | None = None  # seconds, for the suites of streams
         self.earlier: dict = {}  # the rows of the suite's last run
         self.sweeps: dict = {}  # kept with its results
         self._launchers: dict[bool, Launcher] = {}

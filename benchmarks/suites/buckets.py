@@ -132,8 +132,8 @@ def measure(loader: str, warm_up: int, seconds: float, **settings) -> dict:
 def buckets(bench: Bench) -> None:
     if not (data.ROOT / "speech").exists():
         bench.run(Entry("writing the shards", write_shards, peer=True, timeout=600), {})
-    warm_up, seconds = (12, 3) if bench.quick else (48, 10)
-    sweep = [{"workers": count, "buffer_size": 1000} for count in (3, 2, 4)]
+    warm_up, seconds = (12, 3) if bench.quick else (24, bench.window or 8)
+    sweep = [{"workers": count, "buffer_size": 1000} for count in (4, 2, 3, 6)]
     rows = stream_race(
         bench, measure, ours, {"lhotse": (lhotse, sweep)}, warm_up=warm_up, seconds=seconds, env={}
     )

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 
 from benchmarks import data
 from benchmarks.harness.bench import Bench, Entry, Rows
@@ -49,15 +50,28 @@ def run_cached(**arguments) -> dict:
 def stream_race(
     bench: Bench, measure: Callable, ours: Callable, peers: dict, *more: Entry, env: dict, **timing
 ) -> Rows:
-    """Five turns of `measure` and a resume. `peers` gives a name's function and its sweep."""
+    """Five turns of `measure` and a resume. `peers` gives a name's function and its sweep.
 
-    def entry(name: str, loader: Callable, sweep: list[dict]) -> Entry:
-        arguments = {"loader": f"{loader.__module__}:{loader.__name__}", **timing}
-        then = "benchmarks.stream_trials:resume"
-        return Entry(name, measure, arguments, sweep, loader is not ours, env=env, then=then)
+    A peer is swept once, with half the window, and the sweep is kept with the results.
+    """
 
-    entries = [entry(name, *peer) for name, peer in {"asyncload": (ours, [{}]), **peers}.items()]
-    rows = bench.compare(*entries, *more, turns=5)
-    best = max(peers, key=lambda name: rows.get(name, {}).get("rate", 0))
-    bench.target(f"Rate / best peer ({best})", rows.ratio("asyncload", best), ">=", 1)
-    return rows
+    def entry(name: str, loader: Callable, **changes) -> Entry:
+        arguments = {"loader": f"{loader.__module__}:{loader.__name__}", **timing, **changes}
+        timeout = 120 + timing["seconds"]
+        return Entry(name, measure, arguments, peer=loader is not ours, env=env, timeout=timeout)
+
+    entries = [entry("asyncload", ours)]
+    for name, (loader, sweep) in peers.items():
+        if bench.sweep_only or not (name in bench.sweeps or bench.quick or bench.only):
+            short = entry(name, loader, seconds=timing["seconds"] / 2)
+            bench.sweeps[name] = [[bench.run(short, each).get("rate", 0), each] for each in sweep]
+        _, best = max(bench.sweeps.get(name, [[0, sweep[0]]]), key=lambda tried: tried[0])
+        entries.append(replace(entry(name, loader), sweep=[best]))
+    if bench.sweep_only:
+        bench.rows.update(bench.earlier)
+    else:
+        resumed = [replace(each, then="benchmarks.stream_trials:resume") for each in entries]
+        bench.compare(*resumed, *more, turns=5)
+    best = max(peers, key=lambda name: bench.rows.get(name, {}).get("rate", 0))
+    bench.target(f"Rate / best peer ({best})", bench.rows.ratio("asyncload", best), ">=", 1)
+    return bench.rows

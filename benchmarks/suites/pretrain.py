@@ -120,6 +120,7 @@ def _pack_columns(columns: dict) -> dict:
 def streaming(workers: int):
     import datasets
     import s3fs  # noqa: F401
+    from datasets.data_files import DataFilesDict, DataFilesList
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     def build(state):
@@ -127,8 +128,10 @@ def streaming(workers: int):
         load = functools.partial(datasets.load_dataset, split="train", streaming=True)
         where = {"storage_options": {"endpoint_url": endpoint}}
         web = load("parquet", data_files="s3://corpus/web/*.parquet", **where)
-        # It passes aiohttp's options to s3fs for a compressed file, and fails.
-        code = load("json", data_files=[f"{endpoint}/corpus/{name}" for name in _names("code")])
+        # It passes aiohttp's options to s3fs for a compressed file, and fails. Given a plain list
+        # of URLs, it would ask the server about each in turn.
+        urls = [f"{endpoint}/corpus/{name}" for name in _names("code")]
+        code = load("json", data_files=DataFilesDict(train=DataFilesList(urls, [()] * len(urls))))
         shuffled = [
             rows.shuffle(seed=0, buffer_size=BUFFER, max_buffer_input_shards=1)
             for rows in (web, code)
@@ -181,6 +184,7 @@ def zephon(parallelism: int, **options):
             build_index(ending.partition(".")[0], data.ROOT / "corpus" / source, progress=False)
     os.environ["S3_ENDPOINT_URL"] = os.environ["AWS_ENDPOINT_URL"]
     cache = {"enabled": True, "root": tempfile.mkdtemp()}
+    others = 1 if options.get("runner") == "process" else None  # each is a process to start
 
     def build(state):
         order = StaticMixtureWorkSource(
@@ -190,9 +194,10 @@ def zephon(parallelism: int, **options):
         )
         pipeline = (
             Pipeline(order)
-            .prefetch()
+            .prefetch(parallelism=others)
+            .fetch(parallelism=others)
             .map_transform(work.encode_to_row, parallelism=parallelism)
-            .pack_flat(CONTEXT, algorithm="wrap")
+            .pack_flat(CONTEXT, algorithm="wrap", parallelism=others)
             .batch(BATCH)
             .options(io_options={"cache": cache}, **options)
         )
@@ -220,16 +225,18 @@ def measure(loader: str, warm_up: int, seconds: float, **settings) -> dict:
         figures, (sequences, web, code, rejects), tokenised = stream_trials.window(
             loader, settings, warm_up, seconds, _count, lambda: np.fromfile(tally.name, "i4").sum()
         )
-    assert not rejects, f"{rejects:.0f} documents passed the filter wrongly"
+    assert not rejects, "documents passed that the filter must drop"
     assert abs(web / (web + code) - SOURCES["web"][2]) < 0.05, f"a mix of {web:.0f}:{code:.0f}"
-    return figures | {"delivered": float(sequences * CONTEXT / max(1, tokenised))}
+    # What was tokenised before the window must not count, however much of it was ready.
+    rate = min(figures["rate"], tokenised / CONTEXT)
+    return figures | {"rate": rate, "delivered": float(sequences * CONTEXT / max(1, tokenised))}
 
 
 def _encode_rate(seconds: float) -> float:
     import pyarrow.parquet as pq
 
     documents = pq.read_table(data.ROOT / "corpus" / _names("web")[0]).to_pylist()
-    for document in documents[:BUFFER]:  # fills the tokenizer's cache of words
+    for document in documents[:200]:  # fills the tokenizer's cache of words
         work.encode(document)
     tokens, start = 0, time.perf_counter()
     for document in itertools.cycle(documents):
@@ -259,18 +266,18 @@ def peak_memory(bucket: str, steps: int) -> dict:
 def pretrain(bench: Bench) -> None:
     _ensure()
     env = HUGGING_FACE
-    warm_up, seconds = (16, 3) if bench.quick else (128, 20)
+    warm_up, seconds = (16, 3) if bench.quick else (64, bench.window or 15)
     zephons = [
-        {"runner": "threads", "parallelism": 2},
-        {"runner": "threads", "parallelism": 4},
-        {"runner": "process", "parallelism": 2},
+        *({"parallelism": count} for count in (4, 2, 8)),
+        {"parallelism": 4, "mtp_mode": True},
+        {"parallelism": 2, "runner": "process"},
     ]
     peers = {
-        "datasets": (streaming, workers(2, 3, 4)),
-        "grain": (grain, workers(2, 3, 4)),
+        "datasets": (streaming, workers(2, 1, 3, 4)),
+        "grain": (grain, workers(2, 1, 3, 4)),
         "zephon": (zephon, zephons),
     }
-    alone = Entry("tokenizer alone", tokenizer_alone, {"seconds": seconds / 4}, env=env)
+    alone = Entry("tokenizer alone", tokenizer_alone, {"seconds": seconds / 5}, env=env)
     rows = stream_race(
         bench, measure, ours, peers, alone, warm_up=warm_up, seconds=seconds, env=env
     )
@@ -287,7 +294,7 @@ def stream_memory(bench: Bench) -> None:
     }
     first = Entry(f"{SHARDS} shards a source", peak_memory, base)
     others = [Entry(f"ten times {what}", peak_memory, base | new) for what, new in larger.items()]
-    rows = bench.compare(first, *others, turns=5)
+    rows = bench.compare(first, *others)
     for name in rows:
         if math.isfinite(growth := rows.ratio(name, first.name, "pss_mb")):
             rows[name]["growth"] = growth
