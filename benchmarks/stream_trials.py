@@ -73,7 +73,7 @@ def window(
 
 
 def resume(loader: str, warm_up: int, seconds: float, **settings) -> dict:
-    """Go on from the state that `window` saved last."""
+    """Go on from the state that `window` saved last. It takes that trial's arguments."""
     state, expected = pickle.loads(_CHECKPOINT.read_bytes())
     _CHECKPOINT.unlink()
     build = pkgutil.resolve_name(loader)(**settings)

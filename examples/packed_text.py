@@ -66,7 +66,8 @@ def train(patterns, weights, tokenizer, checkpoint, resume=False):
             loss.backward()
             optimizer.step()
         torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
-        print(f"weights {weights}: loss {loss.item():.2f}, drawn {data.stats().drawn}")
+        drawn = [corpus.samples for corpus in data.stats().drawn]
+        print(f"weights {weights}: loss {loss.item():.2f}, sequences so far {drawn}")
 
 
 if __name__ == "__main__":

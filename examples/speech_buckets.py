@@ -55,9 +55,9 @@ def pad(samples):
 
 def main(pattern):
     buckets = asyncload.Buckets(milliseconds, max_total=1000 * BATCH_SECONDS)
-    options = {"batch_sampler": buckets, "collate_fn": pad, "shuffle": True, "steps": STEPS}
+    options = {"batch_sampler": buckets, "collate_fn": pad, "shuffle": True, "seed": 0}
     sound = total = 0
-    with asyncload.AsyncDataset(asyncload.stream(pattern), decode, **options) as train:
+    with asyncload.AsyncDataset(asyncload.stream(pattern), decode, steps=STEPS, **options) as train:
         for step, (waves, lengths, _texts) in enumerate(train, 1):
             sound, total = sound + lengths.sum(), total + waves.size
             if step % 10 == 0:

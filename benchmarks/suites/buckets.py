@@ -109,7 +109,7 @@ def lhotse(workers: int, buffer_size: int):
     return build
 
 
-def _count(batch: dict) -> list:
+def count(batch: dict) -> list:
     audio, lengths = np.asarray(batch["audio"]), np.asarray(batch["lengths"])
     assert audio.shape == (len(lengths), lengths.max()), f"a batch of {audio.shape}"
     # Lhotse lets the last utterance take a batch over the limit.
@@ -124,7 +124,7 @@ def _served_bytes() -> int:
 
 def measure(loader: str, warm_up: int, seconds: float, **settings) -> dict:
     figures, (_, sound, padded, used), fetched = stream_trials.window(
-        loader, settings, warm_up, seconds, _count, _served_bytes
+        loader, settings, warm_up, seconds, count, _served_bytes
     )
     return figures | {"padding": float(1 - sound / padded), "fetched": float(fetched / used)}
 
@@ -132,7 +132,7 @@ def measure(loader: str, warm_up: int, seconds: float, **settings) -> dict:
 def buckets(bench: Bench) -> None:
     if not (data.ROOT / "speech").exists():
         bench.run(Entry("writing the shards", write_shards, peer=True, timeout=600), {})
-    warm_up, seconds = (12, 3) if bench.quick else (24, bench.window or 8)
+    warm_up, seconds = (12, 3) if bench.quick else (72, bench.window or 12)
     sweep = [{"workers": count, "buffer_size": 1000} for count in (4, 2, 3, 6)]
     rows = stream_race(
         bench, measure, ours, {"lhotse": (lhotse, sweep)}, warm_up=warm_up, seconds=seconds, env={}

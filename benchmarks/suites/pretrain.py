@@ -211,7 +211,7 @@ def zephon(parallelism: int, **options):
 # The trials.
 
 
-def _count(batch: dict) -> list:
+def count(batch: dict) -> list:
     """The sequences without their padding, and the documents that begin with each first word."""
     tokens = np.asarray(batch["input_ids"])
     assert tokens.shape == (BATCH, CONTEXT), f"a batch of {tokens.shape}"
@@ -223,7 +223,7 @@ def measure(loader: str, warm_up: int, seconds: float, **settings) -> dict:
     with tempfile.NamedTemporaryFile() as tally:
         os.environ[work.TALLY] = tally.name
         figures, (sequences, web, code, rejects), tokenised = stream_trials.window(
-            loader, settings, warm_up, seconds, _count, lambda: np.fromfile(tally.name, "i4").sum()
+            loader, settings, warm_up, seconds, count, lambda: np.fromfile(tally.name, "i4").sum()
         )
     assert not rejects, "documents passed that the filter must drop"
     assert abs(web / (web + code) - SOURCES["web"][2]) < 0.05, f"a mix of {web:.0f}:{code:.0f}"
@@ -266,7 +266,7 @@ def peak_memory(bucket: str, steps: int) -> dict:
 def pretrain(bench: Bench) -> None:
     _ensure()
     env = HUGGING_FACE
-    warm_up, seconds = (16, 3) if bench.quick else (64, bench.window or 15)
+    warm_up, seconds = (16, 3) if bench.quick else (64, bench.window or 12)
     zephons = [
         *({"parallelism": count} for count in (4, 2, 8)),
         {"parallelism": 4, "mtp_mode": True},
@@ -285,7 +285,7 @@ def pretrain(bench: Bench) -> None:
 
 
 def stream_memory(bench: Bench) -> None:
-    steps = 50 if bench.quick else 200
+    steps = 50 if bench.quick else 150
     base = {"bucket": _ensure(), "steps": steps}
     larger = {
         "the shards": {"bucket": _ensure("corpus-many", shards=10 * SHARDS)},

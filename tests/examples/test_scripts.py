@@ -18,7 +18,6 @@ EXPECTED = {
     "rows": "epoch 2: loss 0.",
     "points": "epoch 2: 32 samples",
     "parquet_images": "epoch 2: 256 of 256 right",
-    "packed_text": "epoch 1: loss 1.",
 }
 
 
@@ -27,6 +26,15 @@ def run(name, *arguments, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def serve(name, s3, monkeypatch):
+    """Put an example's generated data on the server, and return its URLs."""
+    (folder := Path(s3.root, "data", name)).mkdir(parents=True)
+    paths = runpy.run_path(str(EXAMPLES / f"{name}.py"))["generate"](str(folder))
+    paths = [paths] if isinstance(paths, str) else paths
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
+    return [f"s3://{Path(path).relative_to(s3.root)}" for path in paths]
 
 
 @pytest.mark.slow
@@ -38,13 +46,35 @@ def test_example_runs_on_generated_data(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_example_runs_on_a_url(name, s3, tmp_path, monkeypatch):
-    (folder := Path(s3.root, "data", name)).mkdir(parents=True)
-    paths = runpy.run_path(str(EXAMPLES / f"{name}.py"))["generate"](str(folder))
-    paths = [paths] if isinstance(paths, str) else paths
-    urls = [f"s3://{Path(path).relative_to(s3.root)}" for path in paths]
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
-    assert EXPECTED[name] in run(name, *urls, cwd=tmp_path)
+    assert EXPECTED[name] in run(name, *serve(name, s3, monkeypatch), cwd=tmp_path)
     assert s3.stats()["get"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remote", [False, True], ids=["generated", "url"])
+def test_packed_text_learns_and_resumes_under_other_weights(remote, s3, tmp_path, monkeypatch):
+    """Tests download nothing, so GPT-2's kind of tokenizer is trained here."""
+    from transformers import GPT2Tokenizer
+
+    words = runpy.run_path(str(EXAMPLES / "packed_text.py"))["WORDS"].values()
+    texts = [" ".join(each * 2) for each in words]
+    GPT2Tokenizer().train_new_from_iterator(texts, 400).save_pretrained(tmp_path / "tokenizer")
+    urls = serve("packed_text", s3, monkeypatch) if remote else []
+    output = run("packed_text", "--tokenizer", "tokenizer", *urls, cwd=tmp_path)
+    first, second = re.findall(r"loss ([\d.]+), sequences so far \[(\d+), (\d+)\]", output)
+    assert float(second[0]) < 2.6  # guessing among a corpus's nine words gives 2.2
+    assert [*map(int, first[1:])] == pytest.approx([256, 64], abs=2)
+    assert [*map(int, second[1:])] == pytest.approx([256 + 160, 64 + 160], abs=2)
+    assert (s3.stats()["get"] > 0) == remote
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remote", [False, True], ids=["generated", "url"])
+def test_speech_is_batched_with_little_padding(remote, s3, tmp_path, monkeypatch):
+    urls = serve("speech_buckets", s3, monkeypatch) if remote else []
+    output = run("speech_buckets", *urls, cwd=tmp_path)
+    assert float(re.search(r"50 steps with ([\d.]+)% padding", output)[1]) < 10
+    assert (s3.stats()["get"] > 0) == remote
 
 
 @pytest.fixture
