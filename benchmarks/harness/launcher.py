@@ -90,5 +90,6 @@ if __name__ == "__main__":
     import torch.utils.data  # noqa: F401
 
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
+    warnings.filterwarnings("ignore", ".set_vital. is deprecated")  # in torchdata
     for request in sys.stdin:
         print(_run(*json.loads(request)), flush=True)
