@@ -118,6 +118,7 @@ class Lane:
         self.awaited: list[int] = []  # the reads that its reader has paused for
         self.read_at, self.last_url = 0.0, ""  # of the latest such pause
         self.crashes = 0
+        self.crashed: tuple[int, str] | None = None  # where and how, once it has too often
         self.cut_failure: Failure | None = None  # that comes after `coming`
 
     @property
@@ -154,6 +155,7 @@ class ChunkTask(Task):
     def __init__(self, owner: "StreamChunks", lane: Lane) -> None:
         self._owner, self._lane = owner, lane
         self.output: Buffer | None = None
+        self._crashed_at = 0  # the place that its worker last named
 
     def grow_output(self, size: int) -> Region:
         self.output = self._owner.allocator.allocate(size)
@@ -171,9 +173,8 @@ class Cutting(ChunkTask):
 
     def message(self, task_id: int) -> CallTask:
         owner, lane = self._owner, self._lane
-        order = CutOrder(
-            lane.plan.lanes_key, lane.spec, lane.number, lane.place, owner.passes, owner.wanted
-        )
+        chunk = lane.plan.lanes_key, lane.spec, lane.number, lane.place
+        order = CutOrder(*chunk, owner.passes, owner.wanted, lane.crashed)
         return CallTask(task_id, cut_chunk, order)
 
     def finish(self, done: TaskDone) -> None:
@@ -192,14 +193,17 @@ class Cutting(ChunkTask):
         self._owner.count_chunks(lane)
 
     def suspects(self, place: int) -> Sequence[Suspect]:
+        self._crashed_at = place
         return [self._lane]
 
     def retry(self, guilty: Sequence[Suspect], how: str) -> None:
         lane = self._lane
         lane.is_cutting = False
         self._free()
-        if guilty:
-            reason = f"two workers ended while reading {self._what()}; the second {how}"
+        if guilty and not lane.crashed:  # only a worker can say which shard that is
+            lane.crashed = self._crashed_at, how
+        elif guilty:
+            reason = f"workers keep ending while reading {self._what()}; the last {how}"
             lane.cut_failure = Failure("reading a stream", reason, tolerable=False)
             self._owner.count_chunks(lane)
 
@@ -233,8 +237,7 @@ class Processing(ChunkTask):
         if self._lane.is_dropped:
             self._free()
         elif isinstance(outcome, FailedAt):
-            place = f"at {chunk.cut.describe(outcome.record)}, in {chunk}"
-            self._fail(outcome.failure, place, outcome.record)
+            self._fail(*outcome)
         else:
             chunk.result = outcome
             if self.output:
@@ -243,6 +246,7 @@ class Processing(ChunkTask):
         self._owner.count_chunks(self._lane)
 
     def suspects(self, place: int) -> Sequence[Suspect]:
+        self._crashed_at = max(0, place)
         return [self._chunk]
 
     def retry(self, guilty: Sequence[Suspect], how: str) -> None:
@@ -250,20 +254,21 @@ class Processing(ChunkTask):
         self._input.release()
         self._free()
         if guilty:
+            # A resume might not run out of memory or of time, and the lane would then shift.
+            recurs = not ("SIGKILL" in how or "no progress" in how)
             reason = f"two workers ended; the second {how}"
-            self._fail(Failure("process", reason), f"in {self._chunk}", 0)
+            self._fail(Failure("process", reason, tolerable=recurs), self._crashed_at)
             self._owner.count_chunks(self._lane)
 
     def describe(self, place: int) -> str:
         return f"a worker that is processing {self._chunk}"
 
-    def _fail(self, failure: Failure, place: str, record: int) -> None:
-        """A failed read is never passed over: it may succeed on replay, and shift the lane."""
+    def _fail(self, failure: Failure, record: int) -> None:
         url = self._chunk.cut.url(record)
+        place = f"at {self._chunk.cut.describe(record)}, in {self._chunk}"
         self._chunk.failure = failure._replace(
             summary=f"{failure.summary} ({place})",
             url=failure.url or (url and show(url)),
-            tolerable=failure.stage != "read",
             shared=True,
         )
 
@@ -449,7 +454,9 @@ class StreamChunks(Supplier):
         self._samples_each[source] = blend(self._samples_each.get(source), chunk.size, 0.2)
         self._bytes_each[source] = blend(self._bytes_each.get(source), chunk.buffer.size, 0.2)
         lane.made += chunk.size
-        lane.skipped += [*chunk.skipped, *filter(None, [chunk.failure])]
+        lane.skipped = [
+            *dict.fromkeys(filter(None, [*lane.skipped, *chunk.skipped, chunk.failure]))
+        ]
         if chunk.size:
             chunk.skipped, lane.skipped = lane.skipped, []
             lane.empty = chunk.number + 1, chunk.cut.end.lap

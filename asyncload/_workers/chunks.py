@@ -9,7 +9,7 @@ import functools
 import itertools
 import pickle
 import time
-from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,19 +22,23 @@ from asyncload._order.lanes import Place, bucket_key, bucketed
 from asyncload._order.permutation import derive, permute
 from asyncload._order.plan import Ints
 from asyncload._sources.file import fill_marked
+from asyncload._sources.records.formats import UserFault
 from asyncload._sources.streams import StreamTable
 from asyncload._sources.streams.blocks import Origin, Unskippable, Versions, Wait
-from asyncload._sources.streams.lanes import CutChunk, LaneReader, LaneSpec, Work
+from asyncload._sources.streams.lanes import MAX_BYTES, CutChunk, LaneReader, LaneSpec, Work
 from asyncload._sources.table import Span
 from asyncload._workers import seeding
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.packed import load_record, pack_record, write_records
 from asyncload._workers.source_producer import SourceProducer
 
-# What `process` may make of one chunk.
-MAX_OUTPUT, MAX_SAMPLES = 2_000_000_000, 2_000_000
+MAX_SAMPLES = 2_000_000  # that `process` may make of one chunk
 
 _STRANDS_FOR_BUCKETS = 8
+_ONE_RECORD = (
+    "process takes an iterator of records and yields samples. A function of one record belongs in "
+    "decode, or in pack(encode, length)"
+)
 _TIME_SLICE = 0.1  # seconds, after which a cut lets the worker's other tasks have a turn
 
 
@@ -47,6 +51,7 @@ class CutOrder(NamedTuple):
     start: Place
     pass_number: int
     wanted: frozenset[Hashable]  # the readers of any other lanes are of no more use
+    crashed: tuple[int, str] | None  # where and how workers have ended. Only name that place.
 
 
 class Cut(NamedTuple):
@@ -95,11 +100,11 @@ class FailedAt(NamedTuple):
 class _Reads:
     """Reads through the I/O process, and notes the pass in which each was asked for."""
 
-    def __init__(self, client: IOClient) -> None:
+    def __init__(self, client: IOClient, beat: Callable[[], None]) -> None:
         self.pass_number = 0
         self.earliest: int | None = None  # of those that the chunk in hand may have drawn on
         self.latest: int | None = None
-        self._client = client
+        self._client, self._beat = client, beat
         self._asked_in: dict[int, int] = {}
 
     def ask(self, span: Span) -> int:
@@ -114,6 +119,7 @@ class _Reads:
     def take(self, ticket: int) -> tuple[bytes, str | None]:
         latest = self.latest = self._asked_in.pop(ticket)
         self.earliest = latest if self.earliest is None else min(self.earliest, latest)
+        self._beat()
         data, _, version = self._client.answer(ticket)
         return data, version
 
@@ -129,19 +135,28 @@ class _OpenLane:
         table = _table(producer)
         part, spec = table.parts[order.spec.source], order.spec
         self._size, self._skips = table.chunk_size(part), client.settings.on_error != "raise"
-        self._client, self._reads, self._task = client, _Reads(client), 0
+        self._client, self._reads = client, _Reads(client, self._beat)
+        self._task, self._place = 0, WHOLE_TASK
         self._cutting: Generator[Wait, None, CutChunk] | None = None
         pack: Any = functools.partial(pickle.dumps, protocol=5)  # our formats give plain values
         if part.records.runs_user_code:
             pack = functools.partial(pack_record, names=producer.class_names, giver="the source")
         work = Work(
             reads=self._reads,
-            beat=lambda: client.beat(self._task, WHOLE_TASK),
+            beat=self._beat,
+            working_on=self._working_on,
             seed_item=lambda lap, item: seeding.seed_sample(spec.seed, lap, item, seeding.LOOKUP),
             pack=pack,
         )
         strands = _STRANDS_FOR_BUCKETS if table.buckets and spec.shuffle else 1
         self.reader = LaneReader(part.records, spec, order.start, strands, work)
+
+    def _beat(self) -> None:
+        self._client.beat(self._task, self._place)
+
+    def _working_on(self, place: int) -> None:
+        self._place = place
+        self._beat()
 
     def advance(self, task: CallTask) -> CutChunk | Wait:
         self._task, self._reads.pass_number = task.id, task.arguments.pass_number
@@ -181,6 +196,8 @@ def cut_chunk(producer: SourceProducer, client: IOClient, task: CallTask) -> Cut
     key = order.lanes, order.spec
     for other in [other for other in lanes if other[0] not in order.wanted]:
         lanes.pop(other).reader.close()
+    if order.crashed:
+        return _crash_failure(_table(producer), order.spec, *order.crashed)
     attempts = itertools.count()
 
     def cut(task: CallTask, place: int) -> CutChunk | Wait:
@@ -189,23 +206,31 @@ def cut_chunk(producer: SourceProducer, client: IOClient, task: CallTask) -> Cut
         if key not in lanes:
             lanes[key] = _OpenLane(producer, client, order)
             next(attempts)
-        return lanes[key].advance(task)
+        try:
+            return lanes[key].advance(task)
+        except BaseException:  # Ctrl-C too, after which the training process may go on
+            lanes.pop(key).reader.close()
+            raise
 
     outcome: CutChunk | Wait | Failure = client.run_user_code(cut, _read_failure, task, WHOLE_TASK)
     if isinstance(outcome, CutChunk):
         write_records(client, task, outcome.records)
         return lanes[key].report(outcome)
-    if isinstance(outcome, Failure) and key in lanes:
-        lanes.pop(key).reader.close()
     return outcome
+
+
+def _crash_failure(table: StreamTable, spec: LaneSpec, place: int, how: str) -> Failure:
+    records = table.parts[spec.source].records
+    name, url = (str(records), None) if place == WHOLE_TASK else records.name(place)
+    summary = f"two workers ended while reading {name}; the second {how}"
+    return Failure("reading a stream", summary, url, tolerable=False)
 
 
 def _read_failure(error: BaseException) -> Failure:
     failure = Failure.of(error, getattr(error, "url", None), "reading a stream")
     if not isinstance(error, DecodeError):
         return failure
-    # Ours say it all, and only the user's `read` has a traceback worth showing.
-    trace = Failure.of(cause).trace if (cause := error.__cause__) and "read=" in str(error) else ""
+    trace = Failure.of(error.__cause__ or error).trace if type(error) is UserFault else ""
     summary = failure.summary.removeprefix(f"{type(error).__name__}: ")
     return failure._replace(summary=summary, trace=trace, tolerable=type(error) is not Unskippable)
 
@@ -217,7 +242,7 @@ class _Processing:
         self._order: ProcessOrder = task.arguments
         self._producer, self._client, self._task = producer, client, task
         self._table = _table(producer)
-        self.stage, self.taken = "process", 0
+        self.stage, self.taken, self._is_misused = "process", 0, False
 
     def run(self, task: CallTask, place: int) -> tuple[Processed, list[Any] | None]:
         spec, lap, number, count = self._order
@@ -231,15 +256,15 @@ class _Processing:
             for sample in self._samples(process(self._records())):
                 packed.append(pack_record(sample, self._producer.class_names, "process"))
                 records.append(max(0, self.taken - 1))
-                if (size := size + len(packed[-1])) > MAX_OUTPUT or len(packed) > MAX_SAMPLES:
+                if (size := size + len(packed[-1])) > MAX_BYTES or len(packed) > MAX_SAMPLES:
                     raise DecodeError(
                         f"it has made {len(packed):,} samples and {format_size(size)} of one "
-                        f"chunk, and the limit is {MAX_SAMPLES:,} or {format_size(MAX_OUTPUT)}. "
+                        f"chunk, and the limit is {MAX_SAMPLES:,} or {format_size(MAX_BYTES)}. "
                         "Lower chunk_bytes, or leave what grows a sample to decode"
                     )
                 if buckets:
                     keys.append(self._key(sample))
-                self._client.beat(task.id, WHOLE_TASK)
+                self._client.beat(task.id, records[-1])
         elif buckets:
             keys = [*map(self._key, self._records())]
         order, edges = _shuffled(len(records), key, spec.shuffle), None
@@ -255,15 +280,13 @@ class _Processing:
         view = self._client.arena.view[region.offset : region.offset + region.size]
         offsets = view[: 8 * (count + 1)].cast("q").tolist()
         for self.taken, (start, end) in enumerate(itertools.pairwise(offsets), 1):
-            self._client.beat(self._task.id, WHOLE_TASK)
+            self._client.beat(self._task.id, self.taken - 1)
             yield load_record(bytes(view[start:end]), self._producer.classes)
 
     def _samples(self, made: Any) -> Iterable[Any]:
         if not isinstance(made, Iterable) or isinstance(made, str | bytes | Mapping):
-            raise TypeError(
-                f"it must take an iterator of records and yield samples, and returned "
-                f"{type(made).__name__}. A function of one record belongs in decode"
-            )
+            self._is_misused = True
+            raise TypeError(f"it returned {type(made).__name__}. {_ONE_RECORD}")
         return made
 
     def _key(self, sample: Any) -> Any:
@@ -274,7 +297,13 @@ class _Processing:
         return key
 
     def describe(self, error: BaseException) -> FailedAt:
-        return FailedAt(Failure.of(error, stage=self.stage), max(0, self.taken - 1))
+        failure = Failure.of(error, stage=self.stage)
+        if not self.taken and "'generator'" in failure.summary:
+            failure = failure._replace(summary=f"{failure.summary}. {_ONE_RECORD}", tolerable=False)
+        # What a resume might not meet is never passed over, as that would shift the lane.
+        if failure.stage == "read" or isinstance(error, MemoryError) or self._is_misused:
+            failure = failure._replace(tolerable=False)
+        return FailedAt(failure, max(0, self.taken - 1))
 
 
 def process_chunk(producer: SourceProducer, client: IOClient, task: CallTask) -> Any:

@@ -31,6 +31,14 @@ _WITHOUT_DATA = b"123456"  # links, devices, folders and pipes
 _HARD_LINK, _SYMLINK, _SPARSE, _CONTINUED = b"12SM"
 
 
+class BrokenLink(DecodeError):
+    """A link's target is not among the members that were parsed with it."""
+
+    def __init__(self, member: str, fault: str) -> None:
+        super().__init__(f"member {member!r} {fault}")
+        self.member = member
+
+
 def is_header(block: bytes) -> bool:
     """Whether this can begin a tar file."""
     return len(block) == BLOCK and (block == _ZEROS or _checksum_holds(block))
@@ -54,8 +62,14 @@ def raw_members(file: IO[bytes], at: int) -> Iterator[tuple[str | None, bytes]]:
     """
     parts: list[bytes] = []
     fields: dict[str, str] = {}
+    end = at  # of the latest member
     while header := file.read(BLOCK):
         if not header.strip(b"\0"):
+            if at - end >= _MAX_PADDING:
+                raise DecodeError(
+                    f"the archive ends at byte {end:,}, and more zeros follow than padding would "
+                    "have, so it may be damaged or partly downloaded"
+                )
             yield None, header
             at += len(header)
             continue
@@ -72,14 +86,14 @@ def raw_members(file: IO[bytes], at: int) -> Iterator[tuple[str | None, bytes]]:
         body = file.read(size + -size % BLOCK)
         check_range(at + BLOCK + len(body), at + BLOCK, size)
         parts += header, body
-        at += BLOCK + len(body)
+        at = end = at + BLOCK + len(body)
         if kind not in _EXTENDED:
             name = fields.get("path") or _name(header)
             yield name if kind in _REGULAR + b"12" else None, b"".join(parts)
             parts, fields = [], {}
         elif kind != ord("g"):
             fields |= _extended(kind, body[:size])
-    if fields:
+    if parts and parts[-2][156] != ord("g"):
         raise DecodeError(f"it is truncated: it stops at byte {at:,}, within a member's headers")
 
 
@@ -129,7 +143,7 @@ async def _one_archive(reader: Reader, at: int) -> tuple[list[ArchiveMember], in
             elif kind == _HARD_LINK:
                 target = _target(header, fields)
                 if _plain_path(target) not in by_name:
-                    raise DecodeError(f"member {name!r} links to {target!r}, which it lacks")
+                    raise BrokenLink(name, f"links to {target!r}, which it lacks")
                 original = by_name[_plain_path(target)]
                 entry = original and original._replace(name=name)
             by_name[_plain_path(name)] = entry
@@ -153,9 +167,10 @@ def _followed(link: _Symlink, by_name: dict[str, _Entry]) -> ArchiveMember:
             entry = by_name.get(posixpath.normpath(posixpath.join(folder, entry.target)))
         if isinstance(entry, ArchiveMember):
             return entry._replace(name=link.name)
-    raise DecodeError(
-        f"member {link.name!r} is a symbolic link to {link.target!r}, which is not a file in the "
-        "archive. Pack it again with `tar -h` to store what links point to, or without the link."
+    raise BrokenLink(
+        link.name,
+        f"is a symbolic link to {link.target!r}, which is not a file in the archive. Pack it again "
+        "with `tar -h` to store what links point to, or without the link.",
     )
 
 

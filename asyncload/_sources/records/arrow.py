@@ -6,6 +6,7 @@ A block is a run of record batches.
 import contextlib
 import copy
 import copyreg
+import io
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,7 @@ _MAX_GAP = 512 << 10  # a larger batch is stepped over, which is quicker than re
 _TAIL = 64 << 10  # enough for most footers
 
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
+_NO_FOOTER = "it is truncated: it has no footer, as when its writer was not closed"
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
@@ -125,9 +127,12 @@ class ArrowIpc(Columnar):
     def open_file(self, file: IO[bytes]) -> tuple[int, Callable[[int], Iterator[Any]]] | None:
         """The number of batches, and a function for one's rows. `None` if it has no footer."""
         is_file = file.read(len(_FILE_MAGIC)) == _FILE_MAGIC
-        file.seek(0)
         if not is_file:
+            file.seek(0)
             return None
+        file.seek(-len(_FILE_MAGIC), io.SEEK_END)
+        if file.read() != _FILE_MAGIC:
+            raise DecodeError(_NO_FOOTER)
         reader = pa.ipc.open_file(file, options=_ONE_THREAD)
         self._check_columns(reader.schema.names)
         return reader.num_record_batches, lambda n: self._checked_rows(map(reader.get_batch, [n]))
@@ -139,7 +144,7 @@ class ArrowIpc(Columnar):
             with as_corrupt():
                 reader = pa.ipc.open_stream(file, options=_ONE_THREAD)
                 self._check_columns(reader.schema.names)
-                if "dictionary<" not in str(reader.schema):  # or else it needs all earlier ones
+                if not any(map(_has_dictionary, reader.schema.types)):  # which may be anywhere
                     file.seek(max(start, file.tell()))
                 at = file.tell()
                 for batch in reader:
@@ -150,12 +155,18 @@ class ArrowIpc(Columnar):
                 raise DecodeError(
                     "its stream ends, and more follows. Keep each in a file of its own"
                 )
-        except (DecodeError, MemoryError, OverflowError) as error:
-            raise DecodeError(f"at byte {at:,}: {error or 'it is corrupt'}") from error
+        except DecodeError as error:
+            raise DecodeError(f"at byte {at:,}: {error}") from error
 
     def _checked_rows(self, batches: Iterable[Any]) -> Iterator[Any]:
         with as_corrupt():
             yield from self._rows(batches)
+
+
+def _has_dictionary(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return pa.types.is_dictionary(kind) or any(map(_has_dictionary, inner))
 
 
 class _IpcMessage(NamedTuple):
@@ -223,7 +234,7 @@ async def _read_file(reader: RemoteReader, scan: ScanReader) -> tuple[bytes, lis
     """A file's schema and messages, as its footer lists them."""
     tail = bytes(await reader.read(max(0, reader.size - _TAIL), min(reader.size, _TAIL)))
     if len(tail) < 18 or not tail.endswith(_FILE_MAGIC):
-        raise DecodeError("it is truncated: it has no footer, as when its writer was not closed")
+        raise DecodeError(_NO_FOOTER)
     length = int.from_bytes(tail[-10:-6], "little") + 10
     tail = bytes(await reader.read(reader.size - length, length))
     with as_corrupt():

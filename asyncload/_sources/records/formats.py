@@ -70,6 +70,10 @@ class BadRecord(NamedTuple):
     reason: str
 
 
+class UserFault(DecodeError):
+    """The user's code failed. It says where, and its cause has a traceback worth showing."""
+
+
 class ShardFormat(ABC):
     """A kind of shard. Its errors are `DecodeError`s that leave it to the caller to name it."""
 
@@ -236,9 +240,10 @@ def _texts(block: StoredBlock) -> Iterator[bytes]:
 
 
 def check_text(text: bytes, url: str, *, is_all: bool) -> None:
-    """Refuse a shard whose first lines show that it is not JSON Lines."""
+    """Refuse a shard whose first bytes show that it is not JSON Lines."""
     _check_start(text[:4096])
-    _check_first_line(text, url, is_all=is_all)
+    if is_all or b"\n" in text.lstrip(_BLANK):
+        _check_first_line(text, url, is_all=is_all)
 
 
 def _check_first_line(text: bytes, url: str, *, is_all: bool) -> None:
@@ -314,8 +319,12 @@ async def _parse(reader: Reader, *, is_whole: bool) -> tuple[list[ArchiveMember]
     check_range(reader.size, 0, end)
     is_open = is_whole and reader.size - end < BLOCK
     if is_open and len(samples.keys) > 1 and samples.counts[-1] < samples.counts[:-1].min():
-        raise DecodeError(f"it is truncated: it stops within the sample {samples.keys[-1]!r}")
+        raise stops_within(samples.keys[-1])
     return members, samples
+
+
+def stops_within(key: str) -> DecodeError:
+    return DecodeError(f"it is truncated: it stops within the sample {key!r}")
 
 
 def _blocks(samples: ArchiveIndex, block_size: int) -> Iterator[BlockEntry]:
@@ -362,7 +371,7 @@ class UserFormat(ShardFormat):
                 yield record
                 given += 1
         except Exception as error:
-            raise DecodeError(
+            raise UserFault(
                 f"read= failed at record {given:,}: {type(error).__name__}: {error}"
             ) from error
 

@@ -5,6 +5,7 @@ blocks.py   each format of shard, read a block at a time
 """
 
 import bisect
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -17,8 +18,11 @@ from asyncload._arguments import check_options, flag, parse_size, whole
 from asyncload._errors import DecodeError, redact, show
 from asyncload._order.lanes import Buckets, StreamMixture, StreamSource
 from asyncload._sources.listing import Options
+from asyncload._sources.reader import RemoteReader
 from asyncload._sources.records import Path, checked_arguments, find_shards_and_format
 from asyncload._sources.records.counting import check_may_have_no_bytes
+from asyncload._sources.records.formats import ShardFormat
+from asyncload._sources.records.shards import Shard, typed
 from asyncload._sources.records.table import format_of
 from asyncload._sources.source import Source, as_source, shared_options, source_of, table_of
 from asyncload._sources.streams.lanes import ChunkSize, Items, Shards
@@ -38,6 +42,7 @@ _AUTO_FOR_BUCKETS = ChunkSize(least=16_000_000, records=2048, most=128_000_000)
 _BYTES_FOR_EACH_PLACE = 256  # of a packed sequence: a chunk of text then fills about 64
 _MAX_CHUNK = 1_000_000_000
 _MAX_LANES = 1 << 16
+_MAX_OPENED = 64  # shards, in looking for one that has rows
 _IGNORED = -100  # the label that torch's and transformers' losses leave out
 
 
@@ -128,10 +133,14 @@ def _shards(patterns: list[str], columns: list[str] | None, read: Any, options: 
     from asyncload._storage import sync
 
     async def find(storage: "Storage") -> Any:
-        return await find_shards_and_format(storage, patterns, columns, own_format=bool(read))
+        shards, name, texts = await find_shards_and_format(
+            storage, patterns, columns, own_format=bool(read)
+        )
+        form = format_of(name, columns, read, texts)  # a missing pyarrow shows now
+        writer = await _writer(storage, form, shards) if texts and name == "parquet" else ""
+        return shards, name, typed(texts, writer)
 
-    shards, name, texts = sync.run(find, options)
-    format_of(name, columns, read)  # a missing pyarrow shows now
+    shards, name, partitions = sync.run(find, options)
     for shard in shards:
         if not shard.info.size:
             check_may_have_no_bytes(shard.info)
@@ -143,7 +152,16 @@ def _shards(patterns: list[str], columns: list[str] | None, read: Any, options: 
             )
     if not any(shard.info.size for shard in shards):
         raise DecodeError(f"there are no records in {show(patterns[0])}", url=redact(patterns[0]))
-    return Shards([shard.info for shard in shards], name, columns, read, texts)
+    return Shards([shard.info for shard in shards], name, columns, read, partitions)
+
+
+async def _writer(storage: "Storage", form: ShardFormat, shards: list[Shard]) -> str:
+    """That of the first shard with rows, which decides the types of the columns in paths."""
+    for shard in shards[:_MAX_OPENED]:
+        with contextlib.suppress(DecodeError):  # it is reported when its turn comes
+            if (found := await form.scan(RemoteReader(storage, shard.info), 0)) and found.records:
+                return form.writer(found.head)
+    return ""
 
 
 def mixed(sources: Sequence[Any], weights: list[Fraction], storage_options: Options) -> Stream:

@@ -8,16 +8,17 @@ storage, so that its worker can do other work meanwhile. Saved states rely on wh
 import functools
 import io
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from asyncload._errors import DecodeError, ReadError, show
+from asyncload._errors import DecodeError, show
 from asyncload._order.generators import HeldGenerators
 from asyncload._order.permutation import derive, permute
 from asyncload._sources.archives.index import part_of_sample
-from asyncload._sources.archives.tar import raw_members
+from asyncload._sources.archives.tar import BrokenLink, raw_members
 from asyncload._sources.compression import Codec, inflate_file
 from asyncload._sources.records import index
 from asyncload._sources.records.formats import (
@@ -29,6 +30,7 @@ from asyncload._sources.records.formats import (
     check_text,
     endings_of,
     seed_read,
+    stops_within,
     too_large,
 )
 from asyncload._sources.records.index import BlockEntry, Extent, ShardFile, ShardIndex, spans_of
@@ -37,6 +39,7 @@ from asyncload._sources.table import Span
 _BLOCK = 1 << 20  # bytes, where the format leaves the choice
 _PAGE = 2 << 20  # the unit in which a shard is fetched and cached, if it is read from start to end
 _PAGES_KEPT = 3  # for a `read` that seeks back
+_MAX_RETURNS = 4  # to bytes that were let go of; such a `read` then has them all kept
 _LINE_SLACK = 16 << 10  # read past a block of lines, for the end of its last
 _FOOTER = 64 << 10  # enough for most
 _KEYS_KEPT = 100_000  # of a tar, to notice a sample whose members lie apart
@@ -94,23 +97,26 @@ class ReadAhead:
     """Fetches what one reader says that it will need. How far ahead grows with what it has used."""
 
     def __init__(self, reads: Reads) -> None:
-        self.error: ReadError | None = None  # kept, as a library or `read` may catch it
+        self.error: Exception | None = None  # kept, as a library or `read` may catch it
         self._reads = reads
         self._asked: dict[Span, int] = {}
         self._bytes = self._count = 0  # taken
 
     def expect(self, needed: Iterable[Span], later: Iterable[Span] = ()) -> Iterator[Wait]:
-        """Ask for these, and wait for the `needed`."""
+        """Ask for these, and pause until the `needed` have arrived, if only for a moment."""
         tickets = [self._ask(span) for span in needed]
         self.ask_ahead(later)
-        if tickets := [ticket for ticket in tickets if not self._reads.has_arrived(ticket)]:
-            yield Wait(tickets)
+        yield Wait([ticket for ticket in tickets if not self._reads.has_arrived(ticket)])
+
+    def at_once(self, spans: Iterable[list[Span]]) -> int:
+        """How many of these items to wait for together: one, and as many more as are small."""
+        totals = itertools.accumulate(sum(map(self._size_of, each)) for each in spans)
+        return max(1, sum(total <= _MAX_AHEAD for total in totals))
 
     def ask_ahead(self, later: Iterable[Span]) -> None:
         room = min(_MAX_AHEAD, self._bytes)
         for span in itertools.islice(later, min(_MAX_READS_AHEAD, 2 * self._count)):
-            _, _, length, size, _, _ = span
-            if (room := room - (length or size or self._bytes // self._count)) < 0:
+            if (room := room - self._size_of(span)) < 0:
                 return
             self._ask(span)
 
@@ -119,16 +125,21 @@ class ReadAhead:
         self._ask(span)
         try:
             data, version = self._reads.take(self._asked.pop(span))
-        except ReadError as error:
+        except Exception as error:
             self.error = error
             raise
         self._bytes, self._count = self._bytes + len(data), self._count + 1
         return data, version
 
-    def forget(self, url: str | None = None) -> None:
-        """Drop what was asked for of one file, or of all."""
-        for span in [span for span in self._asked if url in (None, span[0])]:
-            self._reads.forget(self._asked.pop(span))
+    def forget(self, url: str | None = None, but: range = range(0)) -> None:
+        """Drop what was asked for of one file, or of all, unless it starts in `but`."""
+        for span in list(self._asked):
+            if url in (None, span[0]) and span[1] not in but:
+                self._reads.forget(self._asked.pop(span))
+
+    def _size_of(self, span: Span) -> int:
+        _, _, length, size, _, _ = span
+        return length or size or self._bytes // max(1, self._count)
 
     def _ask(self, span: Span) -> int:
         if span not in self._asked:
@@ -185,20 +196,21 @@ class ShardReader:
         ahead: ReadAhead,
         following: Callable[[], Iterator[Span]],
         footers: dict[str, Footer],
+        held: HeldGenerators,
     ) -> None:
         """`following` gives the first reads of later shards. `footers` keeps the latest few."""
         self._share, self._form, self._ahead, self._following = share, form, ahead, following
-        self._footers = footers
+        self._footers, self._held = footers, held
         self._url, self._size = share.shard.url, share.shard.size
         self._codec = endings_of(self._url).codec
-        self.writer = ""  # the program that wrote it, if it says
 
     def opening(self) -> list[Span]:
         """Its first reads, as far as the listing tells."""
         if hasattr(self._form, "footer_length"):
             return self._share.spans(self._tail_start, self._size)
         if isinstance(self._form, JsonLines) and not self._codec:
-            return [span for first in self._line_blocks()[:1] for span in self._line_spans(first)]
+            spans = [span for first in self._line_blocks()[:1] for span in self._line_spans(first)]
+            return [*self._lead(), *spans] if spans else []
         return self._share.spans(0, _PAGE)
 
     def blocks(self, start: int) -> Iterator[Block | Wait]:
@@ -250,7 +262,6 @@ class ShardReader:
             footer = yield from self._read_footer(form)
         found, tail = footer
         end = self._size - len(tail)
-        self.writer = form.writer(found.head)
         groups = [entry for entry in found.blocks if entry.records]
         ends = [*itertools.accumulate(sum(e.length for e in g.extents) + 1 for g in groups)]
         edges = [0, *(stored * self._size // ends[-1] for stored in ends)]
@@ -271,7 +282,8 @@ class ShardReader:
                     self._bytes(share.spans(a, min(b, end))),
                     tail[max(0, a - end) : max(0, b - end)],
                 )
-            records = form.unpack(self._stored(b"".join(data), entry, found.head))
+            stored, data = self._stored(b"".join(data), entry, found.head), []
+            records = _counted(form.unpack(stored), entry.records)
             origin = Origin(self._url, "row", entry.before)
             picker = share.picker(group, *edges[group : group + 2])
             yield Block(at, records, origin, between(at, at + 1, len(order), entry.records), picker)
@@ -288,9 +300,16 @@ class ShardReader:
     def _line_spans(self, first: int) -> list[Span]:
         return self._share.spans(max(0, first - 1), first + _BLOCK + _LINE_SLACK)
 
+    def _lead(self) -> list[Span]:
+        """The shard's first bytes, unless the lane begins with the block that has them."""
+        return self._share.spans(0, _LINE_SLACK) if any(self._line_blocks()[:1]) else []
+
     def _plain_lines(self, form: JsonLines, start: int) -> Iterator[Block | Wait]:
         """A block has the lines that begin in it."""
         order = self._line_blocks()
+        if lead := self._lead():
+            yield from self._ahead.expect(lead if start else self.opening())
+            check_text(self._bytes(lead), self._url, is_all=False)
         for at in self._by_range(order, start, self._line_spans):
             if isinstance(at, Wait):
                 yield at
@@ -307,7 +326,7 @@ class ShardReader:
             text = data[begin:end] if begin < len(data) else b""
             if not first:
                 check_text(text, self._url, is_all=len(text) == self._size)
-            origin = Origin(self._url, "line", 1, f" from byte {base + begin:,}" * bool(first))
+            origin = Origin(self._url, "line", 1, _counting_from(first and base + begin))
             picker = self._share.picker(first, first, stop)
             done = between(at, at + 1, len(order), text.count(b"\n"))
             yield Block(at, io.BytesIO(text), origin, done, picker, form.parse)
@@ -320,6 +339,7 @@ class ShardReader:
             stored = pages.tell()
             try:
                 text = file.read(_BLOCK) + file.readline(index.MAX_BLOCK)
+                is_all = not (at or file.peek(1))
             except ValueError as error:
                 raise _corrupt(f"line {lines + 1:,}", error) from error
             if len(text) > index.MAX_BLOCK:
@@ -327,7 +347,7 @@ class ShardReader:
             if not text:
                 return
             if not at:
-                check_text(text, self._url, is_all=len(text) < _BLOCK)
+                check_text(text, self._url, is_all=is_all)
             count = text.count(b"\n")
             if at >= start:
                 origin = Origin(self._url, "line", lines + 1)
@@ -343,45 +363,49 @@ class ShardReader:
         file, at = self._inflated(pages), 0 if self._codec else start
         file.seek(at)
         parts: list[bytes] = []
-        seen: dict[str, set[str]] = {}  # the extensions of recent samples
-        size, key, apart, samples, stored = 0, None, None, 0, pages.tell()
+        samples, size, count, stored, is_open = _TarSamples(), 0, 0, pages.tell(), False
         yield from pages.wait()
         try:
             for name, raw in itertools.chain(raw_members(file, at), [(None, b"")]):
-                part = part_of_sample(name or "")
-                is_new = part is not None and part[0] != key
-                if part and is_new and part[1] not in seen.get(part[0], part):
-                    apart = name
+                is_new = samples.add(name) if raw else samples.end()
                 if not raw or (is_new and size >= _BLOCK):
-                    if apart and (at or raw):
-                        raise Unskippable(
-                            f"member {apart!r} lies apart from the rest of its sample, and a "
-                            "stream reads a tar in order. Pack it with `tar --sort=name`, or use "
-                            "records()"
+                    is_whole = not (at or raw)
+                    if samples.apart and not is_whole:
+                        raise _out_of_order(
+                            f"member {samples.apart!r} lies apart from the rest of its sample",
+                            "tar --sort=name",
                         )
+                    if is_open and not (raw or is_whole):
+                        samples.check_last(file if start and not self._codec else None)
                     if at >= start:
-                        records = self._form.unpack(self._stored(b"".join(parts), is_whole=not raw))
-                        origin = Origin(self._url, "sample", 0, f" from byte {at:,}" * bool(at))
-                        done = between(stored, pages.tell(), self._size, samples)
-                        yield Block(at, records, origin, done, self._picker(at))
-                    at, size, parts, samples, stored = at + size, 0, [], 0, pages.tell()
-                    seen = {} if len(seen) > _KEYS_KEPT else seen
+                        block = self._stored(b"".join(parts), is_whole=is_whole)
+                        origin = Origin(self._url, "sample", 0, _counting_from(at))
+                        done = between(stored, pages.tell(), self._size, count)
+                        yield Block(at, self._samples(block), origin, done, self._picker(at))
+                    at, size, parts, count, stored = at + size, 0, [], 0, pages.tell()
                     yield from pages.wait()
-                if part:
-                    key, samples = part[0], samples + is_new
-                    seen.setdefault(key, set()).add(part[1])
                 parts.append(raw)
-                if (size := size + len(raw)) > index.MAX_BLOCK:
+                count, size, is_open = count + is_new, size + len(raw), name is not None
+                if size > index.MAX_BLOCK:
                     raise too_large(f"with member {name!r}")
         except ValueError as error:
             raise _corrupt(f"byte {at + size:,} of its contents", error) from error
+
+    def _samples(self, block: StoredBlock) -> Iterator[Any]:
+        try:
+            yield from self._form.unpack(block)
+        except BrokenLink as error:
+            if block.is_whole:
+                raise
+            fault = f"member {error.member!r} links to one that is far from it, or missing"
+            raise _out_of_order(fault, "tar -h --hard-dereference") from error
 
     # Arrow
 
     def _batches(self, form: Any, start: int) -> Iterator[Block | Wait]:
         pages = self._pages()
         yield from pages.wait()
-        file = io.BufferedReader(pages)
+        file = _Buffered(pages)
         if not (found := form.open_file(file)):
             for at, count, rows in form.walk_stream(file, start):
                 origin = Origin(self._url, "row", 0, f" of the batch at byte {at:,}")
@@ -403,8 +427,8 @@ class ShardReader:
     def _user_blocks(self, form: UserFormat) -> Iterator[Block | Wait]:
         pages = self._pages()
         yield from pages.wait()
-        seed_read(HeldGenerators({"read": form.read}), self._url)
-        records = form.records_in(self._inflated(pages))
+        seed_read(self._held, self._url)
+        records = _read_through(form, _Inflated(pages, self._codec) if self._codec else pages)
         origin = Origin(self._url, "record", 0)
         yield Block(0, records, origin, lambda _: pages.tell() / self._size, self._picker(0))
 
@@ -413,8 +437,8 @@ class ShardReader:
     def _pages(self) -> "_Pages":
         return _Pages(self._share, self._ahead, self._following)
 
-    def _inflated(self, pages: "_Pages") -> IO[bytes]:
-        return io.BufferedReader(_Inflated(pages, self._codec) if self._codec else pages, 1 << 16)
+    def _inflated(self, pages: "_Pages") -> "_Buffered":
+        return _Buffered(_Inflated(pages, self._codec) if self._codec else pages)
 
     def _picker(self, block: int) -> Callable[[int], bool] | None:
         """Every lane that has any of such a shard reads all of it, and takes its share."""
@@ -444,11 +468,102 @@ def _corrupt(place: str, error: ValueError) -> DecodeError:
     return DecodeError(f"it is truncated or corrupt at or after {place}: {error}")
 
 
+def _counting_from(byte: int) -> str:
+    return f" (counting from byte {byte:,})" if byte else ""
+
+
+def _counted(rows: Iterator[Any], promised: int) -> Iterator[Any]:
+    held = 0
+    for held, row in enumerate(rows, 1):  # noqa: B007
+        yield row
+    if held != promised:
+        raise DecodeError(f"it is corrupt: a row group holds {held:,} of its {promised:,} rows")
+
+
+def _read_through(form: UserFormat, file: "_File") -> Iterator[Any]:
+    """What `read` gives. Bad compression shows though `read` catches it, or stops before it."""
+    try:
+        yield from form.records_in(_Buffered(file))
+    except DecodeError:
+        if not file.fault:
+            raise
+    try:
+        file.size()
+    except ValueError as error:
+        raise DecodeError(f"it is truncated or corrupt: {error}") from error
+
+
+def _out_of_order(fault: str, command: str) -> Unskippable:
+    return Unskippable(
+        f"{fault}, and a stream reads a tar in order. Pack it with `{command}`, or pass "
+        "stream(records(pattern))"
+    )
+
+
+class _TarSamples:
+    """Follows a tar's members, for the faults that no one block shows."""
+
+    def __init__(self) -> None:
+        self.apart: str | None = None  # a member that `records` would join to an earlier sample
+        self._key = self._first = ""  # of the latest sample, and its first member
+        self._extensions: set[str] = set()
+        self._fewest = math.inf  # members in any before it
+        self._seen: dict[str, set[str]] = {}  # the extensions of early and of recent samples
+
+    def add(self, name: str | None) -> bool:
+        """Returns whether the member begins a sample."""
+        if not (name and (part := part_of_sample(name))):
+            return False
+        if is_new := part[0] != self._key:
+            self.end()
+            self._fewest = min(self._fewest, len(self._extensions) or math.inf)
+            self._key, self._first, self._extensions = part[0], name, set()
+        self._extensions.add(part[1])
+        return is_new
+
+    def end(self) -> bool:
+        """The latest sample has all its members."""
+        if (earlier := self._seen.get(self._key)) and earlier.isdisjoint(self._extensions):
+            self.apart = self._first
+        if len(self._seen) > _KEYS_KEPT:
+            self._seen = dict(itertools.islice(self._seen.items(), _KEYS_KEPT // 2))
+        self._seen[self._key] = self._extensions
+        return False
+
+    def check_last(self, unseen: IO[bytes] | None) -> None:
+        """A tar with no end blocks must stop after a whole sample. Give it if it was begun late."""
+        if len(self._extensions) >= self._fewest:
+            return
+        if not unseen:
+            raise stops_within(self._key)
+        unseen.seek(0)
+        samples = _TarSamples()
+        for name, _ in raw_members(unseen, 0):
+            samples.add(name)
+        samples.check_last(None)
+
+
+class _Buffered(io.BufferedReader):
+    """As `BytesIO` does, it makes room only for the bytes that are there. A size may be corrupt."""
+
+    def __init__(self, raw: "_File") -> None:
+        super().__init__(raw, 1 << 16)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and 0 <= size <= _MAX_AHEAD:
+            return super().read(size)
+        out, left = io.BytesIO(), math.inf if size is None or size < 0 else size
+        while piece := super().read(int(min(_MAX_AHEAD, left - out.tell()))):
+            out.write(piece)
+        return out.getvalue()
+
+
 class _File(io.RawIOBase):
     """A file to read and seek in."""
 
     name: str
-    _at = 0
+    fault: Exception | None = None  # in its compression, which every later read raises again
+    _at = _returns = 0
 
     def readable(self) -> bool:
         return True
@@ -460,11 +575,10 @@ class _File(io.RawIOBase):
         return self._at
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        offset += self._size() if whence == io.SEEK_END else self._at * whence
-        if offset < 0:
-            raise OSError(f"cannot seek to byte {offset}")
-        self._at = offset
-        return offset
+        if offset < 0 and whence == io.SEEK_SET:
+            raise ValueError(f"negative seek value {offset}")
+        self._at = max(0, offset + (self.size() if whence == io.SEEK_END else self._at * whence))
+        return self._at
 
     def readinto(self, into: Any) -> int:
         data = self._rest()[: len(into)]
@@ -472,7 +586,7 @@ class _File(io.RawIOBase):
         self._at += len(data)
         return len(data)
 
-    def _size(self) -> int:
+    def size(self) -> int:
         raise NotImplementedError
 
     def _rest(self) -> memoryview:
@@ -489,10 +603,11 @@ class _Pages(_File):
         self.name = show(share.shard.url)
         self._share, self._ahead, self._following = share, ahead, following
         self._kept: dict[int, bytes] = {}
+        self._dropped: set[int] = set()
 
     def wait(self) -> Iterator[Wait]:
         """Until the next block has likely arrived."""
-        stop = min(self._size(), self._at + _BLOCK)
+        stop = min(self.size(), self._at + _BLOCK)
         return self._ahead.expect(self._lacking(self._at, stop), self._later())
 
     def _lacking(self, start: int, stop: int) -> Iterator[Span]:
@@ -501,24 +616,36 @@ class _Pages(_File):
                 yield from self._share.spans(at, at + _PAGE)
 
     def _later(self) -> Iterator[Span]:
-        return itertools.chain(self._lacking(self._at, self._size()), self._following())
+        return itertools.chain(self._lacking(self._at, self.size()), self._following())
 
-    def _size(self) -> int:
+    def size(self) -> int:
         return self._share.shard.size
 
     def _rest(self) -> memoryview:
-        if self._at >= self._size():
+        if self._at >= self.size():
             return memoryview(b"")
         first = self._at - self._at % _PAGE
         if first not in self._kept:
-            [span] = self._share.spans(first, first + _PAGE)
-            for at in list(self._kept)[: 1 - _PAGES_KEPT]:
-                if at + _PAGE < self._size():  # the last may hold a footer, and is read again
-                    del self._kept[at]
-            self._kept[first] = self._ahead.take(span)[0]
-            if first:  # a lane's first chunk may need no more
-                self._ahead.ask_ahead(self._later())
+            self._fetch(first)
         return memoryview(self._kept[first])[self._at - first :]
+
+    def _fetch(self, first: int) -> None:
+        [span], kept = self._share.spans(first, first + _PAGE), self._kept
+        is_next = first - _PAGE in kept
+        self._returns += first in self._dropped and not is_next
+        for at in list(kept)[: 1 - self._most_kept]:
+            if at + _PAGE < self.size():  # the last may hold a footer, and is read again
+                del kept[at]
+                self._dropped.add(at)
+        kept[first] = self._ahead.take(span)[0]
+        if is_next:
+            self._ahead.ask_ahead(self._later())
+        else:
+            self._ahead.forget(span[0], but=range(first, first + _PAGE + _MAX_AHEAD))
+
+    @property
+    def _most_kept(self) -> int:
+        return _PAGES_KEPT if self._returns < _MAX_RETURNS else index.MAX_BLOCK // _PAGE
 
 
 class _Inflated(_File):
@@ -531,20 +658,31 @@ class _Inflated(_File):
 
     def _rewind(self) -> None:
         self._pages.seek(0)
-        self._pieces, self._piece, self._first = self._inflate(), b"", 0
+        self._pieces, self._piece, self._first = self._inflate(), bytearray(), 0
 
-    def _size(self) -> int:
+    def size(self) -> int:
         while self._next():
             pass
         return self._first + len(self._piece)
 
     def _next(self) -> bool:
-        if (piece := next(self._pieces, None)) is not None:
-            self._piece, self._first = piece, self._first + len(self._piece)
-        return piece is not None
+        if self.fault:
+            raise self.fault
+        try:
+            piece = next(self._pieces, None)
+        except (ValueError, MemoryError) as error:
+            self.fault = error
+            raise
+        if piece is None:
+            return False
+        if self._returns < _MAX_RETURNS or len(self._piece) > index.MAX_BLOCK:
+            self._piece, self._first = bytearray(), self._first + len(self._piece)
+        self._piece += piece
+        return True
 
     def _rest(self) -> memoryview:
         if self._at < self._first:
+            self._returns += self._first > _PAGE  # nearer the start, it costs little
             self._rewind()
         while self._at >= self._first + len(self._piece) and self._next():
             pass

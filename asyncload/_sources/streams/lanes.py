@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncload._errors import DecodeError, redact, show
+from asyncload._arguments import format_size
+from asyncload._errors import DecodeError, ReadError, redact, show
 from asyncload._order import generators
 from asyncload._order.lanes import Place
 from asyncload._order.permutation import derive, permute
 from asyncload._order.plan import Ints, Pieces
-from asyncload._sources.file import files_in, fill, opener, span_of
-from asyncload._sources.records.formats import BLANK, BadRecord
-from asyncload._sources.records.index import RecordRef, ShardFile
-from asyncload._sources.records.shards import Partitions, typed, values_at, with_partitions
+from asyncload._sources.file import File, files_in, fill, opener, span_of
+from asyncload._sources.records.formats import BLANK, BadRecord, UserFault
+from asyncload._sources.records.index import BlockIndex, RecordRef, ShardFile
+from asyncload._sources.records.shards import Partitions, values_at, with_partitions
 from asyncload._sources.records.table import block_of, format_of
 from asyncload._sources.streams.blocks import (
     Block,
@@ -47,6 +48,9 @@ _SNAP = 20  # a cut moves to the nearest edge if that is within this part of a l
 _RUN = 256_000  # bytes that one strand adds to a chunk before the next has its turn
 _RECORD_BYTES = 64  # added to each record's weight, so that a chunk of tiny ones is bounded too
 _ITEMS_AT_ONCE, _ITEMS_AHEAD = 32, 256
+_MAX_DEPTH = 4  # of objects within objects, for `weight`
+
+MAX_BYTES = 2_000_000_000  # of one chunk's records, pickled, and of its samples
 
 
 class ChunkSize(NamedTuple):
@@ -88,6 +92,7 @@ class Work(NamedTuple):
 
     reads: Reads
     beat: Callable[[], None]
+    working_on: Callable[[int], None]  # the shard or the item that a crash is to be put down to
     seed_item: Callable[[int, int], Any]  # by lap and index
     pack: Callable[[Any], Any]  # a record as bytes
 
@@ -98,6 +103,7 @@ class Segment(NamedTuple):
     blocks: Callable[[int], Iterator[Block | Wait]]
     size: int
     url: str | None = None
+    shard: int = -1
 
 
 class Shards:
@@ -109,11 +115,12 @@ class Shards:
         format: str,
         columns: list[str] | None,
         read: Callable[[Any], Any] | None,
-        partitions: dict[str, list[str | None]],
+        partitions: Partitions,
         *,
         listed: bool = True,
     ) -> None:
-        self.format, self.columns, self.read, self._texts = format, columns, read, partitions
+        self.format, self.columns, self.read = format, columns, read
+        self._partitions = partitions
         self._urls = Strings.of([info.url for info in infos])
         self._versions = Strings.of([info.version or "" for info in infos])
         self._sizes = np.array([info.size for info in infos], np.int64)
@@ -121,10 +128,9 @@ class Shards:
         self._contents = fingerprint_of("shards", [redact(i.url) for i in infos], self._sizes)
         self._laps: dict[int, tuple[Ints, Ints]] = {}
         self._footers: dict[str, Footer] = {}
-        self._partitions: dict[str, Partitions] = {}  # by the shards' writer
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_laps": {}, "_footers": {}, "_partitions": {}}
+        return vars(self) | {"_laps": {}, "_footers": {}}
 
     def __str__(self) -> str:
         more = f" and {len(self._sizes) - 1:,} more" * (len(self._sizes) > 1)
@@ -136,6 +142,10 @@ class Shards:
 
     def contents(self) -> str:
         return self._contents
+
+    def name(self, shard: int) -> tuple[str, str | None]:
+        """For an error, with its URL."""
+        return show(self._urls[shard]), redact(self._urls[shard])
 
     def unlisted(self) -> "Shards":
         twin = object.__new__(Shards)
@@ -181,38 +191,36 @@ class Shards:
         return shares
 
     def _strand(self, shares: list[tuple[int, Share]], ahead: ReadAhead) -> list[Segment]:
-        form = format_of(self.format, self.columns, self.read, self._texts)
+        form = format_of(self.format, self.columns, self.read, self._partitions)
+        held = generators.HeldGenerators({"read": self.read})
 
         def reader(at: int) -> ShardReader:
             def following() -> Iterator[Span]:
                 return (span for n in range(at + 1, len(shares)) for span in opening(n))
 
-            return ShardReader(shares[at][1], form, ahead, following, self._footers)
+            return ShardReader(shares[at][1], form, ahead, following, self._footers, held)
 
         @functools.lru_cache(_ITEMS_AHEAD)
         def opening(at: int) -> list[Span]:
             return reader(at).opening()
 
         def blocks(at: int, start: int) -> Iterator[Block | Wait]:
-            (number, share), shard = shares[at], reader(at)
+            number, share = shares[at]
             versions = {share.shard.url: (share.shard.listed, share.shard.if_match)}
-            for block in shard.blocks(start):
+            for block in reader(at).blocks(start):
                 if isinstance(block, Block):
-                    block = self._with_partitions(block, number, shard.writer)
-                    block = block._replace(versions=versions)
+                    block = self._with_partitions(block, number)._replace(versions=versions)
                 yield block
 
         return [
-            Segment(functools.partial(blocks, at), share.stop - share.start, share.shard.url)
-            for at, (_, share) in enumerate(shares)
+            Segment(functools.partial(blocks, at), share.stop - share.start, share.shard.url, n)
+            for at, (n, share) in enumerate(shares)
         ]
 
-    def _with_partitions(self, block: Block, shard: int, writer: str) -> Block:
-        if not self._texts:
+    def _with_partitions(self, block: Block, shard: int) -> Block:
+        if not self._partitions:
             return block
-        if writer not in self._partitions:
-            self._partitions[writer] = typed(self._texts, writer)
-        values, parse = values_at(self._partitions[writer], shard), block.parse
+        values, parse = values_at(self._partitions, shard), block.parse
 
         def parsed(raw: Any, place: str) -> Any:
             return with_partitions(parse(raw, place) if parse else raw, values, self.columns)
@@ -230,6 +238,19 @@ class _Item(NamedTuple):
     has_lazy_files: bool = False
 
 
+class _Unpacked(NamedTuple):
+    """The records that some reads gave, or why they gave none."""
+
+    block: int | None
+    records: list[Any] | Exception
+    versions: Versions
+
+    def at(self, row: int) -> Iterator[Any]:
+        if isinstance(self.records, Exception):
+            raise self.records.with_traceback(None)
+        yield self.records[row]
+
+
 @dataclasses.dataclass
 class Items:
     """A `Source` as a stream. Each item is a block of one record."""
@@ -243,6 +264,15 @@ class Items:
     def contents(self) -> str:
         return self.table.fingerprint()
 
+    def name(self, item: int) -> tuple[str, str | None]:
+        """For an error, with its URL if that takes no user code to find."""
+        spans = self.table.span_table()
+        [found] = spans.spans([item], (0, 0)) if spans and not self.table.mixture() else [()]
+        reads = found.blocks.reads(found.block) if isinstance(found, RecordRef) else found
+        if not reads:
+            return f"item {item:,}", None
+        return f"item {item:,} of {show(reads[0][0])}", redact(reads[0][0])
+
     def unlisted(self) -> "Items":
         return Items(self.table.unlisted())
 
@@ -255,16 +285,17 @@ class Items:
         def blocks(first: int) -> Iterator[Block | Wait]:
             items = self._items(spec, lap, range(start + first, stop), work)
             number = first
-            for found in self._filled(items, (spec.seed, lap), aheads[0]):
+            for found in self._filled(items, (spec.seed, lap), aheads[0], work):
                 if isinstance(found, Wait):
                     yield found
                     continue
-                item, record, versions = found
+                item, unpacked = found
+                is_record = isinstance(item.value, RecordRef)
+                records = unpacked.at(item.value.row if is_record else 0)
                 origin = Origin(item.url, "item", item.number)
                 done = between(number, number + 1, stop - start, 1)
-                yield Block(
-                    number, [record], origin, done, None, None, versions, item.has_lazy_files
-                )
+                versions, is_lazy = unpacked.versions, item.has_lazy_files
+                yield Block(number, records, origin, done, None, None, versions, is_lazy)
                 number += 1
 
         return [[Segment(blocks, 1)]]
@@ -282,7 +313,7 @@ class Items:
             elif spec.shuffle:
                 numbers = permute(numbers, len(table), key)
             for number in numbers.tolist():
-                work.beat()
+                work.working_on(number)
                 [found] = spans.spans([number], epoch_key) if spans and grouping else [None]
                 if isinstance(found, RecordRef):
                     reads = found.blocks.reads(found.block)
@@ -292,49 +323,83 @@ class Items:
                     work.seed_item(lap, number)
                 try:
                     item = table.item(number, epoch_key)
+                    files = files_in(item)
                 except Exception as error:
-                    item = BadRecord(f"item {number:,}: {type(error).__name__}: {error}")
-                files = files_in(item)
+                    fault = f"the source failed on item {number:,}: {type(error).__name__}: {error}"
+                    item, files = UserFault(fault), []
+                    item.__cause__ = error
                 reads, url = [span_of(f) for f in files if not f.lazy], files and files[0].url
                 yield _Item(number, item, reads, url or None, len(reads) < len(files))
 
     def _filled(
-        self, items: Iterator[_Item], epoch_key: tuple[int, int], ahead: ReadAhead
-    ) -> Iterator[Wait | tuple[_Item, Any, Versions]]:
-        """Each item with its bytes, or the record that it stands for."""
+        self, items: Iterator[_Item], epoch_key: tuple[int, int], ahead: ReadAhead, work: Work
+    ) -> Iterator[Wait | tuple[_Item, _Unpacked]]:
+        """Each item, with its bytes or with the block that has its record."""
         coming = deque[_Item]()
-        block: list[Span] = []  # the reads of the latest block of records
-        records: list[Any] = []
-        versions: Versions = {}
-        for turn in itertools.count():
-            if not turn % _ITEMS_AT_ONCE:
-                coming.extend(itertools.islice(items, _ITEMS_AHEAD + _ITEMS_AT_ONCE - len(coming)))
-                spans = [item.spans * (item.spans != block) for item in coming]
-                later = dict.fromkeys(itertools.chain(*spans[_ITEMS_AT_ONCE:]))
-                yield from ahead.expect(itertools.chain(*spans[:_ITEMS_AT_ONCE]), later)
-            if not coming:
-                return
-            item = coming.popleft()
-            is_record = isinstance(item.value, RecordRef)
-            if not is_record or item.spans != block:
-                read = [ahead.take(span) for span in item.spans]
-                pairs = zip(item.spans, read, strict=True)
-                versions = {url: (listed, got) for (url, *_, listed, _), (_, got) in pairs}
-                block = item.spans * is_record
-                records = self._records(item, [data for data, _ in read], epoch_key)
-            yield item, records[item.value.row % len(records) if is_record else 0], versions
+        latest: dict[BlockIndex, _Unpacked] = {}  # for each source of records
 
-    def _records(self, item: _Item, payloads: list[bytes], epoch_key: tuple[int, int]) -> list[Any]:
+        def reads_of_coming() -> Iterator[list[Span]]:
+            blocks = {index: unpacked.block for index, unpacked in latest.items()}
+            for _, value, spans, *_ in coming:
+                if isinstance(value, RecordRef):
+                    spans = spans * (blocks.get(value.blocks) != value.block)
+                    blocks[value.blocks] = value.block
+                yield spans
+
+        while True:
+            coming.extend(itertools.islice(items, _ITEMS_AHEAD + _ITEMS_AT_ONCE - len(coming)))
+            if not (spans := list(reads_of_coming())):
+                return
+            count = ahead.at_once(spans[:_ITEMS_AT_ONCE])
+            later = dict.fromkeys(itertools.chain(*spans[count:]))
+            yield from ahead.expect(itertools.chain(*spans[:count]), later)
+            for reads in spans[:count]:
+                work.working_on((item := coming.popleft()).number)
+                if not isinstance(item.value, RecordRef):
+                    yield item, self._unpack(item, epoch_key, ahead, work)
+                    continue
+                if reads:
+                    latest[item.value.blocks] = self._unpack(item, epoch_key, ahead, work)
+                yield item, latest[item.value.blocks]
+
+    def _unpack(
+        self, item: _Item, epoch_key: tuple[int, int], ahead: ReadAhead, work: Work
+    ) -> _Unpacked:
+        if isinstance(item.value, UserFault):
+            return _Unpacked(None, item.value, {})
+        read = [ahead.take(span) for span in item.spans]
+        pairs = zip(item.spans, read, strict=True)
+        versions = {url: (listed, got) for (url, *_, listed, _), (_, got) in pairs}
+        payloads, block, records = [data for data, _ in read], None, []
         token = opener.set(lambda file: file)  # a lazy file is opened only for `decode`
         try:
             if not isinstance(item.value, RecordRef):
-                return [fill(item.value, payloads)]
+                return _Unpacked(None, [fill(item.value, payloads)], versions)
             table, block = block_of(self.table, item.number, epoch_key)
-            return list(table.unpack(block, b"".join(payloads), lambda _: None))
-        except DecodeError as error:
-            return [BadRecord(str(error))]
+            for record in table.unpack(block, b"".join(payloads), lambda _: work.beat()):
+                records.append(record)
+                work.beat()
+            return _Unpacked(block, records, versions)
+        except Exception as error:
+            if block is None:
+                return _Unpacked(None, error, versions)
+            # Placed by the block and not by each of its records, so that it counts once.
+            fault = _Placed(str(error))
+            fault.__cause__ = _root_of(error)
+            return _Unpacked(block, fault, versions)
         finally:
             opener.reset(token)
+
+
+class _Placed(DecodeError):
+    """A fault that says where it is in its shard."""
+
+
+def _root_of(error: BaseException) -> BaseException:
+    """The first exception beneath our own."""
+    while isinstance(error, DecodeError) and error.__cause__:
+        error = error.__cause__
+    return error
 
 
 @dataclasses.dataclass
@@ -348,19 +413,30 @@ class CutChunk:
     places: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # in those, by record
     versions: Versions = dataclasses.field(default_factory=dict)
     skipped: list[DecodeError] = dataclasses.field(default_factory=list)
-    size: int = 0
+    size: int = 0  # by `weight`
+    packed: int = 0  # bytes
     has_lazy_files: bool = False
 
 
-class _Strand:
-    """Goes through some segments. `at` is the place of the next record."""
+class _Record(NamedTuple):
+    block: Block
+    number: int
+    packed: Any
+    weight: int
 
-    def __init__(self, segments: list[Segment], at: tuple[int, int, int], ahead: ReadAhead) -> None:
+
+class _Strand:
+    """Goes through some segments. `at` is the place after the latest record or fault."""
+
+    def __init__(
+        self, segments: list[Segment], at: tuple[int, int, int], ahead: ReadAhead, work: Work
+    ) -> None:
         self.at = at
-        self._segments = segments
+        self.shard = -1  # the one in hand
+        self._segments, self._ahead, self._work = segments, ahead, work
         self._block: Block | None = None  # the one that `at` is in
         self.generators: list[tuple[Any, Any]] = []  # as the user's `read` has left them
-        self.events = self._events(segments, ahead)
+        self.events = self._events()
 
     @property
     def done(self) -> float:
@@ -369,26 +445,27 @@ class _Strand:
         within = self._segments[number].size * self._block.done(record) if self._block else 0
         return sum(segment.size for segment in self._segments[:number]) + within
 
-    def _events(
-        self, segments: list[Segment], ahead: ReadAhead
-    ) -> Iterator[Wait | DecodeError | tuple[Block, int, Any] | None]:
-        """Each record with its block and number, each fault, and `None` as a sign of progress."""
+    def _events(self) -> Iterator[Wait | DecodeError | _Record | None]:
+        """Each record, each fault, and `None` as a sign of progress."""
         first, start, skip = self.at
-        for number, segment in enumerate(segments[first:], first):
+        for number, segment in enumerate(self._segments[first:], first):
+            self.shard, fault = segment.shard, None
+            self._work.working_on(self.shard)
             try:
                 for block in segment.blocks(start):
                     if isinstance(block, Wait):
                         yield block
                         continue
-                    yield from self._records(number, block, skip * (block.number == start), ahead)
-            except DecodeError as error:
-                yield _named(error, segment.url, ahead)
-            ahead.forget(segment.url)
+                    yield from self._records(number, block, skip * (block.number == start))
+            except Exception as error:
+                fault = self._named(error, segment.url)
+            self._ahead.forget(segment.url)
             self.at, self._block, start, skip = (number + 1, 0, 0), None, 0, 0
+            yield fault
 
     def _records(
-        self, segment: int, block: Block, skip: int, ahead: ReadAhead
-    ) -> Iterator[DecodeError | tuple[Block, int, Any] | None]:
+        self, segment: int, block: Block, skip: int
+    ) -> Iterator[DecodeError | _Record | None]:
         is_own, parse, origin, number = block.is_own, block.parse, block.origin, -1
         try:
             for number, record in enumerate(block.records):
@@ -399,21 +476,36 @@ class _Strand:
                 self.at, self._block = (segment, block.number, number + 1), block
                 record = parse(record, origin.of(number)) if parse else record
                 if type(record) is BadRecord:
-                    yield _named(DecodeError(record.reason), origin.url, ahead)
+                    yield self._named(DecodeError(record.reason), origin.url)
                 elif record is not BLANK:
-                    yield block, number, record
-        except DecodeError as error:
-            yield _named(error, origin.url, ahead, f" at {origin.of(number + 1)}")
+                    yield self._packed(block, number, record)
+        except Exception as error:
+            fault = self._named(error, origin.url, origin.of(number + 1))
+            if number + 1 >= skip:  # it has a place of its own, as a record does
+                self.at, self._block = (segment, block.number, number + 2), block
+                yield fault
 
+    def _packed(self, block: Block, number: int, record: Any) -> _Record | DecodeError:
+        try:
+            return _Record(block, number, self._work.pack(record), weight(record))
+        except Exception as error:
+            return self._named(error, block.origin.url, block.origin.of(number))
 
-def _named(error: DecodeError, url: str | None, ahead: ReadAhead, place: str = "") -> DecodeError:
-    """The fault with its shard's name. A failed read is the real one, and is raised."""
-    if ahead.error:
-        raise ahead.error
-    name = f"cannot use {show(url)}{place}: " if url else ""
-    named = type(error)(f"{name}{error}", None, url and redact(url))
-    named.__cause__ = error.__cause__
-    return named
+    def _named(self, error: Exception, url: str | None, place: str = "") -> DecodeError:
+        """The fault with its shard's name. A failed read is the real one, and is raised."""
+        root = _root_of(error)
+        if failed_read := self._ahead.error or (isinstance(root, ReadError) and root):
+            raise failed_read
+        place = "" if isinstance(error, UserFault | _Placed) else place
+        if name := " at ".join(filter(None, [url and show(url), place])):
+            name = f"cannot use {name}: "
+        text = str(error) if isinstance(error, DecodeError) else f"{type(error).__name__}: {error}"
+        kind = UserFault if isinstance(error, UserFault) else DecodeError
+        if isinstance(error, Unskippable) or type(root) is MemoryError:
+            kind = Unskippable
+        named = kind(name + text, None, url and redact(url))
+        named.__cause__ = root if kind is UserFault else None
+        return named
 
 
 class LaneReader:
@@ -441,9 +533,7 @@ class LaneReader:
         if not self._strands:
             self._open_lap()
         chunk, live = CutChunk(self.start, self.start), deque(self._strands)
-        blocks: dict[
-            _Strand, tuple[Block, int]
-        ] = {}  # each one's latest, and its place in `origins`
+        blocks: dict[_Strand, tuple[Block, int]] = {}  # each one's latest, and its origin's number
         while live and not size.is_full(chunk.size, len(chunk.records)):
             strand, goal = live[0], chunk.size + min(_RUN, size.least // 16 + 1)
             while chunk.size < goal and not size.is_full(chunk.size, len(chunk.records)):
@@ -476,6 +566,7 @@ class LaneReader:
     ) -> Wait | None:
         """Add records until the chunk reaches `goal` or the strand must wait. `None` at its end."""
         work = self._work
+        work.working_on(strand.shard)
         for event in strand.events:
             work.beat()
             if isinstance(event, Wait):
@@ -486,15 +577,18 @@ class LaneReader:
                 chunk.skipped.append(event)
                 chunk.size += 16 * _RECORD_BYTES
             elif event:
-                block, number, record = event
+                block, number, packed, weighs = event
                 if strand not in blocks or blocks[strand][0] is not block:
                     blocks[strand] = block, len(chunk.origins)
                     chunk.origins.append(block.origin)
                     chunk.versions |= block.versions or {}
                     chunk.has_lazy_files |= block.has_lazy_files
-                chunk.records.append(work.pack(record))
+                chunk.records.append(packed)
                 chunk.places.append((blocks[strand][1], number))
-                chunk.size += _RECORD_BYTES + weight(record)
+                chunk.size += _RECORD_BYTES + weighs
+                chunk.packed += len(packed)
+                if chunk.packed > MAX_BYTES:
+                    raise _too_heavy(block.origin, number)
             if chunk.size >= goal or size.is_full(chunk.size, len(chunk.records)):
                 return Wait([])
         return None
@@ -505,30 +599,51 @@ class LaneReader:
         strands = self._source.strands(self._spec, lap, aheads, self._work)
         self._size = sum(segment.size for segments in strands for segment in segments) or 1
         starts = places or [(0, 0, 0)] * len(strands)
-        self._strands = [*map(_Strand, strands, starts, aheads)]
+        self._strands = [*map(_Strand, strands, starts, aheads, itertools.repeat(self._work))]
 
     @contextlib.contextmanager
     def _own_generators(self, strand: _Strand) -> Iterator[None]:
-        """A `read` that is paused must find the generators as it left them."""
+        """A paused `read` must find the generators as it left them, and other code must not."""
         if not self._source.runs_user_code:
             yield
             return
+        outer = self._held.save()
         generators.restore_generators(strand.generators)
-        yield
-        strand.generators = generators.save_generators(generators.global_generators())
-        strand.generators += self._held.save()
+        try:
+            yield
+            strand.generators = generators.save_generators(generators.global_generators())
+            strand.generators += self._held.save()
+        finally:
+            generators.restore_generators(outer)
 
 
-def weight(value: Any) -> int:
+def _too_heavy(origin: Origin, record: int) -> Unskippable:
+    shard = f" of {show(origin.url)}" if origin.url else ""
+    return Unskippable(
+        f"with {origin.of(record)}{shard}, a chunk is over the limit of {format_size(MAX_BYTES)}. "
+        "Lower chunk_bytes, or make a large file lazy",
+        None,
+        origin.url and redact(origin.url),
+    )
+
+
+def weight(value: Any, depth: int = 0) -> int:
     """About the bytes in a record. Unlike a pickle's size, it depends only on the value."""
     if isinstance(value, str | bytes | bytearray):
         return len(value)
+    if value is None or type(value) in (int, float, bool):
+        return 8
     if isinstance(value, Mapping):
-        return sum(map(weight, value.values()))
+        return sum([weight(part, depth) for part in value.values()])
     if isinstance(value, list | tuple):
         is_numbers = len(value) > 16 and isinstance(value[0], int | float)
-        return 8 * len(value) if is_numbers else sum(map(weight, value))
+        return 8 * len(value) if is_numbers else sum([weight(part, depth) for part in value])
+    if isinstance(value, set | frozenset):
+        return sum([weight(part, depth) for part in value])
     if isinstance(size := getattr(value, "nbytes", None), int):
         return size
-    fields = getattr(value, "__dict__", {}).values()
-    return 8 + sum(weight(field) for field in fields if not hasattr(field, "__dict__"))
+    if depth >= _MAX_DEPTH or isinstance(value, File) or callable(value):  # a URL may be signed
+        return 8
+    with contextlib.suppress(TypeError):  # it is pickled in some other way
+        return 8 + weight(value.__getstate__() or (), depth + 1)
+    return 8
