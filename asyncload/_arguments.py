@@ -1,5 +1,6 @@
 """Checks of the kinds of argument that several public names take, and byte counts as text."""
 
+import inspect
 import numbers
 import operator
 import re
@@ -24,6 +25,23 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r:.80}")
     return bool(value)
+
+
+def check_takes_one(name: str, value: Any, argument: str) -> None:
+    """Refuse what cannot be called with one argument, for an answer at once."""
+    advice = f"{name} must be a function of {argument}"
+    if not callable(value):
+        raise TypeError(f"{advice}, got {value!r:.100}")
+    if inspect.iscoroutinefunction(value) or inspect.isasyncgenfunction(value):
+        raise TypeError(f"{advice}, and not an async one")
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):  # some built-in ones have none
+        return
+    try:
+        signature.bind(None)
+    except TypeError as error:
+        raise TypeError(f"{advice}, and {value!r:.100} is not: {error}") from None
 
 
 def check_options(storage_options: object) -> dict[str, Any] | None:

@@ -24,7 +24,7 @@ from asyncload._report.meter import write_trace
 from asyncload._report.stats import SourceDraws, Stats
 from asyncload._sources.listing import Options
 from asyncload._sources.source import as_source, storage_options_of, table_of
-from asyncload._sources.streams import Stream, StreamTable
+from asyncload._sources.streams import Stream, StreamTable, check_not_pack
 from asyncload._sources.table import Table
 from asyncload._storage.base import is_local, path_of
 from asyncload._storage.local import disk_kind
@@ -125,6 +125,7 @@ class AsyncDataset(IterableDataset[Any]):
     ) -> None:
         options = {k: v for k, v in locals().items() if k not in ("self", "source", "decode")}
         check_function("decode", decode)
+        check_not_pack(decode=decode, transform=transform, collate_fn=collate_fn)
         # A mistake in an option should show before a listing that may take minutes.
         checked, order = split_options(options)
         table, own_options = _table_of(source, batch_sampler, checked.storage_options)
@@ -261,6 +262,8 @@ def _table_of(source: Any, batch_sampler: Any, options: Options) -> tuple[Table,
     if isinstance(source, Stream):
         buckets = batch_sampler if isinstance(batch_sampler, Buckets) else None
         return StreamTable(source.parts, source.lanes, buckets), source.storage_options
+    if isinstance(source, list | tuple) and any(isinstance(s, Stream) for s in source[:100]):
+        raise TypeError("a dataset takes one stream. Join several with asyncload.mix(streams)")
     items = as_source(source, options)
     if not len(items):
         raise ValueError(f"the source has no items: {source!r}")

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncload._arguments import whole
+from asyncload._arguments import check_takes_one, whole
 from asyncload._order.plan import Ints, Plan
 
 ENDLESS = sys.maxsize // 2  # as a plan's number of steps
@@ -217,8 +217,7 @@ class Buckets:
         batch_size: int | None = None,
         max_total: float | None = None,
     ) -> None:
-        if not callable(key):
-            raise TypeError(f"key must be a function of a sample, got {key!r:.80}")
+        check_takes_one("key", key, "a sample")
         if (batch_size is None) == (max_total is None):
             raise ValueError(
                 "Buckets needs batch_size, for samples of equal key, or max_total, for a key that "

@@ -20,6 +20,8 @@ from asyncload._order.ranks import RankInfo
 from asyncload._order.record_plan import RecordPlan, warn_of_costs
 from asyncload._order.state import MIX_ORDER, RECORD_ORDER, Checkpoint, Division
 
+_MAX_STEPS = 10**12
+
 
 @dataclasses.dataclass(kw_only=True)
 class OrderOptions:
@@ -44,6 +46,8 @@ class OrderOptions:
             self.batch_size = whole("batch_size", self.batch_size)
         if self.steps is not None:
             self.steps = whole("steps", self.steps)
+            if self.steps > _MAX_STEPS:
+                raise ValueError(f"steps is over {_MAX_STEPS:,}. For an endless pass, leave it out")
         if self.seed is not None:
             self.seed = whole("seed", self.seed, least=None)
         if isinstance(self.shuffle, str):

@@ -25,7 +25,7 @@ from asyncload._sources.file import fill_marked
 from asyncload._sources.records.formats import UserFault
 from asyncload._sources.streams import StreamTable
 from asyncload._sources.streams.blocks import Origin, Unskippable, Versions, Wait
-from asyncload._sources.streams.lanes import MAX_BYTES, CutChunk, LaneReader, LaneSpec, Work
+from asyncload._sources.streams.lanes import MAX_BYTES, CutChunk, LaneReader, LaneSpec, Shards, Work
 from asyncload._sources.table import Span
 from asyncload._workers import seeding
 from asyncload._workers.io_client import IOClient
@@ -100,10 +100,9 @@ class FailedAt(NamedTuple):
 class _Reads:
     """Reads through the I/O process, and notes the pass in which each was asked for."""
 
-    def __init__(self, client: IOClient, beat: Callable[[], None]) -> None:
-        self.pass_number = 0
-        self.earliest: int | None = None  # of those that the chunk in hand may have drawn on
-        self.latest: int | None = None
+    def __init__(self, client: IOClient, beat: Callable[[], None], pass_number: int) -> None:
+        self.pass_number = self.latest = pass_number
+        self.earliest = pass_number  # of those that the chunk in hand may have drawn on
         self._client, self._beat = client, beat
         self._asked_in: dict[int, int] = {}
 
@@ -117,8 +116,8 @@ class _Reads:
         return self._client.has_answer(ticket)
 
     def take(self, ticket: int) -> tuple[bytes, str | None]:
-        latest = self.latest = self._asked_in.pop(ticket)
-        self.earliest = latest if self.earliest is None else min(self.earliest, latest)
+        self.latest = self._asked_in.pop(ticket)
+        self.earliest = min(self.earliest, self.latest)
         self._beat()
         data, _, version = self._client.answer(ticket)
         return data, version
@@ -135,8 +134,8 @@ class _OpenLane:
         table = _table(producer)
         part, spec = table.parts[order.spec.source], order.spec
         self._size, self._skips = table.chunk_size(part), client.settings.on_error != "raise"
-        self._client, self._reads = client, _Reads(client, self._beat)
-        self._task, self._place = 0, WHOLE_TASK
+        self._client, self._reads = client, _Reads(client, self._beat, order.pass_number)
+        self._records, self._task, self._place = part.records, 0, WHOLE_TASK
         self._cutting: Generator[Wait, None, CutChunk] | None = None
         pack: Any = functools.partial(pickle.dumps, protocol=5)  # our formats give plain values
         if part.records.runs_user_code:
@@ -160,6 +159,8 @@ class _OpenLane:
 
     def advance(self, task: CallTask) -> CutChunk | Wait:
         self._task, self._reads.pass_number = task.id, task.arguments.pass_number
+        if isinstance(self._records, Shards):
+            self._records.enter_pass(self._reads.pass_number)
         if not self._cutting:
             self._reads.earliest = self._reads.latest
             self._cutting = self.reader.cut(
@@ -176,14 +177,13 @@ class _OpenLane:
         return wait
 
     def report(self, chunk: CutChunk) -> Cut:
-        reads = self._reads
         return Cut(
             end=chunk.end,
             records=len(chunk.records),
             origins=chunk.origins,
             places=np.array(chunk.places, np.int64),
             versions=chunk.versions,
-            read_in=reads.pass_number if reads.earliest is None else reads.earliest,
+            read_in=self._reads.earliest,
             skipped=[_read_failure(error)._replace(shared=True) for error in chunk.skipped],
             has_lazy_files=chunk.has_lazy_files,
         )

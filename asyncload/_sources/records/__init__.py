@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
-from asyncload._arguments import check_options, parse_size, whole
+from asyncload._arguments import check_options, check_takes_one, parse_size, whole
 from asyncload._cache.code_digest import code_digest
 from asyncload._cache.store import Cache, cache_folders
 from asyncload._errors import DecodeError, redact, show
@@ -105,8 +105,8 @@ def checked_arguments(pattern: Any, columns: Any, read: Any) -> tuple[list[str],
     given = pattern if isinstance(pattern, list | tuple) else [pattern]
     if not (patterns := [url_text("pattern", part) for part in given]):
         raise ValueError(f"pattern must name at least one shard, got {pattern!r}")
-    if read is not None and not callable(read):
-        raise TypeError(f"read must be a function of a binary file, got {read!r:.100}")
+    if read is not None:
+        check_takes_one("read", read, "a binary file")
     return patterns, _checked_columns(columns, read)
 
 

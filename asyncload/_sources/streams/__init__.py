@@ -7,14 +7,15 @@ blocks.py   each format of shard, read a block at a time
 import bisect
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncload._arguments import check_options, flag, parse_size, whole
+from asyncload._arguments import check_options, check_takes_one, flag, parse_size, whole
 from asyncload._errors import DecodeError, redact, show
 from asyncload._order.lanes import Buckets, StreamMixture, StreamSource
 from asyncload._sources.listing import Options
@@ -42,6 +43,7 @@ _AUTO_FOR_BUCKETS = ChunkSize(least=16_000_000, records=2048, most=128_000_000)
 _BYTES_FOR_EACH_PLACE = 256  # of a packed sequence: a chunk of text then fills about 64
 _MAX_CHUNK = 1_000_000_000
 _MAX_LANES = 1 << 16
+_MAX_LENGTH = 1 << 26  # one such sequence nearly fills a chunk
 _MAX_OPENED = 64  # shards, in looking for one that has rows
 _IGNORED = -100  # the label that torch's and transformers' losses leave out
 
@@ -68,6 +70,17 @@ class Stream:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Stream, (_unlisted(self.parts), self.lanes, self.storage_options)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "a stream has no length or index. Read it with AsyncDataset(stream), change its "
+            "records in its process function, and join it to others with asyncload.mix"
+        )
+
+    __iter__ = __getitem__ = __add__ = __radd__ = __len__
 
 
 def stream(
@@ -98,8 +111,11 @@ def stream(
             have. `"auto"` is twice the world size, and at least 8. A state keeps it.
         storage_options: Credentials and settings, as fsspec spells them.
     """
-    if process is not None and not callable(process):
-        raise TypeError(f"process must be a function of an iterator, got {process!r:.100}")
+    if process is pack:
+        raise TypeError("call pack to make the process, as in stream(source, pack(encode, 4096))")
+    if process is not None:
+        check_takes_one("process", process, "an iterator")
+    check_not_pack(read=read)
     size = None if chunk_bytes == "auto" else parse_size("chunk_bytes", chunk_bytes)
     if size and size > _MAX_CHUNK:
         raise ValueError(f"chunk_bytes must be at most 1 GB, got {chunk_bytes!r}")
@@ -116,6 +132,12 @@ def stream(
         items = as_source(source, options)
         records, options = _items(table_of(items)), shared_options([items])
     else:
+        for part in source if isinstance(source, list | tuple) else [source]:
+            if not isinstance(part, str | os.PathLike):
+                raise TypeError(
+                    f"stream takes patterns of shards or one Source, not {part!r:.100}. Join "
+                    "sources or streams with asyncload.mix, and give items as Source(items)"
+                )
         records = _shards(*checked_arguments(source, columns, read), read, options)
     return Stream((StreamPart(records, process, size),), count, options)
 
@@ -270,9 +292,18 @@ def pack(
         pad: The token id to pad with.
         split: False keeps documents whole, by best fit, and cuts only those that are too long.
     """
-    if not callable(encode):
-        raise TypeError(f"encode must be a function of one record, got {encode!r:.100}")
-    return _Pack(encode, whole("length", length), whole("pad", pad, least=0), flag("split", split))
+    check_takes_one("encode", encode, "one record")
+    if whole("length", length) > _MAX_LENGTH:  # as a tokenizer's `model_max_length` often is
+        raise ValueError(f"length must be at most {_MAX_LENGTH:,} tokens, got {length!r}")
+    if whole("pad", pad, least=0) >= 1 << 63:
+        raise ValueError(f"pad must be a token id, got {pad!r}")
+    return _Pack(encode, int(length), int(pad), flag("split", split))
+
+
+def check_not_pack(**functions: Any) -> None:
+    for name, function in functions.items():
+        if isinstance(function, _Pack):
+            raise TypeError(f"pack cannot be {name}. Pass it as in stream(source, pack(...))")
 
 
 Tokens = NDArray[np.int64]

@@ -128,6 +128,7 @@ class Shards:
         self._contents = fingerprint_of("shards", [redact(i.url) for i in infos], self._sizes)
         self._laps: dict[int, tuple[Ints, Ints]] = {}
         self._footers: dict[str, Footer] = {}
+        self._pass = 0  # in which those were read
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_laps": {}, "_footers": {}}
@@ -142,6 +143,12 @@ class Shards:
 
     def contents(self) -> str:
         return self._contents
+
+    def enter_pass(self, number: int) -> None:
+        """A footer may hold rows too, which a later pass must not take for fresh."""
+        if number != self._pass:
+            self._pass = number
+            self._footers.clear()
 
     def name(self, shard: int) -> tuple[str, str | None]:
         """For an error, with its URL."""
