@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import urllib.request
 
@@ -132,10 +133,11 @@ def measure(loader: str, warm_up: int, seconds: float, **settings) -> dict:
 def buckets(bench: Bench) -> None:
     if not (data.ROOT / "speech").exists():
         bench.run(Entry("writing the shards", write_shards, peer=True, timeout=600), {})
-    warm_up, seconds = (12, 3) if bench.quick else (72, bench.window or 12)
+    warm_up, seconds = (12, 3) if bench.quick else (32, bench.window or 20)
     sweep = [{"workers": count, "buffer_size": 1000} for count in (4, 2, 3, 6)]
     rows = stream_race(
         bench, measure, ours, {"lhotse": (lhotse, sweep)}, warm_up=warm_up, seconds=seconds, env={}
     )
     bench.target("Padding", rows.figure("asyncload", "padding"), "<", 0.1)
-    bench.target("Bytes fetched / used", rows.figure("asyncload", "fetched"), "<=", 1.3)
+    fetched = rows.figure("asyncload", "fetched")  # far below 1, it says the window was too short
+    bench.target("Bytes fetched / used", fetched if fetched > 0.9 else math.nan, "<=", 1.3)
