@@ -4,7 +4,8 @@
                         ^
                         +-----------> each worker
 
-Payloads stay in the shared arena, and messages carry their offsets.
+Payloads stay in the shared arena, and messages carry their offsets. Only an errand, which goes to
+another machine, carries bytes.
 """
 
 import math
@@ -605,10 +606,74 @@ class Swallowed(NamedTuple):
     failure: Failure
 
 
-ToPipeline = (LoadCode | Share | SetEpoch | Retire | Shutdown) | (
-    Want | Begin | Deal | Recall | Feed | Taken | Release | Waiting
+# Loans: the pipeline that keeps a stream's lanes borrows the workers of the others.
+
+
+class Borrow(NamedTuple):
+    """From the trainer: give tasks to this many workers of another pipeline too."""
+
+    loan: int  # never used again, so that a late message about it can be ignored
+    workers: int
+
+
+class EndLoan(NamedTuple):
+    """From the trainer: those workers are gone, through no fault of their tasks."""
+
+    loan: int
+
+
+class UseRelay(NamedTuple):
+    """From the trainer: errands are to come and go by the attached socket."""
+
+
+class Errand(NamedTuple):
+    """A task for a borrowed worker. It is answered by `ErrandDone`, unless the loan ends."""
+
+    loan: int
+    slot: int  # that the keeper has for the worker
+    message: DecodeTask | CollateTask | CallTask  # with the keeper's id and offsets
+    inputs: list[bytes]
+    name: str  # these three are the `Task`'s,
+    size: int
+    is_long: bool
+    priority: int  # and these two its batch's
+    early: bool
+
+
+class Crash(NamedTuple):
+    """The worker that had an errand has ended."""
+
+    place_in_task: int | None  # `None` if the errand is not to blame
+    how: str
+
+
+class ErrandReads(NamedTuple):
+    """What an errand's user code asked of storage, as its `Task` and `Batch` would have noted."""
+
+    bytes_read: int
+    seconds_waited: float
+    longest_wait: float
+    read_pages: bool
+    early_files: dict[str, tuple[str | None, str | None]]
+
+
+class ErrandDone(NamedTuple):
+    loan: int
+    slot: int
+    task: int
+    end: TaskDone | Crash
+    output: bytes | None
+    reads: ErrandReads
+
+
+ToPipeline = (
+    (LoadCode | Share | SetEpoch | Retire | Shutdown)
+    | (Want | Begin | Deal | Recall | Feed | Taken | Release | Waiting)
+    | (Borrow | EndLoan | UseRelay | Errand | ErrandDone)
 )
-ToTrainer = Delivery | NeedIndices | Recalled | Retired | Usage | Loaded | Broken | Warn
+ToTrainer = (Delivery | NeedIndices | Recalled | Retired | Usage | Loaded | Broken | Warn) | (
+    Errand | ErrandDone
+)
 ToWorker = (LookupTask | DecodeTask | CollateTask | CallTask | ScoutTask) | (
     SetEpoch | Cancel | Quit | Ping | Reply
 )

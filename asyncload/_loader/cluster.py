@@ -7,7 +7,8 @@
     PipelineClient <--Inbox <--receiving thread <--HostNews-- PipelineHost.receive <--'
 
 The threads make the slow calls and copy each batch out of the cluster's read-only memory, so the
-training thread only polls a descriptor, as it does for a local pipeline.
+training thread only polls a descriptor, as it does for a local pipeline. They also pass a
+stream's errands from one pipeline to another, so that actors go on working during a training step.
 """
 
 import atexit
@@ -37,10 +38,13 @@ from asyncload import _machine
 from asyncload._errors import printable
 from asyncload._ipc import code_transfer, protocol
 from asyncload._ipc.arena import map_file
-from asyncload._ipc.channel import Closed
+from asyncload._ipc.channel import Channel, Closed, wait
 from asyncload._ipc.protocol import (
     Broken,
+    Crash,
     Delivery,
+    Errand,
+    ErrandDone,
     Failure,
     Message,
     Region,
@@ -104,9 +108,11 @@ class Cluster(ABC):
         """What an actor that cannot be placed is asking for, and what to do about it."""
 
 
-def share_settings(settings: Settings, cluster: Cluster) -> tuple[Settings, Settings]:
-    """This machine's settings and each actor's. Totals that the user gave are split evenly."""
-    parts = cluster.actors + cluster.local
+def share_settings(
+    settings: Settings, cluster: Cluster, *, one_maker: bool = False
+) -> tuple[Settings, Settings]:
+    """This machine's settings and each actor's. Totals are split among those that make batches."""
+    parts = 1 if one_maker else cluster.actors + cluster.local
     totals = {name: getattr(settings, name) for name in ("io_concurrency", "prefetch_bytes")}
     shares: dict[str, Any] = {
         name: n and Share(parts - 1, parts).of(n) for name, n in totals.items()
@@ -214,6 +220,30 @@ class ReceivedBatches:
         return []
 
 
+class Relay:
+    """A second socket to a local pipeline, for its errands. It ends when that pipeline does."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self.peers: Peers = {}
+        self._channel, self._sending = Channel(sock), threading.Lock()
+        threading.Thread(target=self._receive_all, name="asyncload-relay", daemon=True).start()
+
+    def send(self, messages: Sequence[protocol.ToPipeline]) -> None:
+        with self._sending, contextlib.suppress(Closed):
+            for message in messages:
+                self._channel.put(message)
+            self._channel.send_all()
+
+    def _receive_all(self) -> None:
+        try:
+            with contextlib.suppress(Closed):
+                while wait([self._channel], None):
+                    _pass_on(self._channel.receive(), self.peers)
+        finally:
+            with self._sending:
+                self._channel.close()
+
+
 class RemoteProcess:
     """One actor. Its channel closes if it dies, or is silent for `timeout`."""
 
@@ -222,6 +252,7 @@ class RemoteProcess:
         self.timeout = max(_MIN_TIMEOUT, timeout)
         self.machine: str | None = None  # once the cluster has placed it
         self.ending = "it stopped answering"  # why, if its channel has closed
+        self.peers: Peers = {}
         self._cluster = cluster
         self._uploads = uploads
         self._actor = cluster.start_actor()
@@ -340,16 +371,16 @@ class RemoteProcess:
         """Pass the news on. Returns whether there will be more."""
         assert self.machine
         self._lags.append(time.monotonic() - news.now)
-        self._lag, batches = min(self._lags), iter(news.batches)
+        self._lag, batches, peers = min(self._lags), iter(news.batches), self.peers
         messages = [
             self._adopt(message, next(batches) if message.batch else None)
             if isinstance(message, Delivery)
             else message
             for message in news.messages
+            if not isinstance(message, ErrandDone) or message.loan in peers
         ]
-        self.channel.put(
-            explain_failures(messages, self.machine, lambda p: self._call("unreadable", p))
-        )
+        messages = explain_failures(messages, self.machine, lambda p: self._call("unreadable", p))
+        self.channel.put(_pass_on(messages, peers))
         self.ending = news.ending or self.ending
         return not news.ending
 
@@ -375,6 +406,18 @@ class RemoteProcess:
                 assert isinstance(load, protocol.LoadCode)
                 if (code := self._uploads.code.get(load.generation)) is not None:  # else superseded
                     self._call("load", load, code)
+
+
+# By loan, the pipeline at its other end. It is replaced, never changed, since threads read it.
+Peers = dict[int, Relay | RemoteProcess]
+
+
+def _pass_on(messages: list[Message], peers: Peers) -> list[Message]:
+    """Send errands and their answers on, unless their loan has ended. Returns all else."""
+    for message in messages:
+        if isinstance(message, Errand | ErrandDone) and (peer := peers.get(message.loan)):
+            peer.send([message])
+    return [message for message in messages if not isinstance(message, Errand | ErrandDone)]
 
 
 def _is_load(message: protocol.ToPipeline) -> bool:
@@ -415,8 +458,6 @@ def explain_failures(
     paths it cannot read.
     """
     failures = [failure for message in messages for failure in _failures_in(message)]
-    if not failures:
-        return messages
     for failure in failures:
         if module := _lacking_module(failure):
             return [_no_module(module, machine)]
@@ -449,6 +490,9 @@ def _failures_in(message: Message) -> list[Failure]:
     if isinstance(message, Delivery):
         entries = [*filter(None, [message.error]), *message.passed_over, *message.swallowed]
         return [entry.failure for entry in entries]
+    if isinstance(message, ErrandDone) and not isinstance(done := message.end, Crash):
+        outcome = getattr(done.outcome, "failure", done.outcome)
+        return [each for each in (*done.failures.values(), outcome) if isinstance(each, Failure)]
     return [message.failure] if isinstance(message, Broken) else []
 
 
@@ -480,6 +524,11 @@ def _located(message: Message, machine: str) -> Message:
 
     if isinstance(message, Delivery) and (error := message.error):
         return message._replace(error=error._replace(failure=locate(error.failure)))
+    if isinstance(message, ErrandDone):
+        if isinstance(end := message.end, Crash):
+            return message._replace(end=end._replace(how=f"{end.how}, on {machine}"))
+        failures = {at: locate(failure) for at, failure in end.failures.items()}
+        return message._replace(end=end._replace(failures=failures))
     if isinstance(message, Broken):
         return message._replace(failure=locate(message.failure))
     return message

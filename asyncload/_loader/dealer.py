@@ -11,6 +11,8 @@ A member is one pipeline, on this machine or in an actor:
 The first local members, and their successors, join at once, so that they read while code loads.
 Steps are dealt in order. So a member's steps only ever rise, and its oldest batch is the one that
 the trainer needs first, which its scheduler makes whatever the budget says.
+
+A stream's steps all go to one member, the keeper of its lanes. The others lend it their workers.
 """
 
 import enum
@@ -157,7 +159,14 @@ class DropBatch(NamedTuple):
     delivery: Delivery
 
 
-DealerCommand = StartPipeline | StopPipeline | SendCode | TellPipeline | DropBatch
+class RouteLoans(NamedTuple):
+    """From now on, carry errands between the keeper and these, and drop those of any other loan."""
+
+    keeper: Member
+    lenders: dict[int, Member]  # by loan
+
+
+DealerCommand = StartPipeline | StopPipeline | SendCode | TellPipeline | DropBatch | RouteLoans
 
 
 class Growth:
@@ -215,8 +224,13 @@ class _Dealt:
 class Dealer:
     """Deals the wanted runs' steps among the members, and keeps their batches until taken."""
 
-    def __init__(self, prefetch_factor: int) -> None:
+    def __init__(self, prefetch_factor: int, lent_workers: int = 0) -> None:
+        """With `lent_workers`, one member makes every step, and each other lends it so many."""
         self.members: list[Member] = []
+        self.keeper: Member | None = None
+        self.lenders: dict[int, Member] = {}  # by loan
+        self._lent_workers = lent_workers
+        self._loans = itertools.count()
         self.runs: list[Run] = []
         self.workers = 0  # under `wrap`, how many the local members have between them
         self.losses = 0  # since the last batch
@@ -270,6 +284,7 @@ class Dealer:
     def load_code(self) -> None:
         """There is new code for the workers. Under `wrap`, the old ones must have retired."""
         self._generation, self._has_code = self._generation + 1, True
+        self._set_lenders({})
         for member in self.members:
             member.outdate()
         self._send_code()
@@ -294,7 +309,8 @@ class Dealer:
         """Work on these, in this order, and drop what was read for any other."""
         known, self.runs = self._dealt, runs
         self._dealt = {run.id: known.get(run.id) or _Dealt(run) for run in runs}
-        for member in self.members:
+        # The keeper hears last, so that a lender knows of a new pass before its first errand.
+        for member in sorted(self.members, key=lambda member: member is self.keeper):
             for key in [key for key in member.arrived if key[0] not in self._dealt]:
                 self._commands.append(DropBatch(member, member.arrived.pop(key)))
             if member.joined:
@@ -391,6 +407,8 @@ class Dealer:
         """Let those join that can, deal what can be dealt, and return the commands so far."""
         if starting := [member for member in self.members if not member.joined]:
             self._admit(starting)
+        if self._lent_workers:
+            self._lend()
         for run in self.runs:
             if not self._deal(run, self._dealt[run.id]):
                 break
@@ -417,13 +435,22 @@ class Dealer:
 
     # Dealing.
 
+    @property
+    def _shares_steps(self) -> bool:
+        return len(self.members) > 1 and not self._lent_workers
+
+    @property
+    def _able(self) -> list[Member]:
+        """Those that can be given work now. An actor that is loading new code may take a while."""
+        return [m for m in self.members if m.joined and (m.local or m.state is MemberState.RUNNING)]
+
     def _deal(self, run: Run, dealt: _Dealt) -> bool:
         """Deal as much of a run as is wanted now. Returns whether all of it is dealt.
 
         Steps are held back only so that another member may get them. With no other, the one
         stretch is endless, and its member reads ahead with no word from the trainer.
         """
-        shared = len(self.members) > 1
+        shared = self._shares_steps
         stop = run.known_to if shared else _ENDLESS
         if dealt.stop < stop:
             length = _stretch(run, len(self.members)) if shared else _ENDLESS
@@ -449,8 +476,7 @@ class Dealer:
         the fast ones would fill their memory and stand idle behind it. A step that is dealt and
         not begun costs nothing.
         """
-        # An actor that is loading new code may take a while.
-        able = [m for m in self.members if m.joined and (m.local or m.state is MemberState.RUNNING)]
+        able = [member for member in self._able if not self._lent_workers or member is self.keeper]
         # Under `wrap`, step k belongs to worker k mod W, unless some workers are in actors.
         workers = self.workers if all(member.local for member in self.members) else 0
         least = (self._prefetch_factor + 1) * (workers // len(able) + 1) if workers else 0
@@ -464,6 +490,23 @@ class Dealer:
             loads[member] += length
             step += length
             yield member
+
+    # Loans.
+
+    def _lend(self) -> None:
+        """The first that is able becomes the keeper until it is lost, and later ones lend to it."""
+        able = self._able
+        self.keeper = self.keeper or next(iter(able), None)
+        placed = {self.keeper, *self.lenders.values()}
+        self._set_lenders(self.lenders | {next(self._loans): m for m in able if m not in placed})
+
+    def _set_lenders(self, lenders: dict[int, Member]) -> None:
+        old, self.lenders = self.lenders, lenders
+        if (keeper := self.keeper) and lenders != old:
+            self._commands.append(RouteLoans(keeper, lenders))
+            ended = [protocol.EndLoan(loan) for loan in old if loan not in lenders]
+            begun = [protocol.Borrow(n, self._lent_workers) for n in lenders if n not in old]
+            self._tell(keeper, *ended, *begun)
 
     # Membership.
 
@@ -513,7 +556,7 @@ class Dealer:
             member.joined = True
             self._tell_runs(member, ())
         for run_id, dealt in self._dealt.items():
-            if dealt.stop == _ENDLESS and not dealt.recalled and len(self.members) > 1:
+            if dealt.stop == _ENDLESS and not dealt.recalled and self._shares_steps:
                 dealt.recalled = True
                 self._tell(dealt.stretches[-1].member, protocol.Recall(run_id))
         if any(member.local for member in ready):
@@ -536,6 +579,8 @@ class Dealer:
 
     def _remove(self, member: Member) -> None:
         self.members = [other for other in self.members if other is not member]
+        self._set_lenders({n: m for n, m in self.lenders.items() if member not in (m, self.keeper)})
+        self.keeper = None if member is self.keeper else self.keeper
         self._commands += [DropBatch(member, delivery) for delivery in member.arrived.values()]
         self._commands.append(StopPipeline(member))
 

@@ -393,6 +393,7 @@ class Epochs:
             cluster=options.decode_on,
             convert=not self.schedule.batched and not options.collate_fn,
             forks=self._hires and bool(self.workload.workers and self.workload.workers.forked),
+            one_maker=self.schedule.order.is_stream,
         )
         self._pipelines = pipelines
         self._finalizer = weakref.finalize(self, _close_unattended, pipelines)

@@ -92,16 +92,17 @@ class PipelineHost:
 
     def receive(self) -> HostNews:
         """Wait a short while for news. The batches are views, held until they have been sent."""
-        process, messages = self._process, []
+        process, messages = self._process, list[protocol.Message]()
         if offsets := process.leases.returned():
             self.send([protocol.Release(offsets)])
         try:
-            if wait([process.channel], _HEARTBEAT):
-                messages = process.channel.receive()
+            while wait([process.channel], 0 if messages else _HEARTBEAT):  # an errand is many reads
+                messages += process.channel.receive()
         except Closed:
-            status = process.stop(0.5)
-            how = "stopped answering" if status is None else describe_exit(status)
-            return HostNews([], [], time.monotonic(), f"its I/O process {how}")
+            if not messages:  # or else the next call finds the same
+                status = process.stop(0.5)
+                how = "stopped answering" if status is None else describe_exit(status)
+                return HostNews([], [], time.monotonic(), f"its I/O process {how}")
         regions = [m.batch for m in messages if isinstance(m, protocol.Delivery) and m.batch]
         batches = [np.asarray(process.leases.lend(*region)) for region in regions]
         return HostNews(messages, batches, time.monotonic())

@@ -10,6 +10,7 @@ import functools
 import logging
 import os
 import resource
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from asyncload._ipc.serialization import unpack
 from asyncload._loader.cluster import (
     Cluster,
     Inbox,
+    Relay,
     RemoteProcess,
     Uploads,
     join_figures,
@@ -41,6 +43,7 @@ from asyncload._loader.dealer import (
     Growth,
     Member,
     MemberState,
+    RouteLoans,
     SendCode,
     StartPipeline,
     StopPipeline,
@@ -93,6 +96,15 @@ class PipelineClient:
     def channels(self) -> list[Channel | Inbox]:
         """When one is readable, `receive` has something to do."""
         return [self.process.channel, *self._inline_channels]
+
+    @functools.cached_property
+    def errands(self) -> Relay | RemoteProcess:
+        """Its end of any loan. Other threads use it, also while this one is training."""
+        if isinstance(self.process, RemoteProcess):
+            return self.process
+        ours, theirs = socket.socketpair()
+        self.send(protocol.UseRelay(), fd=theirs.detach())
+        return Relay(ours)
 
     def load(self, message: protocol.LoadCode, code: PackedCode | Snapshot | WorkerConfig) -> None:
         """Have the workers replaced by ones with this code. A bare configuration runs here."""
@@ -185,18 +197,22 @@ class Pipelines:
         cluster: Cluster | None,
         convert: bool,
         forks: bool,
+        one_maker: bool,
     ) -> None:
         """It owns `code`: a bare configuration if there are no workers, and `None` until `hire`.
 
         With `convert`, arrays become tensors. With `forks`, the workers come from a snapshot of
-        this process.
+        this process. With `one_maker`, one pipeline makes every step, on the workers of all.
         """
-        self.dealer = Dealer(settings.prefetch_factor)
+        lent_workers = cluster.cpus_each if cluster and one_maker else 0
+        self.dealer = Dealer(settings.prefetch_factor, lent_workers)
         self.fork_server: ForkServerProcess | Snapshot | None = None  # the local pipelines share it
         self._phase = _Phase.OPEN
         self._pid = os.getpid()
         self._settings, self._actor_settings = (
-            share_settings(settings, cluster) if cluster else (settings, settings)
+            share_settings(settings, cluster, one_maker=one_maker)
+            if cluster
+            else (settings, settings)
         )
         self._code = code
         self._stager = stager
@@ -393,6 +409,8 @@ class Pipelines:
                 case SendCode():
                     with self._starting():
                         self._send_code(command)
+                case RouteLoans():
+                    self._route(command)
                 case StopPipeline():
                     if client := self._clients.get(command.member):
                         client.close(0)
@@ -435,6 +453,14 @@ class Pipelines:
         for client in clients:
             workers = self.dealer.workers if client.member.local else 0  # an actor keeps its own
             client.load(message._replace(workers=workers), code)
+
+    def _route(self, command: RouteLoans) -> None:
+        keeper = self._clients[command.keeper].errands
+        lenders = {loan: self._clients[member].errands for loan, member in command.lenders.items()}
+        for client in self._clients.values():
+            if isinstance(actor := client.process, RemoteProcess) and actor is not keeper:
+                actor.peers = {loan: keeper for loan, each in lenders.items() if each is actor}
+        keeper.peers = lenders
 
     def _drop(self, client: PipelineClient, delivery: Delivery) -> None:
         staged = self._staged.pop((delivery.run, delivery.step), None)
@@ -600,6 +626,9 @@ class Pipelines:
             if now - self._warned_at > _BETWEEN_WARNINGS:
                 self._warned_at = now
                 _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
+            for lender in [self._clients[member] for member in self.dealer.lenders.values()]:
+                if lender.ask("status", lender.process.timeout) is None and self.usable:
+                    self._replace(lender)
         return readable
 
     # Batches.

@@ -171,6 +171,10 @@ class StreamPlan(Plan):
         super().__post_init__()
         self.turns = Turns(self.lanes, self.rank_info.world, self.weights)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """It is pickled for an actor on another thread, while the trainer may note an anchor."""
+        return super().__getstate__() | {"anchors": self.anchors.copy()}
+
     @property
     def steps(self) -> int:
         return self.length

@@ -4,6 +4,7 @@ main.py             the shell: sockets and timers, which feed the scheduler and 
 scheduler.py        events in, commands out; commands.py has those, and state.py the ledger
 batches.py          a batch's reads, bad samples and delivery
 tasks.py            looking up, decoding and collating, and which worker gets each
+loans.py            a stream's tasks on the workers of another pipeline
 worker_requests.py  what user code reads as it runs; scouting.py foresees that under `wrap`
 sizing.py           the memory budget, and the number of workers
 read_service.py     gets files into the arena, from the cache or through fetcher.py

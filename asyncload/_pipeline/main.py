@@ -50,7 +50,7 @@ class Shell:
         self._turns = turns = Turns(self._turn)
         self._has_share = False
         self._warned: set[str] = set()
-        self._trainer = Link(sockets.trainer, turns, self._from_trainer, lambda: self._finish(1.0))
+        self._trainer = self._relay = self._link_to_trainer(sockets.trainer)
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
 
         memory = min(_machine.memory(settings.local_ranks), settings.trainer_memory)
@@ -147,6 +147,9 @@ class Shell:
         if self._has_share:
             pool.resize()
 
+    def _link_to_trainer(self, sock: socket.socket) -> Link:
+        return Link(sock, self._turns, self._from_trainer, lambda: self._finish(1.0))
+
     def _from_trainer(self, message: protocol.Message) -> None:
         scheduler = self._scheduler
         match message:
@@ -166,6 +169,17 @@ class Shell:
                 scheduler.begin(message)
             case protocol.Recall():
                 scheduler.recall(message)
+            case protocol.Errand():
+                scheduler.errand(message)
+            case protocol.ErrandDone():
+                scheduler.errand_done(message, time.monotonic())
+            case protocol.Borrow():
+                scheduler.borrow(message)
+            case protocol.EndLoan():
+                scheduler.end_loan(message)
+            case protocol.UseRelay():
+                sock = socket.socket(fileno=self._trainer.channel.fds.popleft())
+                self._relay = self._link_to_trainer(sock)
             case protocol.Share():
                 self._has_share = True
                 for part in (self._budget, self._sizing, self._fetcher.concurrency, self._meter):
@@ -187,7 +201,7 @@ class Shell:
             if message.text in self._warned:
                 return
             self._warned.add(message.text)
-        self._trainer.send(message)
+        (self._relay if isinstance(message, protocol.Errand) else self._trainer).send(message)
 
     def _warn(self, text: str) -> None:
         """From any thread."""
@@ -269,7 +283,7 @@ class Shell:
         unread = self._scheduler.unread()
         if unread and (url := self._reads.missing_url(unread[0])):
             return f"storage: {len(unread)} samples are unread, among them {show(url)}"
-        if work := self._pool.describe_work():
+        if work := self._pool.describe_work() or self._scheduler.describe_errand():
             return work
         url = self._fetcher.oldest_url() or self._checker.fetcher.oldest_url()
         return f"storage: {show(url)}" if url else "the workers"

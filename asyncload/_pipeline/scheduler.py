@@ -13,6 +13,7 @@ import itertools
 import math
 import operator
 import pkgutil
+from collections import deque
 
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import WHOLE_TASK, Allocator, Heartbeat
@@ -29,6 +30,7 @@ from asyncload._pipeline.commands import (
     Tables,
     TellTrainer,
 )
+from asyncload._pipeline.loans import Borrowed, settle
 from asyncload._pipeline.sizing import Budget, Sizing
 from asyncload._pipeline.state import (
     NEW,
@@ -36,9 +38,10 @@ from asyncload._pipeline.state import (
     Batch,
     RunQueue,
     Sample,
+    Task,
     WorkerLoad,
 )
-from asyncload._pipeline.tasks import Dispatcher
+from asyncload._pipeline.tasks import Dispatcher, least_loaded
 from asyncload._pipeline.worker_requests import WorkerRequest
 from asyncload._report.meter import Meter
 
@@ -94,7 +97,10 @@ class Scheduler:
         self._priorities = itertools.count()
         self._workers = flow.workers
         self._workers[HOST_SLOT] = WorkerLoad(HOST_SLOT)
-        self._available: list[WorkerLoad] = []  # those that can take a task
+        self._available: list[WorkerLoad] = []  # those of our own that can take a task
+        self._borrowed: list[WorkerLoad] = []  # and those of other pipelines
+        self._borrowed_slots = itertools.count(HOST_SLOT - 1, -1)
+        self._errands: deque[Borrowed] = deque()  # another pipeline's tasks, waiting for a worker
 
         self._epochs_set: list[int] = []  # that the workers have been told since the last load
         self._epochs_to_set: list[int] = []  # at the next `Begin`
@@ -162,7 +168,8 @@ class Scheduler:
         self._flow.close(batch, handed_over=True)
         batch.run.forget(batch.step)
         self._sizing.trainer_waited, self._demanded = message.waited, False
-        busy = (self._window + 2) * batch.size if self.scouting else 3 * self._sizing.wanted
+        workers = self._sizing.wanted + len(self._borrowed)
+        busy = (self._window + 2) * batch.size if self.scouting else 3 * workers
         self._budget.handed_over(now, batch.size, self._flow.reads.latency, busy)
         since = batch.priority - self._swept_batch
         if since >= _SWEEP_BATCHES and now - self._swept_at >= _SWEEP_SECONDS:
@@ -178,6 +185,33 @@ class Scheduler:
     def set_epoch(self, message: protocol.SetEpoch) -> None:
         """Tell the workers when the pass begins, and any successor before its first task."""
         self._epochs_to_set.append(message.epoch)
+
+    # Events of loans.
+
+    def borrow(self, message: protocol.Borrow) -> None:
+        for slot in itertools.islice(self._borrowed_slots, message.workers):
+            self._workers[slot] = WorkerLoad(slot, loan=message.loan)
+            self._borrowed.append(self._workers[slot])
+
+    def end_loan(self, message: protocol.EndLoan) -> None:
+        for worker in [worker for worker in self._borrowed if worker.loan == message.loan]:
+            self._borrowed.remove(worker)
+            self.worker_exited(worker.slot, None, "was lost")
+
+    def errand(self, message: protocol.Errand) -> None:
+        self._errands.append(Borrowed(self._flow, message))
+
+    def errand_done(self, message: protocol.ErrandDone, now: float) -> None:
+        """The lender has counted the time in its own figures."""
+        if not (worker := self._workers.get(message.slot)):  # its loan has ended since
+            return
+        task, end, self._flow.now = worker.tasks.pop(message.task), message.end, now
+        worker.samples -= task.load
+        if isinstance(end, protocol.Crash):
+            _retry(task, *end)
+        else:
+            settle(self._flow, task, message)
+            task.finish(end)
 
     # Events from the pool.
 
@@ -219,10 +253,7 @@ class Scheduler:
         if last and last.task not in worker.tasks:
             last = Heartbeat(next(iter(worker.tasks), last.task), WHOLE_TASK, last.at)
         for task_id, task in worker.tasks.items():
-            suspects = task.suspects(last.place_in_task) if last and last.task == task_id else ()
-            for suspect in suspects:
-                suspect.crashes += 1
-            task.retry([each for each in suspects if each.crashes >= each.most_crashes], how)
+            _retry(task, last.place_in_task if last and last.task == task_id else None, how)
 
     # Events from a worker.
 
@@ -308,9 +339,12 @@ class Scheduler:
             if self._sizing.wanted or self._demanded:  # or else, as DataLoader, run nothing ahead
                 self._dispatcher.in_turn(self._available, self._window, self.scouting)
         elif self._producer:
-            self._dispatcher.spread(self._available, self._producer)
+            while self._errands and (free := [w for w in self._available if not w.has_long_task]):
+                self._dispatcher.assign(least_loaded(free), self._errands.popleft())
+            workers = self._available + self._borrowed  # so that ties go to our own
+            self._dispatcher.spread(workers, self._producer)
             for supplier in self._flow.suppliers:
-                supplier.dispatch(self._available, self._dispatcher.assign)
+                supplier.dispatch(workers, self._dispatcher.assign)
 
     def _next_pace(self) -> PaceReads:
         """Hold back later batches' reads if sizes that were guessed have turned out far larger.
@@ -393,3 +427,16 @@ class Scheduler:
         worker = self._workers[slot]
         task = None if worker.requests else worker.tasks.get(heartbeat.task)
         return task.describe(heartbeat.place_in_task) if task else None
+
+    def describe_errand(self) -> str | None:
+        """Likewise, the oldest task that is with a borrowed worker."""
+        tasks = {key: task for worker in self._borrowed for key, task in worker.tasks.items()}
+        return f"{tasks[min(tasks)].describe(WHOLE_TASK)}, in an actor" if tasks else None
+
+
+def _retry(task: Task, place: int | None, how: str) -> None:
+    """A task's worker has ended. Charge what it was doing at `place`, if that was this task."""
+    suspects = () if place is None else task.suspects(place)
+    for suspect in suspects:
+        suspect.crashes += 1
+    task.retry([each for each in suspects if each.crashes >= each.most_crashes], how)

@@ -290,8 +290,9 @@ class Task(ABC):
 class WorkerLoad:
     """What a worker has been given and has asked for."""
 
-    def __init__(self, slot: int, turn: int = 0) -> None:
+    def __init__(self, slot: int, turn: int = 0, *, loan: int | None = None) -> None:
         self.slot = slot
+        self.loan = loan  # if it is another pipeline's; it then keeps nothing between tasks
         self.turn = turn  # under `wrap`, its place among this pipeline's workers
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks

@@ -629,7 +629,10 @@ class StreamChunks(Supplier):
         for _, lane, chunk in sorted(queue, key=lambda entry: entry[0]):
             # A worker that is decoding is left to that, while more waits to be decoded.
             decoding = bool(self._flow.ledger.dispatchable)
-            if not (free := [w for w in workers if not (w.has_long_task or decoding * w.samples)]):
+            free = [w for w in workers if not (w.has_long_task or decoding * w.samples)]
+            if workers[-1].loan is not None:  # our own cut for the borrowed ones, which comes first
+                free = [w for w in free if w.loan is not None or not w.tasks]
+            if not free:
                 return
             holders = {each.holder for each in in_use}
             chunk.in_task = True
@@ -662,6 +665,7 @@ class StreamChunks(Supplier):
         in_use = sum(sizes.get(lane.spec.source, 0) for lane in lanes)
         room = min(flow.budget.ceiling, max(1.25 * in_use, _AHEAD_FOR_A_WORKER * len(workers)))
         flow.meter.levels["block_bytes"] = ahead + in_use
+        own = [worker for worker in workers if worker.loan is None]
         waiting = [(self._turns_left(n, len(n.coming), shares), n) for n in lanes if not n.is_cut]
         for left, lane in sorted(waiting, key=lambda entry: entry[0]):
             is_dry = lane.made <= lane.reached and not lane.coming
@@ -669,7 +673,7 @@ class StreamChunks(Supplier):
             fits = ahead <= room and len(lane.coming) <= 2 * len(workers)
             if lane.is_cutting or not (is_dry or (left < horizon and fits)):
                 continue
-            if worker := self._reader_of(lane, lanes, workers):
+            if worker := self._reader_of(lane, lanes, own):
                 lane.is_cutting = True
                 assign(worker, Cutting(self, lane))
 

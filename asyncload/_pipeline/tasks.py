@@ -26,6 +26,8 @@ from asyncload._ipc.protocol import (
     Written,
 )
 from asyncload._pipeline.batches import BatchFlow
+from asyncload._pipeline.commands import TellTrainer
+from asyncload._pipeline.loans import errand_for
 from asyncload._pipeline.scouting import Scouting
 from asyncload._pipeline.sizing import BUSY, blend
 from asyncload._pipeline.state import (
@@ -390,6 +392,10 @@ class DecodeCosts:
         """Whether recent tasks have read lazy files."""
         return self._plain_tasks < _LAZY_TASKS
 
+    def is_quick(self, batch: int) -> bool:
+        """Whether a batch of this size is too little work to split."""
+        return self._seconds_each is not None and batch * self._seconds_each < _WHOLE_BATCH
+
     def expect_lazy_files(self) -> None:
         self._plain_tasks = 0
 
@@ -441,7 +447,11 @@ class Dispatcher:
         task_id = next(self._task_ids)
         worker.tasks[task_id] = task
         worker.samples += task.load
-        self._flow.outbox.tell_worker(worker.slot, task.message(task_id))
+        flow, message = self._flow, task.message(task_id)
+        if worker.loan is None:
+            flow.outbox.tell_worker(worker.slot, message)
+        else:
+            flow.outbox.add(TellTrainer(errand_for(flow, worker, task, message)))
 
     def spread(self, workers: list[WorkerLoad], producer: protocol.ProducerInfo) -> None:
         """Split each batch among whichever workers have room."""
@@ -455,15 +465,18 @@ class Dispatcher:
         batches = [batch for _, batch in sorted(flow.ledger.dispatchable.items())]
         if flow.settings.num_workers == 0:  # the trainer may change its code before the next pass
             batches = [batch for batch in batches if batch.run.begun]
+        # Work that is mostly copying goes to another machine only if it would have to wait here.
+        near = [worker for worker in workers if worker.loan is None] or workers
         for batch in batches:  # these unblock other work, so they may join a full worker's queue
             if batch.state is NEEDS_COLLATE:
-                self.assign(least_loaded(workers), Collation(flow, batch))
+                self.assign(least_loaded(near), Collation(flow, batch))
             while batch.count[NEEDS_LOOKUP]:
                 if len((worker := least_loaded(workers)).tasks) > 2 * _TASKS_EACH:
                     break
                 self.assign(worker, Lookup(flow, batch))
         for batch in batches:
-            if batch.count[READY] and not self._decode(batch, workers, producer.default_collate):
+            able = near if self.costs.is_quick(batch.size) else workers
+            if batch.count[READY] and not self._decode(batch, able, producer.default_collate):
                 return
 
     def in_turn(self, workers: list[WorkerLoad], window: int, scouting: Scouting) -> None:

@@ -1,7 +1,9 @@
 """`decode_on=RayWorkers(...)` on one real cluster: a head with no CPUs, and two nodes."""
 
+import collections
 import contextlib
 import gc
+import itertools
 import os
 import re
 import signal
@@ -14,12 +16,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 
 import asyncload
 from asyncload import AsyncloadError, DecodeError, ReadError, integrations
 from asyncload._order.schedule import Schedule
 from benchmarks.harness.ray_cluster import LoopbackCluster
 from tests.frameworks.launch import EVERY_ID, ROOT, launch, reports, write_samples
+from tests.loader.stream_work import Marked, lend
 from tests.loader.work import (
     augmented,
     bits,
@@ -153,6 +157,71 @@ def test_records_are_dealt_so_that_few_actors_fetch_each_block(make, s3, monkeyp
     join(dataset := make(source, id_and_draw, 4, shuffle=True), 4)
     assert bits(dataset) == expected
     assert s3.stats()["bytes"] <= 1.5 * 2400 * 1008
+
+
+def actor_of(member, dataset):
+    [client] = [client for client in dealer(dataset).clients if client.member is member]
+    pid = client.process._actor.call("__ray_call__", lambda _: os.getpid()).result(60)
+    return psutil.Process(pid)
+
+
+def test_a_stream_has_the_same_bits_through_two_kills_and_a_resume(make, tmp_path, caplog):
+    work, order = Marked(tmp_path), {"shuffle": True, "steps": 60, "prefetch_bytes": 6_000_000}
+    here = make(work.stream(), work.decode, 0, **order)
+    expected = [bits(here) for _ in range(4)]
+    lend(first := make(work.stream(), work.decode, 3, **order), 2)
+    work.forget()
+    assert bits(first) == expected[0]
+    assert work.places("process") >= 2 and work.places("decode") == 3
+
+    batches, deals = iter(first), dealer(first).dealer
+    got = [next(batches) for _ in range(5)]
+    actor_of(next(iter(deals.lenders.values())), first).kill()
+    got += [next(batches) for _ in range(25)]
+    actor_of(deals.keeper, first).kill()
+    assert bits([*got, *batches]) == expected[1] and caplog.text.count("was lost") == 2
+    got = [*itertools.islice(first, 17)]
+    state = first.state_dict()
+    first.close()
+
+    second = make(work.stream(), work.decode, 1, {"local": True, "cpus_each": 2}, **order)
+    second.load_state_dict(state)
+    lend(second, 1)
+    work.forget()
+    assert [bits([*got, *second]), bits(second)] == expected[2:]
+    assert (work.places("process"), work.places("decode")) == (2, 2)
+
+
+@pytest.mark.parametrize("actors", [1, 2])
+def test_a_stream_in_buckets_with_its_own_collation(make, tmp_path, actors):
+    def collate(samples):
+        return [*torch.utils.data.default_collate(samples), torch.rand(2)]
+
+    work, buckets = Marked(tmp_path), asyncload.Buckets(lambda s: s[0] % 2, batch_size=5)
+    options = {"batch_sampler": buckets, "batch_size": 1, "collate_fn": collate}
+    expected = bits(make(work.stream(), work.decode, 0, **options))
+    dataset = make(work.stream(), work.decode, actors, prefetch_bytes=4_000_000, **options)
+    lend(dataset, actors - 1)
+    work.forget()
+    assert bits(dataset) == expected and work.places("decode") == actors
+
+
+def test_a_chunk_that_fails_or_ends_workers_in_an_actor_names_its_shard(make, tmp_path):
+    def process(records):
+        if (tmp_path / "home").exists() and (tmp_path / "home").read_text() != str(os.getppid()):
+            return os._exit(9) if (tmp_path / "crash").exists() else 1 / 0
+        time.sleep(0.5)  # so that a chunk goes back to the actor
+        return work.process(records)
+
+    work, options = Marked(tmp_path), {"shuffle": True, "steps": 5000, "num_workers": 1}
+    dataset = make(work.stream(process), work.decode, 1, {"local": True}, **options)
+    dataset.prefetch()
+    (tmp_path / "home").write_text(str(dealer(dataset).fork_server.pid))
+    with pytest.raises(DecodeError, match=r"ZeroDivisionError.*shards/00\d.jsonl"):
+        collections.deque(dataset, 0)
+    (tmp_path / "crash").touch()
+    with pytest.raises(DecodeError, match=r"two workers ended.*on Ray node.*shards/00\d.jsonl"):
+        collections.deque(dataset, 0)
 
 
 def test_a_frozen_actor_is_replaced(make, tmp_path, monkeypatch, caplog):

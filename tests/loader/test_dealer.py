@@ -16,6 +16,8 @@ from asyncload._order.schedule import Schedule
 
 SIZE, BATCH = 120, 2
 STEPS = SIZE // BATCH
+# A step that is out on loan. It comes back with the generation of the code that made it.
+Errand = collections.namedtuple("Errand", "loan key code", defaults=[None])
 
 
 def delivery(run, step, **fields):
@@ -36,6 +38,7 @@ class Pipeline:
         self.share = self.code = self.loading = None
         self.runs, self.dealt, self.fed = {}, {}, {}
         self.admitted = {}  # by run and step, until taken: whether it has been delivered
+        self.loans, self.errands = {}, []  # the steps out on each loan; others' steps that are here
 
     def handle(self, message):
         match message:
@@ -46,6 +49,21 @@ class Pipeline:
                 self.admitted = {k: v for k, v in self.admitted.items() if k[0] in self.runs}
             case protocol.Deal():
                 self.dealt[message.run].append(message.steps)
+                assert (
+                    self.world.makers.setdefault(message.run, self) is self or not self.world.lends
+                )
+            case protocol.Borrow():
+                assert message.loan not in self.loans
+                self.loans[message.loan] = set()
+            case protocol.EndLoan():
+                del self.loans[message.loan]
+            case Errand(code=None):
+                self.errands.append(message)
+            case Errand():
+                if message.loan in self.loans and message.key in self.admitted:
+                    self.loans[message.loan].remove(message.key)
+                    self.world.seen[Errand] += 1
+                    self.deliver(message.key, message.code)
             case protocol.Recall():
                 self.outbox.append(protocol.Recalled(message.run, self.dealt[message.run].pop()[0]))
             case protocol.Feed():
@@ -88,12 +106,22 @@ class Pipeline:
         for _ in range(self.rng.randrange(4)):
             self.admit()
         waiting = [key for key, delivered in self.admitted.items() if not delivered]
+        waiting = [key for key in waiting if not any(key in out for out in self.loans.values())]
         if waiting and self.code and self.share:
-            self.admitted[key := self.rng.choice(waiting)] = True
-            offset = next(self.world.offsets)
-            self.world.made[offset] = self.batch(*key).indices, self.code, self.share
-            self.outbox.append(delivery(*key, batch=Region(offset, 1), busy=self.busy))
-            self.outbox.append(protocol.Usage(1, 0.1, self.budget // 2, self.budget))
+            key = self.rng.choice(waiting)
+            if self.loans and self.rng.random() < 0.7:
+                self.loans[loan := self.rng.choice([*self.loans])].add(key)
+                self.world.relay(self, Errand(loan, key))
+            else:
+                self.deliver(key, self.code)
+        if self.errands and self.code:
+            self.world.relay(self, self.errands.pop()._replace(code=self.code))
+
+    def deliver(self, key, code):
+        self.admitted[key], offset = True, next(self.world.offsets)
+        self.world.made[offset] = self.batch(*key).indices, code, self.share
+        self.outbox.append(delivery(*key, batch=Region(offset, 1), busy=self.busy))
+        self.outbox.append(protocol.Usage(1, 0.1, self.budget // 2, self.budget))
 
 
 class Eager(Growth):
@@ -113,18 +141,23 @@ class Eager(Growth):
 class World:
     """Stands where `Epochs` and `Pipelines` do."""
 
-    def __init__(self, seed, local, actors, *, grows=False, workers=0, sampled=False):
+    def __init__(self, seed, local, actors, *, grows=False, workers=0, sampled=False, lends=0):
         self.rng = rng = random.Random(seed)
         order = {"sampler": rng.sample(range(SIZE), SIZE)} if sampled else {"shuffle": True}
         self.schedule = Schedule(lambda: SIZE, str, batch_size=BATCH, seed=seed, **order)
         self.pipelines, self.made, self.begun, self.offsets = {}, {}, set(), itertools.count()
         self.in_trainer = {}  # by offset: the member of each batch that has come and not yet gone
         self.seen, self.generation = collections.Counter(), 1
-        self.dealer = Dealer(prefetch_factor=2)
+        self.lends, self.makers, self.routes = lends, {}, {}
+        self.dealer = Dealer(prefetch_factor=2, lent_workers=lends)
         self.dealer.workers = workers
         self.dealer.load_code()
         self.dealer.start(local, actors, Eager(rng) if grows else None)
         self.advance()
+
+    def relay(self, sender, errand):
+        if sender in (ends := self.routes.get(errand.loan, ())):
+            ends[ends[0] is sender].inbox.append(errand)
 
     def advance(self):
         for command in self.dealer.advance():
@@ -141,9 +174,15 @@ class World:
                 case dealing.TellPipeline(member, messages):
                     self.pipelines[member].inbox += messages
                     self.seen.update(map(type, messages))
+                case dealing.RouteLoans(keeper, lenders):
+                    ends = self.pipelines
+                    self.routes = {loan: (ends[keeper], ends[m]) for loan, m in lenders.items()}
                 case dealing.DropBatch(member, dropped):
                     assert self.in_trainer.pop(dropped.batch.offset) is member
         assert self.pipelines.keys() == set(self.dealer.members)
+        assert all(end in self.pipelines.values() for ends in self.routes.values() for end in ends)
+        if self.lends and self.dealer.local:
+            assert [self.dealer.keeper] == self.dealer.local
         for member, count in collections.Counter(self.in_trainer.values()).items():
             assert count <= self.pipelines[member].budget
         shares = [m for m in self.dealer.local if m.joined]
@@ -219,6 +258,8 @@ SHAPES = {
     "only actors": {"local": 0, "actors": 3},
     "both kinds": {"local": 1, "actors": 2, "grows": True},
     "wrapped": {"local": 3, "actors": 0, "workers": 4},
+    "lent to this machine": {"local": 1, "actors": 2, "lends": 2},
+    "lent to an actor": {"local": 0, "actors": 3, "lends": 2},
 }
 
 
@@ -236,6 +277,7 @@ def test_every_step_comes_once_in_order_and_within_the_budget(shape, sampled):
         seen += world.seen
     assert seen["deaths"] and seen[dealing.DropBatch]
     assert bool(seen[protocol.Recall]) == (shape == SHAPES["growing"])
+    assert bool(seen[Errand] and seen[protocol.EndLoan]) == ("lends" in shape)
 
 
 def planned_run(epoch=0, size=10_000):
@@ -314,6 +356,23 @@ def test_training_never_waits_on_an_actor_that_has_not_loaded():
     dealer.start(1, 2)
     dealer.want([planned_run()])
     assert {member for member, _ in deals(dealer)} == set(dealer.local)
+
+
+def test_the_first_actor_to_load_keeps_a_stream_and_only_its_loss_starts_that_over():
+    dealer, run = Dealer(prefetch_factor=2, lent_workers=2), planned_run()
+    dealer.load_code()
+    dealer.start(0, 3)
+    dealer.want([run])
+    *lenders, keeper = dealer.members
+    for member in keeper, *lenders:
+        dealer.hear(member, protocol.Loaded(1, None))
+        assert [maker for maker, _ in deals(dealer)] == [keeper] * (member is keeper)
+    assert [*dealer.lenders.values()] == lenders
+    first_id = run.id
+    dealer.lose(lenders[0])
+    assert (deals(dealer), run.id) == ([], first_id)
+    dealer.lose(keeper)
+    assert [maker for maker, _ in deals(dealer)] == lenders[1:] and run.id != first_id
 
 
 def test_it_gives_up_after_losses_with_no_batch_between():
