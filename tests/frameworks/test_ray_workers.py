@@ -167,8 +167,8 @@ def actor_of(member, dataset):
 
 def test_a_stream_has_the_same_bits_through_two_kills_and_a_resume(make, tmp_path, caplog):
     work, order = Marked(tmp_path), {"shuffle": True, "steps": 60, "prefetch_bytes": 6_000_000}
-    here = make(work.stream(), work.decode, 0, **order)
-    expected = [bits(here) for _ in range(4)]
+    with make(work.stream(), work.decode, 0, **order) as here:
+        expected = [bits(here) for _ in range(4)]
     lend(first := make(work.stream(), work.decode, 3, **order), 2)
     work.forget()
     assert bits(first) == expected[0]
@@ -199,7 +199,8 @@ def test_a_stream_in_buckets_with_its_own_collation(make, tmp_path, actors):
 
     work, buckets = Marked(tmp_path), asyncload.Buckets(lambda s: s[0] % 2, batch_size=5)
     options = {"batch_sampler": buckets, "batch_size": 1, "collate_fn": collate}
-    expected = bits(make(work.stream(), work.decode, 0, **options))
+    with make(work.stream(), work.decode, 0, **options) as here:
+        expected = bits(here)
     dataset = make(work.stream(), work.decode, actors, prefetch_bytes=4_000_000, **options)
     lend(dataset, actors - 1)
     work.forget()

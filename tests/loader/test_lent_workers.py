@@ -108,11 +108,11 @@ def test_losing_actors_is_no_crash_of_what_they_held(make, lent, work, tmp_path)
     dataset = make(work.stream(process), work.decode, num_workers=1, decode_on=cluster, **ORDER)
     dataset.prefetch()
     eventually((tmp_path / "asked").exists)
-    for number in range(3):
+    for loss in range(3):
         lend(dataset, 1)
         eventually((tmp_path / "held").exists)
         (tmp_path / "held").unlink()
-        cluster.started[number].kill()
+        cluster.started[loss].kill()
         lend(dataset, 0)
     (tmp_path / "go").touch()
     assert bits(dataset) == expected
