@@ -57,6 +57,7 @@ _MAX_TASK = 0.03  # a longer one keeps the oldest batch from idle workers
 _WHOLE_BATCH = 0.01  # a quicker batch is not split, which saves a task and a copy to collate it
 _SLOW_SAMPLE = 0.1  # behind one of these, a queued task could wait while another worker is idle
 _QUEUED = 0.05  # a busy loop may not come round for this long, so quick tasks are queued to last
+_QUEUED_AFAR = 0.25  # and a borrowed worker's, to last while its answer and the next task travel
 _MAX_TASKS_EACH = 16
 
 # The samples of a task that reads on demand all hold their memory until the last is done.
@@ -424,8 +425,10 @@ class DecodeCosts:
         if len(worker.tasks) < (1 if slow else _TASKS_EACH):  # it is about to run out
             return worker
         if not self.lazy:
-            queued = worker.samples * (self._seconds_each or _SLOW_SAMPLE)
-            return worker if len(worker.tasks) < _MAX_TASKS_EACH and queued < _QUEUED else None
+            roomy = [
+                w for w in workers if (w is worker or w.loan is not None) and self._has_room(w)
+            ]
+            return least_loaded(roomy) if roomy else None
         wanted = 1.5 * reads  # enough to keep the reads in flight at their limit
         if self._waited_each is not None and self._sizing.use >= BUSY:  # more would only use memory
             each = samples_to_park(self._seconds_each, self._waited_each, task)
@@ -433,6 +436,11 @@ class DecodeCosts:
         if sum(worker.samples for worker in workers) >= wanted:
             return None
         return min(workers, key=lambda worker: worker.samples)
+
+    def _has_room(self, worker: WorkerLoad) -> bool:
+        queued = worker.samples * (self._seconds_each or _QUEUED_AFAR)
+        most = _QUEUED if worker.loan is None else _QUEUED_AFAR
+        return len(worker.tasks) < _MAX_TASKS_EACH and queued < most
 
 
 class Dispatcher:
