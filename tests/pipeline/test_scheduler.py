@@ -56,7 +56,7 @@ def indices_of(epoch, step):
 
 
 class Plan:
-    stop = STEPS
+    stop, is_listed = STEPS, True
 
     def __init__(self, epoch):
         self.epoch = epoch
@@ -554,7 +554,7 @@ class Pipeline(RuleBasedStateMachine):
     def unpack(self, slot, task):
         """A record is the URL and version of its shard, and its own index."""
         worker, first = self.workers[slot], shard_of(task.arguments.item_index)
-        url, version = self.read(*task.arguments.inputs[0])
+        url, version = self.read(*task.inputs[0])
         assert url == f"{first}/shard"
         made = [pickle.dumps((url, version, n)).ljust(64) for n in (first, first + 2)]
         data = struct.pack("3q", 24, 88, 152) + b"".join(made)
