@@ -20,6 +20,8 @@ from asyncload._machine import cpus
 from asyncload._order import guards, ranks
 from asyncload._order.lanes import Buckets
 from asyncload._order.schedule import Schedule
+from asyncload._order.state import DeferredState
+from asyncload._order.stream_schedule import StreamSchedule
 from asyncload._report.meter import write_trace
 from asyncload._report.stats import SourceDraws, Stats
 from asyncload._sources.listing import Options
@@ -277,6 +279,14 @@ def _is_on_fast_disk(url: str) -> bool:
 def schedule_of(dataset: AsyncDataset) -> Schedule:
     """The order behind a dataset, which the framework integrations need to see."""
     return dataset._epochs.schedule
+
+
+def deferred_state(dataset: AsyncDataset) -> Mapping[str, Any]:
+    """`state_dict()`, for a trainer that notes it at every step and seldom saves it."""
+    schedule = schedule_of(dataset)
+    if isinstance(schedule, StreamSchedule) and type(dataset).state_dict is AsyncDataset.state_dict:
+        return DeferredState(schedule.state_later())
+    return dataset.state_dict()
 
 
 def options_of(dataset: AsyncDataset) -> LoaderOptions:

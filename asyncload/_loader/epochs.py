@@ -21,6 +21,7 @@ from asyncload._loader.pipelines import Pipelines, with_trace
 from asyncload._loader.staging import Stager
 from asyncload._loader.workload import Workload
 from asyncload._machine import cpus
+from asyncload._order.guards import EndCheck
 from asyncload._order.passes import Pass, Run, guess_of
 from asyncload._order.plan import Plan, as_key
 from asyncload._order.ranks import local_ranks
@@ -480,9 +481,10 @@ class Epochs:
 class Batches(Iterator[Any]):
     """One pass. Making it changes nothing: the epoch binds at the first `next()`."""
 
-    def __init__(self, epochs: Epochs, check_caller: Callable[[], None]) -> None:
+    def __init__(self, epochs: Epochs, check_caller: Callable[[], EndCheck | None]) -> None:
         self._epochs = epochs
         self._check_caller = check_caller
+        self._end_check: EndCheck | None = None
         self._pass: Pass | None = None
         self._tally = _Tally()
         self._over = False
@@ -492,11 +494,14 @@ class Batches(Iterator[Any]):
             raise StopIteration
         began = time.monotonic()
         if self._pass is None:
-            self._check_caller()
+            self._end_check = self._check_caller()
             self._pass = self._epochs.begin()
             dropped = weakref.finalize(self, _end, weakref.ref(self._epochs), self._pass.run)
             dropped.atexit = False
-        if step := self._epochs.next(self._pass, self._tally, began):
+        step = self._epochs.next(self._pass, self._tally, began)
+        if self._end_check:
+            self._end_check.compare(has_batch=bool(step))
+        if step:
             return step.batch
         self._over = True
         self._epochs.await_workers(math.inf)

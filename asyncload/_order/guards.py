@@ -16,7 +16,7 @@ import weakref
 from typing import Any
 
 from asyncload._errors import AsyncloadError
-from asyncload._order import options
+from asyncload._order import options, ranks
 from asyncload._order.schedule import Schedule
 
 _USE_CALLBACK = "Pass callbacks=[asyncload.integrations.LightningResume()] to the Trainer."
@@ -24,6 +24,7 @@ _USE_CALLBACK = "Pass callbacks=[asyncload.integrations.LightningResume()] to th
 _PACKAGES = ("torch.utils.data.", "accelerate.", "lightning.pytorch.", "pytorch_lightning.")
 _PREPARED = ("DataLoaderShard", "DataLoaderDispatcher")  # what Accelerate makes of a DataLoader
 _FETCHERS = ("_PrefetchDataFetcher", "_DataLoaderIterDataFetcher")  # Lightning's
+_LOOPS = ("_EvaluationLoop", "_PredictionLoop", "_FitLoop")  # its loops, the innermost first
 
 
 def check_caller(schedule: Schedule, dataset: Any) -> None:
@@ -43,7 +44,7 @@ def check_caller(schedule: Schedule, dataset: Any) -> None:
         _check_batching(schedule, dataset, callers["_IterableDatasetFetcher"])
 
 
-def before_pass(schedule: Schedule, dataset: Any) -> None:
+def before_pass(schedule: Schedule, dataset: Any) -> "EndCheck | None":
     """Check the caller, and number Lightning's passes. For the first `next()`."""
     check_caller(schedule, dataset)
     callers = _callers()
@@ -51,13 +52,81 @@ def before_pass(schedule: Schedule, dataset: Any) -> None:
     schedule.prepared_loader = None if prepared is None else weakref.ref(prepared)
     if prepared is not None:
         _check_prepared_resume(schedule)
-    fetcher = _first(callers, _FETCHERS)
-    if fetcher is None or "_FitLoop" not in callers:
-        return
-    if any(_leads_to(loader, dataset) for loader in fetcher.combined_loader.flattened):
-        validating = "_EvaluationLoop" in callers
-        name = name_validation_pass if validating else name_training_pass
-        name(schedule, callers["_FitLoop"].trainer, fetcher)
+    fetcher, loop = _first(callers, _FETCHERS), _first(callers, _LOOPS)
+    if fetcher is None or loop is None:
+        return None
+    if not any(found := [_leads_to(each, dataset) for each in fetcher.combined_loader.flattened]):
+        return None
+    if loop is callers.get("_FitLoop"):
+        check_training(schedule)
+        name_training_pass(schedule, loop.trainer, fetcher)
+        return None
+    if loop.max_batches[found.index(True)] == math.inf:
+        check_evaluation(schedule)
+    if "_FitLoop" in callers:
+        name_validation_pass(schedule, loop.trainer, fetcher)
+    together = loop.trainer.world_size > 1 and _ends_unevenly(schedule)
+    return EndCheck(loop.trainer.strategy) if together else None
+
+
+def check_training(schedule: Schedule) -> None:
+    """Refuse a pass that would leave some ranks waiting for the gradients of others."""
+    if _ends_unevenly(schedule):
+        raise AsyncloadError(
+            "without shuffle a stream ends at a different step on each rank, so training would "
+            "hang. Pass shuffle=True, and steps= to give each epoch a length."
+        )
+
+
+def check_evaluation(schedule: Schedule) -> None:
+    if _is_endless_stream(schedule):
+        raise AsyncloadError(
+            "a shuffled stream is endless, so its evaluation would never end. Pass shuffle=False "
+            "and even_batches=False for one pass, or steps= for that many batches."
+        )
+
+
+def _is_endless_stream(schedule: Schedule) -> bool:
+    return schedule.order.is_shuffled_stream and not schedule.options.steps
+
+
+def _ends_unevenly(schedule: Schedule) -> bool:
+    order = schedule.order
+    return order.is_stream and not order.options.shuffle and order.rank_info().world > 1
+
+
+class EndCheck:
+    """Refuses, on all ranks together, an evaluation under Lightning that could hang at its end.
+
+    The ranks compare at each batch until one has run out. The others may go on alone only if their
+    latest step was seen to run no collective. Lightning asks for each batch a step early, and DDP
+    sends its buffers in the first step, so a rank needs three batches to be sure of that.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        self._batches = 0
+        self._collectives: int | None = None  # that had been run after the last comparison
+        self._is_over = False
+
+    def compare(self, *, has_batch: bool) -> None:
+        if self._is_over:
+            return
+        strategy, counted = self._strategy, ranks.count_collectives()
+        is_quiet = self._batches > 1 and counted is not None and counted == self._collectives
+        own = sys.modules["torch"].tensor([has_batch, is_quiet], device=strategy.root_device)
+        going, quiet = strategy.reduce(own.int(), reduce_op="sum").tolist()
+        self._collectives, self._is_over = ranks.count_collectives(), going < strategy.world_size
+        if self._is_over and going and quiet < strategy.world_size:
+            why = "each step waits for all ranks, as with on_step=True and sync_dist=True, or FSDP"
+            if self._batches < 3:
+                why = "that is too few to be sure that the others will not wait for it"
+            raise AsyncloadError(
+                f"a rank has come to the end of this stream after {self._batches} batches and "
+                f"others have not, and {why}. Pass shard=False, so that every rank evaluates all "
+                "of it, or shuffle=True and steps= for the same number of batches on each."
+            )
+        self._batches += 1
 
 
 def check_saving(schedule: Schedule) -> None:
@@ -176,10 +245,16 @@ def name_training_pass(schedule: Schedule, trainer: Any, fetcher: Any) -> None:
             "Lightning reads one batch ahead of a dataset that has no length, so resuming from its "
             f"own record would lose that batch. {_USE_CALLBACK}"
         )
+    is_unplaced = schedule.order.is_shuffled_stream and not (schedule.loaded or schedule.started)
+    if is_unplaced and trainer.ckpt_path and trainer.global_step and not _has_callback(trainer):
+        raise AsyncloadError(
+            "Lightning is resuming, but has not given this stream its state, and an epoch's number "
+            f"does not say where a stream stood. {_USE_CALLBACK}"
+        )
     if schedule.cancel_request(epoch):
         if done and loaded:
             number = loaded.epoch
-        elif not done and not epoch and not over:
+        elif (not done and not epoch and not over) or is_unplaced:
             number = 0
         else:
             last = loaded.epoch if loaded else schedule.last_round if schedule.started else -1
@@ -195,7 +270,9 @@ def name_validation_pass(schedule: Schedule, trainer: Any, fetcher: Any) -> None
     turn = epoch_of(trainer)
     if schedule.requested != turn or not schedule.cancel_request(turn):
         return
-    if not trainer.sanity_checking:
+    if schedule.order.is_shuffled_stream:  # no checkpoint says how far its validations have got
+        turn = 0
+    elif not trainer.sanity_checking:
         interval = trainer.val_check_batch or 1  # it has none when it validates by the clock
         if interval < trainer.num_training_batches or trainer.check_val_every_n_epoch is None:
             trained = trainer.fit_loop.epoch_loop.batch_progress.total.ready

@@ -130,6 +130,7 @@ class Order:
 
     grouping: Grouping | None = None  # set if the order is ours, and the source holds records
     is_stream = False
+    is_shuffled_stream = False
     mix: MixOrder | None = None  # set if the order is ours and shuffled, and the source is a mix
 
     def __init__(

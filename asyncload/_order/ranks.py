@@ -211,22 +211,32 @@ def digest(facts: object) -> str:
     return xxh3_64_hexdigest(json.dumps(facts).encode())
 
 
-def post(name: str, text: str) -> None:
-    """Leave a text for the other ranks, in place of any earlier one."""
+def post(texts: dict[str, str]) -> None:
+    """Leave texts for the other ranks, in place of any earlier ones of those names."""
     with contextlib.suppress(AttributeError, RuntimeError):
-        _store().set(_key(name), text)
+        if texts:
+            _store().multi_set([*map(_key, texts)], [*texts.values()])
 
 
-def posted(names: list[str]) -> list[bytes]:
+def posted(names: list[str]) -> dict[str, bytes]:
     """Those of these texts that have been left. It never waits."""
-    keys = [*map(_key, names)]
     try:
         store = _store()
-        if not store.check(keys):
-            keys = [key for key in keys if store.check([key])]
-        return list(store.multi_get(keys)) if keys else []
+        if names and not store.check([*map(_key, names)]):
+            names = [name for name in names if store.check([_key(name)])]
+        texts = store.multi_get([*map(_key, names)]) if names else []
     except (AttributeError, RuntimeError):
-        return []
+        return {}
+    return dict(zip(names, texts, strict=True))
+
+
+def count_collectives() -> int | None:
+    """How many collectives this process has run, in all its groups, if torch can tell."""
+    try:
+        groups = process_group().distributed_c10d._world.pg_map
+        return sum(int(group._get_sequence_number_for_group()) for group in groups)
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def _store() -> Any:

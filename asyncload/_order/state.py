@@ -1,8 +1,9 @@
 """A checkpoint: what it holds, and how one is written and read."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 # Version 2 added `divisions`, 3 the marks of records, 4 the cursors of a shuffled mix, and 5 those
@@ -58,6 +59,29 @@ class Checkpoint:
         """Whether `write` made that state from this."""
         mix = _split_source(state)[1]
         return vars(self).items() <= {"divisions": "", **state, "mix": mix}.items()
+
+
+class DeferredState(Mapping[str, Any]):
+    """A state that is worked out when it is first read. A copy or a pickle of it is a dict."""
+
+    def __init__(self, make: Callable[[], dict[str, Any]]) -> None:
+        self._make = make
+
+    @functools.cached_property
+    def _state(self) -> dict[str, Any]:
+        return self._make()
+
+    def __getitem__(self, key: str) -> Any:
+        return self._state[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self._state,)
 
 
 def write(checkpoint: Checkpoint, size: int, fingerprint: str, marks: str = "") -> dict[str, Any]:

@@ -8,12 +8,13 @@ group's store. An old anchor, or none, gives the same samples after more replay.
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import logging
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncload._arguments import flag
@@ -29,7 +30,7 @@ from asyncload._order.lanes import (
     auto_lanes,
 )
 from asyncload._order.options import Order, OrderOptions
-from asyncload._order.passes import Pass, PlannedPass
+from asyncload._order.passes import Pass, PlannedPass, Run
 from asyncload._order.plan import BatchIndices, Plan
 from asyncload._order.ranks import RankInfo
 from asyncload._order.schedule import Intent, Schedule
@@ -37,10 +38,17 @@ from asyncload._order.state import Checkpoint
 
 _log = logging.getLogger("asyncload")
 
-_POSTED = 4  # anchors a lane, each from another step, since ranks are a few steps apart at most
+# A lane keeps its two latest anchors, and the two latest of every 8th and of every 64th. A rank may
+# be a whole round of gradient accumulation ahead of the one that saves.
+_STRIDES = (1, 8, 64)
 # If every rank saves at every step, the store answers world * world requests each time.
 _STORE_REQUESTS_A_SECOND = 4096
 _LONG_REPLAY = 10_000  # samples of one lane
+
+_NO_WAY_BACK = (
+    "A resumed stream cannot tell where it stood earlier. Name a later pass to go on, or load an "
+    "earlier state_dict() to go back."
+)
 
 Lane = tuple[int, int]  # a source's place in the state, and a lane
 
@@ -90,60 +98,82 @@ class StreamCursor(NamedTuple):
 
 
 class Anchors:
-    """The anchors that this rank knows: its own latest few, and some of the other ranks'."""
+    """What this rank knows of one set of lanes: a few anchors of each, its own and other ranks'."""
 
-    def __init__(self, loaded: Iterable[tuple[int, int, Anchor]] = ()) -> None:
+    def __init__(self, key: Hashable = None, loaded: Iterable[tuple[int, int, Anchor]] = ()):
+        self.key = key  # as `_lanes_of` gives it. They are of no use to any other lanes.
         self.latest: dict[Lane, Anchor] = {}  # of its own lanes, as its plans hold them
-        self._usable: dict[Lane, Anchor] = {}  # the best that a state has held
-        self._recent: dict[Lane, deque[Anchor]] = {}
+        self._first = {(source, lane): anchor for source, lane, anchor in sorted(loaded)}
+        self._met: dict[Lane, dict[int, Anchor]] = {}  # numbered in the order of meeting them
         self._heard: dict[Lane, list[Anchor]] = {}
         self._heard_at = -math.inf
-        self._post: tuple[str, RankInfo] | None = None
-        for source, lane, anchor in sorted(loaded):
-            self._usable[source, lane] = anchor
+        self._post: tuple[str, RankInfo, list[Lane]] | None = None
 
-    def clear(self) -> None:
-        for known in self.latest, self._usable, self._recent, self._heard:
-            known.clear()
+    def begin(self, cursor: StreamCursor, rank_info: RankInfo) -> None:
+        """A pass starts here."""
+        self._first |= self.at(cursor)
+        self.latest.clear()
+        self.latest |= self.own(cursor, rank_info)
 
-    def share(self, name: str, rank_info: RankInfo) -> None:
+    def share(self, name: str, rank_info: RankInfo, lanes: list[Lane]) -> None:
         """Exchange them under this name, which all ranks give to the same lanes and no others."""
-        self._post = (name, rank_info) if rank_info.world > 1 and ranks.process_group() else None
+        rank, world, _ = rank_info
+        if world > 1 and ranks.process_group() and self._post != (name, rank_info, lanes):
+            self._post = name, rank_info, lanes
+            self._tell(lane for lane in lanes if lane[1] % world == rank)
+            ranks.post({f"{name}/{rank}": "all its lanes have an entry"})
 
     def note(self, met: dict[Lane, Anchor]) -> None:
         """A batch that was handed over took from these chunks."""
         for lane, anchor in met.items():
-            self._recent.setdefault(lane, deque(maxlen=_POSTED)).append(anchor)
+            earlier = self._met.get(lane, {})
+            now = max(earlier, default=-1) + 1
+            self._met[lane] = {
+                n: each
+                for n, each in (earlier | {now: anchor}).items()
+                if any(n % stride == 0 and now - n < 2 * stride for stride in _STRIDES)
+            }
         self.latest |= met
-        if met and self._post:
-            name, rank_info = self._post
-            recent = [[*lane, list(anchors)] for lane, anchors in self._recent.items()]
-            ranks.post(f"{name}/{rank_info.rank}", json.dumps(recent))
+        self._tell(met)
 
     def at(self, cursor: StreamCursor) -> dict[Lane, Anchor]:
         """Each lane's latest that is not past its count."""
         found = {}
-        for lane in list(self._usable | self._recent | self._heard):
-            known = [*self._recent.get(lane, ()), *self._heard.get(lane, ())]
-            known += filter(None, [self._usable.get(lane)])
-            source, number = lane
-            if source < len(cursor.sources) and number < cursor.lanes:
-                count = cursor.sources[source].counts[number]
-                if usable := [anchor for anchor in known if anchor.before <= count]:
-                    found[lane] = self._usable[lane] = max(usable)
+        for lane in list(self._first | self._met | self._heard):
+            known = [*self._met.get(lane, {}).values(), *self._heard.get(lane, ())]
+            known += filter(None, [self._first.get(lane)])
+            count = cursor.sources[lane[0]].counts[lane[1]]
+            if usable := [anchor for anchor in known if anchor.before <= count]:
+                found[lane] = max(usable)
         return found
+
+    def own(self, cursor: StreamCursor, rank_info: RankInfo) -> dict[Lane, Anchor]:
+        found = self.at(cursor).items()
+        return {lane: a for lane, a in found if lane[1] % rank_info.world == rank_info.rank}
 
     def listen(self) -> None:
         """Take what the other ranks have posted. It never waits."""
         if not self._post:
             return
-        name, (own, world, _) = self._post
+        name, (own, world, _), lanes = self._post
         if time.monotonic() - self._heard_at < (world * world - 256) / _STORE_REQUESTS_A_SECOND:
             return
         self._heard_at = time.monotonic()
-        for text in ranks.posted([f"{name}/{rank}" for rank in range(world) if rank != own]):
-            for source, lane, anchors in json.loads(text):
-                self._heard[source, lane] = [*map(Anchor.read, anchors)]
+        begun = ranks.posted([f"{name}/{rank}" for rank in range(world) if rank != own])
+        theirs = {f"{name}/{s}/{n}": (s, n) for s, n in lanes if f"{name}/{n % world}" in begun}
+        for key, text in ranks.posted([*theirs]).items():
+            self._heard[theirs[key]] = [*map(Anchor.read, json.loads(text))]
+
+    def _tell(self, lanes: Iterable[Lane]) -> None:
+        if self._post:
+            known = ((lane, [*self._met.get(lane, {}).values()]) for lane in lanes)
+            ranks.post({f"{self._post[0]}/{s}/{n}": json.dumps(met) for (s, n), met in known})
+
+
+def _lanes_of(start: Checkpoint, cursor: StreamCursor, shuffle: object) -> Hashable:
+    """All that decides a checkpoint's lanes, but for the code."""
+    sources = tuple((source.name, source.salt) for source in cursor.sources)
+    return start.seed, 0 if shuffle else start.epoch, cursor.lanes, sources
 
 
 class StreamOrder(Order):
@@ -167,7 +197,7 @@ class StreamOrder(Order):
         for source in stream.sources:  # equal ones are told apart by their order
             self.names.append(f"{source.contents}-{seen[source.contents]}")
             seen[source.contents] += 1
-        self.stream = stream
+        self.stream, self.is_shuffled_stream = stream, bool(options.shuffle)
         super().__init__(int, str, options)  # it counts no items
 
     @property
@@ -194,13 +224,19 @@ class StreamPass(PlannedPass):
 
     def __init__(self, start: Checkpoint, plan: StreamPlan, anchors: Anchors) -> None:
         super().__init__(start, plan)
-        self._lanes, self._anchors = plan, anchors
+        self._lanes, self.anchors = plan, anchors
         self._cursor = StreamCursor.read(start.mix)
         self._handed = self._last = 0  # samples: before the latest batch, and in it
 
+    def take_up(self, runs: Iterable[Run]) -> Run:
+        run = super().take_up(runs)
+        assert isinstance(run.plan, StreamPlan)
+        run.plan.anchors = self.anchors.latest  # a guess at other lanes had none
+        return run
+
     def note_delivery(self, delivery: Delivery, now: float) -> None:
         note: StreamNote = delivery.note
-        self._anchors.note(note.anchors)
+        self.anchors.note(note.anchors)
         self._handed, self._last = self._handed + self._last, delivery.samples
         if note.is_end:
             self.run.ends_at = delivery.step + 1
@@ -212,7 +248,13 @@ class StreamPass(PlannedPass):
         return BatchIndices(numbers, numbers)
 
     def checkpoint(self) -> Checkpoint:
-        return _moved(self.start, self._cursor, self._lanes, self.run.step, self.run.finished)
+        return self.checkpoint_later()()
+
+    def checkpoint_later(self) -> Callable[[], Checkpoint]:
+        run = self.run
+        return functools.partial(
+            _moved, self.start, self._cursor, self._lanes, run.step, run.finished
+        )
 
 
 def _moved(
@@ -226,6 +268,16 @@ def _moved(
     return dataclasses.replace(start, cursor=done, finished=finished, mix=cursor.write())
 
 
+def _written(checkpoint_of: Callable[[], Checkpoint], anchors: Anchors, shuffle: object) -> Any:
+    """The state for a checkpoint, with the best anchors that are known by now."""
+    checkpoint = checkpoint_of()
+    cursor = StreamCursor.read(checkpoint.mix)
+    if anchors.key == _lanes_of(checkpoint, cursor, shuffle):
+        anchors.listen()
+        cursor = cursor._replace(anchors=[(*n, a) for n, a in sorted(anchors.at(cursor).items())])
+    return state.write(dataclasses.replace(checkpoint, mix=cursor.write()), 0, "stream")
+
+
 class StreamSchedule(Schedule):
     """With `shuffle`, each pass goes on where the last stopped, and an epoch is only its name.
 
@@ -233,33 +285,47 @@ class StreamSchedule(Schedule):
     """
 
     order: StreamOrder
+    _pass: StreamPass | None
 
     def __init__(self, stream: StreamMixture, **order: Any) -> None:
         self._set_up(StreamOrder(stream, OrderOptions(**order)))
         self._anchors = Anchors()
         self._strict = True
         self._loaded_lanes: int | None = None
+        self._loaded_place = ""  # a digest of the latest state's counts
         self._states_loaded = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_anchors": copy.deepcopy(self._anchors)}
+        kept = super().__getstate__() | {"_anchors": copy.deepcopy(self._anchors)}
+        return kept | {"_intent": self._pending()} if self._peeked() else kept
 
     def state_dict(self) -> dict[str, Any]:
-        checkpoint = self._checkpoint()
-        cursor = StreamCursor.read(checkpoint.mix)
-        self._anchors.listen()
-        anchors = [(*lane, anchor) for lane, anchor in sorted(self._anchors.at(cursor).items())]
-        text = cursor._replace(anchors=anchors).write()
-        return state.write(dataclasses.replace(checkpoint, mix=text), 0, "stream")
+        return self.state_later()()
+
+    def state_later(self) -> Callable[[], dict[str, Any]]:
+        """Fix what `state_dict` would give now, and leave the work of it until it is asked for."""
+        begun, (request, loaded) = self._pass, self._intent
+        if begun and not loaded and not (request and begun.run.finished):
+            checkpoint_of = begun.checkpoint_later()
+        else:
+            checkpoint_of = functools.partial(copy.copy, self._next_checkpoint())
+        return functools.partial(_written, checkpoint_of, self._anchors, self.options.shuffle)
 
     def load_state_dict(self, saved: Any, strict: bool = True) -> None:
         states = saved if isinstance(saved, list | tuple) and saved else [saved]
         checkpoints = [state.read(each, 0, "stream", self.order.name) for each in states]
         cursors = [StreamCursor.read(checkpoint.mix) for checkpoint in checkpoints]
-        if any(cursor[:2] != cursors[0][:2] for cursor in cursors):
+        places = {
+            ranks.digest([checkpoint.seed, cursor[:2]])
+            for checkpoint, cursor in zip(checkpoints, cursors, strict=True)
+        }
+        if len(places) > 1 or len({checkpoint.epoch for checkpoint in checkpoints}) > 1:
             raise ValueError("these states were not saved at the same step of the same run")
         cursor = cursors[0]._replace(anchors=[each for one in cursors for each in one.anchors])
-        checkpoint, strict = checkpoints[0], flag("strict", strict)
+        checkpoint, place = checkpoints[0], places.pop()
+        # A trainer has no way to pass `strict`, so the user may load its state first.
+        is_again = bool(self._intent.loaded or self._peeked()) and place == self._loaded_place
+        strict = flag("strict", strict) and (self._strict or not is_again)
         if self.options.shuffle or checkpoint.midway:
             cursor = self._fitted(cursor, strict)
         else:
@@ -267,8 +333,8 @@ class StreamSchedule(Schedule):
         checkpoint = dataclasses.replace(checkpoint, mix=cursor._replace(anchors=[]).write())
         if checkpoint.cursor >= (self.options.steps or ENDLESS):  # our passes are shorter
             checkpoint = dataclasses.replace(checkpoint, cursor=0, finished=True)
-        self._anchors, self._strict = Anchors(cursor.anchors), strict
-        self._loaded_lanes = cursor.lanes
+        self._anchors = Anchors(_lanes_of(checkpoint, cursor, self.options.shuffle), cursor.anchors)
+        self._strict, self._loaded_lanes, self._loaded_place = strict, cursor.lanes, place
         self._states_loaded += 1
         self._load(checkpoint)
 
@@ -285,7 +351,7 @@ class StreamSchedule(Schedule):
             return []
         checkpoint = self._intent.loaded or (self._pass.checkpoint() if self._pass else None)
         cursor = StreamCursor.read(checkpoint.mix) if checkpoint else self._first_cursor(1)
-        anchors, drawn = self._anchors.at(cursor), []
+        anchors, drawn = self._anchors.at(cursor) if checkpoint else {}, []
         for number, source in enumerate(cursor.sources[: len(self.order.names)]):
             known = [(anchors.get((number, lane)), n) for lane, n in enumerate(source.counts)]
             current = [(a, n) for a, n in known if n <= (a.before + a.samples if a else 0)]
@@ -311,28 +377,38 @@ class StreamSchedule(Schedule):
     # Where a pass starts.
 
     def _start(self, intent: Intent, rank_info: RankInfo) -> tuple[Checkpoint, int | None]:
+        """The checkpoint to start from, and the step to move on to if it is a later one."""
         request, loaded = intent
-        begun = self._pass
+        begun = None if loaded or self._peeked() else self._pass
         if request:
-            epoch, start_batch = request
+            epoch, step = request
         elif loaded:
-            epoch, start_batch = loaded.epoch + loaded.finished, None
+            epoch, step = loaded.epoch + loaded.finished, None
         else:
-            epoch, start_batch = begun.epoch + 1 if begun else 0, None
-        goes_on = loaded and (self.options.shuffle or loaded.midway or loaded.finished)
-        if loaded and goes_on and loaded.epoch == epoch and start_batch is None:
-            return loaded, None
-        fresh = self._fresh(epoch, rank_info)
+            epoch, step = begun.epoch + 1 if begun else 0, None
+        is_loaded_pass = loaded is not None and loaded.epoch == epoch
         if not self.options.shuffle:
-            return fresh, start_batch
-        if begun and not loaded and epoch == begun.epoch and not begun.start.cursor:
-            return begun.start, start_batch
-        if loaded and start_batch is None:
-            return dataclasses.replace(fresh, mix=loaded.mix), None
-        if begun and not loaded and epoch > begun.epoch:
-            return dataclasses.replace(fresh, mix=begun.checkpoint().mix), start_batch
+            if loaded and is_loaded_pass and step is None and (loaded.midway or loaded.finished):
+                return loaded, None
+            return self._fresh(epoch, rank_info), step
+        if loaded and is_loaded_pass:
+            if step is not None and (loaded.finished or step < loaded.cursor):
+                raise AsyncloadError(f"the loaded state is past batch {step}. {_NO_WAY_BACK}")
+            return loaded, step
+        if last := loaded or (begun.checkpoint() if begun and epoch > begun.epoch else None):
+            fresh = self._fresh(epoch, rank_info)
+            return dataclasses.replace(fresh, seed=last.seed, mix=last.mix), step
+        if begun and epoch == begun.epoch and not begun.start.cursor:
+            return begun.start, step
+        return self._after_whole_passes(epoch, rank_info), step
+
+    def _after_whole_passes(self, epoch: int, rank_info: RankInfo) -> Checkpoint:
+        """Where an epoch starts in a run that had these options from its first sample."""
+        fresh = self._fresh(epoch, rank_info)
         if not epoch:
-            return fresh, start_batch
+            return fresh
+        if self._states_loaded:
+            raise AsyncloadError(f"set_epoch({epoch}) names a pass that has begun. {_NO_WAY_BACK}")
         if not self.options.steps:
             raise AsyncloadError(
                 f"set_epoch({epoch}) names no place in an endless stream, which would start again "
@@ -341,7 +417,18 @@ class StreamSchedule(Schedule):
             )
         plan = self._plan_from(fresh, None, rank_info)
         start = _moved(fresh, StreamCursor.read(fresh.mix), plan, epoch * plan.stop, False)
-        return dataclasses.replace(start, cursor=0), start_batch
+        return dataclasses.replace(start, cursor=0)
+
+    def _peeked(self) -> bool:
+        """A loop that names each pass has used the batch, if it goes on to name a later one."""
+        first, now = self._first and self._first.request, self._intent.request
+        return not (first and now and now.epoch > first.epoch) and super()._peeked()
+
+    def _pending(self) -> Intent:
+        """After a peek, a stream starts as if there had been none: its seed or ranks may change."""
+        request, loaded = super()._pending()
+        is_peek = self._first and not self._first.loaded and self._peeked()
+        return Intent(request, None if is_peek else loaded)
 
     def _with_cursors(self, start: Checkpoint, rank_info: RankInfo) -> Checkpoint:
         lanes = self._loaded_lanes or self.order.stream.lanes or auto_lanes(rank_info.world)
@@ -414,23 +501,20 @@ class StreamSchedule(Schedule):
                 "rank. For evaluation pass even_batches=False, and gather nothing at each step "
                 "unless the ranks agree on the end. For training pass shuffle=True."
             )
-        if not options.shuffle and not start.midway:
-            self._anchors.clear()
         if start_batch:
             start = self._planned_checkpoint(start, start_batch, rank_info)
         plan, cursor = self._plan_from(start, None, rank_info), StreamCursor.read(start.mix)
-        own = self._own_anchors(cursor, rank_info)
-        self._anchors.latest.clear()
-        self._anchors.latest |= own
-        name = [self._name, self.order.fingerprint, plan.lanes_key, rank_info.world]
-        self._anchors.share(f"anchors/{ranks.digest(name)}", rank_info)
+        if self._anchors.key != (key := _lanes_of(start, cursor, options.shuffle)):
+            self._anchors = Anchors(key)
+        self._anchors.begin(cursor, rank_info)
+        if options.shuffle:
+            # Lanes that go on from different states may be counted differently, without `strict`.
+            name = [self._name, self.order.fingerprint, key, self._loaded_place, rank_info.world]
+            lanes = [(s, lane) for s in range(len(plan.weights)) for lane in range(plan.lanes)]
+            self._anchors.share(f"anchors/{ranks.digest(name)}", rank_info, lanes)
         if self._intent.loaded and options.shuffle:
-            _warn_of_replay(cursor, own, rank_info)
+            _warn_of_replay(cursor, self._anchors.latest, rank_info)
         return StreamPass(start, plan, self._anchors)
-
-    def _own_anchors(self, cursor: StreamCursor, rank_info: RankInfo) -> dict[Lane, Anchor]:
-        found = self._anchors.at(cursor).items()
-        return {lane: a for lane, a in found if lane[1] % rank_info.world == rank_info.rank}
 
     def _plan_from(
         self, start: Checkpoint, start_batch: int | None, rank_info: RankInfo
@@ -443,8 +527,9 @@ class StreamSchedule(Schedule):
             start = self._planned_checkpoint(start, start_batch, rank_info)
         cursor = StreamCursor.read(start.mix)
         self._check_lanes(start, cursor.lanes, rank_info.world)
-        if not self._pass or self._intent.loaded:
-            self._anchors.latest |= self._own_anchors(cursor, rank_info)
+        is_known = self._anchors.key == _lanes_of(start, cursor, options.shuffle)
+        if is_known and self._intent.loaded:
+            self._anchors.latest |= self._anchors.own(cursor, rank_info)
         return StreamPlan(
             seed=start.seed,
             # So a shuffled stream's batches do not depend on how it is cut into passes.
@@ -463,7 +548,7 @@ class StreamSchedule(Schedule):
             counts=tuple(tuple(source.counts) for source in cursor.sources[: len(weights)]),
             loads=self._states_loaded,
             strict=self._strict,
-            anchors=self._anchors.latest,
+            anchors=self._anchors.latest if is_known else {},
         )
 
     def _check_lanes(self, start: Checkpoint, lanes: int, world: int) -> None:

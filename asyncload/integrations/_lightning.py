@@ -5,12 +5,13 @@ import importlib
 import importlib.util
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader
 
-from asyncload._loader.dataset import AsyncDataset, schedule_of
+from asyncload._loader.dataset import AsyncDataset, deferred_state, schedule_of
 from asyncload._order import guards
 
 _KEY = "asyncload"
@@ -46,7 +47,7 @@ class LightningResume(_Callback):  # type: ignore[misc]
     def __init__(self) -> None:
         self._loaded: list[dict[str, Any]] = []
         # The states after the last two steps.
-        self._recent: collections.deque[list[dict[str, Any]]] = collections.deque(maxlen=2)
+        self._recent: collections.deque[list[Mapping[str, Any]]] = collections.deque(maxlen=2)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -68,11 +69,13 @@ class LightningResume(_Callback):  # type: ignore[misc]
         # middle of a step, and always if the dataset has no length.
         progress = trainer.fit_loop.epoch_loop.batch_progress.current
         if self._recent and _reads_ahead(trainer):
-            checkpoint[_KEY] = self._recent[0]
+            states = self._recent[0]
         elif self._recent and progress.ready > progress.processed:
-            checkpoint[_KEY] = self._recent[-1]
-        elif states := _states(trainer) or self._loaded:
-            checkpoint[_KEY] = states
+            states = self._recent[-1]
+        else:
+            states = _states(trainer) or [*self._loaded]
+        if states:
+            checkpoint[_KEY] = [dict(state) for state in states]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         datasets, loaded, self._loaded = _datasets(trainer), self._loaded, []
@@ -125,8 +128,8 @@ def _datasets(trainer: Any) -> list[AsyncDataset]:
     return [dataset for dataset in inner if isinstance(dataset, AsyncDataset)]
 
 
-def _states(trainer: Any) -> list[dict[str, Any]]:
-    return [dataset.state_dict() for dataset in _datasets(trainer)]
+def _states(trainer: Any) -> list[Mapping[str, Any]]:
+    return [deferred_state(dataset) for dataset in _datasets(trainer)]
 
 
 def _reads_ahead(trainer: Any) -> bool:

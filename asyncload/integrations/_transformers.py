@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object, recursively_apply
+from accelerate.utils import gather_object, recursively_apply, send_to_device
 from transformers import Trainer, TrainerCallback, default_data_collator
 from transformers.trainer_pt_utils import find_batch_size
 
 from asyncload._errors import AsyncloadError
-from asyncload._loader.dataset import AsyncDataset, options_of, schedule_of
+from asyncload._loader.dataset import AsyncDataset, deferred_state, options_of, schedule_of
+from asyncload._order import guards
 
 _END = object()
 
@@ -100,6 +101,7 @@ class HFTrainer(Trainer):  # type: ignore[misc]
         if isinstance(dataset, AsyncDataset):
             seed = args.seed if args.data_seed is None else args.data_seed
             schedule_of(dataset).suggest_seed(seed)
+            guards.check_training(schedule_of(dataset))
             self._name_ignored(dataset, _REPLACED_IN_TRAINING)
         if not _is_loader(dataset):
             return super().get_train_dataloader()
@@ -133,21 +135,40 @@ class HFTrainer(Trainer):  # type: ignore[misc]
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, Evaluation):
             dataloader = dataloader.loader
-        if _is_loader(dataloader):
-            return schedule_of(dataloader).order.size
-        return super().num_examples(dataloader)
+        if not _is_loader(dataloader):
+            return super().num_examples(dataloader)
+        order = schedule_of(dataloader).order
+        if order.is_stream:  # with `Buckets`, all that is known is the number of batches
+            return len(dataloader) * (order.options.batch_size or 1) * order.rank_info().world
+        return order.size
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_loader(dataloader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self._name_ignored(dataloader, _REPLACED_IN_EVALUATION)
+        guards.check_evaluation(schedule_of(dataloader))
         evaluation = Evaluation(dataloader, self.accelerator, self._as_inputs)
         with evaluation.standing_in(self):
             output = super().evaluation_loop(evaluation, *args, **kwargs)
+        is_stream = schedule_of(dataloader).order.is_stream
         return output._replace(
+            num_samples=evaluation.samples if is_stream else output.num_samples,
             predictions=evaluation.in_order(output.predictions),
             label_ids=evaluation.in_order(output.label_ids),
         )
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        """Keep packed documents apart. A mask or a cache has a model ignore where they start."""
+        if not _is_packed(inputs):
+            return super()._prepare_inputs(inputs)
+        inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
+        self._set_signature_columns_if_needed()
+        config = getattr(self.model, "config", None)
+        if "use_cache" in self._signature_columns:
+            inputs["use_cache"] = False
+        if "flash" in str(getattr(config, "_attn_implementation", "")):
+            inputs = _document_edges(inputs["position_ids"]) | inputs
+        return super()._prepare_inputs(inputs)
 
     def _as_inputs(self, batch: Any) -> Any:
         """Make a batch into the model's inputs, with an attention mask if the model needs one."""
@@ -214,6 +235,29 @@ def _settings_of(dataset: AsyncDataset, args: Any) -> dict[str, tuple[Any, ...]]
     }
 
 
+def _is_packed(inputs: Any) -> bool:
+    """Whether positions restart within a row, and no mask hides anything."""
+    positions = inputs.get("position_ids") if isinstance(inputs, Mapping) else None
+    if not isinstance(positions, torch.Tensor) or positions.ndim != 2:
+        return False
+    mask = inputs.get("attention_mask")
+    if mask is not None and (mask.shape != positions.shape or not (mask == 1).all()):
+        return False
+    return bool((positions[:, 1:] == 0).any())
+
+
+def _document_edges(positions: torch.Tensor) -> dict[str, Any]:
+    """For FlashAttention, which finds them itself only in a batch of one row."""
+    is_first = positions == 0
+    is_first[:, 0] = True
+    edges = torch.nn.functional.pad(is_first.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+    longest = int(edges.diff().max())
+    return {
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), edges),
+        **dict.fromkeys(("max_length_q", "max_length_k"), longest),
+    }
+
+
 def _is_from_pad_collate(batch: Any) -> bool:
     """Whether this is `(batch, lengths)` for samples that are dicts."""
     if not isinstance(batch, tuple | list) or len(batch) != 2:
@@ -250,8 +294,13 @@ class _Resume(TrainerCallback):  # type: ignore[misc]
         saved = state.stateful_callbacks.get(_KEY)
         if saved is None or args.ignore_data_skip:
             return
-        self._dataset.load_state_dict(saved["state"])
-        if saved["steps"] != self._steps(args):
+        place, schedule = saved["state"], schedule_of(self._dataset)
+        if schedule.order.is_shuffled_stream:  # it goes on where it stood, in Trainer's epoch
+            epoch, steps = divmod(state.global_step, self._steps(args) or state.max_steps)
+            cursor = steps * args.gradient_accumulation_steps
+            place = {**place, "epoch": epoch, "cursor": cursor, "finished": False}
+        self._dataset.load_state_dict(place)
+        if saved["steps"] != self._steps(args) and not schedule.order.is_shuffled_stream:
             raise AsyncloadError(
                 f"the checkpoint was made with {saved['steps']} optimizer steps an epoch and there "
                 f"are now {self._steps(args)}. Trainer finds its place by dividing the step count "
@@ -262,7 +311,8 @@ class _Resume(TrainerCallback):  # type: ignore[misc]
         self.restored = True
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = {"state": self._dataset.state_dict(), "steps": self._steps(args)}
+        # Trainer copies its state to write it, which makes a dict of this.
+        saved = {"state": deferred_state(self._dataset), "steps": self._steps(args)}
         state.stateful_callbacks[_KEY] = saved
 
     def _steps(self, args: Any) -> int | None:
@@ -310,6 +360,11 @@ class Evaluation:
         self._is_last = False
         self._loss_comes_next = False  # the next thing to gather is one batch's mean loss
 
+    @property
+    def samples(self) -> int:
+        """How many have been evaluated, on all ranks."""
+        return sum(map(len, self._places))
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
 
@@ -321,12 +376,11 @@ class Evaluation:
         inputs, rows = self._take(batches)
         if not self._any(bool(rows)):
             return
-        if self._any(not rows):
-            raise AsyncloadError(
-                "a rank has no batch to evaluate, and Trainer needs one from each. Leave "
-                "even_batches=True: HFTrainer counts a repeated sample only once."
-            )
         self._own_rows = len(rows)
+        if not all(have := self._from_all([bool(rows)])):  # one with none goes through another's
+            lends = self._accelerator.process_index == have.index(True)
+            [lent] = self._from_all([(send_to_device(inputs, "cpu"), len(rows))] if lends else [])
+            inputs, self._own_rows = (inputs, len(rows)) if rows else lent
         while not self._is_last:
             upcoming, upcoming_rows = self._take(batches)
             self._is_last = not self._any(bool(upcoming_rows))
@@ -360,9 +414,13 @@ class Evaluation:
             "compute_metrics": compute_metrics and ordered_metrics,
         }
         vars(trainer).update(ours)
+        # Or else each loss would be scaled by the tokens of other ranks' batches, repeats included.
+        averages = getattr(trainer.args, "average_tokens_across_devices", False)
+        trainer.args.average_tokens_across_devices = False
         try:
             yield
         finally:
+            trainer.args.average_tokens_across_devices = averages
             for name in ours:
                 del vars(trainer)[name]
             vars(trainer).update({name: own[name] for name in ours if name in own})

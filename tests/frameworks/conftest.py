@@ -1,5 +1,6 @@
 import pytest
 
+from tests.frameworks.jobs.common import write_corpus
 from tests.frameworks.launch import write_samples, write_shards
 
 
@@ -9,4 +10,5 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("job")
     write_samples(path / "samples")
     write_shards(path / "shards")
+    write_corpus(path)
     return path

@@ -31,12 +31,15 @@ def test_predictions_come_once_each_in_the_sources_order(folder, name):
         assert name in ("distributed", "split") or loss == pytest.approx(5)
 
 
+def test_a_rank_may_have_nothing_to_predict(folder):
+    assert reports(folder, "predicted-none") == [[[[0]] * 3, 0]] * 2
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
         ("dispatched", "shard that again"),
         ("resharded", "shard that again"),
-        ("predicted-none", "even_batches=True"),
         ("trainer-plain", "HFTrainer"),
         ("trainer-smaller", "optimizer steps an epoch"),
     ],

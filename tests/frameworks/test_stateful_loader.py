@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from tests.frameworks.jobs.common import dataset, records
+from tests.frameworks.jobs.common import blend, dataset, records
 from tests.frameworks.launch import EVERY_ID
 
 # torchdata calls a function that torch has deprecated.
@@ -32,3 +32,23 @@ def test_resume_is_exact(folder, kind, done):
         loader = StatefulDataLoader(data, batch_size=None)
         loader.load_state_dict(state)
         assert list(itertools.islice(steps(loader), 36 - done)) == after
+
+
+@pytest.mark.parametrize(("steps", "done"), [(None, 0), (None, 7), (5, 1), (5, 7), (5, 10)])
+def test_a_stream_resumes_exactly(folder, steps, done):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def batches(loader):
+        return (batch.tolist() for _ in itertools.count() for batch in loader)
+
+    with dataset(blend(place=folder), seed=1, steps=steps, num_workers=0) as data:
+        loader = StatefulDataLoader(data, batch_size=None)
+        stream = batches(loader)
+        assert len(list(itertools.islice(stream, done))) == done
+        state = loader.state_dict()
+        after = list(itertools.islice(stream, 12))
+
+    with dataset(blend(place=folder), seed=2, steps=steps, num_workers=0) as data:
+        loader = StatefulDataLoader(data, batch_size=None)
+        loader.load_state_dict(state)
+        assert list(itertools.islice(batches(loader), 12)) == after
