@@ -133,7 +133,8 @@ def under_lightning():
     case("endless-passes", "endless/step=4", steps=12)
     if RANKS == 1:
         case("passes-bare", "passes/step=4", steps=6, callback=False)
-        case("passes-wrapped-bare", "passes/epoch=1", steps=6, callback=False, wrapped=True)
+        case("passes-wrapped", steps=6, wrapped=True)
+        case("passes-wrapped-bare", "passes-wrapped/epoch=1", steps=6, callback=False, wrapped=True)
         case("endless-bare", "endless/step=4", callback=False)
         case("wrapped", wrapped=True)
         case("wrapped-middle", "wrapped/step=4", wrapped=True)
