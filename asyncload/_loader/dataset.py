@@ -198,7 +198,7 @@ class AsyncDataset(IterableDataset[Any]):
         self._epochs.set_epoch(n, start_batch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the batches handed over end. It is JSON-safe and the same on every rank."""
+        """Where the batches handed over end. It is JSON-safe, and any rank's serves them all."""
         guards.check_saving(self._epochs.schedule)
         return self._epochs.schedule.state_dict()
 

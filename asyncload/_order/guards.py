@@ -57,7 +57,7 @@ def before_pass(schedule: Schedule, dataset: Any) -> "EndCheck | None":
         return None
     if not any(found := [_leads_to(each, dataset) for each in fetcher.combined_loader.flattened]):
         return None
-    if loop is callers.get("_FitLoop"):
+    if type(loop).__name__ == "_FitLoop":
         check_training(schedule)
         name_training_pass(schedule, loop.trainer, fetcher)
         return None

@@ -430,6 +430,11 @@ class StreamSchedule(Schedule):
         is_peek = self._first and not self._first.loaded and self._peeked()
         return Intent(request, None if is_peek else loaded)
 
+    def _count_for_later_seeds(self, begun: Pass, rank_info: RankInfo) -> None:
+        """One pass is not counted: what is a peek on one rank may be all that another gets."""
+        if self.options.shuffle:
+            super()._count_for_later_seeds(begun, rank_info)
+
     def _with_cursors(self, start: Checkpoint, rank_info: RankInfo) -> Checkpoint:
         lanes = self._loaded_lanes or self.order.stream.lanes or auto_lanes(rank_info.world)
         cursor = self._first_cursor(lanes if self.options.shuffle else rank_info.world)

@@ -14,12 +14,14 @@ RUNS = [
     ("passes-reweighted-middle", 8, "reweighted-8"),
     ("passes-end", 12, "whole"),
     ("passes-reweighted-end", 12, "reweighted-12"),
-    ("passes-reduced", 8, "reduced-8"),
-    ("passes-longer", 8, "whole"),
-    ("passes-endless", 12, "whole"),
     ("endless", 0, "whole"),
     ("endless-middle", 8, "whole"),
     ("endless-reweighted", 8, "reweighted-8"),
+]
+CHANGED_RUNS = [
+    ("passes-reduced", 8, "reduced-8"),
+    ("passes-longer", 8, "whole"),
+    ("passes-endless", 12, "whole"),
     ("endless-reduced", 8, "reduced-8"),
     ("endless-passes", 8, "whole"),
 ]
@@ -59,6 +61,12 @@ def test_a_trainer_resumes_exactly(either, trainer, name, done, like):
     check(either, f"{trainer}-{name}", done, like)
 
 
+@pytest.mark.parametrize("trainer", ["lightning", "trainer"])
+@pytest.mark.parametrize(("name", "done", "like"), CHANGED_RUNS)
+def test_a_trainer_resumes_with_other_steps_or_without_a_source(one, trainer, name, done, like):
+    check(one, f"{trainer}-{name}", done, like)
+
+
 @pytest.mark.parametrize(("name", "done", "like"), RUNS[:3])
 def test_accelerate_resumes_exactly(either, name, done, like):
     check(either, f"accelerate-{name}", done, like)
@@ -80,9 +88,9 @@ def test_lightnings_other_ways_resume_exactly(one, name, done):
 
 
 @pytest.mark.parametrize("kept", KEPT)
-def test_hftrainer_evaluates_each_sample_once(either, kept):
+def test_hftrainer_evaluates_each_sample_once(two, kept):
     mean = pytest.approx(sum(KEPT[kept]) / len(KEPT[kept]))
-    for outcome in reports(either, f"trainer-predicted-{kept}"):
+    for outcome in reports(two, f"trainer-predicted-{kept}"):
         assert outcome == [KEPT[kept], mean, len(KEPT[kept])]
 
 

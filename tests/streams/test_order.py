@@ -326,5 +326,7 @@ def test_a_state_with_the_anchors_of_512_ranks_is_small(shards):
     rank = Rank(mix(two_sources(shards)), shuffle=True, rank=0, world_size=512)
     place = Place(12, ((345, 1_987_654_321, 12_345),), 0.1234)
     anchor = Anchor(123_456, 0, 1234, place, place)
-    rank.schedule.begin().anchors.note(dict.fromkeys(itertools.product(range(2), range(1024)), anchor))
+    rank.schedule.begin().anchors.note(
+        dict.fromkeys(itertools.product(range(2), range(1024)), anchor)
+    )
     assert 100_000 < len(json.dumps(rank.state())) < 500_000

@@ -127,8 +127,9 @@ def test_only_the_state_that_was_let_through_stays_so(rank):
         made.schedule.load_state_dict(other)
 
 
-@pytest.mark.parametrize(("later", "replay"), [(0, 0), (1, 8), (10, 64), (40, 64)])
+@pytest.mark.parametrize(("later", "replay"), [(0, 0), (1, 16), (10, 128), (40, 128)])
 def test_a_state_that_is_read_late_has_its_own_place_and_recent_anchors(rank, later, replay):
+    """A lane keeps every 8th and 64th of its anchors, and here a step passes two chunks at most."""
     made = rank(steps=None)
     batches = iter(made)
     for _ in range(150):

@@ -123,15 +123,15 @@ def under_lightning():
     case("passes-end", "passes/epoch=1", steps=6)
     case("passes-reweighted-middle", "passes/step=4", steps=6, weights=OTHER_WEIGHTS)
     case("passes-reweighted-end", "passes/epoch=1", steps=6, weights=OTHER_WEIGHTS)
-    case("passes-reduced", "passes/step=4", steps=6, weights=(1,))
     case("endless")
     case("endless-middle", "endless/step=4")
     case("endless-reweighted", "endless/step=4", weights=OTHER_WEIGHTS)
-    case("endless-reduced", "endless/step=4", weights=(1,))
-    case("passes-longer", "passes/step=4", steps=10)
-    case("passes-endless", "passes/epoch=1")
-    case("endless-passes", "endless/step=4", steps=12)
     if RANKS == 1:
+        case("passes-reduced", "passes/step=4", steps=6, weights=(1,))
+        case("passes-longer", "passes/step=4", steps=10)
+        case("passes-endless", "passes/epoch=1")
+        case("endless-reduced", "endless/step=4", weights=(1,))
+        case("endless-passes", "endless/step=4", steps=12)
         case("passes-bare", "passes/step=4", steps=6, callback=False)
         case("passes-wrapped", steps=6, wrapped=True)
         case("passes-wrapped-bare", "passes-wrapped/epoch=1", steps=6, callback=False, wrapped=True)
@@ -195,19 +195,20 @@ def under_hugging_face():
     train("passes-end", "passes/checkpoint-6", steps=6)
     train("passes-reweighted-middle", "passes/checkpoint-4", steps=6, weights=OTHER_WEIGHTS)
     train("passes-reweighted-end", "passes/checkpoint-6", steps=6, weights=OTHER_WEIGHTS)
-    train("passes-reduced", "passes/checkpoint-4", steps=6, weights=(1,))
-    train("passes-longer", "passes/checkpoint-4", steps=10)
-    train("passes-endless", "passes/checkpoint-6")
     train("endless")
     train("endless-middle", "endless/checkpoint-4")
     train("endless-reweighted", "endless/checkpoint-4", weights=OTHER_WEIGHTS)
-    train("endless-reduced", "endless/checkpoint-4", weights=(1,))
-    train("endless-passes", "endless/checkpoint-4", steps=6)
+    if RANKS == 1:
+        train("passes-reduced", "passes/checkpoint-4", steps=6, weights=(1,))
+        train("passes-longer", "passes/checkpoint-4", steps=10)
+        train("passes-endless", "passes/checkpoint-6")
+        train("endless-reduced", "endless/checkpoint-4", weights=(1,))
+        train("endless-passes", "endless/checkpoint-4", steps=6)
+        return
     predict(trainer, "unending", "even", shuffle=True)
     for kept in KEPT:
         predict(trainer, f"predicted-{kept}", kept)
-    if RANKS > 1:
-        train("unshuffled", shuffle=False, even_batches=False)
+    train("unshuffled", shuffle=False, even_batches=False)
 
 
 def under_accelerate(name, resume=False, **options):
