@@ -44,6 +44,7 @@ from asyncload._workers.packed import load_record
 # there is, is an error.
 MAX_EMPTY_CHUNKS, MAX_EMPTY_LAPS = 1000, 32
 
+_BARREN_CHUNKS = 16
 _STEPS_AHEAD = 8  # formed before the scheduler asks for them
 _AHEAD_FOR_A_WORKER = 32_000_000  # bytes of chunks, if that is more than one for each lane
 _BUCKET_BITS = 22  # a sample's position is its batch's, and then so many bits of its own
@@ -265,7 +266,7 @@ class Processing(ChunkTask):
 
     def _fail(self, failure: Failure, record: int) -> None:
         url = self._chunk.cut.url(record)
-        place = f"at {self._chunk.cut.describe(record)}, in {self._chunk}"
+        place = f"at {self._chunk.cut.describe(record)}" + f", in {self._chunk}" * bool(record)
         self._chunk.failure = failure._replace(
             summary=f"{failure.summary} ({place})",
             url=failure.url or (url and show(url)),
@@ -318,6 +319,7 @@ class Taker:
         }
         positions = range(self.position, self.position + plan.each * world, world)
         self.first_lanes = {*map(self.turns.at, positions)}  # no others are read before a batch
+        self.awaited: Lane | None = None  # the one that a step last had to wait for
         self.has_begun = False  # the lanes have been set to its counts
         self.step: Step | None = Step(first)  # the one being formed; `None` after the last
         self.formed: deque[Step] = deque()
@@ -340,6 +342,16 @@ class Taker:
     def release(self) -> None:
         for step in *self.formed, *filter(None, [self.step]):
             step.release()
+
+
+def _if_nothing_passed(taker: Taker, lane: Lane) -> Failure | None:
+    """The error for one whole pass with no sample. One rank of several may well have none."""
+    if any(taker.weights) or any(taker.counts.values()) or taker.plan.rank_info.world > 1:
+        return None
+    if lane.skipped:
+        return lane.skipped[-1]._replace(tolerable=False)
+    last = f", up to {lane.last_filled}" if lane.last_filled else ", which has no records"
+    return Failure("process", f"there was no sample in the whole stream{last}", tolerable=False)
 
 
 class StreamChunks(Supplier):
@@ -465,7 +477,7 @@ class StreamChunks(Supplier):
         is_barren = chunks >= MAX_EMPTY_CHUNKS or laps >= MAX_EMPTY_LAPS * lane.plan.lanes
         if len(lane.skipped) > settings.max_errors or (is_barren and lane.skipped):
             last = lane.skipped[-1]
-            summary = f"{last.summary} (the last of {len(lane.skipped):,} errors in a row)"
+            summary = f"{last.summary} (errors since the lane's last sample: {len(lane.skipped):,})"
             lane.failure = last._replace(summary=summary, tolerable=False)
         elif is_barren and lane.plan.shuffle:
             summary = (
@@ -573,8 +585,10 @@ class StreamChunks(Supplier):
             elif lane.is_cut and not lane.coming:
                 step.skipped += lane.skipped
                 taker.pass_over(name[0])
+                step.failure = _if_nothing_passed(taker, lane)
             else:
                 taker.first_lanes.add(name)
+                taker.awaited = lane
                 return False
         if plan.drop_last and step.turns < plan.each:
             step.picks = {}
@@ -617,6 +631,9 @@ class StreamChunks(Supplier):
         lanes = self._lanes.get(taker.plan.lanes_key, {})
         names = [n for n in taker.counts if self._has_formed or n in taker.first_lanes]
         in_use = [lanes[n] for n in names if n in lanes and taker.weights[n[0]]]
+        if not any(lane.made or lane.number < _BARREN_CHUNKS for lane in in_use):
+            # No lane has had a sample, so the one that is waited for goes on alone, to its error.
+            in_use = [lane for lane in in_use if lane is taker.awaited] or in_use
         total = sum(taker.weights) or 1
         shares = [float(weight / total) for weight in taker.weights]
         self._cut(taker, in_use, shares, workers, assign)

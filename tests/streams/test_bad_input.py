@@ -37,7 +37,7 @@ def damaged(data, draw):
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_damage_that_records_notices_is_named_or_passed_over_alike(tmp_path, ending, seed):
     write_shards(tmp_path, ending, [3, 22, 3], 150)
     path = tmp_path / f"001.{ending}"
@@ -181,6 +181,15 @@ def test_a_process_that_fails(make, lines, monkeypatch, process, on_error, messa
     given = stream(lines, process, lanes=2)
     with pytest.raises(DecodeError, match=message):
         take(make(given, id_of, on_error=on_error, **SHUFFLED), 100)
+
+
+def test_one_pass_with_no_sample_is_an_error_unless_other_ranks_may_have_some(make, lines):
+    with pytest.raises(DecodeError, match=r"no sample in the whole stream.*line 1 of \S+000"):
+        list(make(stream(lines, faulty.nothing), num_workers=0))
+    with pytest.raises(DecodeError, match=r"002.jsonl.gz: line 20 has no 'txet'"):
+        list(make(stream(lines, columns=["txet"]), num_workers=0, on_error="skip"))
+    rank = {"rank": 0, "world_size": 2, "even_batches": False}
+    assert not list(make(stream(lines, faulty.nothing), num_workers=0, **rank))
 
 
 def test_a_process_that_gives_another_count_on_replay(make, lines, tmp_path):

@@ -258,6 +258,31 @@ def test_a_tar_that_cannot_be_read_in_order_is_refused(tmp_path, monkeypatch, me
     assert in_order(stream(records(path))) == list(records(path))
 
 
+def test_a_tar_in_no_order_is_refused_before_half_a_sample_is_given(tmp_path):
+    members = [(f"{n % 20}.{'ab'[(n + n // 20) % 2]}", b"x") for n in range(40)]
+    with pytest.raises(DecodeError, match="lies apart"):
+        next(chunks(stream(put(tmp_path / "a.tar", tar_with(members))), size=1))
+    unlike = tar_with((f"{n}.{'ab'[n % 2]}", b"x") for n in range(20))
+    assert len(check_shards(put(tmp_path / "b.tar", unlike))) == 20
+    found, faults = lap(stream(put(tmp_path / "c.tar", unlike[:15_000])), 1, 0, size=1, skips=True)
+    assert len(found) == 12 and len(faults) == 1
+
+
+@pytest.mark.parametrize("zeros", [0, 2048])
+def test_a_tar_that_stops_after_an_extended_header_is_refused(tmp_path, zeros):
+    path = put(tmp_path / "a.tar", tar_with([("a.a", b""), ("é.a", b"")])[:1536] + bytes(zeros))
+    for read in records, lambda path: in_order(stream(path)):
+        with pytest.raises(DecodeError, match="stops at byte 1,536, within a member's headers"):
+            read(path)
+
+
+def test_a_tar_that_ends_in_many_zeros_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncload._sources.archives.tar._MAX_PADDING", 20_000)
+    path = put(tmp_path / "a.tar", (data := without_end(TARS["gnu"])) + bytes(30_000))
+    with pytest.raises(DecodeError, match=f"ends at byte {len(data):,}.*partly downloaded"):
+        in_order(stream(path))
+
+
 def test_a_tar_that_stops_within_a_sample_is_told_from_any_place(tmp_path):
     path = put(tmp_path / "a.tar", without_end(tar_with(pairs(range(9))[:-1])))
     found, faults = lap(stream(path), 1, 0, size=1, skips=True)

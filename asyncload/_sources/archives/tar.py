@@ -93,7 +93,11 @@ def raw_members(file: IO[bytes], at: int) -> Iterator[tuple[str | None, bytes]]:
             parts, fields = [], {}
         elif kind != ord("g"):
             fields |= _extended(kind, body[:size])
-    if parts and parts[-2][156] != ord("g"):
+    _check_last_header(parts[-2][156] if parts else 0, end)
+
+
+def _check_last_header(kind: int, at: int) -> None:
+    if kind in _EXTENDED and kind != ord("g"):
         raise DecodeError(f"it is truncated: it stops at byte {at:,}, within a member's headers")
 
 
@@ -113,6 +117,7 @@ async def _one_archive(reader: Reader, at: int) -> tuple[list[ArchiveMember], in
     by_name: dict[str, _Entry] = {}
     shared: dict[str, str] = {}  # pax fields for all later members
     fields: dict[str, str] = {}  # and for the next one
+    kind = 0
     while (header := bytes(await reader.read(at, BLOCK))) != _ZEROS:
         if not _checksum_holds(header):
             raise DecodeError(f"it is malformed: there is no tar header at byte {at:,}")
@@ -151,6 +156,7 @@ async def _one_archive(reader: Reader, at: int) -> tuple[list[ArchiveMember], in
                 entries.append(entry)
             fields = {}
         at += size + -size % BLOCK
+    _check_last_header(kind, at)
     return [
         _followed(entry, by_name) if isinstance(entry, _Symlink) else entry
         for entry in entries

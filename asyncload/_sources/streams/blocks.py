@@ -43,6 +43,7 @@ _MAX_RETURNS = 4  # to bytes that were let go of; such a `read` then has them al
 _LINE_SLACK = 16 << 10  # read past a block of lines, for the end of its last
 _FOOTER = 64 << 10  # enough for most
 _KEYS_KEPT = 100_000  # of a tar, to notice a sample whose members lie apart
+_MAX_HELD = 32 << 20  # of a tar that looks unsorted, before any of it is given out
 _MAX_AHEAD, _MAX_READS_AHEAD = 16 << 20, 256  # for one strand of one lane
 _GOLDEN = 0x9E3779B97F4A7C15  # of 2**64
 
@@ -358,12 +359,30 @@ class ShardReader:
     # Tar
 
     def _tar_blocks(self, start: int) -> Iterator[Block | Wait]:
+        """A tar that looks unsorted is held back, so its refusal comes before half a sample."""
+        samples, held = _TarSamples(), list[Block]()
+        try:
+            for block in self._cut_tar(start, samples):
+                if isinstance(block, Wait):
+                    yield block
+                    continue
+                held.append(block)
+                if not samples.looks_unsorted or block.number >= _MAX_HELD:
+                    yield from held
+                    held = []
+        except DecodeError as error:
+            if not isinstance(error, Unskippable):
+                yield from held
+            raise
+        yield from held
+
+    def _cut_tar(self, start: int, samples: "_TarSamples") -> Iterator[Block | Wait]:
         """A block is cut between samples, and so parsed as a tar of its own."""
         pages = self._pages()
         file, at = self._inflated(pages), 0 if self._codec else start
         file.seek(at)
         parts: list[bytes] = []
-        samples, size, count, stored, is_open = _TarSamples(), 0, 0, pages.tell(), False
+        size, count, stored, is_open = 0, 0, pages.tell(), False
         yield from pages.wait()
         try:
             for name, raw in itertools.chain(raw_members(file, at), [(None, b"")]):
@@ -505,8 +524,9 @@ class _TarSamples:
 
     def __init__(self) -> None:
         self.apart: str | None = None  # a member that `records` would join to an earlier sample
+        self.looks_unsorted = False  # two neighbours have no extension in common
         self._key = self._first = ""  # of the latest sample, and its first member
-        self._extensions: set[str] = set()
+        self._extensions, self._previous = set[str](), set[str]()
         self._fewest = math.inf  # members in any before it
         self._seen: dict[str, set[str]] = {}  # the extensions of early and of recent samples
 
@@ -525,6 +545,8 @@ class _TarSamples:
         """The latest sample has all its members."""
         if (earlier := self._seen.get(self._key)) and earlier.isdisjoint(self._extensions):
             self.apart = self._first
+        self.looks_unsorted |= bool(self._previous) and self._previous.isdisjoint(self._extensions)
+        self._previous = self._extensions
         if len(self._seen) > _KEYS_KEPT:
             self._seen = dict(itertools.islice(self._seen.items(), _KEYS_KEPT // 2))
         self._seen[self._key] = self._extensions
