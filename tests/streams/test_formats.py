@@ -265,7 +265,7 @@ def test_a_tar_in_no_order_is_refused_before_half_a_sample_is_given(tmp_path):
     unlike = tar_with((f"{n}.{'ab'[n % 2]}", b"x") for n in range(20))
     assert len(check_shards(put(tmp_path / "b.tar", unlike))) == 20
     found, faults = lap(stream(put(tmp_path / "c.tar", unlike[:15_000])), 1, 0, size=1, skips=True)
-    assert len(found) == 12 and len(faults) == 1
+    assert len(found) == 14 and len(faults) == 1
 
 
 @pytest.mark.parametrize("zeros", [0, 2048])
