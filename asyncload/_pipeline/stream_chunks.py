@@ -631,9 +631,13 @@ class StreamChunks(Supplier):
         lanes = self._lanes.get(taker.plan.lanes_key, {})
         names = [n for n in taker.counts if self._has_formed or n in taker.first_lanes]
         in_use = [lanes[n] for n in names if n in lanes and taker.weights[n[0]]]
-        if not any(lane.made or lane.number < _BARREN_CHUNKS for lane in in_use):
-            # No lane has had a sample, so the one that is waited for goes on alone, to its error.
-            in_use = [lane for lane in in_use if lane is taker.awaited] or in_use
+        # Of a source that has had no sample, the lane that is waited for goes alone to its error.
+        fertile = {n.spec.source for n in in_use if n.made}
+        in_use = [
+            n
+            for n in in_use
+            if n.spec.source in fertile or n.number < _BARREN_CHUNKS or n is taker.awaited
+        ]
         total = sum(taker.weights) or 1
         shares = [float(weight / total) for weight in taker.weights]
         self._cut(taker, in_use, shares, workers, assign)
