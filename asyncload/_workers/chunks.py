@@ -24,7 +24,7 @@ from asyncload._order.plan import Ints
 from asyncload._sources.file import fill_marked
 from asyncload._sources.records.formats import UserFault
 from asyncload._sources.streams import StreamTable
-from asyncload._sources.streams.blocks import Origin, Unskippable, Versions, Wait
+from asyncload._sources.streams.blocks import BlockOrigin, Unskippable, Versions, Wait
 from asyncload._sources.streams.lanes import MAX_BYTES, CutChunk, LaneReader, LaneSpec, Shards, Work
 from asyncload._sources.table import Span
 from asyncload._workers import seeding
@@ -59,7 +59,7 @@ class Cut(NamedTuple):
 
     end: Place
     records: int
-    origins: list[Origin]  # of its blocks
+    origins: list[BlockOrigin]  # of its blocks
     places: Ints  # for each record, its block among those and its number in that
     versions: Versions
     read_in: int  # the earliest pass in which any of it was asked for

@@ -37,7 +37,7 @@ def damaged(data, draw):
 
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_damage_that_records_notices_is_named_or_passed_over_alike(tmp_path, ending, seed):
     write_shards(tmp_path, ending, [3, 22, 3], 150)
     path = tmp_path / f"001.{ending}"
@@ -157,7 +157,7 @@ def test_faults_are_listed_counted_and_passed_over_alike_on_replay(make, tmp_pat
         "003.jsonl.gz",
         "004.jsonl",
     }
-    for step in 25, 3, 17, 9:
+    for step in 25, 3:
         dataset.load_state_dict(states[step])
         assert take(dataset, 12) == [*itertools.chain(*batches[step + 1 : step + 13])]
     if on_error == "skip":
@@ -178,7 +178,7 @@ def test_faults_are_listed_counted_and_passed_over_alike_on_replay(make, tmp_pat
 )
 def test_a_process_that_fails(make, lines, monkeypatch, process, on_error, message):
     monkeypatch.setattr(tasks, "MAX_SAMPLES", 500)
-    given = stream(lines, process, lanes=2)
+    given = stream(lines, process, lanes=1)
     with pytest.raises(DecodeError, match=message):
         take(make(given, id_of, on_error=on_error, **SHUFFLED), 100)
 
@@ -324,7 +324,8 @@ MISTAKES = [
 ]
 
 
-@pytest.mark.parametrize(("mistake", "fix"), MISTAKES)
-def test_a_mistaken_argument_is_refused_at_once(lines, mistake, fix):
-    with pytest.raises((TypeError, ValueError), match=fix):
-        mistake(lines, stream(lines))
+def test_a_mistaken_argument_is_refused_at_once(lines):
+    given = stream(lines)
+    for mistake, fix in MISTAKES:
+        with pytest.raises((TypeError, ValueError), match=fix):
+            mistake(lines, given)

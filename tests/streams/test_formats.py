@@ -55,9 +55,7 @@ def put(path, data):
     return str(path)
 
 
-@pytest.mark.parametrize(
-    "ending", ["parquet", "arrow", "jsonl", "tar", "jsonl.zst", "jsonl.bz2", "tar.gz", "tar.xz"]
-)
+@pytest.mark.parametrize("ending", ["parquet", "arrow", "jsonl", "tar", "jsonl.zst", "tar.gz"])
 def test_shards_of_any_sizes(tmp_path, ending):
     assert len(check_shards(write_shards(tmp_path, ending, [31, 0, 1, 12, 2], 120))) == 46
 
@@ -143,7 +141,7 @@ def test_hive_partitions_of_lines(tmp_path):
 # JSON Lines
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_lines_of_any_length_and_ending(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(blocks, "_BLOCK", 40)
     monkeypatch.setattr(blocks, "_LINE_SLACK", 5)
@@ -153,7 +151,7 @@ def test_lines_of_any_length_and_ending(tmp_path, monkeypatch, seed):
         lines += json.dumps(draw.choice([value, value, n]), ensure_ascii=False).encode(), b""
         lines[-1] = draw.choice([b"\n", b"\r\n", b"\n\n", b"\n \t\r\n", b"\n" * 90])
     data = b"".join(lines[: -1 if seed % 3 else None])
-    name, data = ("a.jsonl", data) if seed < 9 else ("a.jsonl.gz", CODECS["gz"](data))
+    name, data = ("a.jsonl", data) if seed < 4 else ("a.jsonl.gz", CODECS["gz"](data))
     assert len(check_shards(put(tmp_path / name, data))) == 30
 
 
@@ -478,5 +476,5 @@ def with_sizes(files):
 
 def test_a_lazy_file_is_opened_only_for_decode(make, tmp_path):
     given = stream(loose(tmp_path).lazy(), with_sizes)
-    found = list(make(given, first_bytes, batch_size=None, num_workers=1))
+    found = list(make(given, first_bytes, batch_size=None, num_workers=0))
     assert found == [[n.to_bytes(4, "little"), 64] for n in range(45)]

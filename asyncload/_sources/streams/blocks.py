@@ -65,7 +65,7 @@ class Wait(NamedTuple):
     tickets: list[int]
 
 
-class Origin(NamedTuple):
+class BlockOrigin(NamedTuple):
     """Says where each record of a block is, for an error."""
 
     url: str | None
@@ -82,7 +82,7 @@ class Block(NamedTuple):
 
     number: int
     records: Iterable[Any]
-    origin: Origin
+    origin: BlockOrigin
     done: Callable[[int], float]  # how much of the lane's part of the shard so many records reach
     is_own: Callable[[int], bool] | None = None  # of each record, if other lanes share the block
     parse: Callable[[Any, str], Any] | None = None  # makes a record, or `BLANK`, given its place
@@ -148,7 +148,7 @@ class ReadAhead:
         return self._asked[span]
 
 
-class Share(NamedTuple):
+class ShardPiece(NamedTuple):
     """The bytes of one shard that fall to one lane in one lap."""
 
     shard: ShardFile
@@ -188,11 +188,11 @@ class Footer(NamedTuple):
 
 
 class ShardReader:
-    """Reads one `Share`, from a given block on."""
+    """Reads one `ShardPiece`, from a given block on."""
 
     def __init__(
         self,
-        share: Share,
+        share: ShardPiece,
         form: ShardFormat,
         ahead: ReadAhead,
         following: Callable[[], Iterator[Span]],
@@ -285,7 +285,7 @@ class ShardReader:
                 )
             stored, data = self._stored(b"".join(data), entry, found.head), []
             records = _counted(form.unpack(stored), entry.records)
-            origin = Origin(self._url, "row", entry.before)
+            origin = BlockOrigin(self._url, "row", entry.before)
             picker = share.picker(group, *edges[group : group + 2])
             yield Block(at, records, origin, between(at, at + 1, len(order), entry.records), picker)
 
@@ -327,7 +327,7 @@ class ShardReader:
             text = data[begin:end] if begin < len(data) else b""
             if not first:
                 check_text(text, self._url, is_all=len(text) == self._size)
-            origin = Origin(self._url, "line", 1, _counting_from(first and base + begin))
+            origin = BlockOrigin(self._url, "line", 1, _counting_from(first and base + begin))
             picker = self._share.picker(first, first, stop)
             done = between(at, at + 1, len(order), text.count(b"\n"))
             yield Block(at, io.BytesIO(text), origin, done, picker, form.parse)
@@ -351,7 +351,7 @@ class ShardReader:
                 check_text(text, self._url, is_all=is_all)
             count = text.count(b"\n")
             if at >= start:
-                origin = Origin(self._url, "line", lines + 1)
+                origin = BlockOrigin(self._url, "line", lines + 1)
                 done = between(stored, pages.tell(), self._size, count)
                 yield Block(at, io.BytesIO(text), origin, done, self._picker(at), form.parse)
             at, lines = at + len(text), lines + count
@@ -398,7 +398,7 @@ class ShardReader:
                         samples.check_last(file if start and not self._codec else None)
                     if at >= start:
                         block = self._stored(b"".join(parts), is_whole=is_whole)
-                        origin = Origin(self._url, "sample", 0, _counting_from(at))
+                        origin = BlockOrigin(self._url, "sample", 0, _counting_from(at))
                         done = between(stored, pages.tell(), self._size, count)
                         yield Block(at, self._samples(block), origin, done, self._picker(at))
                     at, size, parts, count, stored = at + size, 0, [], 0, pages.tell()
@@ -427,7 +427,7 @@ class ShardReader:
         file = _Buffered(pages)
         if not (found := form.open_file(file)):
             for at, count, rows in form.walk_stream(file, start):
-                origin = Origin(self._url, "row", 0, f" of the batch at byte {at:,}")
+                origin = BlockOrigin(self._url, "row", 0, f" of the batch at byte {at:,}")
                 done = between(at, file.tell(), self._size, count)
                 yield Block(at, rows, origin, done, self._picker(at))
                 yield from pages.wait()
@@ -436,7 +436,7 @@ class ShardReader:
         for number in range(start, count):
             edges = number * self._size // count, (number + 1) * self._size // count
             if self._share.meets(*edges):
-                origin = Origin(self._url, "row", 0, f" of batch {number:,}")
+                origin = BlockOrigin(self._url, "row", 0, f" of batch {number:,}")
                 picker = self._share.picker(number, *edges)
                 yield Block(number, rows_of(number), origin, between(*edges, self._size, 0), picker)
                 yield from pages.wait()
@@ -448,7 +448,7 @@ class ShardReader:
         yield from pages.wait()
         seed_read(self._held, self._url)
         records = _read_through(form, _Inflated(pages, self._codec) if self._codec else pages)
-        origin = Origin(self._url, "record", 0)
+        origin = BlockOrigin(self._url, "record", 0)
         yield Block(0, records, origin, lambda _: pages.tell() / self._size, self._picker(0))
 
     # For all that are read from start to end
@@ -620,7 +620,7 @@ class _Pages(_File):
     """A shard's stored bytes, fetched a page at a time and ahead of their use."""
 
     def __init__(
-        self, share: Share, ahead: ReadAhead, following: Callable[[], Iterator[Span]]
+        self, share: ShardPiece, ahead: ReadAhead, following: Callable[[], Iterator[Span]]
     ) -> None:
         self.name = show(share.shard.url)
         self._share, self._ahead, self._following = share, ahead, following

@@ -28,12 +28,12 @@ from asyncload._sources.records.shards import Partitions, values_at, with_partit
 from asyncload._sources.records.table import block_of, format_of
 from asyncload._sources.streams.blocks import (
     Block,
+    BlockOrigin,
     Footer,
-    Origin,
     ReadAhead,
     Reads,
+    ShardPiece,
     ShardReader,
-    Share,
     Unskippable,
     Versions,
     Wait,
@@ -97,7 +97,7 @@ class Work(NamedTuple):
     pack: Callable[[Any], Any]  # a record as bytes
 
 
-class Segment(NamedTuple):
+class StrandPart(NamedTuple):
     """Part of a strand: a shard, or a `Source`'s items. `blocks` takes the first's number."""
 
     blocks: Callable[[int], Iterator[Block | Wait]]
@@ -161,12 +161,12 @@ class Shards:
 
     def strands(
         self, spec: LaneSpec, lap: int, aheads: list[ReadAhead], work: Work
-    ) -> list[list[Segment]]:
+    ) -> list[list[StrandPart]]:
         """A lane's piece of a lap, its shards dealt in turn to a strand for each of `aheads`."""
         shares = self._shares(spec, lap)
         return [self._strand(shares[n :: len(aheads)], ahead) for n, ahead in enumerate(aheads)]
 
-    def _shares(self, spec: LaneSpec, lap: int) -> list[tuple[int, Share]]:
+    def _shares(self, spec: LaneSpec, lap: int) -> list[tuple[int, ShardPiece]]:
         key = spec.lap_key(lap)
         if key not in self._laps:
             order = np.flatnonzero(self._sizes)
@@ -191,13 +191,13 @@ class Shards:
             shard = ShardFile(self._urls[number], size, listed, version, 0, False)
             own = max(0, start - first), min(size, stop - first)
             shares.append(
-                (number, Share(shard, *own, 2 * reach, derive(key, number), spec.shuffle))
+                (number, ShardPiece(shard, *own, 2 * reach, derive(key, number), spec.shuffle))
             )
         if spec.shuffle and shares and shares[0][1].start:  # a shared one costs more, so it waits
             shares.append(shares.pop(0))
         return shares
 
-    def _strand(self, shares: list[tuple[int, Share]], ahead: ReadAhead) -> list[Segment]:
+    def _strand(self, shares: list[tuple[int, ShardPiece]], ahead: ReadAhead) -> list[StrandPart]:
         form = format_of(self.format, self.columns, self.read, self._partitions)
         held = generators.HeldGenerators({"read": self.read})
 
@@ -220,7 +220,7 @@ class Shards:
                 yield block
 
         return [
-            Segment(functools.partial(blocks, at), share.stop - share.start, share.shard.url, n)
+            StrandPart(functools.partial(blocks, at), share.stop - share.start, share.shard.url, n)
             for at, (n, share) in enumerate(shares)
         ]
 
@@ -285,7 +285,7 @@ class Items:
 
     def strands(
         self, spec: LaneSpec, lap: int, aheads: list[ReadAhead], work: Work
-    ) -> list[list[Segment]]:
+    ) -> list[list[StrandPart]]:
         """One is enough, as the items are shuffled already."""
         start, stop = spec.edges(lap, len(self.table))
 
@@ -299,13 +299,13 @@ class Items:
                 item, unpacked = found
                 is_record = isinstance(item.value, RecordRef)
                 records = unpacked.at(item.value.row if is_record else 0)
-                origin = Origin(item.url, "item", item.number)
+                origin = BlockOrigin(item.url, "item", item.number)
                 done = between(number, number + 1, stop - start, 1)
                 versions, is_lazy = unpacked.versions, item.has_lazy_files
                 yield Block(number, records, origin, done, None, None, versions, is_lazy)
                 number += 1
 
-        return [[Segment(blocks, 1)]]
+        return [[StrandPart(blocks, 1)]]
 
     def _items(self, spec: LaneSpec, lap: int, places: range, work: Work) -> Iterator[_Item]:
         """Look up these places of a lap. Records stay with their blocks, which are shuffled."""
@@ -416,7 +416,7 @@ class CutChunk:
     start: Place
     end: Place
     records: list[Any] = dataclasses.field(default_factory=list)
-    origins: list[Origin] = dataclasses.field(default_factory=list)  # of its blocks
+    origins: list[BlockOrigin] = dataclasses.field(default_factory=list)  # of its blocks
     places: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # in those, by record
     versions: Versions = dataclasses.field(default_factory=dict)
     skipped: list[DecodeError] = dataclasses.field(default_factory=list)
@@ -436,7 +436,7 @@ class _Strand:
     """Goes through some segments. `at` is the place after the latest record or fault."""
 
     def __init__(
-        self, segments: list[Segment], at: tuple[int, int, int], ahead: ReadAhead, work: Work
+        self, segments: list[StrandPart], at: tuple[int, int, int], ahead: ReadAhead, work: Work
     ) -> None:
         self.at = at
         self.shard = -1  # the one in hand
@@ -624,7 +624,7 @@ class LaneReader:
             generators.restore_generators(outer)
 
 
-def _too_heavy(origin: Origin, record: int) -> Unskippable:
+def _too_heavy(origin: BlockOrigin, record: int) -> Unskippable:
     shard = f" of {show(origin.url)}" if origin.url else ""
     return Unskippable(
         f"with {origin.of(record)}{shard}, a chunk is over the limit of {format_size(MAX_BYTES)}. "
