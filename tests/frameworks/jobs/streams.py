@@ -155,6 +155,18 @@ def under_lightning():
     report("lightning-predicted", model.validated)
 
 
+class ByTokens(Model):
+    """Has a buffer, and divides by the count that Trainer gives it, as a language model does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("buffer", torch.zeros(1))
+
+    def forward(self, labels, **counts):
+        by_tokens = {} if self.training else {"loss": labels.sum() / counts["num_items_in_batch"]}
+        return super().forward(labels) | by_tokens
+
+
 def train(name, resume=None, *, each=2, **options):
     arguments = TrainingArguments(
         folder() / f"trainer-{name}",
@@ -167,8 +179,7 @@ def train(name, resume=None, *, each=2, **options):
         report_to=[],
         disable_tqdm=True,
     )
-    model, path = Model(), resume and folder() / f"trainer-{resume}"
-    model.register_buffer("buffer", torch.zeros(1))
+    model, path = ByTokens(), resume and folder() / f"trainer-{resume}"
     with training(labelled, **options) as data:
         if "reduced" in name:
             saved = json.loads((path / "trainer_state.json").read_text())["stateful_callbacks"]
