@@ -8,10 +8,12 @@ from tests.test_structure import TREES, imported_by
 
 FOLDERS = ("_pipeline", "_workers", "_ipc", "_report.meter", "_loader")
 HOMES = {name.partition(":")[0] for name in SUPPLIERS}
+# What the suppliers' tasks run in a worker.
+IN_WORKERS = {"asyncload._workers.chunks", "asyncload._workers.packed"}
 OTHERS = {
     name: tree
     for name, tree in TREES.items()
-    if name.removeprefix("asyncload.").startswith(FOLDERS) and name not in HOMES
+    if name.removeprefix("asyncload.").startswith(FOLDERS) and name not in HOMES | IN_WORKERS
 }
 OF_RECORDS = re.compile(
     r"records|Record|^RECORD$|record_(?!stream|event)|Unpack(ing|Task|er)"

@@ -240,7 +240,7 @@ class Blocks(RuleBasedStateMachine):
 
     def unpack(self, task, code):
         order = task.arguments
-        block, start = self.block_of(order.item_index), order.inputs[0].offset
+        block, start = self.block_of(order.item_index), task.inputs[0].offset
         block = self.index.stand_in(block) if order.stand_in else block
         if block in self.empty:
             return TaskDone(task.id, {}, 0, TIMES)
