@@ -85,7 +85,7 @@ class _KeyList:
         return same and self.settled
 
 
-class Buckets:
+class BucketFolders:
     """Answers GET and ListObjectsV2, with no delay or fault, from a folder of bucket folders."""
 
     def __init__(self, root: str) -> None:
@@ -216,7 +216,7 @@ class Service:
     """What the server's connections share: the buckets, the conditions and the counters."""
 
     def __init__(self, root: str, conditions: Conditions) -> None:
-        self.buckets, self.conditions = Buckets(root), conditions
+        self.buckets, self.conditions = BucketFolders(root), conditions
         self.stats: Counter[str] = Counter()
         self.in_flight = self.replies = 0
         self.link_free_at = 0.0

@@ -92,7 +92,7 @@ def auto_lanes(world: int) -> int:
     return world * max(2, -(-8 // world))
 
 
-class Turns:
+class LaneTurns:
     """Says which lane, and which source of it, each position takes from.
 
     The weights are arcs of a circle. A turn of all the lanes is a set of evenly spaced points on
@@ -169,7 +169,7 @@ class StreamPlan(Plan):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.turns = Turns(self.lanes, self.rank_info.world, self.weights)
+        self.turns = LaneTurns(self.lanes, self.rank_info.world, self.weights)
 
     def __getstate__(self) -> dict[str, Any]:
         """It is pickled for an actor on another thread, while the trainer may note an anchor."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from asyncload._errors import show
 from asyncload._ipc.arena import Buffer
 from asyncload._ipc.protocol import CallTask, Failure, Feed, ItemFailure, Region, TaskDone
-from asyncload._order.lanes import Anchor, Place, StreamNote, StreamPlan, Turns
+from asyncload._order.lanes import Anchor, LaneTurns, Place, StreamNote, StreamPlan
 from asyncload._order.permutation import derive
 from asyncload._order.plan import BatchIndices
 from asyncload._pipeline.batches import Assign, BatchFlow, Supplier
@@ -44,7 +44,7 @@ from asyncload._workers.packed import load_record
 # there is, is an error.
 MAX_EMPTY_CHUNKS, MAX_EMPTY_LAPS = 1000, 32
 
-_BARREN_CHUNKS = 16
+_BARREN_CHUNKS = 16  # after so many empty ones, only a lane that is waited for reads on
 _STEPS_AHEAD = 8  # formed before the scheduler asks for them
 _AHEAD_FOR_A_WORKER = 32_000_000  # bytes of chunks, if that is more than one for each lane
 _BUCKET_BITS = 22  # a sample's position is its batch's, and then so many bits of its own
@@ -337,7 +337,7 @@ class Taker:
         """That source's one lap has ended."""
         self.weights[source] = Fraction(0)
         if any(self.weights):
-            self.turns = Turns(self.plan.lanes, self.plan.rank_info.world, self.weights)
+            self.turns = LaneTurns(self.plan.lanes, self.plan.rank_info.world, self.weights)
 
     def release(self) -> None:
         for step in *self.formed, *filter(None, [self.step]):

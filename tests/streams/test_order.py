@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncload import AsyncloadError, Buckets, mix, pack, stream
-from asyncload._order.lanes import Anchor, Place, Turns
+from asyncload._order.lanes import Anchor, LaneTurns, Place
 from asyncload._order.stream_schedule import StreamCursor
 from tests.records.shards import id_of, write_shards
 from tests.streams.model import Rank, run
@@ -136,7 +136,7 @@ weights = st.lists(st.integers(0, 1000), min_size=1, max_size=6).filter(any)
 
 @given(weights, st.integers(1, 300), st.integers(0, 10**13))
 def test_each_whole_turn_has_the_shares(weights, lanes, turn):
-    turns = Turns(lanes, 1, [*map(Fraction, weights)])
+    turns = LaneTurns(lanes, 1, [*map(Fraction, weights)])
     drawn = Counter(turns.at(position)[0] for position in range(turn * lanes, (turn + 1) * lanes))
     for source, weight in enumerate(weights):
         assert abs(drawn[source] - lanes * weight / sum(weights)) <= bool(weight) + 1e-6
@@ -144,7 +144,7 @@ def test_each_whole_turn_has_the_shares(weights, lanes, turn):
 
 @given(weights, st.integers(1, 20), st.integers(0, 10**13), st.integers(0, 200), st.data())
 def test_any_rank_can_compute_all_counts(weights, lanes, start, length, data):
-    turns = Turns(lanes, data.draw(st.integers(1, lanes)), [*map(Fraction, weights)])
+    turns = LaneTurns(lanes, data.draw(st.integers(1, lanes)), [*map(Fraction, weights)])
     counts = np.zeros((len(weights), lanes), int)
     for position in range(start, start + length):
         counts[turns.at(position)] += 1
@@ -153,7 +153,7 @@ def test_any_rank_can_compute_all_counts(weights, lanes, start, length, data):
 
 @pytest.mark.parametrize("lanes", [1, 8, 13, 1024])
 def test_one_lane_and_the_whole_run_keep_to_the_shares(lanes):
-    counts = Turns(lanes, 1, [Fraction(7), Fraction(2), Fraction(1)]).counts(0, 10_000 * lanes)
+    counts = LaneTurns(lanes, 1, [Fraction(7), Fraction(2), Fraction(1)]).counts(0, 10_000 * lanes)
     assert np.abs(counts - np.array([[7000], [2000], [1000]])).max() < 30
     assert np.abs(counts.sum(1) - np.array([7000, 2000, 1000]) * lanes).max() < 10
 

@@ -97,7 +97,9 @@ class Unskippable(DecodeError):
 class ReadAhead:
     """Fetches what one reader says that it will need. How far ahead grows with what it has used."""
 
-    def __init__(self, reads: Reads) -> None:
+    def __init__(self, reads: Reads, strands: int = 1) -> None:
+        """Several `strands` of one lane have twice the room of one between them."""
+        self._most = 2 * _MAX_AHEAD // max(2, strands)
         self.error: Exception | None = None  # kept, as a library or `read` may catch it
         self._reads = reads
         self._asked: dict[Span, int] = {}
@@ -115,7 +117,7 @@ class ReadAhead:
         return max(1, sum(total <= _MAX_AHEAD for total in totals))
 
     def ask_ahead(self, later: Iterable[Span]) -> None:
-        room = min(_MAX_AHEAD, self._bytes)
+        room = min(self._most, self._bytes)
         for span in itertools.islice(later, min(_MAX_READS_AHEAD, 2 * self._count)):
             if (room := room - self._size_of(span)) < 0:
                 return

@@ -523,7 +523,8 @@ class LaneReader:
     ) -> None:
         self.start = start  # of the chunk in hand, or of the next
         self._source, self._spec, self._work, self._width = source, spec, work, strands
-        self._aheads = [ReadAhead(work.reads) for _ in range(max(strands, len(start.strands)))]
+        most = max(strands, len(start.strands))
+        self._aheads = [ReadAhead(work.reads, most) for _ in range(most)]
         self._strands: list[_Strand] = []
         self._size = 1
         self._held = generators.HeldGenerators({"read": getattr(source, "read", None)})
