@@ -100,7 +100,7 @@ class LaneTurns:
     """
 
     def __init__(self, lanes: int, world: int, weights: Sequence[Fraction]) -> None:
-        self.lanes, self._world = lanes, world
+        self.lanes, self._ranks = lanes, world
         ends = itertools.accumulate(weights)
         self._ends = [int(end * _CIRCLE / sum(weights)) for end in ends]
         # Neighbouring lanes are far apart, so that part of a turn has about the right shares too.
@@ -110,9 +110,9 @@ class LaneTurns:
 
     def at(self, position: int) -> tuple[int, int]:
         """The source and the lane."""
-        taken, rank = divmod(position, self._world)
-        turn, own = divmod(taken, len(range(rank, self.lanes, self._world)))
-        lane = rank + own * self._world
+        taken, rank = divmod(position, self._ranks)
+        turn, own = divmod(taken, len(range(rank, self.lanes, self._ranks)))
+        lane = rank + own * self._ranks
         point = (self._points.item(lane) + turn * self._rotation) % _CIRCLE
         return bisect.bisect_right(self._ends, point), lane
 
@@ -121,9 +121,9 @@ class LaneTurns:
         return self._before(stop) - self._before(start)
 
     def _before(self, position: int) -> Ints:
-        own, ranks = np.divmod(np.arange(self.lanes), self._world)
-        taken = -((ranks - position) // self._world)
-        turns = -((own - taken) // -((ranks - self.lanes) // self._world))
+        own, ranks = np.divmod(np.arange(self.lanes), self._ranks)
+        taken = -((ranks - position) // self._ranks)
+        turns = -((own - taken) // -((ranks - self.lanes) // self._ranks))
         rounds, rest = np.divmod(turns, _CIRCLE)  # in each round it meets every point once
         edges = np.array([0, *self._ends])[:, None]
         # A point is before an edge if going back by that much crosses the circle's start.

@@ -111,7 +111,7 @@ def stream(
             have. `"auto"` is twice the world size, and at least 8. A state keeps it.
         storage_options: Credentials and settings, as fsspec spells them.
     """
-    if process is pack:
+    if process is pack:  # type: ignore[comparison-overlap]
         raise TypeError("call pack to make the process, as in stream(source, pack(encode, 4096))")
     if process is not None:
         check_takes_one("process", process, "an iterator")
