@@ -36,7 +36,7 @@ def refuse_iterable_dataset(value: object) -> None:
         raise TypeError(
             f"wrap() takes a map-style dataset, and {type(value).__name__} is an IterableDataset. "
             "Move the code that reads one shard into a function, and pass that to "
-            "asyncload.stream(pattern, read=...), or for whole epochs to asyncload.records."
+            "asyncload.records(pattern, read=...), or to count nothing, to asyncload.stream."
         )
 
 

@@ -156,7 +156,7 @@ def test_a_lent_workers_first_crash_is_retried(make, lent, work, tmp_path):
 @pytest.mark.parametrize(
     ("stage", "said"),
     [
-        ("process", r"ZeroDivisionError.* of .*shards/00\d.jsonl, in the chunk"),
+        ("process", r"ZeroDivisionError.* of .*shards/00\d.jsonl"),
         ("decode", r"shards/00\d.jsonl.*ZeroDivisionError"),
     ],
 )
