@@ -42,6 +42,8 @@ PRODUCER = protocol.ProducerInfo(True)
 class Unplanned:
     """A plan that cannot say which blocks it needs, as with a sampler."""
 
+    is_listed = True
+
     def __init__(self, plan):
         self.batch, self.stop, self.bind = plan.batch, plan.stop, plan.bind
 

@@ -121,4 +121,7 @@ if __name__ == "__main__":
         report("mean", [validate(1), validate(2)])
         fit("grown", "whole/step=16")
         fit("grown-bare", "whole/step=16", callback=False)
-        torch.distributed.destroy_process_group()  # or gloo's threads may abort the exit
+        # The oldest torch can deadlock as it destroys a group: it joins gloo's threads with the
+        # GIL held, while one of them waits for the GIL to free a tensor.
+        torch.distributed.barrier()
+        os._exit(0)
