@@ -37,18 +37,22 @@ _Path = str | os.PathLike[str]
 class AsyncDataset(IterableDataset[Any]):
     """Yields batches of `decode(item)`, where each file of the item has become its bytes.
 
-    Iterate the dataset directly, with no DataLoader around it. It reads, decodes and collates in
-    processes of its own, which start at first use and stay until `close`.
+    It is a torch `IterableDataset`. Iterate it directly, with no DataLoader around it. It reads,
+    decodes and collates in helper processes, which start at first use and stay until `close` or
+    the end of a `with` block. It can be pickled, and the copy has no helpers until it is used.
 
     Args:
         source: A `Source`, a `stream`, any sequence of items, or a folder or pattern for `files`.
         decode: Makes a sample from an item. Without it, the sample is the item with its bytes.
-        transform: Runs on each sample after `decode`. Random augmentation belongs here.
-        batch_size: Samples in a batch. `None` yields single samples.
+        transform: Runs on each sample after `decode`, in every epoch, even when decoded samples
+            are cached. Random augmentation belongs here.
+        batch_size: Samples in a batch. `None` yields single samples, through torch's
+            `default_convert`.
         shuffle: Whether each epoch has a new order. `"node"` keeps each machine to its own share
             of the items, so that its cache can hold them.
         drop_last: Leave out a last batch that is short.
-        collate_fn: Makes a batch from a list of samples. The default gives what torch's does.
+        collate_fn: Makes a batch from a list of samples, in a worker. The default gives what
+            torch's does.
         sampler: Yields the indices, in place of `shuffle`.
         batch_sampler: Yields a list of indices for each batch, as `LengthBatches` does. For a
             stream, it is `Buckets`.
@@ -61,33 +65,53 @@ class AsyncDataset(IterableDataset[Any]):
             is followed as it is, unless this is `"sampler"`: then every rank runs it under one
             seed, and takes its own part. The default acts as True, but raises where it finds that
             several processes would read the same samples.
-        rank: This process's rank, in place of the process group's or the launcher's.
-        world_size: The number of ranks. It goes with `rank`.
+        rank: This process's rank. The default is looked up at each use, in `torch.distributed`
+            and then in `RANK`.
+        world_size: The number of ranks. It goes with `rank`, and its variable is `WORLD_SIZE`.
         even_batches: Give every rank the same number of steps. False gives each sample exactly
             once, as evaluation needs.
-        io_concurrency: Reads in flight. `"auto"` follows the storage's latency.
-        io_processes: Processes that read, each with its part of `io_concurrency`, `num_workers`
-            and `prefetch_bytes`. `"auto"` adds them while they are busy and training waits.
-        num_workers: Decoding processes. `"auto"` adds them while training waits; 0 decodes in
-            this process, for debugging.
-        worker_init_fn: Runs in each new worker, with its id.
+        io_concurrency: Reads in flight. `"auto"` follows the storage's latency. A number is
+            lowered only to fit the limit on file descriptors.
+        io_processes: Processes that read, up to 32. They divide `io_concurrency`, `num_workers`
+            and `prefetch_bytes` among them. `"auto"` adds them while they are busy and training
+            waits.
+        num_workers: Decoding processes, up to 256. `"auto"` adds them while training waits; 0
+            decodes in this process, for debugging.
+        worker_init_fn: Runs in each worker, with its id, when it starts or is replaced.
         decode_on: An `integrations.RayWorkers`, to read and decode on other machines too.
-        prefetch_bytes: Memory for reading ahead, in bytes or as in `"2GB"`.
-        cache_dir: A folder on a local SSD, or several. The default is `ASYNCLOAD_CACHE_DIR`, and
-            without that there is no cache.
-        cache_size: The most that the cache may hold, in bytes or as in `"500GB"`.
-        cache_validate: Check in each pass that what was cached or read ahead is still current.
-            `"run"` checks once a run, and `False` never.
+        prefetch_bytes: The target for memory that holds prefetched files and batches, in bytes or
+            as in `"2GB"`. Each I/O process can exceed it by the oldest batch, by reads in flight
+            whose sizes were unknown, and by freed pages that are kept for reuse.
+        cache_dir: A folder on a local SSD, or a list of folders to spread the cache over several
+            disks. The default is `$ASYNCLOAD_CACHE_DIR`, in which `:` separates folders. Without
+            either there is no cache.
+        cache_size: The limit for all cache folders together, index included, in bytes or as in
+            `"500GB"` (powers of ten) or `"500GiB"` (powers of two). The default is half of the
+            free space, counting what the cache already holds as free.
+        cache_validate: Check in each pass that what was cached or prefetched is still current.
+            `"run"` checks each file once until `close`. `False` never checks, and works offline.
         cache_decoded: A label, such as `"v1"`, under which to cache what `decode` returns in place
-            of the files. Change it when `decode` changes.
-        storage_options: Credentials and endpoints, as fsspec takes them. The default is the
-            source's.
-        on_error: What to do about a bad sample: `"raise"`, `"replace"` it with the next good one,
-            or `"skip"` it.
-        max_errors: How many bad samples an epoch may pass over. `None` is no limit.
-        timeout: Seconds without progress after which a read or a worker is given up.
-        pin_memory: Put batches in pinned memory, on a thread of ours.
-        device: Move batches to this device, ahead of their use.
+            of the files. A change to the file, the item, the label or `decode` is a miss. That
+            covers the helpers, values, files and environment variables that `decode` names, and a
+            reinstalled library that it calls. It cannot cover a server, a computed path, or the
+            files of code that also writes files, so change the label when those change. New
+            results replace the old, so give each function its own label. If `decode` uses an
+            object that cannot be pickled, its results serve only this run, with a warning.
+        storage_options: Credentials and endpoints, as fsspec and s3fs take them. The default is
+            the source's.
+        on_error: What to do about a bad sample: `"raise"`, `"replace"` it with the next good one
+            of its batch, or `"skip"` it.
+        max_errors: How many bad samples an epoch may pass over. `None` is no limit, so an endless
+            sampler of bad samples is then followed for ever.
+        timeout: Seconds without progress after which a read or a worker is given up, retries
+            included. For a read, progress is 16 KiB more than any earlier attempt got. Time that
+            the job spends suspended or starved of CPU does not count.
+        pin_memory: Put batches in pinned memory, on a background thread. Without CUDA it is
+            skipped, with a warning.
+        device: Copy the next two batches to this device, on a side stream that your current
+            stream waits for. `"cuda"` is the GPU chosen with `torch.cuda.set_device`, or that of
+            the local rank if that is GPU 0. An object of your own with a `to` method is moved on
+            your stream, when it is handed over.
     """
 
     def __init__(
@@ -180,7 +204,7 @@ class AsyncDataset(IterableDataset[Any]):
 
     @property
     def errors(self) -> list[SampleError]:
-        """The latest 10,000 bad samples that were passed over."""
+        """The latest 10,000 bad samples passed over, each a `ReadError` or a `DecodeError`."""
         return self._epochs.errors
 
     @errors.setter
@@ -225,11 +249,18 @@ class AsyncDataset(IterableDataset[Any]):
                     self._epochs.load_state_dict(state, strict=False)
 
     def prefetch(self) -> None:
-        """Start reading the next pass now, without waiting for it."""
+        """Start reading the next pass now, without waiting for it.
+
+        Under `wrap` it only starts the I/O process.
+        """
         self._epochs.prefetch()
 
     def refresh(self) -> None:
-        """Send your code to the workers again, and drop what was read ahead."""
+        """Send your code to the workers now, and drop what was prefetched.
+
+        Each pass does this by itself if the code has changed. Under `wrap`, it makes the next pass
+        start new workers.
+        """
         self._epochs.refresh()
 
     def stats(self) -> Stats:
@@ -247,7 +278,7 @@ class AsyncDataset(IterableDataset[Any]):
         )
 
     def save_trace(self, path: _Path) -> None:
-        """Write the latest reads, decodes and waits as a timeline that Perfetto opens.
+        """Write the latest 20,000 each of reads, worker tasks and waits, for Perfetto to open.
 
         Args:
             path: The JSON file to write.
@@ -255,7 +286,10 @@ class AsyncDataset(IterableDataset[Any]):
         write_trace(path, self._epochs.trace())
 
     def close(self) -> None:
-        """Stop the helpers. Batches stay valid, and iterating again starts new helpers."""
+        """Stop the helper processes, after up to 10 s for pending cache writes.
+
+        Batches that you hold stay valid, and iterating again starts new helpers.
+        """
         self._epochs.close()
 
 

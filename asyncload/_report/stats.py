@@ -34,20 +34,41 @@ class Stats:
     Print it for a report that ends in the change that would help.
 
     Attributes:
-        samples, batches, errors: Handed over; and the bad samples that were recorded.
-        seconds, wait_seconds: Inside passes; and of that, inside `next()`.
-        startup_wait_seconds, storage_wait_seconds: Parts of the wait, by cause.
-        decode_wait_seconds, sampler_wait_seconds: Its other parts.
-        first_batch_seconds, longest_wait_seconds: The latest pass's first wait, and the longest.
-        bytes_read, requests, retries, throttled, hedges: Traffic to storage, not to the cache.
-        cache_hits, cache_misses, decoded_hits: Reads, reads and samples, of batches handed over.
-        latency_p50, latency_p90, latency_p99: Of recent reads from storage.
+        samples: Samples handed over to training.
+        batches: Batches handed over to training.
+        errors: Bad samples that were recorded.
+        seconds: Time inside passes.
+        wait_seconds: The part of `seconds` that was spent inside `next()`.
+        startup_wait_seconds: The part of the wait before the workers were up.
+        storage_wait_seconds: The part from then until the batch's last file had been read. Under
+            `wrap`, a wait counts here if the worker spent over a fifth of the batch's time waiting
+            for files.
+        decode_wait_seconds: The part after the batch's last file had been read.
+        sampler_wait_seconds: The part spent in your sampler.
+        first_batch_seconds: The wait for the first batch of the latest pass.
+        longest_wait_seconds: The longest wait for any batch.
+        bytes_read: Bytes from storage, including those prefetched, and not those from the cache.
+        requests: Requests to storage. For an fsspec file system it counts calls, each of which may
+            make several requests.
+        retries: Requests that were tried again.
+        throttled: Requests that the storage throttled.
+        hedges: Hedged requests, which were sent because a read was late.
+        cache_hits: Reads that the cache served, for the batches handed over.
+        cache_misses: Reads that it did not serve, for the same batches.
+        decoded_hits: Samples that `cache_decoded` served, for the same batches.
+        latency_p50: The median time of each I/O process's latest 2,000 reads from storage.
+        latency_p90: The 90th percentile of those reads.
+        latency_p99: The 99th percentile of those reads.
         slowest_files: Five `(url, seconds)` pairs.
-        workers, worker_restarts: Running now, and replaced.
-        worker_use, worker_blocked: The fraction of their time that they were busy; and the
-            fraction of that in which they used no CPU.
-        io_processes, io_concurrency, prefetch_bytes: The settings in force now.
-        held_bytes, peak_held_bytes: What counts toward `prefetch_bytes`.
+        workers: Workers running now.
+        worker_restarts: Workers that were replaced.
+        worker_use: The fraction of the time inside passes that workers were busy.
+        worker_blocked: The fraction of their busy time in which they used no CPU.
+        io_processes: I/O processes at work now. This and the other figures include Ray actors.
+        io_concurrency: The limit on reads in flight that is in force now.
+        prefetch_bytes: The memory budget that is in force now.
+        held_bytes: Bytes that count toward `prefetch_bytes` now.
+        peak_held_bytes: The most that `held_bytes` has been.
         estimate_error: The fraction of records left out or repeated under `counts="estimate"`.
         drawn: A `(samples, laps)` pair for each source of a shuffled mix or stream, over all ranks
             and resumes.

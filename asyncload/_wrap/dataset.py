@@ -208,31 +208,43 @@ def wrap(
     scouts run ahead of them to learn which remote files the samples open, so that those are
     fetched many at a time.
 
+    It returns an `AsyncDataset` that also has DataLoader's attributes, such as `dataset`.
+    Assigning its `collate_fn` or `worker_init_fn` applies from the next pass. Assigning
+    `num_workers`, `pin_memory` or `timeout` also ends the pass in progress. Its `set_epoch` also
+    calls the dataset's, inside a `Subset` or `ConcatDataset` too, here and in workers that persist.
+
     Args:
         dataset: Anything with `__getitem__` and `__len__`, or a function that builds it. Use a
-            function if the constructor lists or reads a bucket. It runs once, here.
+            function if the constructor lists or reads a bucket. It runs once, here. Workers
+            that are not forked call it again if its dataset cannot be pickled.
         batch_size: Samples in a batch. `None` yields single samples.
         shuffle: Whether each epoch has a new order.
         sampler: Yields the keys, of any kind that can be pickled, in place of `shuffle`.
         batch_sampler: Yields a list of keys for each batch.
-        num_workers: Processes that run the dataset. `"auto"` starts one for each core; 0 runs
-            it in this process, for debugging.
+        num_workers: Processes that run the dataset. `"auto"` starts one for each core, and more
+            in the next pass if they were mostly blocked. Without a sandbox for scouts it starts
+            four for each core, up to 32. 0 runs the dataset in this process, for debugging, with
+            no scouts; the process is then hooked only while a sample runs.
         collate_fn: Makes a batch from a list of samples. The default gives what torch's does.
-        pin_memory: Put batches in pinned memory, on a thread of ours.
+        pin_memory: Put batches in pinned memory, on a background thread.
         drop_last: Leave out a last batch that is short.
         timeout: Seconds without progress after which a read or a worker is given up. 0 is 300.
-        worker_init_fn: Runs in each new worker, with its id.
+        worker_init_fn: Runs in each new worker, with its id. There `torch.initial_seed()` is that
+            id plus a base that is new at each pass. In `__getitem__` it is the sample's own seed.
         generator: The default for `seed` is drawn from it.
         multiprocessing_context: `"spawn"` or `"forkserver"` makes the workers fresh interpreters.
         prefetch_factor: How many batches each worker may be ahead; 2 by default. Reads go further,
             within `prefetch_bytes`.
         persistent_workers: Keep the workers, and their state, from pass to pass. They see changes
             made here only after `refresh()`.
-        pin_memory_device, in_order: Ignored. Batches always come in order.
+        pin_memory_device: Ignored.
+        in_order: Ignored. Batches always come in order.
         remote: Folders to treat as remote, besides URLs and network filesystems; and the URL
-            prefixes under which a GET by `requests` or `urllib` reads a file.
+            prefixes under which a GET by `requests`, `urllib` or fsspec reads a file.
         overlap: False runs no scouts. The cache still applies.
-        **options: As for `AsyncDataset`. With several ranks and no sampler, `shard` is required.
+        **options: Those of `AsyncDataset`, except `cache_decoded`. With several ranks and no
+            sampler, `shard` is required. `transform` cannot be used with a `__getitems__` that
+            returns a finished batch, and `on_error="replace"` gives a batch of one for a bad one.
     """
     if options.get("cache_decoded") is not None:
         raise ValueError(

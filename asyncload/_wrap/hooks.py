@@ -278,9 +278,10 @@ def local_path(
 ) -> Iterator[str]:
     """The name of a local, read-only copy of a remote file, valid until the block ends.
 
-    It is for libraries such as soundfile, safetensors, OpenCV and h5py, whose reads `wrap` cannot
-    see. The copy keeps the file's extension. A file on a local disk is named as it is. In a worker
-    the read goes through the loader's cache.
+    Use it in a `with` statement, for a library that opens files in C, where `wrap` cannot see the
+    reads. It also works in `decode`, and outside any loader. The copy is made in `TMPDIR` and keeps
+    the file's extension. A file on a local disk is named as it is. In a worker the read goes
+    through the loader's cache.
 
     Args:
         url: A URL or a path. A missing file raises `FileNotFoundError`.

@@ -66,7 +66,8 @@ class HFTrainer(Trainer):  # type: ignore[misc]
     they overrule. It combines with other trainers: `class Mine(HFTrainer, Seq2SeqTrainer)`.
 
     Args:
-        args, kwargs: Those of `Trainer`, or of the trainer that it is combined with.
+        *args: Those of `Trainer`, or of the trainer that it is combined with.
+        **kwargs: The same, by keyword.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
