@@ -28,7 +28,7 @@ OLDEST_TESTS ?= tests/test_versions.py tests/formats/test_decoders.py tests/form
 DATASETS := .venv-datasets
 DATASETS_PIP := $(DATASETS)/bin/pip install --quiet --no-compile
 
-.PHONY: demo test test-slow test-datasets test-newest test-oldest lint bench
+.PHONY: demo test test-slow test-datasets test-newest test-oldest lint docs bench
 
 demo: .venv/.core
 	$(BIN)/asyncload demo
@@ -56,6 +56,16 @@ lint: .venv/.frameworks
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The pages link to ../examples, so the site has the layout of the checkout.
+docs: .venv/.docs
+	rm -rf site
+	PATH="$(CURDIR)/$(BIN):$$PATH" zensical build --strict --clean
+	@# No page may load a script, style, font or image from another host.
+	! grep -rlE --include='*.html' '(src=|<link [^>]*href=)"?(https?:)?//' site
+	mkdir site/examples && cp examples/*.py site/examples
+	echo '<meta http-equiv="refresh" content="0; url=docs/index.html">' > site/index.html
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory site"
+
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks
 
@@ -67,6 +77,10 @@ bench: .venv/.dev
 
 .venv/.dev: .venv/.core
 	$(PIP) -e ".[dev]"
+	touch $@
+
+.venv/.docs: .venv/.core
+	$(PIP) -e ".[docs]"
 	touch $@
 
 .venv/.frameworks: .venv/.dev

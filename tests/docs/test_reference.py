@@ -1,7 +1,6 @@
-"""`help()` and `docs/reference.md` agree with the public signatures."""
+"""The docstrings describe every public name and option, and `docs/reference.md` shows them all."""
 
 import argparse
-import ast
 import importlib
 import inspect
 import re
@@ -54,45 +53,24 @@ def test_help_describes_each_parameter(name):
     if isinstance(value, type) and is_ours(value.__init__):
         text += value.__init__.__doc__ or ""
     assert text.strip()
-    # Either an entry such as `size: ...` or `rank, world_size: ...`, or the name in backticks.
-    entries = ",".join(re.findall(r"^\s*([\w*]+(?:, \w+)*): \S", text, re.MULTILINE))
-    described = {*re.findall(r"\w+", entries), *re.findall(r"`\**(\w+)[`=]", text)}
+    # Either an entry such as `size: ...`, or the name in backticks.
+    entries = re.findall(r"^\s*\**(\w+): \S", text, re.MULTILINE)
+    described = {*entries, *re.findall(r"`\**(\w+)[`=]", text)}
     assert [p.name for p in parameters_of(value) if p.name not in described] == []
 
 
-@pytest.mark.parametrize("name", [name for name in HOMES if name != "AsyncDataset"])
-def test_the_reference_gives_each_signature(name):
-    value = public(name)
-    if HOMES[name] is integrations or (isinstance(value, type) and issubclass(value, Exception)):
-        assert f"`{name}`" in REFERENCE
-        return
-    if value is asyncload.Stats:  # which users read, and never build
-        assert [p.name for p in parameters_of(value) if f"`{p.name}`" not in REFERENCE] == []
-        return
-    # The page says once, for all of them, that they take storage_options.
-    kept = [p for p in parameters_of(value) if p.name != "storage_options"]
-    signature = inspect.Signature([p.replace(annotation=p.empty) for p in kept])
-    written = re.findall(rf"`(?:\w+\.)?{name}(\(.*?\))`", REFERENCE)
-    assert str(signature).replace("'", '"') in written
+@pytest.mark.parametrize("cls", [*CLASSES, asyncload.Stats])
+def test_each_member_has_a_docstring(cls):
+    """The site leaves out a member that has none."""
+    fields = getattr(cls, "__dataclass_fields__", ())
+    members = [name for name in members_of(cls) if name not in fields]
+    assert [name for name in members if not getattr(cls, name).__doc__] == []
 
 
-def test_the_reference_gives_each_option_of_the_dataset_and_its_default():
-    table = REFERENCE.partition("| Option | Default |")[2].partition("\n\n")[0]
-    options = {p.name: p for p in parameters_of(asyncload.AsyncDataset) if p.kind is p.KEYWORD_ONLY}
-    listed = []
-    for names, defaults in re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.MULTILINE):
-        listed += (names := re.findall(r"`(\w+)`", names))
-        stated = re.findall(r'`(None|True|False|\d+|"\w+")`', defaults)
-        # A default of None may be told by what it stands for.
-        for default in {options[name].default for name in names} - {None}:
-            assert default in map(ast.literal_eval, stated), names
-    assert sorted(listed) == sorted(options)
-
-
-def test_the_reference_names_each_property():
-    for cls in CLASSES:
-        for name in members_of(cls):
-            assert re.search(rf"`(\w*\.)?{name}[`(]", REFERENCE), name
+def test_the_reference_shows_each_public_name_once():
+    names = [f"{home.__name__}.{name}" for name, home in HOMES.items() if inspect.ismodule(home)]
+    assert sorted(re.findall(r"^::: (\S+)$", REFERENCE, re.MULTILINE)) == sorted(names)
+    assert dir(asyncload) == asyncload.__all__
 
 
 def flags_of(parser):

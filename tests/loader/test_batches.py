@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-import asyncload
 from asyncload import AsyncDataset, File, Source
 from asyncload._ipc.serialization import Packer, unpack
 from asyncload._workers.collate import deferred_collate
@@ -26,14 +25,6 @@ from tests.loader.work import (
 )
 
 Point = collections.namedtuple("Point", "x y")
-
-
-def test_the_public_surface_is_what_the_reference_lists():
-    with open(os.path.join(os.path.dirname(__file__), "../../docs/reference.md")) as page:
-        reference = page.read()
-    for name in dir(asyncload):
-        assert getattr(asyncload, name) is not None
-        assert f"`{name}" in reference or f"`asyncload.{name}" in reference
 
 
 def test_len_drop_last_and_a_folder_as_source(make, paths):
