@@ -1,6 +1,7 @@
 """The python blocks of each page run as one script, in a temporary folder, on a test server.
 
 A block marked `<!-- needs LIBRARY -->` runs where that is installed: see `make test-newest`.
+Each recipe is a script of its own, as it is for the reader who copies it.
 """
 
 import importlib.util
@@ -34,10 +35,15 @@ def script_of(page):
     return script
 
 
+RECIPES_PAGE = CHECKOUT / "docs" / "recipes.md"
+RECIPES = {
+    section.partition("\n")[0]: [block["code"] for block in BLOCK.finditer(section)]
+    for section in RECIPES_PAGE.read_text().split("\n## ")[1:]
+}
 PAGES = [
     page
     for page in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
-    if script_of(page.read_text())
+    if page != RECIPES_PAGE and script_of(page.read_text())
 ]
 
 
@@ -66,3 +72,39 @@ def test_page_runs(page, endpoint, tmp_path, monkeypatch):
     (script := tmp_path / f"page_{page.stem}.py").write_text(script_of(page.read_text()))
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", RECIPES)
+def test_recipe_runs_as_written_and_from_a_bucket(title, tmp_path, monkeypatch):
+    generate, recipe = RECIPES[title]
+    from_bucket, roots = re.subn(r'^ROOT = "', 'ROOT = "s3://', recipe, flags=re.MULTILINE)
+    assert roots == 1
+    # One process imports torch once. Each block has its own globals, since a reader with real data
+    # leaves out the first, and the bucket's run has its own folder, where no checkpoint lies.
+    blocks = {"generate": generate, "recipe": recipe, "from_bucket": from_bucket}
+    for name, code in blocks.items():
+        (tmp_path / f"{name}.py").write_text(code)
+    (tmp_path / "elsewhere").mkdir()
+    driver = """
+        import os, runpy
+        runpy.run_path("generate.py", run_name="__main__")
+        runpy.run_path("recipe.py", run_name="__main__")
+        os.chdir("elsewhere")
+        runpy.run_path("../from_bucket.py", run_name="__main__")
+    """
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with SlowS3(tmp_path, latency_ms=0) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        command = [sys.executable, "-c", textwrap.dedent(driver)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_the_pretraining_recipe_resumes_when_it_is_run_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (script := tmp_path / "twice.py").write_text("".join(RECIPES["Language-model pretraining"]) * 2)
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"\[.*\]", done.stdout) == ["[120, 40]", "[240, 80]"]
