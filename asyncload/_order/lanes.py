@@ -202,8 +202,8 @@ class StreamPlan(Plan):
 class Buckets:
     """A `batch_sampler` for a stream, whose batches hold samples that are alike.
 
-    Batches are formed within a chunk, and what is left over goes out as short batches. Lanes,
-    weights and `stats().drawn` then count batches.
+    Batches are formed within a chunk, which draws on up to eight shards, and what is left over goes
+    out as short batches. Lanes, weights and `stats().drawn` then count batches.
 
     Args:
         key: A function of a sample, as `process` gives it and before `decode`.

@@ -45,9 +45,17 @@ class LengthBatches:
     The dataset's `shuffle`, `seed` and sharding apply. Iterated by itself it gives one rank's
     unshuffled batches, longest first.
 
+    Each shuffled epoch, items whose lengths are within about 3% swap places, and the steps are
+    shuffled. With `shuffle="node"`, items swap only among the batches that one machine takes at one
+    step. The number of steps never changes, and at each step the ranks get similar lengths.
+
+    A mid-epoch state resumes at any world size, given the same `lengths` and `max_total`. At a new
+    world size, the ranks' lengths are less alike until that epoch ends.
+
     Args:
         lengths: One number for each item of the source, in any unit.
-        max_total: The most that a batch's size times its greatest length may be.
+        max_total: The most that a batch's size times its greatest length may be. A longer item is a
+            `ValueError`.
     """
 
     __module__ = "asyncload"

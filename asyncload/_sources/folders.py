@@ -23,12 +23,28 @@ _IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tif
 def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
     """A `File` for each file under a folder or prefix, or matching a glob, sorted by path.
 
-    Hidden files, folder markers and junk files such as `Thumbs.db` are left out. No match is a
-    `ReadError`.
+    Local paths become absolute. Only what follows the pattern's literal start is listed. Folder
+    markers and junk files are left out: `.DS_Store`, `._*`, `__MACOSX`, `@eaDir`, `Thumbs.db`,
+    `desktop.ini` and `_SUCCESS`. So are other names that start with a dot, unless the pattern has
+    the dot, as `.*` does.
+
+    A glob is case-sensitive, and may hold:
+
+    - `*`, `?`, `[a-z]` or `[!a-z]`, for any text or one character within a name;
+    - `**`, for any number of folders, or none;
+    - `{jpg,png}`, for each choice;
+    - `{000..123}` or `{0..100..10}`, for each number, with both ends included and padded as
+      written, up to 1,000,000 names;
+    - `[*]` or `[[]`, for that character itself.
 
     Args:
-        pattern: A folder, a prefix or a glob with `*`, `?`, `[a-z]`, `**`, `{a,b}` or `{000..123}`.
+        pattern: A folder, a prefix or a glob. `data/train` matches every file below that folder,
+            and nothing in `data/train2`.
         storage_options: Credentials and settings, as fsspec spells them.
+
+    Raises:
+        ReadError: Nothing matches, or a name is missing from a pattern that has braces and no
+            wildcard.
     """
     return Source(url_text("pattern", pattern), storage_options=storage_options)
 
@@ -36,8 +52,12 @@ def files(pattern: str | os.PathLike[str], *, storage_options: Options = None) -
 def image_folder(url: str | os.PathLike[str], *, storage_options: Options = None) -> Source:
     """`(File, class_index)` for each image under `url/class_name/`, with the names in `.classes`.
 
-    Classes are numbered, and images ordered, as by torchvision's `ImageFolder`. `.targets` has
-    each image's class index.
+    Classes are numbered, and images ordered, as by torchvision's `ImageFolder`. `.targets` has each
+    image's class index. A hidden folder is not a class, and a folder with no images keeps its
+    number, with a warning.
+
+    Images are the files at any depth that end in `.jpg`, `.jpeg`, `.png`, `.ppm`, `.bmp`, `.pgm`,
+    `.tif`, `.tiff` or `.webp`, in any letter case.
 
     Args:
         url: The folder or prefix that holds a folder for each class.

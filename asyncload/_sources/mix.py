@@ -41,14 +41,29 @@ def mix(
 ) -> Any:
     """Draw `num_samples` items an epoch from several sources, afresh each epoch.
 
-    No item is drawn again until its whole source has been. With `shuffle=True` every batch has
-    the weights' shares, and a saved state loads under other weights or with sources added. A mix
-    with a stream in it is a stream, whose weights count samples after `process`.
+    No item is drawn again until its whole source has been. Without `shuffle`, the sources are
+    interleaved evenly. Indexing a mix directly shows the draws of seed 0, epoch 0. A mix with a
+    stream in it is a stream, whose weights count samples after `process`.
+
+    With `shuffle=True`, each source shuffles itself, lap after lap, and the mix interleaves them:
+
+    - Every global batch has the weights' shares, to within one sample a rank. The last two of an
+      epoch, and those after a change of batch size, may be one sample further out.
+    - A saved state loads under other weights, or with sources added.
+    - An epoch that you leave early skips the rest of its draws.
+    - Its indices, as in `.sampler` and `.errors`, lie past its length.
+    - In `stats().drawn`, a mix within a mix counts as its own sources.
+    - If it holds records, all ranks take equally many from a source at each step, so that each
+      fetches only its own blocks. Each source keeps its own `shuffle_bytes` open. `shuffle="node"`
+      keeps a machine to its share of the records, but not of the other sources.
+
+    A slice of a mix, or a mix joined with `+`, is shuffled like any other source, so only its whole
+    epochs have the weights' shares.
 
     Args:
         sources: A list of sources or streams, or of anything that `Source` takes.
-        weights: Each source's share of an epoch, which it gets to within one item. By default
-            they are equal.
+        weights: Each source's share of an epoch, which it gets to within one item, or with records
+            one item a rank. By default they are equal.
         num_samples: The items in an epoch. By default it is the total size of the sources whose
             weight is above zero.
         storage_options: Credentials and settings, as fsspec spells them.

@@ -39,12 +39,19 @@ _KIND_MODULES = ("mix", "arrays", "archives", "records")
 class Source(Sequence[Any]):
     """A sequence of items, held without a Python object for each.
 
-    Join sources with `+` or `sum`, and take part of one with a slice or `subset`.
+    An item that is a string or a path is one file. Any other item is a `File`, or tuples, lists and
+    dicts that hold some. Join sources with `+` or `sum`, and take part of one with a slice or
+    `subset`.
+
+    Files, text, bytes, numbers, `None` and NumPy arrays are copied into arrays that all workers
+    share. Objects of other types work too, but each worker hands out the same object every epoch,
+    so do not change them in place.
 
     Args:
-        items: A list, tuple, array or pandas Series, which is copied; any other sequence, which
-            is kept and asked for each item in a worker; or a pattern for `files`.
-        storage_options: Credentials and settings, as fsspec spells them.
+        items: A list, tuple, array or pandas Series, which is copied; any other sequence, which is
+            kept and asked for each item in a worker; or a pattern for `files`.
+        storage_options: Credentials and settings, as fsspec spells them. A dataset uses its
+            source's, unless it is given its own.
     """
 
     __module__ = "asyncload"
@@ -137,13 +144,20 @@ class Source(Sequence[Any]):
         return list(map(int, indices.tolist()))
 
     def column(self, name: str) -> NDArray[Any]:
-        """The column `name` of a manifest or of records, as an array. Files give their URLs."""
+        """The column `name` of a manifest or of records, as a NumPy array.
+
+        A file column gives URLs, and numbers with gaps give floats with NaN.
+        """
         return self._ask(self._table.column, name)
 
     def map(self, fn: Callable[[Any], Any]) -> "Source":
         """The items that `fn` makes of these ones.
 
-        It runs in a worker each epoch, before reading, under the sample's seed.
+        `.classes`, `.targets` and `.column` still describe the items before the map.
+
+        Args:
+            fn: A function from an item to a new one. It runs in a worker each epoch, before
+                reading, under the sample's seed.
         """
         if not callable(fn):
             raise TypeError(f"map takes a function of one item, not {fn!r:.200}")
@@ -171,7 +185,10 @@ class Source(Sequence[Any]):
         return Source._of(table, self._storage_options)
 
     def save(self, url: str | os.PathLike[str], *, storage_options: Options = None) -> None:
-        """Write the items to one file, which holds no code and no credentials.
+        """Write the items to one versioned file, which holds no code and no `storage_options`.
+
+        URLs are saved whole, presigned ones included. The versions that a listing saw are dropped,
+        so a loaded source checks each cached file in its first pass too.
 
         Args:
             url: The path or URL to write.

@@ -15,7 +15,11 @@ def array() -> Callable[[bytes], Any]:
     """Make a function from a `.npy`, `.npz`, `.safetensors` or `.pt` file's bytes to its arrays.
 
     It gives an array, a dict of arrays, or the nest that was given to `torch.save`. Arrays are
-    NumPy's, and writable; dtypes that NumPy lacks, such as bfloat16, come as torch tensors.
+    NumPy's, contiguous and writable; dtypes that NumPy lacks, such as bfloat16, come as torch
+    tensors. A `.npz` may be compressed.
+
+    No code in a file is run. A `.pt` may hold dense tensors, numbers, strings, bytes, dtypes and
+    devices, in dicts, lists, tuples and sets. Other classes, and object arrays, are refused.
     """
     return _decode_array
 

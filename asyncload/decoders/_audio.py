@@ -49,20 +49,26 @@ def audio(
     clip: Clip | None = None,
     tensor: bool = False,
 ) -> Callable[..., Any]:
-    """Make a function from a sound file to float32 of shape [channels, samples].
+    """Make a function from a sound file to float32 of shape `[channels, samples]`.
 
-    It reads WAV, FLAC, Ogg, MP3 and AIFF, and with PyAV installed, whatever FFmpeg does. It takes
-    bytes, a lazy file or a Hub cell, and for a segment, `offset=` and `duration=` in seconds. A
-    segment that runs past the end is cut short there. Time is the file's own, as for `video`: a
-    late start or a gap is silence.
+    It reads what libsndfile does, such as WAV, FLAC, Ogg, MP3 and AIFF. With PyAV installed it also
+    reads whatever FFmpeg does, and files whose header omits or understates their length. Of several
+    tracks it takes the default, or else the first with the most channels. If the rate or the
+    channels change part of the way, all is converted to those of the start. A truncated file is an
+    error, but FLAC and Ogg that were cut between frames or pages are read.
+
+    The function takes bytes, a lazy file or a Hub cell, and for a segment, `offset=` and
+    `duration=` in seconds. A segment starts at sample `round(offset * rate)` and has
+    `round(duration * rate)` samples, or fewer if the file ends first. Time is the file's own, as
+    for `video`: a late start or a gap is silence.
 
     Args:
-        sample_rate: The rate to resample to, in hertz. `None` keeps each file's own, or takes
-            that of a Hub cell's feature.
-        mono: Average the channels, and give shape [samples].
+        sample_rate: The rate to resample to, in hertz. `None` keeps each file's own, or takes that
+            of a Hub cell's feature.
+        mono: Average the channels, and give shape `[samples]`.
         duration: The seconds to keep, unless the call says. `None` keeps all to the end.
-        clip: Where to take them from if the call gives no offset: `"random"`, `"center"`, or
-            `None` for the start.
+        clip: Where to take them from if the call gives no offset: `"random"`, `"center"`, or `None`
+            for the start.
         tensor: Give a torch tensor in place of a NumPy array.
     """
     require("audio", "soundfile")

@@ -65,13 +65,30 @@ _FACTORIES: dict[str, Callable[[], Decoder]] = {
 def auto(**decoders: Decoder) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
     """Make a function that decodes each member of a sample from `archives` by its extension.
 
-    Members of unknown extensions, pickles among them, stay bytes. In a row from `records`, it
-    decodes the Hugging Face Hub's `{bytes, path}` cells as `datasets` does, by their column's
-    feature. If the table gives none, it goes by their path or else their first bytes.
+    The last part of the extension gives the kind, and a member that ends in `.gz` is inflated
+    first. Members of other extensions, pickles among them, stay bytes.
+
+    - `image`: jpg, jpeg, png, webp, bmp, gif, tif, tiff, ppm, pgm, pbm, jp2, avif
+    - `audio`: wav, flac, ogg, opus, mp3, aif, aiff
+    - `video`: mp4, m4v, mov, mkv, webm, avi, mpg, mpeg
+    - `array`: npy, npz, safetensors, pt, pth
+    - `text`, from UTF-8: txt, text, transcript, caption
+    - `integer`: cls, cls2, class, count, index, inx, id
+    - `json`: json, jsn
+
+    A PNG, TIFF or BMP beside another image may be a mask. It is refused if it has a palette, or if
+    it is grey and would be resized or flipped, unless you name a decoder for it.
+
+    In a row from `records`, it decodes the Hugging Face Hub's `{bytes, path}` cells at any depth,
+    by their column's feature. It follows the feature's `mode`, `sampling_rate`, `num_channels` and
+    `stream_index`, unless the decoder has its own rate or `mono=True`. Images still have three
+    channels. A feature with `decode=False` is decoded only if you give a decoder for it. With no
+    feature, it goes by the cell's path or else its first bytes, and a recording is audio if it has
+    no pictures or its column is named `audio`.
 
     Args:
-        decoders: Each replaces the decoder of a kind, as in `image=image(224)`, or of one
-            extension, as in `png=read_mask`, or of one column's cells.
+        **decoders: Each replaces the decoder of a kind, as in `image=image(224)`, or of one
+            extension, as in `png=read_mask`, or of one column, whose cells' bytes it then gets.
     """
     for name, decoder in decoders.items():
         if not callable(decoder):

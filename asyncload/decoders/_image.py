@@ -62,20 +62,32 @@ def image(
     flip: bool = False,
     tensor: bool = False,
 ) -> Callable[..., Any]:
-    """Make a function from an image file's bytes to uint8 RGB of shape [3, height, width].
+    """Make a function from an image file's bytes to uint8 RGB of shape `[3, height, width]`.
 
-    It also takes a Hub cell, which it turns by its EXIF tag as `datasets` does. Called with
-    `mask=`, another file of the same height and width, it returns `(image, mask)` with one crop
-    and flip. The mask is [height, width], and its class numbers are as they were stored.
+    The format is known by the contents. JPEGs go through libjpeg-turbo, at a reduced scale when
+    that still leaves 1.5 times `size`. CMYK JPEGs and other formats go through Pillow. Resizing is
+    antialiased, with the filter of Pillow's `BILINEAR`. Random choices come from the `random`
+    module, which a dataset seeds for each sample.
 
-    Random choices come from the `random` module, which a dataset seeds for each sample.
+    As with Pillow's `convert("RGB")`, alpha is dropped, EXIF orientation and colour profiles are
+    ignored, and an animation gives its first frame. A Hub cell is turned by its EXIF tag, as
+    `datasets` does. Grey of 12 or 16 bits gives its top 8 bits, and floats from 0 to 1 are
+    multiplied by 255. Other deep grey must hold whole numbers from 0 to 255.
+
+    Called with `mask=`, another file of the same height and width, the function returns
+    `(image, mask)` with one crop and flip. The mask is `[height, width]`, and keeps its palette
+    indices or grey values, as uint8, or for deeper files as int32 or float32. A mask of RGB colours
+    is a `DecodeError`.
 
     Args:
         size: A side or `(height, width)` to resize to. `None` keeps the picture's own.
-        crop: The part to resize: `None` for all of it, `"center"` for the largest central part
-            of the right shape, or `"random"` for a random resized crop.
+        crop: The part to resize. `None` takes all of it, stretched if need be. `"center"` takes the
+            largest central part of the right shape. `"random"` takes 8 to 100% of the area, with an
+            aspect ratio from 3:4 to 4:3.
         flip: Mirror half of the pictures, at random, from left to right.
         tensor: Give a torch tensor, as torchvision's transforms need, in place of a NumPy array.
+            Where torchvision is installed, the array is a subclass that makes its transforms raise
+            `TypeError`; `np.asarray` gives a plain one.
     """
     shape = height_and_width(size)
     if placement("crop", crop) is not None and shape is None:

@@ -66,19 +66,22 @@ def video(
     crop: Literal["center", "random"] | None = None,
     tensor: bool = False,
 ) -> Callable[..., Any]:
-    """Make a function from a video to uint8 RGB of shape [frames, 3, height, width].
+    """Make a function from a video to uint8 RGB of shape `[frames, 3, height, width]`.
 
-    It takes bytes, a lazy file or a Hub cell, and `offset=` in seconds, on the same clock as
-    `audio`. With `stride`, `clip` or an offset it gives a clip, in which the video's last frame
-    repeats if the clip runs past the end. Frames are turned upright, as a player shows them.
+    The function takes bytes, a lazy file or a Hub cell, and `offset=` in seconds, on the same clock
+    as `audio`. With `stride`, `clip` or an offset it gives a clip, which starts at the frame on
+    show at that time. The video's last frame repeats if the clip runs past the end.
+
+    Of several streams it takes the default, or else the first of the largest, and never cover art.
+    Frames are turned upright, as a player shows them.
 
     Args:
-        frames: How many frames to keep. Outside a clip they are evenly spaced from the first to
-            the last, and repeat if the video has fewer. `None` keeps all, to the end.
+        frames: How many frames to keep. Outside a clip they are evenly spaced from the first to the
+            last, and repeat if the video has fewer. `None` keeps all, to the end.
         size: A side or `(height, width)` to resize each frame to. `None` keeps the video's own.
         stride: How many frames apart those of a clip are. `None` is 1.
-        clip: Where to take the clip from if the call gives no offset: `"random"`, `"center"`, or
-            `None` for the start.
+        clip: Where in time to take the clip from if the call gives no offset: `"random"`,
+            `"center"`, or `None` for the start.
         crop: The part of each frame to resize, as for `image`. It is the same for all of them.
         tensor: Give a torch tensor, as torchvision's transforms need, in place of a NumPy array.
     """

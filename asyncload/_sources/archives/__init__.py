@@ -50,6 +50,20 @@ def archives(
 ) -> Source:
     """The samples in tar and zip files, each as `{"__key__": stem, extension: File, ...}`.
 
+    It reads ustar, GNU and pax tars, also when `cat` joined them, and stored or deflated zips, also
+    zip64. Zip members are inflated and checked against their checksums before `decode`. Sparse tar
+    members, and encrypted, split or joined zips, are refused. Indexing a tar skips members of over
+    8 MiB on a network, 2 MiB on a spinning disk and 256 KiB on an SSD.
+
+    Members are grouped as by WebDataset: `a/1.seg.PNG` is `"seg.png"` of the sample `a/1`. Names
+    with no extension and `__metadata__` entries are left out. These things differ from WebDataset:
+
+    - There is no `"__url__"`. Each member's `File` has `.url`.
+    - A sample's members need not be adjacent.
+    - A link in a tar is read as the file that it points to. A link to a folder or out of the
+      archive is refused, as is a symbolic link in a zip.
+    - Hidden files and junk files such as `__MACOSX/` are left out.
+
     Args:
         pattern: A folder or glob as for `files`, or a list of such, whose archives are joined.
         cache_dir: The folder or folders to keep indexes in, since indexing a tar reads all of it.

@@ -189,15 +189,30 @@ def arrays(
 ) -> Source:
     """The rows of an array in a `.npy`, stored `.npz`, `.safetensors` or `.pt` file.
 
-    `decode` gets arrays, not bytes.
+    The format is known by the file's contents. `decode` gets a writable NumPy array in native byte
+    order, or a torch tensor where NumPy lacks the dtype, as with bfloat16. No code in a `.pt` file
+    is run, and a tensor can be taken from one that also holds other objects.
+
+    Beside a wider array, one with rows of up to 256 bytes and up to 16 MiB in all, such as labels,
+    is read once and kept in the source. Each new dataset checks that its file has not changed.
+
+    A strided view or an array in Fortran order is read if a row spans at most 4 times its bytes, or
+    4 KiB more. Compressed files, arrays of Python objects, and sparse, quantized, nested or
+    conjugate tensors are refused. So are `.pt` files from before torch 1.6 or from a big-endian
+    machine.
 
     Args:
-        url: A file, or a pattern for shards, which are joined end to end. A tuple, list or dict
-            of them is read side by side, and gives a tuple or dict of rows. Their shards are
-            paired by name.
-        key: The array's name, where a file has several. A tuple or dict of names takes several.
-        dtype: The type of a raw file's numbers: one, or one for each URL.
-        window: Make each item this many rows. A window never spans two shards.
+        url: A file, or a pattern for shards. Shards must agree in dtype and row shape, and are
+            joined in the order of their names, so `10` comes before `2`. A tuple, list or dict of
+            URLs is read side by side, and gives a tuple or dict of rows. Their shards are paired by
+            name.
+        key: The array's name, where a file has several. In a nested `.pt`, join the keys and
+            positions with dots, as in `"train.0"`. A tuple or dict of names takes several arrays
+            from one file, or one from each URL.
+        dtype: The type of a raw file's numbers, as a NumPy or torch dtype or its name: one, or one
+            for each URL.
+        window: Make each item this many rows. A window never spans two shards, and a short last one
+            is left out.
         stride: The rows from the start of one window to the next. By default it is `window`.
         offset: The bytes of header to skip in a raw file: one number, or one for each URL.
         storage_options: Credentials and settings, as fsspec spells them.

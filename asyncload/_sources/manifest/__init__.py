@@ -63,17 +63,29 @@ def manifest(
 ) -> Source:
     """A dict for each row of a table, in which each of `file_columns` is a `File`.
 
+    The whole table is read into memory. CSV, TSV, Parquet and `names` need pyarrow. A text file may
+    be compressed with gzip, zstd, bzip2 or xz. It may inflate to 256 MiB or 500 times its size,
+    whichever is more, and to 32 GiB at most.
+
+    When a pattern joins several files, a CSV column has one type in all of them. A column that some
+    files lack is `None` in their rows, with a warning. A file whose name is the pattern itself,
+    such as `m[1].csv`, is read alone.
+
     Args:
-        url: A CSV, TSV, JSON Lines or Parquet file or a list of paths, compressed or not, or a
-            pattern for several, which are joined. It may also be a DataFrame, an Arrow table, or
-            a list whose members are the rows: paths, or dicts.
-        file_columns: The column that holds paths, or a list of them. A dotted name such as
-            `"audio.path"` reaches into nested objects.
+        url: A CSV, TSV, JSON, JSON Lines or Parquet file, a file with a path on each line, or a
+            pattern for several. It may also be a DataFrame, an Arrow table, or a list whose members
+            are the rows: paths, or dicts.
+        file_columns: The column that holds paths, or a list of them. Paths stay text, so `007` is
+            not 7. In JSON, Parquet and DataFrames, a cell may be a list of paths. A dotted name
+            such as `"audio.path"` reaches into nested objects and lists.
         root: Where relative paths start. By default it is the manifest's folder, or else the
-            working directory.
-        names: The columns of a file that has no header, such as lines of `a.jpg 0`.
-        encoding: The file's text encoding, as Python names it. By default it is UTF-8, or what
-            a byte order mark says.
+            working directory. Under an HTTP root, paths are percent-encoded.
+        names: The columns of a file that has no header, such as lines of `a.jpg 0`. The delimiter
+            is the first of tab, `|`, semicolon and comma that most lines have, or else white space.
+            With white space, the last column takes the rest of the line, and a path may hold spaces
+            if it is quoted or ends in a usual extension. `["path"]` takes each line whole.
+        encoding: The file's text encoding, such as `"cp1252"`. By default it is UTF-8, or what a
+            byte order mark says.
         storage_options: Credentials and settings, as fsspec spells them.
     """
     options = check_options(storage_options)

@@ -50,17 +50,33 @@ def records(
 ) -> Source:
     """The rows of Parquet or Arrow shards, the lines of JSON Lines, or the samples of tars.
 
+    The result supports `len`, indexing, `.column`, `.subset`, `.save`, `+`, `mix` and
+    `shuffle="node"`. It refuses `.map`, `.lazy()` and `cache_decoded`, since it is fetched and
+    cached by the block.
+
+    A shard may have no records, but one with no bytes is an error unless it is uncompressed text or
+    its count is given as 0. A tar may lack its end blocks, unless its last sample has fewer members
+    than every other. An Arrow file needs its footer, and an encrypted Parquet column must be left
+    out with `columns`.
+
     Args:
         pattern: A folder or glob as for `files`, or a list of such, whose shards are joined. Hidden
-            and temporary files are left out, and `key=value` folders give columns.
+            and temporary files are left out, and `key=value` folders give columns, in which
+            `__HIVE_DEFAULT_PARTITION__` is `None`. Such a folder in the pattern itself gives a
+            column only if it differs between shards or `columns` names it.
         columns: The columns, keys or extensions to keep. Of Parquet, no others are fetched.
-        read: Yields the records of one shard, given it as a decompressed binary file. It must
-            yield the same records every time. To filter, tokenise or pack, use `stream`.
-        counts: The records in every shard, or in each, or saved records to take them from.
-            `"estimate"` goes by the shards' sizes. By default they come from the shards' metadata,
-            else from sidecar files, else from reading all the shards once.
-        shuffle_bytes: How much stored data each rank shuffles among at a time, and so keeps.
-        cache_dir: The folder or folders to keep counts in. By default it is `$ASYNCLOAD_CACHE_DIR`.
+        read: Yields the picklable records of one shard, given it as a decompressed binary file. It
+            must yield the same records every time, so its random draws are seeded by the shard's
+            name. Counting runs it on every shard, on your own thread, so for heavy work use
+            `stream`.
+        counts: The number of records in every shard, a list in the order of the shards' names, or a
+            saved source to take them from. Each is checked when its shard is read. `"estimate"`
+            goes by the shards' sizes. By default they come from the shards' metadata, else from
+            sidecar files unless there is a `read`, else from reading all the shards once.
+        shuffle_bytes: The size of each rank's shuffle window, measured as stored. You are warned if
+            fewer than eight blocks fit.
+        cache_dir: The folder or folders to keep counts in, until a shard or `read` changes. By
+            default it is `$ASYNCLOAD_CACHE_DIR`.
         storage_options: Credentials and settings, as fsspec spells them.
     """
     from asyncload._storage import sync

@@ -96,7 +96,8 @@ def stream(
     """Records that may be filtered, split or packed as they are read. Nothing is counted.
 
     A stream has no length or index. With `shuffle=True` it is endless, and resumes exactly at
-    another world size. Without, it is one pass.
+    another world size. Without, it is one pass, in the files' order on one rank, and a mix
+    interleaves its sources by weight until each has ended.
 
     Args:
         source: Shards of Parquet, Arrow, JSON Lines or tar, named as for `records`; or a `Source`.
@@ -106,9 +107,13 @@ def stream(
         columns: The columns, keys or extensions to keep. Of Parquet, no others are fetched.
         read: Yields the records of one shard, given it as a decompressed binary file.
         chunk_bytes: The size of a chunk's records in memory. Samples are shuffled, packed and
-            bucketed within a chunk. `"auto"` is 0.5 to 16 MB, or with `Buckets` 16 to 128 MB.
+            bucketed within a chunk. `"auto"` takes at least 0.5 MB, or for `pack` 256 bytes for
+            each token of `length`, and goes on to 128 records or 16 MB. A lane's first three chunks
+            are smaller, to start sooner. With `Buckets` it takes at least 16 MB, and goes on to
+            2,048 records or 128 MB.
         lanes: How many sequences of samples the ranks share, and so the most ranks that a run can
-            have. `"auto"` is twice the world size, and at least 8. A state keeps it.
+            have. `"auto"` is twice the world size, or the next multiple of the world size from 8
+            on. A state keeps it. Without `shuffle`, each rank has one lane.
         storage_options: Credentials and settings, as fsspec spells them.
     """
     if process is pack:  # type: ignore[comparison-overlap]
@@ -283,14 +288,15 @@ def pack(
     """A `process` for `stream` that packs documents into sequences of one length.
 
     Each sample has `input_ids`, `position_ids` and `labels`. Positions restart at each document,
-    and at each piece of one that is cut. Labels are -100 there and on padding. A chunk's last
-    sequence is padded, so no token is lost.
+    and at each piece of one that is cut. Labels are the tokens, unshifted as `transformers`
+    expects, with -100 at each restart and on padding. A chunk's last sequence is padded, so no
+    token is lost.
 
     Args:
         encode: Gives a record's token ids, with any end-of-text token, or `None` to leave it out.
         length: The tokens in a sequence.
         pad: The token id to pad with.
-        split: False keeps documents whole, by best fit, and cuts only those that are too long.
+        split: `False` keeps documents whole, by best fit, and cuts only those that are too long.
     """
     check_takes_one("encode", encode, "one record")
     if whole("length", length) > _MAX_LENGTH:  # as a tokenizer's `model_max_length` often is
