@@ -85,7 +85,8 @@ class Failure(NamedTuple):
         return cls(stage, scrub(summary), url and redact(url), scrub(trace))
 
 
-# A worker's answer for a sample that was promised in the decoded cache and is not there.
+# A worker's answer for a sample whose bytes it was to find itself, in the decoded cache or in local
+# files, and did not.
 ENTRY_GONE = Failure("cache", "the decoded entry is gone")
 
 
@@ -383,6 +384,7 @@ class DecodeTask(NamedTuple):
     output: Region
     run: int
     answers: "Answers"  # under `wrap`, to calls that its samples are expected to make
+    local: Sequence[Sequence[Any]] = ()  # for each sample, any `Span`s that the worker reads itself
 
 
 class ScoutedSample(NamedTuple):
@@ -576,6 +578,15 @@ class Opened(NamedTuple):
     total: int
 
 
+class ReadLocally(NamedTuple):
+    """What a task has read of its `local` spans."""
+
+    task: int
+    files: int
+    size: int
+    from_disk: bool  # not all were in the page cache
+
+
 class UseAccount(NamedTuple):
     """A worker has a client of its own, whose calls have URLs that start `client+ID://`."""
 
@@ -678,7 +689,7 @@ ToWorker = (LookupTask | DecodeTask | CollateTask | CallTask | ScoutTask) | (
     SetEpoch | Cancel | Quit | Ping | Reply
 )
 FromWorker = (Ready | TaskDone | Scouted | Opened) | (
-    Request | UseAccount | Copied | Swallowed | Broken | Warn
+    Request | ReadLocally | UseAccount | Copied | Swallowed | Broken | Warn
 )
 ToForkServer = Attach | LoadCode | Fork
 FromForkServer = Loaded | Broken | Forked | Exited

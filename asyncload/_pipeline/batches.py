@@ -53,6 +53,7 @@ from asyncload._sources.table import Span, SpanTable
 from asyncload._storage.versions import same_version
 
 _MIN_LEAPS = 64  # that a search for a substitute takes to go round an epoch
+_COLD_SECONDS = 2.0  # before workers try again to read local files themselves
 
 Assign = Callable[[WorkerLoad, Task], None]  # gives a task to a worker
 
@@ -143,6 +144,9 @@ class BatchFlow:
             no_scouts = settings.no_scouts if sizing.wanted else "num_workers is 0"
             self.scouting, self._first_state = Scouting(no_scouts, self.calls, budget), READY
 
+        self.reads_locally = False  # the workers read all the files of the latest samples
+        self._cold_until = 0.0
+
         self.batches: dict[tuple[int, int], Batch] = {}  # by run and step, oldest first
         self.lacking_substitutes: list[Batch] = []  # those in NEEDS_INDICES
         self.delivered: dict[int, Buffer] = {}  # batches that the trainer holds, by offset
@@ -180,8 +184,10 @@ class BatchFlow:
     def read(self, samples: list[Sample], refill: bool = False) -> None:
         """Ask for the files of samples that have just entered READING."""
         budget, requests = self.budget, self.outbox.reads
+        if self.reads.fast_folders and samples and not refill and not self.keeps_decoded:
+            samples = self._leave_to_workers(samples)
         for sample in samples:
-            sample.requester, sample.early = self, sample.batch.run.early
+            sample.requester, sample.early, sample.is_local = self, sample.batch.run.early, False
             if self.keeps_decoded:  # the files may not be needed, so the estimate stands
                 assert isinstance(sample.packed_item, bytes)
                 request = ReadRequest(
@@ -195,6 +201,31 @@ class BatchFlow:
                     if budget.raw_each is None:
                         budget.saw_raw(size)
             requests.append(request)
+
+    def _leave_to_workers(self, samples: list[Sample]) -> list[Sample]:
+        """Make READY those whose files are local, and return the others.
+
+        From the page cache, a worker reads a file in a tenth of the time of a trip to a thread.
+        """
+        batch, folders = samples[0].batch, self.reads.fast_folders
+        if batch.run.early or self.now < self._cold_until:  # an early read must note its version
+            self.reads_locally = False
+            return samples
+        others = []
+        for sample in samples:
+            sample.is_local = bool(sample.spans)
+            for url, *_ in sample.spans:
+                sample.is_local &= url.rpartition("/")[0] in folders
+            if not sample.is_local:
+                others.append(sample)
+        self.reads_locally = not others
+        self.ledger.move_samples([s for s in samples if s.is_local] if others else samples, READY)
+        self.ledger.note_read(batch, self.now)
+        return others
+
+    def found_cold(self) -> None:
+        """A worker had to wait for a disk, or gave a file back. Threads do those side by side."""
+        self._cold_until = self.now + _COLD_SECONDS
 
     def reads_ended(self, events: list[ReadEvent], now: float) -> None:
         arrived: dict[Batch, list[Sample]] = {}

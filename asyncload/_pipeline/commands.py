@@ -4,7 +4,7 @@ A `key` comes back with the result of a read or a query. The read service only h
 scheduler passes the result to the `Requester` that is its attribute `requester`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncload._ipc.arena import Buffer
@@ -204,3 +204,4 @@ class ReadStatus(NamedTuple):
     concurrency: int  # its limit on reads in flight
     latency: float  # seconds, of recent reads
     cache_is_hot: bool  # everything has lately come from memory, with no wait
+    fast_folders: Container[str] = ()  # whose files a worker may read itself

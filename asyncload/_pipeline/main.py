@@ -268,6 +268,7 @@ class Shell:
         figures["no_scouts"] = [scouting.no_scouts] if scouting and missed else []
         return figures | {
             **vars(self._storage.counters),
+            "requests": self._storage.counters.requests + self._meter.local_reads,
             "bytes_decoded": self._budget.ever_decoded,
             "unchecked_batches": self._scheduler.unchecked(),
             "io_processes": 1,

@@ -258,7 +258,8 @@ class ReadService:
 
     def status(self) -> ReadStatus:
         concurrency, hot = self._fetcher.concurrency, self._hits_in_a_row > _HOT_AFTER
-        return ReadStatus(self._fetcher.capacity, concurrency.limit, concurrency.latency, hot)
+        capacity, folders = self._fetcher.capacity, getattr(self._storage, "fast_folders", ())
+        return ReadStatus(capacity, concurrency.limit, concurrency.latency, hot, folders)
 
     def missing_url(self, key: Any) -> str | None:
         """A file that this request is still waiting for."""

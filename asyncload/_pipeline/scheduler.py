@@ -268,7 +268,7 @@ class Scheduler:
                 )
             case protocol.TaskDone():
                 self._task_done(worker, message, now)
-            case protocol.Opened() | protocol.Swallowed():
+            case protocol.Opened() | protocol.Swallowed() | protocol.ReadLocally():
                 if task := worker.tasks.get(message.task):
                     task.hear(message)
             case protocol.UseAccount() if self.scouting:
@@ -401,7 +401,8 @@ class Scheduler:
         if self.scouting:
             wanted = self.scouting.wants_more and self._budget.room() > 0
             return len(self._batches) < self._window or (wanted and admitted < _MAX_ADMITTED)
-        if self._flow.reads.cache_is_hot and (admitted or len(self.ledger.dispatchable) > 1):
+        is_hot = self._flow.reads.cache_is_hot or self._flow.reads_locally
+        if is_hot and (admitted or len(self.ledger.dispatchable) > 1):
             return False
         return admitted < min(_MAX_ADMITTED, self._flow.reads.capacity) and self._budget.room() > 0
 

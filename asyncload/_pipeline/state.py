@@ -151,6 +151,7 @@ class Sample:
     state: SampleState = NEW
     spans: Sequence[Span] = ()
     early: bool = False  # its files were asked for while its run was `early`
+    is_local: bool = False  # its worker reads its files
     packed_item: PackedItem = None
     inputs: Sequence[Buffer] = ()  # its files, from READY until it leaves DECODING
     entry: DecodedEntry | None = None

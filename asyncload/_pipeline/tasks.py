@@ -127,6 +127,7 @@ class BatchTask(Task):
             if batch.ended:
                 break
             if failure == ENTRY_GONE:
+                flow.found_cold()
                 flow.ledger.move_samples([self.samples[at]], READING)
                 flow.read([self.samples[at]], refill=True)
             else:
@@ -216,7 +217,15 @@ class Decoding(BatchTask):
             output=self.grow_output(self.flow.budget.guess_output(self.size)),
             run=run.id,
             answers=self._answers,
+            local=[sample.spans if sample.is_local else () for sample in samples],
         )
+
+    def hear(self, message: protocol.Message) -> None:
+        if not isinstance(message, protocol.ReadLocally):
+            protocol.unexpected(message)
+        self.flow.meter.read_locally(self.batch.priority, message.files, message.size)
+        if message.from_disk:
+            self.flow.found_cold()
 
     def asked_for_pages(self) -> None:
         self.read_pages = self.batch.read_lazily = True

@@ -102,7 +102,7 @@ class Meter:
 
     def __init__(self, workers: Callable[[], int] = lambda: 1) -> None:
         """`workers` gives their number in this pipeline."""
-        self.hedges = 0
+        self.hedges = self.local_reads = 0
         # Figures that a kind of task keeps under names of its own: sums, and present values.
         self.totals: dict[str, float] = {}
         self.levels: dict[str, float] = {}
@@ -142,6 +142,12 @@ class Meter:
         self._reads.append((url, began, ended))
         if ended - began > self._slowest[0][0]:
             heapq.heapreplace(self._slowest, (ended - began, url))
+
+    def read_locally(self, priority: int, files: int, size: int) -> None:
+        """Count files that a worker has read itself."""
+        self._bytes += size
+        self.local_reads += files
+        self.cache_use(priority).misses += files
 
     def worked(
         self, kind: str, worker: int, samples: int, busy: float, blocked: float, ended: float

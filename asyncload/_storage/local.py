@@ -35,6 +35,7 @@ _REMOTE_SOURCE = re.compile(r"[^/]+:/.*|//.+")
 T = TypeVar("T")
 
 _CHUNK = 4 << 20  # how often a long read shows progress and notices a cancellation
+_MAX_FAST_FOLDERS = 200_000
 _NAMES_A_STEP = 1000
 _LISTING_WIDTH = 32
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ETIMEDOUT, errno.EBUSY}
@@ -45,11 +46,11 @@ _MOUNT_ATTEMPTS = 8
 class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
     """Opens, checks and reads a file in one trip to a thread."""
 
-    __slots__ = ("read",)
+    __slots__ = ("folders", "read")
 
-    def __init__(self, read: Read) -> None:
+    def __init__(self, read: Read, folders: "FastFolders") -> None:
         super().__init__()
-        self.read = read
+        self.read, self.folders = read, folders
 
     def run(self) -> tuple[ReadBuffer | None, str]:
         read, path = self.read, path_of(self.read.url)
@@ -61,6 +62,7 @@ class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
                 what = "a folder" if stat.S_ISDIR(found.st_mode) else "a pipe or device"
                 raise StorageError("missing", read.url, f"it is {what}, not a file")
             version = local_version(found)
+            self.folders.note(read.url, found.st_dev)
             if read.if_match is not None and not same_version(version, read.if_match):
                 raise changed(read.url)
             if same_version(version, read.if_none_match) or self.abandoned:
@@ -88,6 +90,41 @@ class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
     def discard(self, result: tuple[ReadBuffer | None, str]) -> None:
         if result[0] is not None:
             result[0].release()
+
+
+class FastFolders(set[str]):
+    """The folders in which a read has found a file on a local SSD, and so on no mount that stalls."""
+
+    def __init__(self) -> None:
+        self._devices: dict[int, bool] = {}
+
+    def note(self, url: str, device: int) -> None:
+        """It runs on the thread that has just opened the file."""
+        if device not in self._devices:
+            self._devices[device] = real_disk_kind(path_of(url)) == "fast"
+        if self._devices[device] and len(self) < _MAX_FAST_FOLDERS and path_of(url) == url:
+            self.add(url.rpartition("/")[0])
+
+
+def read_plainly(url: str, start: int, length: int | None, if_match: str | None) -> bytes | None:
+    """Read a file in one of `FastFolders` on this thread. `None` leaves it to `LocalBackend`.
+
+    That is for any fault, and for a link, which may lead to a mount.
+    """
+    try:
+        fd = os.open(url, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            found = os.fstat(fd)
+            length = found.st_size - start if length is None else length
+            is_small = stat.S_ISREG(found.st_mode) and 0 <= length <= _CHUNK
+            if not is_small or (if_match and not same_version(local_version(found), if_match)):
+                return None
+            data = os.pread(fd, length, start)
+        finally:
+            os.close(fd)
+    except (OSError, ValueError):
+        return None
+    return data if len(data) == length and start <= found.st_size else None
 
 
 class _Step(NamedTuple):
@@ -177,9 +214,10 @@ class LocalBackend:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.names_only: tuple[str, ...] = ()  # folders whose files are listed with no `stat`
+        self.fast_folders = FastFolders()
 
     async def read(self, read: Read) -> None:
-        read.buffer, read.version = await self._run(read.url, _ReadFile, read)
+        read.buffer, read.version = await self._run(read.url, _ReadFile, read, self.fast_folders)
 
     async def stat(self, url: str) -> Info:
         return await self._run(url, FunctionCall, functools.partial(_stat, url))
@@ -242,14 +280,22 @@ def _translate(url: str, error: OSError) -> StorageError:
     return StorageError("other", url, str(error.strerror or error))
 
 
-# Kinds of disk, from the mount table. Nothing here touches the path that it is asked about.
+# Kinds of disk, from the mount table.
 
 
 def disk_kind(path: str | os.PathLike[str]) -> DiskKind:
-    """The kind of disk that holds this path. Symbolic links are not followed."""
+    """The kind of disk that holds this path. It touches no path, and so follows no link."""
     path = os.path.abspath(path)
     mounts = _mounts()
     return mounts[path] if path in mounts else _folder_kind(os.path.dirname(path))
+
+
+def real_disk_kind(path: str) -> DiskKind:
+    """As `disk_kind`, after following links. Unlike that, it may block on a dead mount."""
+    forget()  # an automounter may have acted since
+    if disk_kind(path) == "network" or "\0" in path:
+        return "network"
+    return disk_kind(os.path.realpath(path))
 
 
 def bucket_mounts() -> tuple[str, ...]:

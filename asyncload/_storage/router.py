@@ -1,7 +1,6 @@
 """The backend for any URL or path, chosen and imported when first needed."""
 
 import importlib
-import os
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +51,7 @@ class Storage:
         self._registrations = self._options.pop(registered.OPTION, None)
         self._context = Context(timeout, self.counters)
         self._local = LocalBackend(self._context)
+        self.fast_folders = self._local.fast_folders
         self._backends: dict[str, Backend | Fallback] = {}  # by the text before "://"
         self._recent: Backend = self._local  # it serves the bucket or host that was read last
         self._recent_root: tuple[str, ...] = ()
@@ -117,7 +117,7 @@ class Storage:
         if kind is None:
             try:
                 kind = await self._context.threads.call(
-                    lambda: _real_disk_kind(path), min(self._context.timeout, 5)
+                    lambda: local.real_disk_kind(path), min(self._context.timeout, 5)
                 )
             except Stalled:
                 kind = "network"
@@ -186,10 +186,3 @@ class Storage:
         if self._pool is None:
             self._pool = ConnectionPool(self._context)
         return self._pool
-
-
-def _real_disk_kind(path: str) -> local.DiskKind:
-    local.forget()  # an automounter may have acted since
-    if local.disk_kind(path) == "network" or "\0" in path:
-        return "network"
-    return local.disk_kind(os.path.realpath(path))

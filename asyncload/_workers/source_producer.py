@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,18 +17,20 @@ from asyncload._ipc.protocol import (
     Failure,
     LookedUpItem,
     LookupTask,
+    ReadLocally,
 )
 from asyncload._ipc.serialization import Packer, loads, unpack
 from asyncload._migrations import old_digests
 from asyncload._sources.file import NO_FILE_ADVICE, files_in, fill
 from asyncload._sources.table import Table
+from asyncload._storage.local import read_plainly
 from asyncload._workers import seeding
 from asyncload._workers.io_client import IOClient
 from asyncload._workers.lazy_files import LazyRunner, spans_to_read
 from asyncload._workers.producer import SampleProducer
 from asyncload._workers.seeding import generator_states, seed_sample
 
-MISS = object()  # the decoded cache does not have the sample
+MISS = object()  # the decoded cache does not have the sample, or its local file must be read for us
 _CHECKED_CALLS = 16  # comparing generator states is slow, so only the first calls are watched
 _PROBED_ITEMS = 64  # if none of so many has a file, the user has forgotten `File`
 
@@ -138,6 +141,7 @@ class SourceProducer(SampleProducer):
         make = functools.partial(client.run_user_code, self._sample, self._failure)
         self._runner = LazyRunner(client, make)
         self.kept: dict[Any, Any] = {}  # what a kind of task keeps in this worker for its next
+        self._files = self._bytes = 0  # that it has read itself, and not yet reported
         self._first = True  # no sample has been made
         self._all_seeded = True  # the generators that were known then were all there are
         # Items outlive this process in cache keys, so their classes go by name.
@@ -158,7 +162,17 @@ class SourceProducer(SampleProducer):
         return [call(at) for at in range(len(task.indices))]
 
     def run(self, task: DecodeTask, done: Callable[[list[Any]], None]) -> None:
-        self._runner.run(task, functools.partial(self._redo, task, done) if self._first else done)
+        done = functools.partial(self._redo, task, done) if self._first else done
+        if any(task.local):
+            done = functools.partial(self._report_reads, task, _blocks_read(), done)
+        self._runner.run(task, done)
+
+    def _report_reads(
+        self, task: DecodeTask, blocks: int, done: Callable[[list[Any]], None], made: list[Any]
+    ) -> None:
+        self._client.post(ReadLocally(task.id, self._files, self._bytes, _blocks_read() > blocks))
+        self._files = self._bytes = 0
+        done(made)
 
     def cancel(self, task: DecodeTask) -> None:
         self._runner.cancel(task)
@@ -210,7 +224,8 @@ class SourceProducer(SampleProducer):
             if sample is MISS:
                 return ENTRY_GONE
         else:
-            sample = self._filled(task, at)
+            if (sample := self._filled(task, at)) is MISS:
+                return ENTRY_GONE
             if self.decode:
                 seed_sample(seed, epoch, position, seeding.DECODE)
                 sample = self.decode(sample)
@@ -224,7 +239,13 @@ class SourceProducer(SampleProducer):
         return sample
 
     def _filled(self, task: DecodeTask, at: int) -> Any:
-        payloads = self._client.payloads(task, at)
+        payloads: list[Any] = []
+        for url, start, length, _, _, if_match in task.local[at]:
+            if (data := read_plainly(url, start, length, if_match)) is None:
+                return MISS
+            payloads.append(data)
+            self._files, self._bytes = self._files + 1, self._bytes + len(data)
+        payloads = payloads or self._client.payloads(task, at)
         if (item := task.packed_items[at]) is None:
             filled = self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)
         elif callable(item):
@@ -250,3 +271,8 @@ class SourceProducer(SampleProducer):
         if entry and had_torch == ("torch" in sys.modules):
             decoded.store(entry, sample)
         return sample
+
+
+def _blocks_read() -> int:
+    """How much this process has read from a disk, and not from the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock

@@ -410,7 +410,7 @@ def test_files_beyond_those_in_memory_are_validated_once(
 def test_memory_does_not_grow_with_the_files_seen(run, monkeypatch):
     monkeypatch.setattr(checks, "MAX_IN_MEMORY", 100)
     monkeypatch.setattr(router, "MAX_FOLDERS", 100)
-    monkeypatch.setattr(router, "_real_disk_kind", lambda _: "network")
+    monkeypatch.setattr(router.local, "real_disk_kind", lambda _: "network")
     asked = itertools.count()
 
     async def stat(self, url):
