@@ -208,6 +208,7 @@ class Taken(NamedTuple):
     run: int
     step: int
     waited: bool  # the trainer had to wait for it
+    step_seconds: float = 0.0  # that the trainer has lately spent on a batch, if that is known
 
 
 class Release(NamedTuple):
@@ -278,13 +279,25 @@ class Retired(NamedTuple):
     workers_wanted: int  # more than it had, if they were mostly blocked while training waited
 
 
+class Costs(NamedTuple):
+    """What one sample costs a pipeline. Seconds on a core include those spent queueing for it."""
+
+    io: float  # seconds of the I/O process, or 0 if that is not known yet
+    decode: float  # seconds of a worker, on a core
+    blocked: float  # and off it, as on reads that we cannot see
+    reads: float  # from storage
+    latency: float  # seconds that one of those takes with no queue
+    size: float  # bytes that it holds, read or decoded
+    batch: int  # samples in one
+
+
 class Usage(NamedTuple):
-    """How the pipeline has been doing. It comes about twice a second while batches do."""
+    """How the pipeline has been doing. It comes several times a second while it is at work."""
 
     io: float  # the share of the time that the I/O process was busy
     workers: float  # the cores that its workers kept busy
+    costs: Costs | None  # once they are known
     steps_wanted: int  # how many should be dealt and unfinished, to keep it at work
-    batches_allowed: float  # how many its share of the memory could ever hold
 
 
 class Answer(NamedTuple):

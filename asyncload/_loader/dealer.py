@@ -25,9 +25,9 @@ from statistics import median_low
 from typing import NamedTuple
 
 from asyncload._ipc import protocol
-from asyncload._ipc.protocol import Delivery, Failure, Usage
+from asyncload._ipc.protocol import Costs, Delivery, Failure, Usage
 from asyncload._order.passes import Run
-from asyncload._report.stats import IO_BUSY
+from asyncload._pipeline.sizing import tune
 
 _ENDLESS = sys.maxsize  # as the end of a deal: all that the run has, or will have
 _FIRST_STEPS = 4  # dealt to a member that has yet to make one
@@ -38,9 +38,9 @@ _STEPS_TIMED = 8  # their median is not moved by a first step that had to import
 _SECONDS_AHEAD = 1.0  # covers a training step, during which nothing is dealt, and the network
 _MIN_SECONDS = 1e-4  # no pipeline makes steps faster, however cheap its samples
 
-_GROWTH_PERIOD = 1.0  # seconds between decisions: two reports from each pipeline
-_WAITING = 0.1  # the share of its time that training must be losing for pipelines to be added
+_BUSY_IO = 0.6  # less, and it is the storage or the trainer that sets the rate
 _MIN_SPARE_CORES = 0.75
+_STEPS_AVERAGED = 16
 
 
 class Speed(NamedTuple):
@@ -170,38 +170,22 @@ DealerCommand = StartPipeline | StopPipeline | SendCode | TellPipeline | DropBat
 
 
 class Growth:
-    """Says when `io_processes="auto"` adds pipelines: while they are busy and training waits."""
+    """Says how many pipelines `io_processes="auto"` adds."""
 
-    def __init__(self, most: int, cores: int) -> None:
-        self._most = most
-        self._cores = cores
-        self._began: float | None = None
-        self._waited = 0.0
+    def __init__(self, most: int, cores: int, memory: float) -> None:
+        """`memory` is what they may read ahead together. Each needs room for a batch."""
+        self._most, self._cores, self._memory = most, cores, memory
 
-    def start_over(self) -> None:
-        """The next wait is for a start, which says nothing about the rate."""
-        self._began = None
-
-    def record(self, now: float, waited: float) -> bool:
-        """Note the wait for a batch. True if a period has ended in which training lost time."""
-        if self._began is None:
-            self._began, self._waited = now, 0.0
-            return False
-        self._waited += waited
-        if now - self._began < _GROWTH_PERIOD:
-            return False
-        share, self._began, self._waited = self._waited / (now - self._began), now, 0.0
-        return share > _WAITING
-
-    def to_add(self, usages: Sequence[Usage]) -> int:
-        """How many more would help: at most as many again, each with memory for a batch."""
-        count = len(usages)
-        used = sum(usage.io + usage.workers for usage in usages)
-        spare = self._cores - 1 - used  # one is training's
-        if sum(usage.io for usage in usages) < IO_BUSY * count or spare < _MIN_SPARE_CORES:
+    def to_add(self, usages: Sequence[Usage], step_seconds: float) -> int:
+        count, io = len(usages), sum(usage.io for usage in usages)
+        spare = self._cores - io - sum(usage.workers for usage in usages)
+        known = [usage.costs for usage in usages if usage.costs and usage.costs.io]
+        if len(known) < count or io < _BUSY_IO * count or spare < _MIN_SPARE_CORES:
             return 0
-        fit = int(sum(usage.batches_allowed for usage in usages))
-        return max(0, min(count, math.ceil(spare * count / used), min(self._most, fit) - count))
+        costs = Costs(*map(median_low, zip(*known, strict=True)))
+        most = min(self._most, int(self._memory / (costs.size * costs.batch)))
+        allowed = range(count, max(count, most) + 1)
+        return tune(costs, self._cores, allowed, costs.batch / step_seconds).pipelines - count
 
 
 class _Stretch(NamedTuple):
@@ -235,6 +219,8 @@ class Dealer:
         self.workers = 0  # under `wrap`, how many the local members have between them
         self.losses = 0  # since the last batch
         self._growth: Growth | None = None
+        self._steps: deque[float] = deque(maxlen=_STEPS_AVERAGED)  # the trainer's, in seconds
+        self._taken_at: float | None = None
         self._prefetch_factor = prefetch_factor
         self._local_pace = Pace()
         self._dealt: dict[int, _Dealt] = {}  # by run
@@ -336,9 +322,13 @@ class Dealer:
         del member.arrived[run.id, run.step]
         member.held[run.id] -= 1
         self.losses = 0
-        self._tell(member, protocol.Taken(run.id, run.step, waited > 0.001))
-        if self._growth and self._growth.record(now, waited):
-            self._grow(self._growth)
+        if self._taken_at is not None and run.step > run.first:
+            self._steps.append(max(1e-6, now - waited - self._taken_at))
+        self._taken_at = now
+        step = sum(self._steps) / len(self._steps) if self._steps else 0.0
+        self._tell(member, protocol.Taken(run.id, run.step, waited > 0.001, step))
+        if self._growth and step and waited > step / 10:
+            self._grow(self._growth, step)
         return member
 
     # Events from the members.
@@ -398,8 +388,6 @@ class Dealer:
         for place, successor in zip(places, successors, strict=True):
             self.members.insert(place, successor)
         self._start(successors)
-        if self._growth and with_fork_server:
-            self._growth.start_over()
 
     # Commands.
 
@@ -562,11 +550,11 @@ class Dealer:
         if any(member.local for member in ready):
             self._send_shares()
 
-    def _grow(self, growth: Growth) -> None:
+    def _grow(self, growth: Growth, step_seconds: float) -> None:
         """Start more local members, if they would help."""
         local = self.local
         usages = [member.usage for member in local if member.usage]
-        if len(usages) == len(local) and (count := growth.to_add(usages)):
+        if len(usages) == len(local) and (count := growth.to_add(usages, step_seconds)):
             extras = [self._new_member(local=True, extra=True) for _ in range(count)]
             self.members = self.members + extras
             self._start(extras)

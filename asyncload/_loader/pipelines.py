@@ -53,6 +53,7 @@ from asyncload._loader.processes import ForkServerProcess, IOProcess, Snapshot, 
 from asyncload._loader.staging import Stager, staging_paused
 from asyncload._order.passes import Run
 from asyncload._pipeline.commands import Tables
+from asyncload._pipeline.sizing import cores_for_workers
 from asyncload._report.meter import Event
 from asyncload._workers import worker
 from asyncload._workers.io_client import IOClient
@@ -274,7 +275,9 @@ class Pipelines:
                 self._uploads = Uploads(cluster, self._actor_settings, self._files[-1])
                 count = count if cluster.local else 0
             cores = _machine.cpus(settings.local_ranks)
-            growth = Growth(most_pipelines(settings, cores), cores) if count is None else None
+            memory = settings.prefetch_bytes or _machine.memory(settings.local_ranks) // 8
+            limits = most_pipelines(settings, cores), cores_for_workers(cores), memory
+            growth = Growth(*limits) if count is None else None
             dealer.workers = workers
             if self.has_workers:
                 dealer.load_code()

@@ -153,7 +153,7 @@ class BatchFlow:
         # The scheduler keeps the rest up to date.
         self.workers: dict[int, WorkerLoad] = {}  # by slot, until reaped
         self.workers_ready_at = 0.0
-        self.reads = ReadStatus(0, 0, 0.0, False)
+        self.reads = ReadStatus(0, 0, False)
         self.now = 0.0  # when the event in hand happened
 
     @property

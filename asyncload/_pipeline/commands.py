@@ -102,7 +102,6 @@ class CancelReads(NamedTuple):
 
 class PaceReads(NamedTuple):
     horizon: float  # reads with a later priority wait, as the budget is overdrawn
-    samples_read: int  # samples that are read and not yet needed; more reads in flight won't help
 
 
 class ReleaseClaims(NamedTuple):
@@ -202,6 +201,5 @@ class ReadStatus(NamedTuple):
 
     capacity: int  # how many more requests are worth queueing now
     concurrency: int  # its limit on reads in flight
-    latency: float  # seconds, of recent reads
     cache_is_hot: bool  # everything has lately come from memory, with no wait
     fast_folders: Container[str] = ()  # whose files a worker may read itself

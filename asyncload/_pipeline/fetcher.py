@@ -12,13 +12,13 @@ from typing import Any
 
 from asyncload._errors import scrub
 from asyncload._ipc.protocol import Share
+from asyncload._pipeline.sizing import READS_AT_FIRST
 from asyncload._report.meter import Meter
 from asyncload._storage.base import Counters, Read, StorageError
 
 # How many reads to keep in flight.
 _MIN_READS = 4
-_INITIAL_READS = 64
-_DISTANT_SECONDS = 0.08
+_BYTES_AT_FIRST = 64_000_000  # a few large files fill a link
 # Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
 # the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.
 _NEW_LANES_A_TURN = 2
@@ -31,84 +31,72 @@ _MAX_LANES = 4  # of one read, its hedges included
 
 
 class Concurrency:
-    """The limit on reads in flight.
+    """The limit on reads in flight: as many as are `wanted`, unless storage has no room for them.
 
-    It grows while latency stays near its best, and shrinks when reads only queue or are throttled.
     Rising latency is how a full link shows itself. More reads would then add no bytes a second,
     and would take them from the batch that is needed first.
     """
 
-    def __init__(self, fixed: int | None, ceiling: int, worked: Callable[[], float]) -> None:
-        """`worked` gives the seconds that the loop has been running, or queueing for a core."""
-        self._worked = worked
-        self._had_worked = worked()
+    def __init__(self, fixed: int | None, ceiling: int) -> None:
         self._fixed = fixed
-        self._ceiling = min(fixed or ceiling, ceiling)
-        self.limit = self._ceiling if self._fixed else min(_INITIAL_READS, ceiling)
+        self._ceiling = self._room = min(fixed or ceiling, ceiling)
+        self.limit = self._ceiling if fixed else min(READS_AT_FIRST, ceiling)
         self.latency = 0.0  # the median of the last round
-        self.at_limit = False  # set by the caller when a read had to wait for the limit
-        self.samples_read = 0  # kept by the caller: samples that are read, and not yet needed
-        self._floor = min(32, ceiling)
+        self.best = 0.0  # and what it is with no queue
         self.sized = False  # whether `expect` has been called
-        self._best = float("inf")
+        self.reads = self.size = self.connections = 0  # in all
+        self._wanted = READS_AT_FIRST
         self._round: list[float] = []
-        self._round_bytes = 0
         self._round_began: float | None = None
-        self._throttled = 0
+        self._size_before = self._throttled = 0
+        self._was_throttled = False
 
     def set_share(self, share: Share) -> None:
         """A fixed limit is for all pipelines together."""
         if self._fixed:
             self.limit = min(self._ceiling, share.of(self._fixed))
 
+    def want(self, reads: int) -> None:
+        self._wanted = reads
+        if not self._fixed:
+            self.limit = min(reads, self._room, self._ceiling)
+
     def expect(self, size: int) -> None:
-        """Start lower for large files, of which a few fill a link."""
-        if not self.sized and not self._fixed:
-            self.limit = min(self.limit, max(_MIN_READS, 64_000_000 // max(1, size)))
-        self.sized = True
+        """Start lower for large files."""
+        if not self.sized:
+            self.sized, self._room = True, max(_MIN_READS, _BYTES_AT_FIRST // max(1, size))
+            self.want(self._wanted)
 
     def record(self, now: float, latency: float, size: int, throttled: int) -> None:
         """Note a finished read. `throttled` is the total of throttling replies so far."""
         if self._round_began is None:
-            self._round_began, self._had_worked = now - latency, self._worked()
+            self._round_began = now - latency
         self._round.append(latency)
-        self._round_bytes += size
-        count = len(self._round)
+        self.reads, self.size, count = self.reads + 1, self.size + size, len(self._round)
         if count < min(256, max(_MIN_READS, self.limit // 2)) or now - self._round_began < latency:
             return
-        self.latency = statistics.median(self._round)
-        if not self._fixed:
-            self._floor = min(32, max(_MIN_READS, 32_000_000 * count // max(1, self._round_bytes)))
-            refused, worked = throttled - self._throttled, self._worked()
-            busy = worked - self._had_worked > 0.9 * (now - self._round_began)
-            self.at_limit &= self.samples_read < 4 * self.limit  # or else the consumer is behind
-            self._had_worked = worked
-            self.limit = min(self._ceiling, self._next_limit(refused / (refused + count), busy))
-        self._round, self._round_bytes, self._round_began = [], 0, now
-        self._throttled, self.at_limit = throttled, False
+        self.latency = max(1e-9, statistics.median(self._round))
+        self.best = min(self.best or math.inf, self.latency)
+        refused, mean_size = throttled - self._throttled, (self.size - self._size_before) // count
+        self._room = self._next_room(refused / (refused + count), mean_size)
+        self.want(self._wanted)
+        self._round, self._round_began = [], now
+        self._size_before, self._throttled = self.size, throttled
 
-    def _next_limit(self, refused_share: float, busy: bool) -> int:
-        limit = self.limit
+    def _next_room(self, refused_share: float, size: int) -> int:
+        limit, swelling = self.limit, self.latency / self.best
         if refused_share:
             # In proportion, so that a rare refusal that has nothing to do with load costs little.
+            self._was_throttled = True
             return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
-        self._best = min(self._best, self.latency)
-        swelling = self.latency / max(self._best, 1e-9)
-        if swelling > 2.5:
-            if limit <= self._floor:
-                self._best = self.latency / 1.3  # so it is the storage that has become slower
-            return max(min(limit, self._floor), limit * 3 // 4)
-        if busy and swelling > 1.5:  # replies queue for the loop, and each one held slows it
-            return max(min(limit, _INITIAL_READS), limit * 15 // 16)
-        if busy:  # until replies queue, it still gains from taking more of them in each turn
-            return limit + limit // 4 if self.at_limit and swelling < 1.25 else limit
-        if self.at_limit and swelling < 1.25:
-            # Each step costs a round trip, so distant storage gets longer ones.
-            distant = min(self._round) > _DISTANT_SECONDS and self._floor == 32 and limit < 512
-            return limit * (4 if distant else 2)
-        if self.at_limit and swelling < 1.6:
-            return limit + max(1, limit // 4)
-        return limit
+        if swelling > 2:  # so many of them only wait
+            floor = min(32, max(_MIN_READS, _BYTES_AT_FIRST // 2 // max(1, size)))
+            if limit <= floor:
+                self.best = self.latency / 1.2  # it is the storage that has become slower
+            return max(min(limit, floor), limit // 2, int(1.6 * limit / swelling))
+        if swelling < 1.25 and limit == self._room:
+            return limit + 1 + limit // 4 if self._was_throttled else 2 * limit
+        return self._room
 
 
 class _Latencies:
@@ -229,7 +217,6 @@ class Fetcher:
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
         self._order = itertools.count()
         self._running: dict[_Lane, None] = {}  # oldest first
-        self._most_running = 0
         self._sweep_due: float | None = None
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
@@ -245,10 +232,10 @@ class Fetcher:
 
     def fill(self) -> bool:
         """Start queued transfers, up to the limit. True if more could start on the next turn."""
-        allowed = self._most_running + _NEW_LANES_A_TURN
+        allowed = self.concurrency.connections + _NEW_LANES_A_TURN
         while len(self._running) < allowed and (transfer := self._next()):
             self._launch(transfer, transfer.read)
-        self._most_running = max(self._most_running, len(self._running))
+        self.concurrency.connections = max(self.concurrency.connections, len(self._running))
         return len(self._running) >= allowed
 
     def cancel(self, transfer: Transfer) -> None:
@@ -270,12 +257,9 @@ class Fetcher:
         queue = self._queue
         while queue:
             priority, _, transfer = queue[0]
-            if not transfer.settled:
-                if priority > self.horizon:
-                    break
-                if len(self._running) >= self.concurrency.limit:
-                    self.concurrency.at_limit = True
-                    break
+            is_held = priority > self.horizon or len(self._running) >= self.concurrency.limit
+            if is_held and not transfer.settled:
+                break
             heapq.heappop(queue)
             if not transfer.settled:
                 return transfer

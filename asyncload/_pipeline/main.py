@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import operator
 import os
 import signal
 import socket
@@ -26,11 +27,12 @@ from asyncload._pipeline.fetcher import Concurrency, Fetcher
 from asyncload._pipeline.pool import Link, Turns, WorkerPool
 from asyncload._pipeline.read_service import Caches, Checker, ReadService
 from asyncload._pipeline.scheduler import Scheduler
-from asyncload._pipeline.sizing import Budget, Sizing
+from asyncload._pipeline.sizing import Budget, Period, Sizing
 from asyncload._report.meter import Meter
 from asyncload._storage.router import Storage
 
 _MAX_READS = 2048  # in flight; one process has no CPU for more
+_PERIOD = 0.1  # seconds between corrections of the settings, or one round trip if that is longer
 _FINALIZER_SECONDS = 1.0  # at a close, for the workers of `wrap` to exit by themselves
 _OTHER_DESCRIPTORS = 64  # the loop's own, DNS, credentials
 
@@ -49,6 +51,7 @@ class Shell:
         self._finished: asyncio.Future[float] = self._loop.create_future()
         self._turns = turns = Turns(self._turn)
         self._has_share = False
+        self._totals = 0, 0, 0, 0  # as in `Period`, when the last one ended
         self._warned: set[str] = set()
         self._trainer = self._relay = self._link_to_trainer(sockets.trainer)
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
@@ -76,15 +79,13 @@ class Shell:
         storage.limit_connections(connections)
         self._caches = caches = self._open_caches(settings)
         read = caches.files.read if caches and not caches.decoded else storage.read
-        concurrency = Concurrency(
-            settings.io_concurrency, connections - for_hedges, _machine.seconds_worked
-        )
+        concurrency = Concurrency(settings.io_concurrency, connections - for_hedges)
         self._fetcher = Fetcher(read, storage.counters, concurrency, meter, for_hedges)
         most_checks = min(settings.io_concurrency or MAX_REQUESTS, MAX_REQUESTS, connections // 2)
         self._checker = Checker(
             storage,
             caches.files.checks if caches else Checks(storage, None, self._warn),
-            Concurrency(most_checks, most_checks, _machine.seconds_worked),
+            Concurrency(most_checks, most_checks),
             turns.wake,
             validate=bool(settings.cache_validate),
         )
@@ -130,7 +131,6 @@ class Shell:
                     reads.pace(command)
                 case commands.TellTrainer():
                     self._tell_trainer(command.message)
-                    self._report_usage(now)
                 case commands.StartQuery():
                     reads.query(command.key, command.call)
                 case commands.AddAccount():
@@ -144,6 +144,7 @@ class Shell:
                 case _:
                     protocol.unexpected(command)
         reads.start_queued()
+        self._correct(now)
         if self._has_share:
             pool.resize()
 
@@ -210,16 +211,23 @@ class Shell:
     def _report_retired(self) -> None:
         self._trainer.send(protocol.Retired(max(self._sizing.wanted, self._sizing.would_help)))
 
-    def _report_usage(self, now: float) -> None:
-        """Report this pipeline's load to the trainer, and how many steps it can take.
+    def _correct(self, now: float) -> None:
+        """At the end of a period, correct the settings, and tell the trainer of this one's load.
 
-        It asks for half its budget, leaving the rest for finished batches that wait their turn.
+        It asks for steps to fill half its budget. The rest is for batches that wait their turn.
         """
-        if busy := self._meter.recent_use(now):
-            budget, reads = self._budget, self._fetcher.concurrency.limit
-            wanted = min(budget.samples_in(), max(2 * reads, budget.samples_in() // 2))
-            allowed = budget.samples_in(ceiling=True) / budget.batch_size
-            self._trainer.send(protocol.Usage(*busy, wanted // budget.batch_size, allowed))
+        sizing, budget, reads = self._sizing, self._budget, self._fetcher.concurrency
+        if not (use := self._meter.recent_use(now, max(_PERIOD, reads.latency))):
+            return
+        totals = self._scheduler.ledger.samples_read, reads.reads, reads.size, reads.connections
+        before, self._totals = self._totals, totals
+        period = Period(use.io * use.seconds, *map(operator.sub, totals, before))
+        sizing.correct(period, reads.best, budget)
+        reads.want(sizing.reads)
+        if period.samples or use.workers:
+            wanted = min(budget.samples_in(), max(2 * reads.limit, budget.samples_in() // 2))
+            steps = wanted // budget.batch_size
+            self._trainer.send(protocol.Usage(use.io, use.workers, sizing.costs, steps))
 
     def _finish(self, seconds: float) -> None:
         if not self._finished.done():

@@ -239,7 +239,6 @@ class ReadService:
 
     def pace(self, pace: PaceReads) -> None:
         self._fetcher.horizon = pace.horizon
-        self._fetcher.concurrency.samples_read = pace.samples_read
 
     def release_claims(self, claims: list[bytes]) -> None:
         assert self._caches
@@ -259,7 +258,7 @@ class ReadService:
     def status(self) -> ReadStatus:
         concurrency, hot = self._fetcher.concurrency, self._hits_in_a_row > _HOT_AFTER
         capacity, folders = self._fetcher.capacity, getattr(self._storage, "fast_folders", ())
-        return ReadStatus(capacity, concurrency.limit, concurrency.latency, hot, folders)
+        return ReadStatus(capacity, concurrency.limit, hot, folders)
 
     def missing_url(self, key: Any) -> str | None:
         """A file that this request is still waiting for."""

@@ -52,6 +52,7 @@ _MAX_ADMITTED = 512  # in one `advance`; more would keep the loop from its socke
 # Shared memory that goes unused for both of these is left over from a peak.
 _SWEEP_BATCHES = 4
 _SWEEP_SECONDS = 4.0
+_IMPORT_SECONDS = 1.0  # a first task that takes longer is taken to be slow in itself
 
 _requester_of = operator.attrgetter("key.requester")
 
@@ -106,7 +107,7 @@ class Scheduler:
         self._epochs_to_set: list[int] = []  # at the next `Begin`
         self._demanded = False  # the trainer is waiting for the oldest batch
         self._validates = bool(settings.cache_validate)  # at the next `Begin`
-        self._pace = PaceReads(math.inf, 0)
+        self._pace = PaceReads(math.inf)
         self._swept_batch, self._swept_at = 0, 0.0
 
     # Events from the trainer.
@@ -167,10 +168,11 @@ class Scheduler:
         batch = self._batches[message.run, message.step]
         self._flow.close(batch, handed_over=True)
         batch.run.forget(batch.step)
-        self._sizing.trainer_waited, self._demanded = message.waited, False
+        self._sizing.trainer_waited |= message.waited
+        self._sizing.step_seconds, self._demanded = message.step_seconds, False
         workers = self._sizing.wanted + len(self._borrowed)
         busy = (self._window + 2) * batch.size if self.scouting else 3 * workers
-        self._budget.handed_over(now, batch.size, self._flow.reads.latency, busy)
+        self._budget.fit(batch.size, busy)
         since = batch.priority - self._swept_batch
         if since >= _SWEEP_BATCHES and now - self._swept_at >= _SWEEP_SECONDS:
             self._swept_batch, self._swept_at = batch.priority, now
@@ -280,7 +282,8 @@ class Scheduler:
         task = worker.tasks.pop(done.task)
         worker.samples -= task.load
         busy, blocked, _ = task.times(done.times)
-        self._sizing.record(now, busy, blocked)
+        is_typical, worker.has_worked = worker.has_worked or busy > _IMPORT_SECONDS, True
+        self._sizing.record(now, busy, blocked, task.load if is_typical else None)
         self._meter.worked(task.name, worker.slot, task.size, busy, blocked, now)
         if task.batch:
             task.batch.busy += busy
@@ -352,9 +355,9 @@ class Scheduler:
         None is held back while workers may be waiting for some, which could be any batch's.
         """
         if self.scouting or self._dispatcher.costs.lazy or self._flow.calls.pages.is_reading:
-            return PaceReads(math.inf, 0)
+            return PaceReads(math.inf)
         oldest = self._budget.held > 1.1 * self._budget.limit and self._flow.oldest
-        return PaceReads(oldest.priority if oldest else math.inf, self.ledger.samples_read)
+        return PaceReads(oldest.priority if oldest else math.inf)
 
     @property
     def _window(self) -> int:

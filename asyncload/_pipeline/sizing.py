@@ -1,6 +1,13 @@
-"""How large a pipeline is: how far it reads ahead, and how many workers it runs."""
+"""How large a loader is: its pipelines, workers, reads in flight and read-ahead.
 
-from asyncload._ipc.protocol import Share
+`tune` computes all four from what a sample costs. Each pipeline measures that in `Sizing`, and
+takes its part of the answer in one step. The dealer asks `tune` how many pipelines to run.
+"""
+
+import math
+from typing import NamedTuple
+
+from asyncload._ipc.protocol import Costs, Share
 
 _MIN_AUTO_LIMIT = 64_000_000  # thousands of small files, and little beside a training job
 _OVERHEAD = 1024  # the bookkeeping of one sample, so that tiny ones are bounded too
@@ -12,7 +19,15 @@ _WAITING_BATCHES = 8
 BUSY = 0.7  # workers that decode for this share of their time are not held up by reads
 # Workers that mostly wait, as on reads that we cannot see, need no core each.
 _MAX_WHEN_BLOCKED = 32
-_AT_FIRST = 4
+_WORKERS_AT_FIRST, READS_AT_FIRST = 4, 64  # a pipeline, until it has measured its costs
+
+# What each setting allows beyond its bare need.
+_FOR_TRAINER = 2.0  # so that what was read ahead fills up again after a stall
+_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.25, 1.6
+_LATENCIES_AHEAD = 3  # a read is hedged at 2.5 times the usual latency
+_SAME = 1.25  # a setting is left alone within this factor
+
+_BYTES_FOR_A_HANDSHAKE = 500_000  # reading that much costs several times a TLS handshake
 
 
 def blend(old: float | None, new: float, weight: float) -> float:
@@ -45,10 +60,9 @@ class Budget:
         self.decoded_each: float | None = None
         self._one_of_several = False
         self._reserved = 0  # samples that are to fit, however they are being taken
+        self._busy = 0  # samples that keep the workers at work
         self._largest_each = 0.0  # decoded bytes a sample, in a recent task
-        self._rate: float | None = None  # samples handed over a second
-        self._since: float | None = None
-        self._taken = 0
+        self.samples_ahead = 0.0  # that the reads in flight call for
 
     @property
     def held(self) -> int:
@@ -59,12 +73,12 @@ class Budget:
         self.ceiling, self._one_of_several = share.of(self._total), share.pipelines > 1
         self.limit = self.ceiling if self._fixed else min(self.limit, self.ceiling)
 
-    def samples_in(self, *, ceiling: bool = False) -> int:
-        """How many samples the limit holds, or the most that it could grow to."""
-        return min(_MAX_SAMPLES, int((self.ceiling if ceiling else self.limit) / self._each))
+    def samples_in(self) -> int:
+        """How many samples the limit holds."""
+        return min(_MAX_SAMPLES, int(self.limit / self.each))
 
     @property
-    def _each(self) -> float:
+    def each(self) -> float:
         return max(self.raw_each or 0, self.decoded_each or 0) + _OVERHEAD
 
     def saw_raw(self, size: int, samples: int = 1) -> None:
@@ -94,7 +108,7 @@ class Budget:
         decoded_each = self.decoded_each or 0
         pending = max(self.raw, self.undecoded * decoded_each)
         free = limit - pending - self.decoded - self.samples * _OVERHEAD
-        fit = int(free / self._each)
+        fit = int(free / self.each)
         return max(0, min(fit, _MAX_SAMPLES - max(self.undecoded, self.samples - self._reserved)))
 
     def may_decode(self, running: int) -> bool:
@@ -104,34 +118,26 @@ class Budget:
     def expect(self, samples: int) -> None:
         """Make room for batches of this size from the start, or reads would pause at the first."""
         self.batch_size = max(self.batch_size, samples)
-        if self._since is None:
-            self._fit(3 * samples)
+        self.fit(samples)
 
     def reserve(self, samples: int) -> None:
         """Let an automatic limit hold this many samples from now on."""
         self._reserved = max(self._reserved, samples)
 
-    def handed_over(self, now: float, samples: int, latency: float, busy: int) -> None:
+    def fit(self, batch: int, busy: int | None = None) -> None:
         """Fit an automatic limit to three batches, to the reads in flight and to `busy` samples."""
-        self._taken += samples
-        if self._since is None:
-            self._since, self._taken = now, 0
-        elif now - self._since > max(0.25, 2 * latency):
-            self._rate = blend(self._rate, self._taken / (now - self._since), 0.5)
-            self._since, self._taken = now, 0
-        self._fit(max(3 * samples, 3 * (self._rate or 0) * latency + samples, busy + samples))
-
-    def _fit(self, samples: float) -> None:
+        self._busy = self._busy if busy is None else busy
         if not self._fixed:
-            wanted = max(_MIN_AUTO_LIMIT, (samples + 1 + self._reserved) * self._each)
+            samples = batch + max(2 * batch, self.samples_ahead, self._busy)
+            wanted = max(_MIN_AUTO_LIMIT, (samples + 1 + self._reserved) * self.each)
             if self._one_of_several:
-                wanted += min(wanted, _WAITING_BATCHES * self.batch_size * self._each)
+                wanted += min(wanted, _WAITING_BATCHES * self.batch_size * self.each)
             self.limit = int(min(self.ceiling, wanted))
 
 
 def cores_for_workers(cpus: int) -> int:
     """How many cores the workers may fill. A larger machine keeps one for the trainer."""
-    return cpus if cpus <= 4 else min(64, cpus - 1)
+    return cpus if cpus <= 4 else min(256, cpus - 1)
 
 
 def workers_when_blocked(cores: int, running: float) -> int:
@@ -139,20 +145,71 @@ def workers_when_blocked(cores: int, running: float) -> int:
     return cores if running > 0.6 else max(cores, min(_MAX_WHEN_BLOCKED, int(cores / running)))
 
 
+class Tuning(NamedTuple):
+    """The settings of one rank, in all."""
+
+    pipelines: int
+    workers: int
+    reads: int  # in flight
+    samples_ahead: float  # to read ahead, beyond a batch for each pipeline
+
+
+def tune(costs: Costs, cores: int, pipelines: range, demand: float = math.inf) -> Tuning:
+    """The smallest settings that give the best rate, with a number of `pipelines` in that range.
+
+    The rate is what the cores can do, or the most pipelines, or what keeps ahead of a trainer that
+    takes `demand` samples a second. Each setting is then that rate times the seconds that a sample
+    spends in it.
+    """
+    io, decode, blocked, reads, latency, _, _ = costs
+    most_workers = workers_when_blocked(cores, max(0.01, decode / max(decode + blocked, 1e-9)))
+    rate = min(
+        _FOR_TRAINER * demand,
+        cores / max(io + decode, 1e-9),
+        pipelines[-1] / max(io, 1e-9),
+        most_workers / max(decode + blocked, 1e-9),
+    )
+    count = max(pipelines[0], min(pipelines[-1], math.ceil(_FOR_PIPELINES * rate * io)))
+    workers = min(most_workers, math.ceil(_FOR_WORKERS * rate * (decode + blocked)))
+    return Tuning(
+        pipelines=count,
+        workers=max(count, workers),
+        reads=max(count * READS_AT_FIRST, math.ceil(_FOR_READS * rate * reads * latency)),
+        samples_ahead=_LATENCIES_AHEAD * rate * latency * bool(reads),
+    )
+
+
+class Period(NamedTuple):
+    """What a pipeline's reading side has done lately."""
+
+    io: float  # seconds that the I/O process was busy
+    samples: int  # whose bytes have arrived
+    reads: int
+    size: int  # of those
+    connections: int  # that it may have had to open
+
+
 class Sizing:
-    """Adds workers to a pipeline while they are all busy and the trainer waits."""
+    """Measures one pipeline's costs, and keeps its part of what `tune` says of them."""
 
     def __init__(self, fixed: int | None, cpus: int) -> None:
         self.fixed = fixed is not None
         self._cores = cores_for_workers(cpus)
         self.most = max(self._cores, _MAX_WHEN_BLOCKED) if fixed is None else fixed  # in all
-        self.wanted = min(self._cores, _AT_FIRST) if fixed is None else fixed
+        self.wanted = min(self._cores, _WORKERS_AT_FIRST) if fixed is None else fixed  # workers
         self.would_help = 0  # how many it could keep busy, though the number is fixed
+        self.reads = READS_AT_FIRST
+        self.costs: Costs | None = None
         self.use = 1.0  # the share of the last period that workers were busy
-        self.trainer_waited = False  # for the last batch; kept by the caller
+        # The scheduler keeps these two.
+        self.trainer_waited = False  # since the last correction
+        self.step_seconds = 0.0
         self._share = Share(0, 1)
         self._began: float | None = None
-        self._busy = self._blocked = 0.0
+        self._busy = 0.0
+        # Sums in which each period counts double the one before.
+        self._reading = 0.0, 0.0, 0.0  # seconds, reads, samples
+        self._decoding = [0.0, 0.0, 0.0]  # seconds on a core, seconds blocked, samples
 
     def set_share(self, share: Share) -> None:
         """Keep this pipeline's part of the workers. They grow again if that is too few."""
@@ -170,18 +227,45 @@ class Sizing:
         """Of this pipeline's workers, if their number is fixed."""
         return range(self._share.number, self.most, self._share.pipelines)
 
-    def record(self, now: float, busy: float, blocked: float) -> None:
-        """Note a task's time, of which `blocked` was spent neither on a core nor queueing."""
+    def record(self, now: float, busy: float, blocked: float, samples: int | None) -> None:
+        """Note a task that decoded so many `samples`, or with `None`, one that is not typical."""
+        if samples is not None:
+            added = busy - blocked, blocked, samples
+            self._decoding = [old + new for old, new in zip(self._decoding, added, strict=True)]
         if self._began is None:
             self._began = now - busy
         self._busy += busy
-        self._blocked += blocked
-        if now - self._began < max(0.2, 2 * busy):
+        if now - self._began >= max(0.2, 2 * busy):
+            self.use = min(1.0, self._busy / (now - self._began) / max(1, self.wanted))
+            self._began, self._busy = now, 0.0
+
+    def correct(self, period: Period, latency: float, budget: Budget) -> None:
+        """Take in a period, and go to the settings that the costs now call for.
+
+        Nothing grows unless training waits. Workers are kept, since one that is idle costs no CPU.
+        """
+        io, samples, reads, size, connections = period
+        if connections * _BYTES_FOR_A_HANDSHAKE <= max(size, 16_000 * reads):
+            old = (0.5 * each if samples else each for each in self._reading)
+            self._reading = tuple(map(sum, zip(old, (io, reads, samples), strict=True)))  # type: ignore[assignment]
+        (seconds, all_reads, read), (on_core, blocked, decoded) = self._reading, self._decoding
+        if not on_core + blocked:
             return
-        self.use = min(1.0, self._busy / (now - self._began) / max(1, self.wanted))
-        if self.trainer_waited and self.use > 0.75:
-            running = max(0.01, 1 - self._blocked / self._busy)
-            self.would_help = self._share.of(workers_when_blocked(self._cores, running))
-            if not self.fixed:
-                self.wanted = max(self.wanted, min(self.would_help, 2 * self.wanted))
-        self._began, self._busy, self._blocked = now, 0.0, 0.0
+        if decoded > 2 * budget.batch_size:
+            self._decoding = [0.5 * each for each in self._decoding]
+        decoded, read = max(1.0, decoded), read or math.inf
+        each = seconds / read, on_core / decoded, blocked / decoded, all_reads / read
+        self.costs = Costs(*each, latency, budget.each, budget.batch_size)
+        share, waited, self.trainer_waited = self._share, self.trainer_waited, False
+        demand = budget.batch_size / self.step_seconds if self.step_seconds else math.inf
+        tuning = tune(self.costs, self._cores, range(share.pipelines, share.pipelines + 1), demand)
+        if waited:
+            self.would_help = share.of(tuning.workers)
+            self.wanted = self.wanted if self.fixed else max(self.wanted, self.would_help)
+        self.reads = int(_moved(self.reads, share.of(tuning.reads), may_grow=waited))
+        ahead = tuning.samples_ahead / share.pipelines
+        budget.samples_ahead = _moved(budget.samples_ahead, ahead, may_grow=waited)
+
+
+def _moved(old: float, new: float, *, may_grow: bool) -> float:
+    return new if new * _SAME < old or (may_grow and new > old * _SAME) else old

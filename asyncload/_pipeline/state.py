@@ -297,6 +297,7 @@ class WorkerLoad:
         self.turn = turn  # under `wrap`, its place among this pipeline's workers
         self.tasks: dict[int, Task] = {}
         self.samples = 0  # in its decode tasks
+        self.has_worked = False  # a first task also imports what the user's code needs
         self.requests: set[Any] = set()  # the keys of those with the read service
         self.files_to_copy: dict[int, Buffer] = {}  # by token
 
@@ -314,7 +315,7 @@ class Ledger:
 
     def __init__(self, budget: Budget, allocator: Allocator) -> None:
         self.count = [0] * len(SampleState)  # of samples in progress, by state
-        self.samples_read = 0  # samples in batches that are wholly read, and not yet CLOSED
+        self.samples_read = 0  # in all
         self.dispatchable: dict[int, Batch] = {}  # those with work for a worker, by priority
         self.finished_claims: list[bytes] = []  # for the scheduler to pass on, and clear
         self._budget = budget
@@ -336,6 +337,8 @@ class Ledger:
             self.count[old] -= count
         if state < DECODED:
             self.count[state] += count
+        if state is READY:
+            self.samples_read += count
         if old is NEW:
             self._start_charging(samples)
         elif state >= DECODED:
@@ -377,7 +380,6 @@ class Ledger:
         """Note the moment at which the last of a batch's samples has been read."""
         if batch.read_at is None and not batch.unread:
             batch.read_at = now
-            self.samples_read += batch.size
 
     def move_batch(self, batch: Batch, state: BatchState) -> list[Sample]:
         """Move a batch, and return the samples whose reads should now be cancelled."""
@@ -397,7 +399,6 @@ class Ledger:
         if state is CLOSED:
             self.charge_batch(batch, 0)
             self._budget.samples -= sum(batch.count) - batch.count[NEW]
-            self.samples_read -= 0 if batch.read_at is None else batch.size
         return reading
 
     def free_parts(self, batch: Batch) -> None:

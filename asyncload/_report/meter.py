@@ -20,7 +20,6 @@ EVENTS_KEPT = 20_000  # of each kind
 _GROUPS = ("training", "workers", "reads")  # of rows in a trace
 _SLOWEST_KEPT = 5
 _LATENCIES_SENT = 2000  # the latest, from each pipeline
-_USE_PERIOD = 0.5  # seconds
 
 # The figures that go on adding up when the helpers are closed and started again.
 _TOTALS = (
@@ -86,6 +85,14 @@ class _Clocks(NamedTuple):
     def io_since(self, old: "_Clocks") -> float:
         """How long the I/O process has been unable to do more."""
         return min(self.now - old.now, max(self.loop - old.loop, self.python - old.python))
+
+
+class Use(NamedTuple):
+    """The cores that a pipeline kept busy over some seconds."""
+
+    seconds: float
+    io: float
+    workers: float
 
 
 @dataclass(slots=True)
@@ -160,20 +167,17 @@ class Meter:
     def set_share(self, share: Share) -> None:
         self._pipelines = share.pipelines
 
-    def recent_use(self, now: float) -> tuple[float, float] | None:
-        """The cores that this process and its workers kept busy, if a period has just ended.
-
-        The first call starts the first period, so that start-up does not count.
-        """
+    def recent_use(self, now: float, seconds: float) -> Use | None:
+        """That of the period, if it has lasted this long. The first leaves out start-up."""
         old = self._period
-        if old and now - old.now < _USE_PERIOD:
+        if old and now - old.now < seconds:
             return None
         new = self._period = self._clocks(now)
         if not old:
-            return 0.0, 0.0
+            return None
         seconds, io = now - old.now, new.io_since(old)
         self._io_seconds += io / self._pipelines
-        return io / seconds, (new.workers - old.workers) / seconds
+        return Use(seconds, io / seconds, (new.workers - old.workers) / seconds)
 
     def _clocks(self, now: float) -> _Clocks:
         return _Clocks(now, seconds_worked(), os.times().user, self._busy - self._blocked)

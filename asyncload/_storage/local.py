@@ -93,7 +93,7 @@ class _ReadFile(Call[tuple[ReadBuffer | None, str]]):
 
 
 class FastFolders(set[str]):
-    """The folders in which a read has found a file on a local SSD, and so on no mount that stalls."""
+    """The folders in which a read has found a file on a local SSD, which does not stall."""
 
     def __init__(self) -> None:
         self._devices: dict[int, bool] = {}

@@ -159,7 +159,7 @@ def test_whether_a_file_still_has_a_version(run, s3, monkeypatch):
         checker = Checker(
             checks._storage,
             checks,
-            Concurrency(8, 8, float),
+            Concurrency(8, 8),
             lambda: checker.fetcher.fill(),
             validate=True,
         )

@@ -25,7 +25,7 @@ def test_a_file_read_that_blocks_twice_is_hedged_twice_and_its_memory_comes_back
 
     async def main():
         storage, result = Storage(None), asyncio.get_running_loop().create_future()
-        fetcher = Fetcher(storage.read, storage.counters, Concurrency(1, 1, float), meter, 4)
+        fetcher = Fetcher(storage.read, storage.counters, Concurrency(1, 1), meter, 4)
         read = Read(str(tmp_path / "file"), allocate=allocate)
         fetcher.submit(Transfer(read, lambda _, outcome: result.set_result(outcome), []), 0)
         fetcher.fill()
@@ -48,7 +48,7 @@ def fetch(read, done=None):
         loop = asyncio.get_running_loop()
         result, meter = loop.create_future(), Meter()
         loop.set_exception_handler(lambda _, context: result.set_result(context["exception"]))
-        fetcher = Fetcher(read, Counters(), Concurrency(1, 1, float), meter, 4)
+        fetcher = Fetcher(read, Counters(), Concurrency(1, 1), meter, 4)
         for _ in range(8):  # so that a read is late after 20 ms
             fetcher._hedging.record(1, 0.001)
         ended = done or (lambda _, outcome: result.set_result(outcome))
@@ -99,7 +99,7 @@ def test_a_cancellation_that_leaks_from_a_backend_fails_the_read():
 
 def test_reads_in_flight_rise_gradually_only_the_first_time():
     async def main():
-        fetcher = Fetcher(lambda _: asyncio.Future(), Counters(), Concurrency(9, 9, float), None, 0)
+        fetcher = Fetcher(lambda _: asyncio.Future(), Counters(), Concurrency(9, 9), None, 0)
         turns = []
         for _ in range(2):
             transfers = [Transfer(Read("file"), None, None) for _ in range(20)]

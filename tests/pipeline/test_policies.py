@@ -65,7 +65,7 @@ def test_concurrency_does_not_grow_for_a_slow_consumer():
 
 
 def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():
-    auto, fixed = Concurrency(None, 2048, float), Concurrency(200, 150, float)
+    auto, fixed = Concurrency(None, 2048, float), Concurrency(200, 150)
     for policy in (auto, fixed):
         drive(policy, 0.03, 16_000, 1e10, 5000, refuses_above=20)
     assert 10 <= auto.limit <= 45

@@ -20,9 +20,9 @@ class Reads:
         with open(arena.create()) as memory:
             self.allocator = arena.Allocator(arena.Arena(memory.fileno()))
         self.meter, self._woken = Meter(), asyncio.Event()
-        fetcher = Fetcher(storage.read, storage.counters, Concurrency(8, 8, float), self.meter, 4)
+        fetcher = Fetcher(storage.read, storage.counters, Concurrency(8, 8), self.meter, 4)
         checks, wake = Checks(storage, None, pytest.fail), self._woken.set
-        checker = Checker(storage, checks, Concurrency(8, 8, float), wake, validate=True)
+        checker = Checker(storage, checks, Concurrency(8, 8), wake, validate=True)
         self.service = ReadService(
             storage, None, fetcher, checker, self.allocator, self.meter, wake
         )

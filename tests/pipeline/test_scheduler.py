@@ -192,7 +192,7 @@ class Pipeline(RuleBasedStateMachine):
         again = True
         while again:
             self.now += 0.5
-            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, 0.01, self.hot)
+            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, self.hot)
             for command in self.scheduler.advance(status, self.now):
                 match command:
                     case commands.AdvanceAgain():
@@ -780,7 +780,7 @@ def test_an_overdrawn_budget_never_holds_back_a_page_that_a_worker_waits_for(mon
 def test_persistent_workers_hear_of_an_epoch_once_its_files_are_to_be_checked():
     machine = Pipeline()
     machine.build("on demand", "raise", 10**9, set(), (), 1, True, True)
-    scheduler, status = machine.scheduler, commands.ReadStatus(8, 4, 0.01, False)
+    scheduler, status = machine.scheduler, commands.ReadStatus(8, 4, False)
     scheduler.set_epoch(protocol.SetEpoch(7))
     assert scheduler.advance(status, 1.0) == []
     scheduler.begin(protocol.Begin(machine.unbegun().id))

@@ -87,7 +87,7 @@ class Blocks(RuleBasedStateMachine):
     def turn(self):
         again = True
         while again:
-            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, 0.01, False)
+            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, False)
             for command in self.scheduler.advance(status, 1.0):
                 match command:
                     case commands.AdvanceAgain():

@@ -24,7 +24,7 @@ from asyncload._sources.streams import StreamTable
 from asyncload._workers.io_client import FileData, IOClient
 from asyncload._workers.source_producer import SourceProducer
 
-_STATUS = commands.ReadStatus(64, 64, 0.0, False)
+_STATUS = commands.ReadStatus(64, 64, False)
 _TIMES = protocol.TaskTimes(0.0, 0.0, 0.0)
 
 
