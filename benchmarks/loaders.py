@@ -40,10 +40,25 @@ def _path_dataset(job: Job, listed: int):
     return dataset
 
 
-def wrapped(job: Job, boto: bool = False, listed: int = 0, **options):
+def _tensor_dataset(job: Job):
+    import torch
+
+    distinct = np.stack([job.sample(index) for index in range(job.files.distinct)])
+    indices = torch.arange(job.count)
+    return torch.utils.data.TensorDataset(torch.tensor(distinct)[indices % len(distinct)], indices)
+
+
+def tensors(job: Job, workers: int):
+    return _torch_loader(job, _tensor_dataset(job), workers)
+
+
+def wrapped(job: Job, boto: bool = False, in_memory: bool = False, listed: int = 0, **options):
     from asyncload import wrap
 
-    dataset = _boto_dataset(job) if boto else _path_dataset(job, listed)
+    if in_memory:
+        dataset = _tensor_dataset(job)
+    else:
+        dataset = _boto_dataset(job) if boto else _path_dataset(job, listed)
     return functools.partial(wrap, dataset, batch_size=job.batch_size, shuffle=True, **options)
 
 

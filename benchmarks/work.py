@@ -19,6 +19,10 @@ def raw(item):
     return np.frombuffer(item[0], np.uint8).copy(), item[1]
 
 
+def digit(item):
+    return raw(item)[0][: 28 * 28].reshape(28, 28), item[1]
+
+
 def patch(item):
     """A corner of a volume, as 3D U-Net trains on. The rest is not copied."""
     head = io.BytesIO(bytes(memoryview(item[0])[:128]))

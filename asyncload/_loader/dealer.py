@@ -38,6 +38,7 @@ _STEPS_TIMED = 8  # their median is not moved by a first step that had to import
 _SECONDS_AHEAD = 1.0  # covers a training step, during which nothing is dealt, and the network
 _MIN_SECONDS = 1e-4  # no pipeline makes steps faster, however cheap its samples
 
+_WAITING = 0.1  # of a step, that training must wait for pipelines to be added
 _BUSY_IO = 0.6  # less, and it is the storage or the trainer that sets the rate
 _MIN_SPARE_CORES = 0.75
 _STEPS_AVERAGED = 16
@@ -327,7 +328,7 @@ class Dealer:
         self._taken_at = now
         step = sum(self._steps) / len(self._steps) if self._steps else 0.0
         self._tell(member, protocol.Taken(run.id, run.step, waited > 0.001, step))
-        if self._growth and step and waited > step / 10:
+        if self._growth and step and waited > _WAITING * step:
             self._grow(self._growth, step)
         return member
 

@@ -14,16 +14,12 @@ import os
 import select
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 MOUNT = Path("/sys/fs/cgroup/cpu")
 _PERIOD_US = 20_000
 _LOOK_SECONDS = 0.25  # until it is seen, a new thread shares the quota of the one that made it
-# A new thread's start ends at the first of these: the CPU of a process's imports and its first
-# connections, and a time on the clock.
-_START_CPU, _START_SECONDS = 0.8, 3.0
 _CLIENTS_SHARE = 4 / 7  # of the real cores; the server needs the rest
 
 
@@ -33,9 +29,8 @@ def slowdown_for(cores: int) -> float:
 
 
 @contextlib.contextmanager
-def throttled(cores: int, slowdown: float, settling: float) -> Iterator[None]:
-    """For the first `settling` seconds, a new thread has no limit of its own as it starts."""
-    arguments = map(str, (os.getpid(), cores, slowdown, settling))
+def throttled(cores: int, slowdown: float) -> Iterator[None]:
+    arguments = map(str, (os.getpid(), cores, slowdown))
     keeper = subprocess.Popen(
         [sys.executable, "-I", "-S", __file__, *arguments],
         stdin=subprocess.PIPE,
@@ -61,47 +56,35 @@ def _threads_below(pid: int) -> Iterator[str]:
                     yield from _threads_below(int(child))
 
 
-def _has_started(thread: str) -> bool:
-    try:
-        return int(Path(f"/proc/{thread}/schedstat").read_text().split()[0]) > _START_CPU * 1e9
-    except OSError:
-        return True
-
-
 def _limit(group: Path, share: float) -> None:
     (group / "cpu.cfs_period_us").write_text(str(_PERIOD_US))
     (group / "cpu.cfs_quota_us").write_text(str(int(_PERIOD_US * share)))
 
 
-def _place_threads(top: Path, pid: int, slowdown: float, settling: float) -> None:
+def _place_threads(top: Path, pid: int, slowdown: float) -> None:
     """Give each thread a group below `top`, until the block ends or its process does."""
     placed: set[str] = set()
-    due: dict[str, float] = {}  # when each new thread's limit starts
-    lenient_until = time.monotonic() + settling
     while True:
-        first, now = not placed, time.monotonic()
+        first = not placed
         for thread in set(_threads_below(pid)) - placed:
             placed.add(thread)
-            due[thread] = now if first else min(now + _START_SECONDS, lenient_until)
             (top / thread).mkdir()
+            _limit(top / thread, 1 / slowdown)
             with contextlib.suppress(ProcessLookupError):
                 (top / thread / "tasks").write_text(thread)
-        for thread in [thread for thread, at in due.items() if at <= now or _has_started(thread)]:
-            del due[thread]
-            _limit(top / thread, 1 / slowdown)
         if first:
             print(flush=True)
         if select.select([0], [], [], _LOOK_SECONDS)[0]:
             return
 
 
-def _keep(pid: int, cores: int, slowdown: float, settling: float) -> None:
+def _keep(pid: int, cores: int, slowdown: float) -> None:
     lines = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
     home = MOUNT / next(path for _, names, path in lines if "cpu" in names.split(",")).lstrip("/")
     (top := home / f"many-cores-{pid}").mkdir()
     try:
         _limit(top, cores / slowdown)
-        _place_threads(top, pid, slowdown, settling)
+        _place_threads(top, pid, slowdown)
     finally:
         for group in (path for path in top.iterdir() if path.is_dir()):
             while threads := (group / "tasks").read_text().split():
@@ -112,4 +95,4 @@ def _keep(pid: int, cores: int, slowdown: float, settling: float) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), float(sys.argv[4]))
+    _keep(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))

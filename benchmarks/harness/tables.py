@@ -5,6 +5,8 @@ from pathlib import Path
 
 _COLUMNS = {
     "rate": "Samples/s",
+    "first_rate": "In the first seconds",
+    "waiting": "Waiting at 80% load",
     "megabytes_per_second": "MB/s",
     "seconds": "Seconds",
     "first_batch": "First batch, s",

@@ -33,6 +33,8 @@ SUITES = {
     "wrap-s3": wrap.s3,
     "wrap-memory": wrap.memory,
     "wrap-local": wrap.local,
+    "local-small": wrap.local_small,
+    "wrap-tensors": wrap.tensors,
     "cache-fill": cache.fill,
     "points": cache.points,
     "index": index.index,

@@ -49,19 +49,15 @@ _LARGE_PEERS = {
 
 def _entry(bench: Bench, who: str, job: dict, cores: int, loader="ours", **options) -> Entry:
     slowdown = slowdown_for(cores)
-    seconds = max(3.0, 0.4 * slowdown)
-    # Only asyncload has settings that move, for a minute on 16 emulated cores. A peer needs one
-    # round of its workers.
-    settling = 4 + 4 * slowdown if loader == "ours" else 1
-    if job["bucket"] in _LONG_BATCHES:  # settings move only as batches come, seconds apart
-        seconds, settling = 8 * seconds, 4 * settling
-    if bench.quick:
-        seconds, settling = 1, 1
-    options |= {"seconds": seconds, "settle": settling / seconds, "cores": cores}
+    windows = [5, 4, 0] if job["bucket"] in _LONG_BATCHES else [3, 3, 1]
+    options |= {"windows": [1 / slowdown] * 3 if bench.quick else windows, "cores": cores}
     link = {"latency_ms": LINK["latency_ms"] * slowdown, "stream_mbps": 80 / slowdown}
     link["processes"] = max(1, min(cores, len(os.sched_getaffinity(0)) // 2))
     shared = {"link": link, "https": True, "env": {"PYTHON_CPU_COUNT": str(cores)}, "timeout": 450}
-    return rate(bench, f"{who}, {cores} cores", job, loader, options, **shared)
+    entry = rate(bench, f"{who}, {cores} cores", job, loader, options, **shared)
+    entry.function = "benchmarks.trials:race"
+    del entry.arguments["seconds"]
+    return entry
 
 
 def _peer(bench: Bench, name: str, peer: _Peer, job: dict, cores: int, a_core: float) -> Entry:
@@ -81,7 +77,7 @@ def _sweep(bench: Bench, job: dict, peers: dict[str, _Peer], cores: int) -> None
 
     def run(name: str, a_core: float) -> None:
         entry = _peer(bench, name, peers[name], job, cores, a_core)
-        entry.arguments["seconds"] *= 2 / 3
+        entry.arguments["windows"] = [each / 3 for each in entry.arguments["windows"][:2]] + [0]
         result = {"rate": 0} | bench.run(entry, entry.sweep[0])
         kept = {key: result[key] for key in ("rate", "error", "server_use") if key in result}
         tries.append({"peer": name, "workers_a_core": a_core, **kept})
@@ -130,7 +126,11 @@ def _race(bench: Bench, job: dict, peers: dict[str, _Peer], counts: tuple) -> di
     }
 
 
-def _judge(bench: Bench, ratios: dict[int, float], on_most: float) -> None:
+def _judge(bench: Bench, ratios: dict[int, float], on_most: float, at_first: float = 0) -> None:
+    if at_first and 16 in ratios:
+        ours, peer = (name for name, row in bench.rows.items() if row.get("cores") == 16)
+        ratio = bench.rows.ratio(ours, peer, "first_rate")
+        bench.target("First seconds / best peer, 16 cores", ratio, ">=", at_first)
     for cores, ratio in ratios.items():
         bench.target(f"Rate / best peer, {cores} cores", ratio, ">=", on_most if cores == 16 else 1)
     uses = [row["server_use"] for row in bench.rows.values() if "server_use" in row]
@@ -150,7 +150,7 @@ def _judge(bench: Bench, ratios: dict[int, float], on_most: float) -> None:
 
 
 def small(bench: Bench) -> None:
-    _judge(bench, _race(bench, SMALL, _SMALL_PEERS, COUNTS), 1.7)
+    _judge(bench, _race(bench, SMALL, _SMALL_PEERS, COUNTS), 2, 1.2)
 
 
 def warm(bench: Bench) -> None:
@@ -159,8 +159,8 @@ def warm(bench: Bench) -> None:
     default = _entry(bench, "asyncload, warm", job, 16, **options)
     single = _entry(bench, "one I/O process, warm", job, 16, **options)
     single.sweep = [{"io_processes": 1}]
-    single.arguments["settle"] /= 4  # it has no pipelines to add
     default.function = single.function = run_cached
+    default.arguments["trial"] = single.arguments["trial"] = "race"
     rows = bench.compare(default, single, turns=5)
     bench.target("Default / one I/O process", rows.ratio(default.name, single.name), ">=", 4)
 
@@ -168,7 +168,7 @@ def warm(bench: Bench) -> None:
 def images(bench: Bench) -> None:
     job = IMAGES | {"decode": "turbo"}
     ratios = _race(bench, job, _IMAGE_PEERS, COUNTS)
-    _judge(bench, ratios, 1.1)
+    _judge(bench, ratios, 1.15, 1)
     if 16 in ratios:
         limit = Entry("limit", "benchmarks.trials:limit", {"job": job, "seconds": 1})
         a_core = bench.run(limit, {})["rate"] / len(os.sched_getaffinity(0))

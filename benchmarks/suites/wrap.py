@@ -3,7 +3,7 @@
 from benchmarks import data
 from benchmarks.harness.bench import Bench
 from benchmarks.mount import slow_mount
-from benchmarks.suites.common import IMAGES, rate, workers
+from benchmarks.suites.common import IMAGES, SMALL, rate, workers
 
 PAIRS = {"bucket": "pairs", "decode": "pair", "group": 2}
 TWO = [{"num_workers": 2}]
@@ -67,3 +67,29 @@ def local(bench: Bench) -> None:
     bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 0.95)
     ours, theirs = (rows.figure(name, "first_batch") for name in ("asyncload-wrap", "dataloader"))
     bench.target("First batch, seconds after DataLoader's", ours - theirs, "<=", 0.5)
+
+
+def local_small(bench: Bench) -> None:
+    """With no latency to hide and nothing to decode, all that is left is a loader's own cost."""
+    job = SMALL | {"root": str(data.ROOT)}
+    rows = bench.compare(
+        rate(bench, "asyncload", job),
+        rate(bench, "asyncload-wrap", job, "wrapped"),
+        rate(bench, "dataloader", job, "paths", sweep=workers(2, 0, 1, 3, 4)),
+        turns=5,
+    )
+    for name in "asyncload", "asyncload-wrap":
+        bench.target(f"{name} / DataLoader", rows.ratio(name, "dataloader"), ">=", 0.95)
+        later = rows.figure(name, "first_batch") - rows.figure("dataloader", "first_batch")
+        bench.target(f"{name}'s first batch, seconds after DataLoader's", later, "<=", 0.5)
+
+
+def tensors(bench: Bench) -> None:
+    job = SMALL | {"decode": "digit"}
+    rows = bench.compare(
+        rate(bench, "asyncload-wrap", job, "wrapped", {"in_memory": True}, sweep=TWO),
+        rate(bench, "dataloader", job, "tensors", sweep=workers(2), peer=False),
+        rate(bench, "dataloader-no-workers", job, "tensors", sweep=workers(0), peer=False),
+        turns=5,
+    )
+    bench.target("Rate / DataLoader", rows.ratio("asyncload-wrap", "dataloader"), ">=", 0.8)

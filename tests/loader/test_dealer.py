@@ -121,21 +121,17 @@ class Pipeline:
         self.admitted[key], offset = True, next(self.world.offsets)
         self.world.made[offset] = self.batch(*key).indices, code, self.share
         self.outbox.append(delivery(*key, batch=Region(offset, 1), busy=self.busy))
-        self.outbox.append(protocol.Usage(1, 0.1, self.budget // 2, self.budget))
+        self.outbox.append(protocol.Usage(1, 0.1, None, self.budget // 2))
 
 
 class Eager(Growth):
     """Adds pipelines at random."""
 
     def __init__(self, rng):
-        super().__init__(0, 0)
         self.rng = rng
 
-    def record(self, now, waited):
-        return self.rng.random() < 0.1
-
-    def to_add(self, usages):
-        return self.rng.randint(1, 2) if len(usages) < 4 else 0
+    def to_add(self, usages, step_seconds):
+        return self.rng.randint(1, 2) if len(usages) < 4 and self.rng.random() < 0.1 else 0
 
 
 class World:
@@ -311,12 +307,12 @@ def test_a_member_with_no_peer_is_dealt_this_epoch_and_the_next_at_once(local, a
 
 
 def test_a_recalled_run_is_shared_out_before_the_next_is_dealt(monkeypatch):
-    monkeypatch.setattr(Growth, "record", lambda *_: True)
-    dealer, run = running(1, 0, Growth(2, 16)), planned_run()
+    monkeypatch.setattr(Growth, "to_add", lambda *_: 1)
+    dealer, run = running(1, 0, Growth(2, 16, 1e9)), planned_run()
     [first] = dealer.members
     dealer.want([run])
     dealer.advance()
-    dealer.hear(first, protocol.Usage(1, 0.1, 2, 100))
+    dealer.hear(first, protocol.Usage(1, 0.1, None, 2))
     dealer.hear(first, delivery(run.id, 0))
     dealer.take(run, 0.0, 1.0)
     run.step += 1

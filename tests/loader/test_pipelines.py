@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 import asyncload
 from asyncload import _machine
 from asyncload._ipc.channel import wait
-from asyncload._ipc.protocol import Share, Usage
+from asyncload._ipc.protocol import Share
 from asyncload._loader import dealer as dealing
 from asyncload._loader.dealer import Growth, MemberState
 from asyncload._loader.pipelines import most_pipelines
@@ -41,9 +41,8 @@ def many(tmp_path):
 
 @pytest.fixture
 def eager_growth(monkeypatch):
-    monkeypatch.setattr(dealing, "_GROWTH_PERIOD", 0)
     monkeypatch.setattr(dealing, "_WAITING", -1)
-    monkeypatch.setattr(Growth, "to_add", lambda self, usages: 1 if len(usages) < 3 else 0)
+    monkeypatch.setattr(Growth, "to_add", lambda self, usages, _: int(len(usages) < 3))
 
 
 def flat(batches):
@@ -181,7 +180,6 @@ def test_a_frozen_one_is_replaced_while_the_others_still_talk(make, many, monkey
 
 
 def test_a_slow_step_or_two_cores_keep_one_pipeline(make, many, monkeypatch):
-    monkeypatch.setattr(dealing, "_GROWTH_PERIOD", 0.2)
     for cores, step in (("64", 0.02), ("2", 0)):
         monkeypatch.setenv("PYTHON_CPU_COUNT", cores)
         dataset = make(many if step else many * 100)
@@ -190,24 +188,7 @@ def test_a_slow_step_or_two_cores_keep_one_pipeline(make, many, monkeypatch):
         assert len(dealer(dataset).clients) == dataset.stats().io_processes == 1
 
 
-@pytest.mark.parametrize(
-    ("count", "io", "workers", "cores", "added"),
-    [
-        (1, 1.0, 0.3, 16, 1),
-        (4, 1.0, 0.3, 16, 4),
-        (8, 1.0, 0.3, 16, 4),
-        (2, 0.5, 0.3, 16, 0),  # it is the storage that is slow
-        (1, 1.0, 14, 16, 0),  # decoding needs the cores
-        (1, 1.0, 9, 16, 1),
-        (1, 1.0, 0.1, 2, 0),
-    ],
-)
-def test_how_many_are_added(count, io, workers, cores, added):
-    assert Growth(12, cores).to_add([Usage(io, workers, 4, 16)] * count) == added
-
-
 def test_growth_stops_at_what_can_be_shared(monkeypatch):
-    assert Growth(12, 16).to_add([Usage(1, 0.3, 1, 1.4)] * 2) == 0
     auto = types.SimpleNamespace(num_workers=None, io_concurrency=None)
     assert [most_pipelines(auto, cores) for cores in (1, 2, 4, 16, 256)] == [1, 1, 3, 12, 16]
     for workers, most in ((0, 1), (2, 2)):

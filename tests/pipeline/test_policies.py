@@ -1,7 +1,6 @@
 """The scheduler's policies, on a fake clock."""
 
 import heapq
-import itertools
 import os
 import random
 
@@ -13,7 +12,7 @@ from asyncload import _machine
 from asyncload._ipc import arena
 from asyncload._ipc.protocol import Share
 from asyncload._pipeline.fetcher import Concurrency, Hedging
-from asyncload._pipeline.sizing import Budget, Sizing
+from asyncload._pipeline.sizing import Budget
 from asyncload._pipeline.tasks import parked_task_size, replace_bad, samples_to_park, task_sizes
 
 
@@ -21,6 +20,7 @@ def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
     """Keep the policy's limit of reads in flight on a shared link. Returns the late rate."""
     chance, flight, now, free_at, throttled, ends = random.Random(0), [], start, start, 0, []
     policy.expect(size)
+    policy.want(2048)  # as for a loader that is never short of CPU
     while len(ends) < reads:
         while len(flight) < policy.limit:
             throttled += len(flight) >= refuses_above
@@ -28,7 +28,6 @@ def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
             heapq.heappush(
                 flight, (max(now + latency * chance.lognormvariate(0, 0.25), free_at), now)
             )
-        policy.at_limit = True
         now, began = heapq.heappop(flight)
         policy.record(now, now - began, size, throttled)
         ends.append(now)
@@ -38,34 +37,20 @@ def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
 @pytest.mark.parametrize("latency", [0.002, 0.03, 0.15])
 @pytest.mark.parametrize(("size", "link"), [(16e3, 160e6), (1e6, 1e9), (11e6, 400e6), (11e6, 10e9)])
 def test_concurrency_fills_the_link_and_then_stops_growing(latency, size, link):
-    policy = Concurrency(None, 2048, float)
+    policy = Concurrency(None, 2048)
     assert drive(policy, latency, int(size), link, 20_000) > 0.9 * link
     assert policy.limit <= max(160, 4 * latency * link / size)
     assert policy.limit * size <= max(200e6, 4 * latency * link)
 
 
 def test_concurrency_follows_storage_that_becomes_slower():
-    policy = Concurrency(None, 2048, float)
+    policy = Concurrency(None, 2048)
     drive(policy, 0.002, 16_000, 160e6, 5000)
     assert drive(policy, 0.1, 16_000, 160e6, 30_000, start=100) > 0.9 * 160e6
 
 
-@pytest.mark.parametrize("latency", [0.03, 0.15])
-def test_concurrency_of_a_busy_loop_grows_only_until_replies_queue(latency):
-    policy, most = Concurrency(None, 2048, itertools.count().__next__), 5000  # replies a second
-    assert drive(policy, latency, 16_000, most * 16_000, 40_000) > 0.9 * most * 16_000
-    assert policy.limit <= 2 * most * latency
-
-
-def test_concurrency_does_not_grow_for_a_slow_consumer():
-    policy = Concurrency(None, 2048, float)
-    policy.samples_read = 1000
-    drive(policy, 0.03, 16_000, 1e10, 2000)
-    assert policy.limit == 64
-
-
 def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():
-    auto, fixed = Concurrency(None, 2048, float), Concurrency(200, 150)
+    auto, fixed = Concurrency(None, 2048), Concurrency(200, 150)
     for policy in (auto, fixed):
         drive(policy, 0.03, 16_000, 1e10, 5000, refuses_above=20)
     assert 10 <= auto.limit <= 45
@@ -115,7 +100,7 @@ def test_an_automatic_budget_holds_three_batches_where_memory_allows(memory, eac
     budget = Budget(None, memory)
     budget.saw_raw(each // 2)
     budget.saw_decoded(each * batch, batch)
-    budget.handed_over(0, batch, 0.03, 4)
+    budget.fit(batch, 4)
     assert min(3 * batch * each, memory // 8) <= budget.limit <= memory // 8
 
 
@@ -129,7 +114,7 @@ def test_one_of_several_pipelines_has_room_for_batches_that_wait_their_turn(fixe
         budget.set_share(Share(0, pipelines))
         budget.saw_decoded(each * 64, 64)
         budget.expect(64)
-        budget.handed_over(0, 64, 0.03, 4)
+        budget.fit(64, 4)
         return budget.samples_in() / 64
 
     assert batches(4) - batches(1) == pytest.approx(more, abs=0.05)
@@ -141,18 +126,6 @@ def test_a_costly_batch_is_split_among_all_workers(seconds, batch, workers):
     assert 1 <= fewest <= most
     if seconds * batch > 0.01 * workers:
         assert most <= -(-batch // workers)
-
-
-@pytest.mark.parametrize(
-    ("blocked", "starved", "expected"), [(0, True, 15), (0, False, 4), (0.9, True, 32)]
-)
-def test_workers_are_added_only_while_the_trainer_waits(blocked, starved, expected):
-    sizing, now = Sizing(None, 16), 0.0
-    sizing.trainer_waited = starved
-    for _ in range(2000):
-        now += 0.02 / sizing.wanted
-        sizing.record(now, 0.02, 0.02 * blocked)
-    assert sizing.wanted == expected
 
 
 @given(st.floats(1e-5, 1), st.floats(0, 10), st.integers(1, 64))

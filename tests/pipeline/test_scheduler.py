@@ -675,7 +675,7 @@ class Pipeline(RuleBasedStateMachine):
     @invariant()
     def nothing_is_overdrawn(self):
         budget, ledger = self.budget, self.scheduler.ledger
-        counts = [budget.raw, budget.decoded, budget.samples, ledger.samples_read, *ledger.count]
+        counts = [budget.raw, budget.decoded, budget.samples, *ledger.count]
         assert min(counts) >= 0 and budget.undecoded == sum(ledger.count)
 
     def teardown(self):
@@ -692,7 +692,7 @@ class Pipeline(RuleBasedStateMachine):
             self.copy(0)
         budget, ledger = self.budget, self.scheduler.ledger
         assert (budget.raw, budget.undecoded, budget.decoded, budget.samples) == (0, 0, 0, 0)
-        assert not any(ledger.count) and not ledger.samples_read and not ledger.dispatchable
+        assert not any(ledger.count) and not ledger.dispatchable
         assert self.allocator.used == 0 and not self.claims and not self.reads
 
 
