@@ -23,7 +23,7 @@ _WORKERS_AT_FIRST, READS_AT_FIRST = 4, 64  # a pipeline, until it has measured i
 
 # What each setting allows beyond its bare need.
 _FOR_TRAINER = 2.0  # so that what was read ahead fills up again after a stall
-_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.25, 1.6
+_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.3, 1.6
 _LATENCIES_AHEAD = 3  # a read is hedged at 2.5 times the usual latency
 _SAME = 1.25  # a setting is left alone within this factor
 
@@ -261,7 +261,9 @@ class Sizing:
         tuning = tune(self.costs, self._cores, range(share.pipelines, share.pipelines + 1), demand)
         if waited:
             self.would_help = share.of(tuning.workers)
-            self.wanted = self.wanted if self.fixed else max(self.wanted, self.would_help)
+            is_short = self.would_help > min(_SAME * self.wanted, share.of(self._cores) - 1)
+            if is_short and not self.fixed:
+                self.wanted = max(self.wanted, self.would_help)
         self.reads = int(_moved(self.reads, share.of(tuning.reads), may_grow=waited))
         ahead = tuning.samples_ahead / share.pipelines
         budget.samples_ahead = _moved(budget.samples_ahead, ahead, may_grow=waited)

@@ -227,7 +227,7 @@ class World:
                 if (arrived := dealer.delivery(run)) and rng.random() < 0.5:
                     break
                 self.tick(faults=ticks < 300)
-            assert dealer.take(run, 0.0, 0.0) is self.in_trainer.pop(arrived.batch.offset)
+            assert dealer.take(run, 0.0, 1.0) is self.in_trainer.pop(arrived.batch.offset)
             self.advance()
             begun.advance()
             indices, generation, share = self.made.pop(arrived.batch.offset)
@@ -313,15 +313,16 @@ def test_a_recalled_run_is_shared_out_before_the_next_is_dealt(monkeypatch):
     dealer.want([run])
     dealer.advance()
     dealer.hear(first, protocol.Usage(1, 0.1, None, 2))
-    dealer.hear(first, delivery(run.id, 0))
-    dealer.take(run, 0.0, 1.0)
-    run.step += 1
+    for step in range(2):
+        dealer.hear(first, delivery(run.id, step))
+        dealer.take(run, 0.0, 1.0)
+        run.step += 1
     dealer.hear(second := dealer.members[1], protocol.Loaded(1, None))
     dealer.want([run, planned_run(1)])
     assert deals(dealer) == []
-    dealer.hear(first, protocol.Recalled(run.id, 3))
+    dealer.hear(first, protocol.Recalled(run.id, 4))
     hands = {member: (deal.run, list(deal.steps)) for member, deal in deals(dealer)}
-    assert hands == {first: (run.id, [5, 7]), second: (run.id, [3, 4, 6, 8])}
+    assert hands == {first: (run.id, [6, 8]), second: (run.id, [4, 5, 7, 9])}
 
 
 def timed(member, *busy, workers=1):

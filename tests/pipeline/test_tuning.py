@@ -25,7 +25,7 @@ MOST_PIPELINES = 16
 
 @dataclasses.dataclass
 class Machine:
-    """The rate is that of the slowest stage, and each measurement is out by up to 5%."""
+    """The rate is that of the slowest stage, and each measurement is out by up to `noise`."""
 
     cpus: int
     latency: float
@@ -33,6 +33,7 @@ class Machine:
     decode: float
     blocked: float = 0.0
     demand: float = math.inf
+    noise: float = 0.0
 
     def __post_init__(self):
         self.cores, self.memory = cores_for_workers(self.cpus), self.cpus * MEMORY_A_CORE
@@ -75,7 +76,8 @@ class Machine:
         samples, step = round(rate * seconds / count), max(1e-6, self.batch / self.demand)
         for sizing, budget in zip(self.sizings, self.budgets, strict=True):
             io, decode = (
-                samples * s * self.chance.uniform(0.95, 1.05) for s in (self.io, self.decode)
+                samples * s * (1 + self.noise * self.chance.uniform(-1, 1))
+                for s in (self.io, self.decode)
             )
             sizing.record(
                 self.now, decode + samples * self.blocked, samples * self.blocked, samples
@@ -91,20 +93,22 @@ class Machine:
 @pytest.mark.parametrize("cpus", [2, 4, 8, 16, 32, 128])
 @pytest.mark.parametrize("latency", [0, 0.005, 0.03, 0.3])
 def test_three_corrections_give_nine_tenths_of_the_best_rate_and_then_it_stays(cpus, latency):
-    for size, decode in itertools.product([10**3, 10**5, 10**6, 10**8], [5e-5, 2e-3, 0.1]):
-        machine = Machine(cpus, latency, size, decode)
+    sizes, decodes = [10**3, 10**5, 10**6, 10**8], [5e-5, 2e-3, 0.1]
+    for size, decode, noise in itertools.product(sizes, decodes, [0, 0.05]):
+        machine, later = Machine(cpus, latency, size, decode, noise=noise), []
         for _ in range(3):
             machine.correct()
-        assert machine.rate(*machine.settings) >= 0.9 * machine.best, machine
-        machine.correct()  # newcomers measure themselves
-        settled = machine.settings
-        for _ in range(10):
+        for _ in range(20):
+            assert machine.rate(*machine.settings) >= 0.9 * machine.best, machine
+            later.append(machine.settings)
             machine.correct()
-            assert machine.settings == settled, machine
+        # Noise may tip a setting that is on the edge, but never to and fro.
+        assert len(set(later)) == 1 or noise, machine
+        assert len(set(later)) == len([*itertools.groupby(later)]), machine
         assert sum(budget.limit for budget in machine.budgets) <= machine.memory // 8
 
 
-@pytest.mark.parametrize(("demand", "pipelines"), [(100, 1), (3000, 1), (12_000, 4)])
+@pytest.mark.parametrize(("demand", "pipelines"), [(100, 1), (3000, 1), (12_000, 5)])
 def test_a_slow_consumer_gets_only_what_keeps_ahead_of_it(demand, pipelines):
     machine = Machine(64, 0.03, 16_000, 1e-4, demand=demand)
     for _ in range(6):
@@ -124,7 +128,7 @@ def test_workers_fill_the_cores_or_more_if_they_are_blocked(blocked, workers):
 
 def test_a_rank_keeps_to_its_part_of_the_cores():
     costs = Costs(io=1e-4, decode=3e-4, blocked=0, reads=1, latency=0.03, size=1e4, batch=64)
-    assert [tune(costs, cores, range(1, 17))[:2] for cores in (4, 16)] == [(2, 4), (5, 15)]
+    assert [tune(costs, cores, range(1, 17))[:2] for cores in (4, 16)] == [(2, 4), (5, 16)]
 
 
 def test_a_period_that_opened_many_connections_is_not_taken_for_the_cost_of_reading():
