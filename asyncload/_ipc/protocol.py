@@ -335,6 +335,13 @@ class Attach(NamedTuple):
     """From the trainer: serve one more I/O process. Its socket and its arena are attached."""
 
 
+class ForkPipeline(NamedTuple):
+    """To the zygote: start an I/O process. A socket for reports is attached, then its files."""
+
+    fork_server: int  # its process id, or 0
+    descriptors: int  # how many are attached
+
+
 class Fork(NamedTuple):
     """Start a worker that talks over the attached socket."""
 
@@ -705,6 +712,7 @@ FromWorker = (Ready | TaskDone | Scouted | Opened) | (
     Request | ReadLocally | UseAccount | Copied | Swallowed | Broken | Warn
 )
 ToForkServer = Attach | LoadCode | Fork
+ToZygote = ForkPipeline
 FromForkServer = Loaded | Broken | Forked | Exited
 Message = (
     ToPipeline
@@ -712,6 +720,7 @@ Message = (
     | ToWorker
     | FromWorker
     | ToForkServer
+    | ToZygote
     | FromForkServer
     | Question
     | Answer

@@ -49,7 +49,13 @@ from asyncload._loader.dealer import (
     StopPipeline,
     TellPipeline,
 )
-from asyncload._loader.processes import ForkServerProcess, IOProcess, Snapshot, search_path
+from asyncload._loader.processes import (
+    ForkServerProcess,
+    IOProcess,
+    Snapshot,
+    ZygoteProcess,
+    search_path,
+)
 from asyncload._loader.staging import Stager, staging_paused
 from asyncload._order.passes import Run
 from asyncload._pipeline.commands import Tables
@@ -208,6 +214,7 @@ class Pipelines:
         lent_workers = cluster.cpus_each if cluster and one_maker else 0
         self.dealer = Dealer(settings.prefetch_factor, lent_workers)
         self.fork_server: ForkServerProcess | Snapshot | None = None  # the local pipelines share it
+        self._zygote: ZygoteProcess | None = None
         self._phase = _Phase.OPEN
         self._pid = os.getpid()
         self._settings, self._actor_settings = (
@@ -277,12 +284,15 @@ class Pipelines:
             cores = _machine.cpus(settings.local_ranks)
             memory = settings.prefetch_bytes or _machine.memory(settings.local_ranks) // 8
             limits = most_pipelines(settings, cores), cores_for_workers(cores), memory
-            growth = Growth(*limits) if count is None else None
+            growth = Growth(*limits) if count is None and limits[0] > 1 else None
             dealer.workers = workers
             if self.has_workers:
                 dealer.load_code()
             dealer.start(1 if count is None else count, cluster.actors if cluster else 0, growth)
             self._advance()
+        if growth:
+            with self._starting(), contextlib.suppress(OSError):  # training can do without it
+                self._zygote = ZygoteProcess()
 
     def reload(self, code: PackedCode) -> None:
         """Replace the workers' code, and drop what was made with the old."""
@@ -391,7 +401,7 @@ class Pipelines:
                 client.receive_all()  # for the last warnings
         finally:
             try:
-                self._stop([*self._clients.values()], seconds)
+                self._stop_all(seconds)
             finally:
                 for fd in self._files + ([self._code.fd] if type(self._code) is PackedCode else []):
                     os.close(fd)
@@ -428,8 +438,9 @@ class Pipelines:
             if not self.fork_server and self._settings.num_workers != 0 and not self._forks:
                 self.fork_server = ForkServerProcess()
             server = self.fork_server if isinstance(self.fork_server, ForkServerProcess) else None
+            zygote = self._zygote if member.is_extra else None
             try:
-                process = IOProcess(timeout, self._files, server)
+                process = IOProcess(timeout, self._files, server, zygote)
             except OSError:
                 if not member.is_extra:
                     raise
@@ -490,7 +501,7 @@ class Pipelines:
                 self._check_open()
         finally:
             if not self.usable:
-                self._stop([*self._clients.values()], 0)
+                self._stop_all(0)
 
     def _replace(self, lost: PipelineClient) -> None:
         """Tell the dealer that a pipeline has died or frozen, and the user why."""
@@ -547,6 +558,13 @@ class Pipelines:
             if fork_server := self.fork_server:
                 fork_server.stop()
             self.fork_server = None
+
+    def _stop_all(self, seconds: float) -> None:
+        try:
+            self._stop([*self._clients.values()], seconds)
+        finally:
+            if self._zygote:
+                self._zygote.stop(0)
 
     def _check_open(self) -> None:
         if not self.usable:

@@ -33,7 +33,7 @@ _MIN_TIMEOUT = 10.0  # the least that a busy I/O process is given to answer
 _ANSWER_POLL = 0.1
 _WARM_BATCHES = 8  # returned batches whose pages are kept for reuse
 
-_running: "weakref.WeakSet[ForkServerProcess | Snapshot | IOProcess]" = weakref.WeakSet()
+_running: "weakref.WeakSet[_Parent | Snapshot | IOProcess]" = weakref.WeakSet()
 _all_leases: "weakref.WeakSet[Leases]" = weakref.WeakSet()
 # A forked child shares the batches that were alive at the fork, so they are held for it. It has
 # the writing end of a pipe, whose closing tells us that it and its own children are gone.
@@ -71,33 +71,33 @@ def _spawn(module: str, numbers: list[int], fds: list[int]) -> "subprocess.Popen
     return process
 
 
-class ForkServerProcess:
-    """The workers' parent, which all of a dataset's pipelines share."""
+class _Parent:
+    """A fresh interpreter that forks helpers, and leads their process group."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str, *numbers: int) -> None:
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as undo:
             self._channel = Channel(undo.enter_context(ours))
-            self._process = _spawn("asyncload._workers.fork_server", [], [theirs.fileno()])
+            self._process = _spawn(module, [*numbers], [theirs.fileno()])
             undo.pop_all()
         self.pid = self._process.pid
         self._alive = True
         _running.add(self)
 
-    def attach(self, sock: int, memory: int) -> None:
-        """Give it a way to one more I/O process. If it has died, that process will notice."""
-        self._channel.put(protocol.Attach(), os.dup(sock), os.dup(memory))
+    def _send(self, message: protocol.Message, *fds: int) -> None:
+        """`fds` stay the caller's. If it has died, whoever has their other ends will notice."""
+        self._channel.put(message, *map(os.dup, fds))
         try:
             self._channel.send_all(_MIN_TIMEOUT)
         except Closed:
             self._channel.close()
 
-    def stop(self) -> None:
-        """End it, the workers, and whatever they started. The I/O processes go first."""
+    def stop(self, seconds: float = 0.3) -> None:
+        """End it and all that it started, after this long in which to reap its children."""
         if self._alive:
             self._alive = False
             self._channel.close()
-            _wait_for_exit(self._process, 0.3)  # time to reap its workers
+            _wait_for_exit(self._process, seconds)
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
             _reap(self._process)
@@ -106,6 +106,65 @@ class ForkServerProcess:
         """In a forked child: the helpers are the parent's."""
         self._alive, self._process.returncode = False, 0
         self._channel.close()
+
+
+class ForkServerProcess(_Parent):
+    """The workers' parent, which all of a dataset's pipelines share. Stop those first."""
+
+    def __init__(self) -> None:
+        super().__init__("asyncload._workers.fork_server")
+
+    def attach(self, sock: int, memory: int) -> None:
+        """Give it a way to one more I/O process."""
+        self._send(protocol.Attach(), sock, memory)
+
+
+class _ForkedProcess:
+    """A child of the zygote, with what we use of `Popen`'s interface."""
+
+    def __init__(self, reports: Channel) -> None:
+        self.reports = reports
+        self.pid = 0  # until a `poll` has heard it
+        self.returncode: int | None = None
+
+    def poll(self) -> int | None:
+        try:
+            while self.returncode is None and (messages := self.reports.receive()):
+                for message in messages:
+                    if isinstance(message, protocol.Forked):
+                        self.pid = message.pid
+                    elif isinstance(message, protocol.Exited):
+                        self.returncode = message.code
+        except Closed:  # the zygote has gone, and its children go with it
+            self.returncode = -signal.SIGKILL
+        if self.returncode is not None:
+            self.reports.close()
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> None:
+        while self.poll() is None:
+            if not wait([self.reports], timeout):
+                raise subprocess.TimeoutExpired("an I/O process", timeout or 0)
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self.reports.socket.shutdown(socket.SHUT_WR)
+
+
+class ZygoteProcess(_Parent):
+    """The parent of the I/O processes that are added for speed. Stop those first."""
+
+    def __init__(self) -> None:
+        super().__init__("asyncload._pipeline.zygote", os.getpid())
+
+    def fork(self, fork_server: int, fds: list[int]) -> _ForkedProcess:
+        """Start an I/O process, without waiting for it."""
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as undo:
+            reports = Channel(undo.enter_context(ours))
+            self._send(protocol.ForkPipeline(fork_server, 1 + len(fds)), theirs.fileno(), *fds)
+            undo.pop_all()
+        return _ForkedProcess(reports)
 
 
 class Snapshot:
@@ -243,12 +302,16 @@ class IOProcess:
     is_placed = True  # unlike an actor, it has its machine from the start
 
     def __init__(
-        self, timeout: float, files: Sequence[int], fork_server: ForkServerProcess | None
+        self,
+        timeout: float,
+        files: Sequence[int],
+        fork_server: ForkServerProcess | None,
+        zygote: ZygoteProcess | None = None,
     ) -> None:
         """`files` hold the packed settings and tables, and stay the caller's."""
         self.alive = True
         self.timeout = max(_MIN_TIMEOUT, timeout)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | _ForkedProcess | None = None
         self._channels: list[Channel] = []
         self._asking = threading.RLock()  # one reader of the answers at a time
         self._tokens = itertools.count()
@@ -256,7 +319,7 @@ class IOProcess:
         _running.add(self)
         with contextlib.ExitStack() as theirs:
             try:
-                self._start(files, fork_server, theirs)
+                self._start(files, fork_server, zygote, theirs)
             except BaseException:
                 self.stop(0)
                 raise
@@ -265,6 +328,7 @@ class IOProcess:
         self,
         files: Sequence[int],
         fork_server: ForkServerProcess | None,
+        zygote: ZygoteProcess | None,
         theirs: contextlib.ExitStack,
     ) -> None:
         def connect() -> tuple[Channel, int]:
@@ -282,10 +346,18 @@ class IOProcess:
         if fork_server:
             fork_server.attach(self.worker_channel.fileno(), memory)
             self.worker_channel.close()
-        pids = [os.getpid(), fork_server.pid if fork_server else 0]
+        server = fork_server.pid if fork_server else 0
         fds = [memory, *files, batches, questions, workers]
-        self._process = _spawn("asyncload._pipeline.main", pids, fds)
-        self.pid = self._process.pid
+        if zygote:
+            self._process = zygote.fork(server, fds)
+        else:
+            self._process = _spawn("asyncload._pipeline.main", [os.getpid(), server], fds)
+
+    @property
+    def pid(self) -> int:
+        assert self._process
+        self._process.poll()
+        return self._process.pid
 
     def send(self, messages: Sequence[protocol.ToPipeline], fd: int | None = None) -> None:
         """Send them in one write. `fd` goes with the first, and is taken over."""
@@ -365,14 +437,15 @@ class IOProcess:
             channel.close()
         if self._process:
             self._process.returncode = 0
+            self._process.poll()  # which closes a way to the zygote
 
 
-def _reap(process: "subprocess.Popen[bytes]") -> None:
+def _reap(process: "subprocess.Popen[bytes] | _ForkedProcess") -> None:
     if not _wait_for_exit(process, 0.5):  # stuck in the kernel, on a dead mount
         threading.Thread(target=process.wait, daemon=True).start()
 
 
-def _wait_for_exit(process: "subprocess.Popen[bytes]", seconds: float) -> bool:
+def _wait_for_exit(process: "subprocess.Popen[bytes] | _ForkedProcess", seconds: float) -> bool:
     try:
         process.wait(seconds)
     except subprocess.TimeoutExpired:

@@ -330,7 +330,7 @@ async def _serve(settings_fd: int, tables_fd: int, sockets: Sockets, arena: Aren
 
 
 def main(
-    trainer: int, fork_server: int, arena_fd: int, settings_fd: int, tables_fd: int, *fds: int
+    parent: int, fork_server: int, arena_fd: int, settings_fd: int, tables_fd: int, *fds: int
 ) -> NoReturn:
     """Takes two process ids, three files, and the descriptors of `Sockets`."""
     ignore_group_signals()
@@ -339,12 +339,12 @@ def main(
 
     def end(delay: float, status: int = 0) -> NoReturn:
         time.sleep(delay)
-        if fork_server and os.getppid() != trainer:  # else the trainer sees to it
+        if fork_server and os.getppid() != parent:  # else the trainer sees to it
             with contextlib.suppress(OSError):
                 os.killpg(fork_server, signal.SIGKILL)
         os._exit(status)  # no thread is joined: one may be stuck in a dead mount
 
-    when_parent_exits(trainer, lambda: end(2))
+    when_parent_exits(parent, lambda: end(2))
     arena = Arena(arena_fd)
     os.close(arena_fd)
     try:
@@ -353,4 +353,4 @@ def main(
     except BaseException:
         traceback.print_exc()
         end(0, 1)
-    end(0 if os.getppid() == trainer else 0.3)
+    end(0 if os.getppid() == parent else 0.3)

@@ -19,7 +19,7 @@ def processes() -> list[tuple[str, psutil.Process]]:
         with contextlib.suppress(psutil.Error):
             command = " ".join(child.cmdline())
             if "many_cores.py" not in command:
-                found.append(("io" if "asyncload._pipeline.main" in command else "workers", child))
+                found.append(("io" if "asyncload._pipeline." in command else "workers", child))
     return found
 
 
