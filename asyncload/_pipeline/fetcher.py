@@ -1,6 +1,7 @@
 """Runs reads, oldest batch first, within the concurrency limit, and hedges the late ones."""
 
 import asyncio
+import copy
 import heapq
 import itertools
 import math
@@ -44,11 +45,12 @@ class Concurrency:
         self.latency = 0.0  # the median of the last round
         self.best = 0.0  # and what it is with no queue
         self.sized = False  # whether `expect` has been called
-        self.reads = self.size = self.connections = 0  # in all
+        self.reads = 0  # in all
         self._wanted = READS_AT_FIRST
         self._round: list[float] = []
         self._round_began: float | None = None
-        self._size_before = self._throttled = 0
+        self._round_size = 0
+        self._before = Counters()  # as they were when the round began
         self._was_throttled = False
 
     def set_share(self, share: Share) -> None:
@@ -67,21 +69,24 @@ class Concurrency:
             self.sized, self._room = True, max(_MIN_READS, _BYTES_AT_FIRST // max(1, size))
             self.want(self._wanted)
 
-    def record(self, now: float, latency: float, size: int, throttled: int) -> None:
-        """Note a finished read. `throttled` is the total of throttling replies so far."""
+    def record(self, now: float, latency: float, size: int, counters: Counters) -> None:
+        """Note a finished read, and at the end of a round of them, move the limit."""
         if self._round_began is None:
             self._round_began = now - latency
         self._round.append(latency)
-        self.reads, self.size, count = self.reads + 1, self.size + size, len(self._round)
-        if count < min(256, max(_MIN_READS, self.limit // 2)) or now - self._round_began < latency:
+        self.reads, self._round_size = self.reads + 1, self._round_size + size
+        count, seconds = len(self._round), now - self._round_began
+        if count < min(256, max(_MIN_READS, self.limit // 2)) or seconds < latency:
             return
-        self.latency = max(1e-9, statistics.median(self._round))
-        self.best = min(self.best or math.inf, self.latency)
-        refused, mean_size = throttled - self._throttled, (self.size - self._size_before) // count
-        self._room = self._next_room(refused / (refused + count), mean_size)
-        self.want(self._wanted)
-        self._round, self._round_began = [], now
-        self._size_before, self._throttled = self.size, throttled
+        refused = counters.throttled - self._before.throttled
+        # Replies that waited for our own handshakes say nothing of the storage.
+        if refused or counters.handshake_seconds - self._before.handshake_seconds <= seconds / 3:
+            self.latency = max(1e-9, statistics.median(self._round))
+            self.best = min(self.best or math.inf, self.latency)
+            self._room = self._next_room(refused / (refused + count), self._round_size // count)
+            self.want(self._wanted)
+        self._round, self._round_began, self._round_size = [], now, 0
+        self._before = copy.copy(counters)
 
     def _next_room(self, refused_share: float, size: int) -> int:
         limit, swelling = self.limit, self.latency / self.best
@@ -217,6 +222,7 @@ class Fetcher:
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
         self._order = itertools.count()
         self._running: dict[_Lane, None] = {}  # oldest first
+        self._most_lanes = 0  # that have been running at once
         self._sweep_due: float | None = None
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
@@ -232,10 +238,10 @@ class Fetcher:
 
     def fill(self) -> bool:
         """Start queued transfers, up to the limit. True if more could start on the next turn."""
-        allowed = self.concurrency.connections + _NEW_LANES_A_TURN
+        allowed = self._most_lanes + _NEW_LANES_A_TURN
         while len(self._running) < allowed and (transfer := self._next()):
             self._launch(transfer, transfer.read)
-        self.concurrency.connections = max(self.concurrency.connections, len(self._running))
+        self._most_lanes = max(self._most_lanes, len(self._running))
         return len(self._running) >= allowed
 
     def cancel(self, transfer: Transfer) -> None:
@@ -320,7 +326,7 @@ class Fetcher:
                 self._hedging.record(size, now - lane.began)
             if not self.concurrency.sized:
                 self.concurrency.expect(size)
-            self.concurrency.record(now, now - lane.began, size, self._counters.throttled)
+            self.concurrency.record(now, now - lane.began, size, self._counters)
         elif isinstance(outcome, Read):  # a check, which has no body
             self._hedging.record(0, now - lane.began)
         transfer.done(transfer.wants, outcome)

@@ -51,7 +51,7 @@ class Shell:
         self._finished: asyncio.Future[float] = self._loop.create_future()
         self._turns = turns = Turns(self._turn)
         self._has_share = False
-        self._totals = 0, 0, 0, 0  # as in `Period`, when the last one ended
+        self._totals = 0.0, 0, 0  # as in `Period`, when the last one ended
         self._warned: set[str] = set()
         self._trainer = self._relay = self._link_to_trainer(sockets.trainer)
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
@@ -219,11 +219,13 @@ class Shell:
         sizing, budget, reads = self._sizing, self._budget, self._fetcher.concurrency
         if not (use := self._meter.recent_use(now, max(_PERIOD, reads.latency))):
             return
-        totals = self._scheduler.ledger.samples_read, reads.reads, reads.size, reads.connections
+        handshakes = self._storage.counters.handshake_seconds
+        totals = handshakes, self._scheduler.ledger.samples_read, reads.reads
         before, self._totals = self._totals, totals
         period = Period(use.io * use.seconds, *map(operator.sub, totals, before))
         sizing.correct(period, reads.best, budget)
         reads.want(sizing.reads)
+        if os.environ.get("DBG"): print(os.getpid(), f"{now%1000/float(os.environ['DBG']):.2f} io {use.io:.2f} n {period.samples} conn {self._fetcher._most_lanes} want {sizing.reads} room {reads._room} lim {reads.limit} lat {reads.latency:.2f} best {reads.best:.2f} W {sizing.wanted}", sizing.costs and [round(x*1e6/float(os.environ['DBG'])) for x in sizing.costs[:3]], sum(map(len,[self._storage._pool._open])) if self._storage._pool else 0, self._storage.counters.retries, len(self._fetcher._running), flush=True)  # DBG
         if period.samples or use.workers:
             wanted = min(budget.samples_in(), max(2 * reads.limit, budget.samples_in() // 2))
             steps = wanted // budget.batch_size
@@ -275,8 +277,9 @@ class Shell:
         missed = scouting and scouting.no_scouts and scouting.reads_remotely
         figures["no_scouts"] = [scouting.no_scouts] if scouting and missed else []
         return figures | {
-            **vars(self._storage.counters),
             "requests": self._storage.counters.requests + self._meter.local_reads,
+            "retries": self._storage.counters.retries,
+            "throttled": self._storage.counters.throttled,
             "bytes_decoded": self._budget.ever_decoded,
             "unchecked_batches": self._scheduler.unchecked(),
             "io_processes": 1,

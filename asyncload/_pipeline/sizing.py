@@ -23,11 +23,9 @@ _WORKERS_AT_FIRST, READS_AT_FIRST = 4, 64  # a pipeline, until it has measured i
 
 # What each setting allows beyond its bare need.
 _FOR_TRAINER = 2.0  # so that what was read ahead fills up again after a stall
-_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.3, 1.6
+_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.3, 1.4
 _LATENCIES_AHEAD = 3  # a read is hedged at 2.5 times the usual latency
 _SAME = 1.25  # a setting is left alone within this factor
-
-_BYTES_FOR_A_HANDSHAKE = 500_000  # reading that much costs several times a TLS handshake
 
 
 def blend(old: float | None, new: float, weight: float) -> float:
@@ -183,10 +181,9 @@ class Period(NamedTuple):
     """What a pipeline's reading side has done lately."""
 
     io: float  # seconds that the I/O process was busy
+    handshakes: float  # of those, in TLS handshakes, which are mostly a cost of growing
     samples: int  # whose bytes have arrived
     reads: int
-    size: int  # of those
-    connections: int  # that it may have had to open
 
 
 class Sizing:
@@ -207,8 +204,8 @@ class Sizing:
         self._share = Share(0, 1)
         self._began: float | None = None
         self._busy = 0.0
-        # Sums in which each period counts double the one before.
-        self._reading = 0.0, 0.0, 0.0  # seconds, reads, samples
+        # Sums, which are halved at each correction once they cover two batches.
+        self._reading = [0.0, 0.0, 0.0]  # seconds, reads, samples
         self._decoding = [0.0, 0.0, 0.0]  # seconds on a core, seconds blocked, samples
 
     def set_share(self, share: Share) -> None:
@@ -244,10 +241,12 @@ class Sizing:
 
         Nothing grows unless training waits. Workers are kept, since one that is idle costs no CPU.
         """
-        io, samples, reads, size, connections = period
-        if connections * _BYTES_FOR_A_HANDSHAKE <= max(size, 16_000 * reads):
-            old = (0.5 * each if samples else each for each in self._reading)
-            self._reading = tuple(map(sum, zip(old, (io, reads, samples), strict=True)))  # type: ignore[assignment]
+        io, handshakes, samples, reads = period
+        if samples or not handshakes:
+            fades = samples and self._reading[2] > 2 * budget.batch_size
+            old = (0.5 * each if fades else each for each in self._reading)
+            added = max(0.0, io - handshakes), reads, samples
+            self._reading = [sum(pair) for pair in zip(old, added, strict=True)]
         (seconds, all_reads, read), (on_core, blocked, decoded) = self._reading, self._decoding
         if not on_core + blocked:
             return

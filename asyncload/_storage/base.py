@@ -110,6 +110,7 @@ class Counters:
     requests: int = 0
     retries: int = 0
     throttled: int = 0
+    handshake_seconds: float = 0.0  # for which TLS handshakes have kept the loop
 
 
 class Backend(Protocol):

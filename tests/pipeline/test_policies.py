@@ -14,11 +14,13 @@ from asyncload._ipc.protocol import Share
 from asyncload._pipeline.fetcher import Concurrency, Hedging
 from asyncload._pipeline.sizing import Budget
 from asyncload._pipeline.tasks import parked_task_size, replace_bad, samples_to_park, task_sizes
+from asyncload._storage.base import Counters
 
 
-def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
+def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0, shaking=0.0):
     """Keep the policy's limit of reads in flight on a shared link. Returns the late rate."""
     chance, flight, now, free_at, throttled, ends = random.Random(0), [], start, start, 0, []
+    handshakes = 0.0
     policy.expect(size)
     policy.want(2048)  # as for a loader that is never short of CPU
     while len(ends) < reads:
@@ -29,7 +31,8 @@ def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0):
                 flight, (max(now + latency * chance.lognormvariate(0, 0.25), free_at), now)
             )
         now, began = heapq.heappop(flight)
-        policy.record(now, now - began, size, throttled)
+        handshakes += shaking * (now - (ends[-1] if ends else start))
+        policy.record(now, now - began, size, Counters(0, 0, throttled, handshakes))
         ends.append(now)
     return reads / 2 / (ends[-1] - ends[reads // 2]) * size
 
@@ -47,6 +50,14 @@ def test_concurrency_follows_storage_that_becomes_slower():
     policy = Concurrency(None, 2048)
     drive(policy, 0.002, 16_000, 160e6, 5000)
     assert drive(policy, 0.1, 16_000, 160e6, 30_000, start=100) > 0.9 * 160e6
+
+
+def test_replies_that_waited_for_our_own_handshakes_do_not_lower_the_limit():
+    policy = Concurrency(None, 2048)
+    drive(policy, 0.03, 16_000, 1e10, 5000)
+    before = policy.limit, policy.best
+    drive(policy, 0.3, 16_000, 1e10, 5000, start=100, shaking=0.9)
+    assert policy.limit >= before[0] // 2 and policy.best == before[1]
 
 
 def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():

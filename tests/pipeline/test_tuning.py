@@ -83,7 +83,7 @@ class Machine:
                 self.now, decode + samples * self.blocked, samples * self.blocked, samples
             )
             sizing.trainer_waited, sizing.step_seconds = rate < self.demand, step
-            sizing.correct(Period(io, samples, samples, samples * self.size, 0), self.trip, budget)
+            sizing.correct(Period(io, 0.0, samples, samples), self.trip, budget)
             budget.fit(self.batch, 3 * sizing.wanted)
             usages.append(Usage(io / seconds, decode / seconds, sizing.costs, 0))
         if rate < self.demand:
@@ -131,12 +131,11 @@ def test_a_rank_keeps_to_its_part_of_the_cores():
     assert [tune(costs, cores, range(1, 17))[:2] for cores in (4, 16)] == [(2, 4), (5, 16)]
 
 
-def test_a_period_that_opened_many_connections_is_not_taken_for_the_cost_of_reading():
+def test_handshakes_are_not_taken_for_the_cost_of_reading():
     sizing, budget = Sizing(None, 16), Budget(None, 10**10)
     sizing.record(1.0, 0.2, 0.0, 100)
-    sizing.correct(Period(0.3, 100, 100, 10**6, connections=64), 0.03, budget)
-    assert sizing.costs.io == 0
-    sizing.correct(Period(0.02, 100, 100, 10**6, connections=0), 0.03, budget)
+    sizing.correct(Period(io=0.3, handshakes=0.25, samples=0, reads=0), 0.03, budget)
+    sizing.correct(Period(io=0.3, handshakes=0.28, samples=100, reads=100), 0.03, budget)
     assert sizing.costs.io == pytest.approx(2e-4)
 
 

@@ -8,10 +8,12 @@ import itertools
 import os
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from asyncload._storage.base import Counters
 from asyncload._storage.context import Context, Shared
 from asyncload._storage.http.connection import MAX_HEAD_BYTES, Connection
 
@@ -162,7 +164,7 @@ class Origin:
             await loop.sock_connect(sock, (address, self.peer.port))
             if self._tunnelled:
                 await self._open_tunnel(sock)
-            await start_tls(sock, self.tls, self.endpoint.host, connection)
+            await start_tls(sock, self.tls, self.endpoint.host, connection, self._context.counters)
 
     async def _open_tunnel(self, sock: socket.socket) -> None:
         loop, (_, host, port) = self._context.loop, self.endpoint
@@ -249,20 +251,24 @@ def tls_context(verify: Verify) -> ssl.SSLContext:
 
 
 async def start_tls(
-    plain: socket.socket, context: ssl.SSLContext, host: str, connection: Connection
+    plain: socket.socket, context: ssl.SSLContext, host: str, connection: Connection, counters: Counters
 ) -> None:
     """Take over a connected socket, shake hands, and give `connection` its transport."""
     loop = asyncio.get_running_loop()
     sock = context.wrap_socket(plain, server_hostname=host, do_handshake_on_connect=False)
     try:
         while True:
+            began = time.monotonic()
             try:
                 sock.do_handshake()
                 break
             except ssl.SSLWantReadError:
-                await _ready(sock, loop.add_reader, loop.remove_reader)
+                ready = _ready(sock, loop.add_reader, loop.remove_reader)
             except ssl.SSLWantWriteError:
-                await _ready(sock, loop.add_writer, loop.remove_writer)
+                ready = _ready(sock, loop.add_writer, loop.remove_writer)
+            finally:
+                counters.handshake_seconds += time.monotonic() - began
+            await ready
     except BaseException as error:
         sock.close()
         if isinstance(error, ssl.SSLEOFError):  # it hung up, which says nothing about its TLS
