@@ -30,6 +30,7 @@ MAX_REQUESTS = 512  # in flight, so that a large first batch takes one round tri
 _BUCKET = re.compile(r"(?!https?:|file:)[a-z0-9]+://[^/]+/", re.IGNORECASE)
 _MIN_FILES = 16  # that are worth a listing
 _MAX_ENTRIES_EACH = 10  # listed for each file that is wanted; a page costs about 12 requests
+_MAX_ENTRIES_EACH_UNCACHED = 2  # only what was read ahead is checked, and training waits for it
 _SINGLE_SHARE = 1 / 40  # of a pass's files, which keep training going until the listing ends
 _PATIENCE = 5.0  # seconds after which nothing waits for a listing any more
 _MAX_SCOPES = 10_000
@@ -137,8 +138,11 @@ class _Scope:
 class Checks:
     """What is known of files in one pass. A read keeps to the one that it began under."""
 
-    def __init__(self, storage: Backend, folder: str | None, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, storage: Backend, folder: str | None, warn: Callable[[str], None], cached: bool = True
+    ) -> None:
         """`folder` takes the versions that do not fit in memory."""
+        self._cached = cached
         self._storage, self._folder, self._warn = storage, folder, warn
         self._versions = ValidatedVersions(folder, warn)
         # The version of files on storage that has none. It is good for this pass alone.
@@ -164,7 +168,7 @@ class Checks:
         without.
         """
         self.close()
-        checks = Checks(self._storage, self._folder, self._warn)
+        checks = Checks(self._storage, self._folder, self._warn, self._cached)
         checks._trusts_listed, checks.seconds = trusts_listed, self.seconds
         checks._expected_reads = max(reads, self.reads, self._expected_reads)
         checks._first_files = first_files or self._first_files
@@ -316,7 +320,8 @@ class Checks:
     def _longest_listing(self, scope: _Scope) -> float:
         """The entries that are worth listing, if the rest of the pass is like its start."""
         laps = max(1, self._expected_reads / max(1, self.reads))
-        return _MAX_ENTRIES_EACH * scope.asked * laps
+        each = _MAX_ENTRIES_EACH if self._cached else _MAX_ENTRIES_EACH_UNCACHED
+        return each * scope.asked * laps
 
     async def _list(self, scope: _Scope, listing: asyncio.Event) -> None:
         """List the scope, and start again if it widens meanwhile."""

@@ -84,7 +84,7 @@ class Shell:
         most_checks = min(settings.io_concurrency or MAX_REQUESTS, MAX_REQUESTS, connections // 2)
         self._checker = Checker(
             storage,
-            caches.files.checks if caches else Checks(storage, None, self._warn),
+            caches.files.checks if caches else Checks(storage, None, self._warn, cached=False),
             Concurrency(most_checks, most_checks),
             turns.wake,
             validate=bool(settings.cache_validate),

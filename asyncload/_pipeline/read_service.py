@@ -72,6 +72,7 @@ class Checker:
     ) -> None:
         """`wake` is called when `fetcher` has something to start."""
         self.checks = checks  # those of the pass in progress
+        self.most = concurrency.limit  # in flight
         self.fetcher = Fetcher(
             self._request, storage.counters, concurrency, Meter(), _MAX_HEDGED_CHECKS
         )
@@ -228,6 +229,9 @@ class ReadService:
         checks = self._checker.checks = self._checker.checks.next_pass(*command)
         if self._caches:
             self._caches.files.checks = checks
+        elif command.first_files:  # any more at once would only call for new connections
+            wanted = max(command.first_files, self._fetcher.concurrency.limit)
+            self._checker.fetcher.concurrency.limit = min(wanted, self._checker.most)
 
     def cancel(self, keys: list[Any]) -> None:
         """A transfer goes on for as long as any request wants it."""

@@ -52,6 +52,7 @@ _MAX_ADMITTED = 512  # in one `advance`; more would keep the loop from its socke
 # Shared memory that goes unused for both of these is left over from a peak.
 _SWEEP_BATCHES = 4
 _SWEEP_SECONDS = 4.0
+_EARLY_BATCHES, _SMALL_SAMPLE = 2, 100_000  # see `_has_enough_early`
 _IMPORT_SECONDS = 1.0  # a first task that takes longer is taken to be slow in itself
 
 _requester_of = operator.attrgetter("key.requester")
@@ -393,11 +394,26 @@ class Scheduler:
         run = next((run for run in self._runs.values() if run.next_step is not None), None)
         if not run or (step := run.next_step) is None or (indices := run.indices(step)) is None:
             return None
+        if run.early and self._has_enough_early(run):
+            return None
         run.admit()
         batch = self._newest = self._flow.open(next(self._priorities), run, step, indices)
         if self.scouting:
             self.scouting.admitted(batch)
         return batch
+
+    def _has_enough_early(self, run: RunQueue) -> bool:
+        """Whether to read no more of a pass that has not begun, since it must all be checked then.
+
+        The check of a small file costs as much as its read. So unless decoding is the larger cost,
+        only the first few batches gain from being ready.
+        """
+        costs, latest = self._sizing.costs, reversed(self._batches.values())
+        if not costs or self._flow.suppliers or self._dispatcher.costs.lazy:
+            return False
+        is_cheap = costs.size < _SMALL_SAMPLE and costs.decode + costs.blocked < 4 * costs.io
+        early = sum(batch.run is run for batch in itertools.islice(latest, _EARLY_BATCHES))
+        return is_cheap and early == _EARLY_BATCHES
 
     def _wants_another_batch(self, admitted: int) -> bool:
         """Whether to read further ahead. With a hot cache that would only spoil the CPU's own."""
