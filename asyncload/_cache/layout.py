@@ -142,6 +142,24 @@ def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:
         return None
 
 
+def read_entry(
+    path: str, offset: int, size: int, version: str | None, key: bytes, head_size: int
+) -> bytes | None:
+    """The payload of a record in a segment, or `None` unless it is whole and of this version."""
+    if not ALIGNMENT <= head_size <= LONGEST_HEAD:
+        return None
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            head, payload = os.pread(fd, head_size, offset), os.pread(fd, size, offset + head_size)
+        finally:
+            os.close(fd)
+    except OSError:
+        return None
+    found = version_in(head, key, payload) if len(head) == head_size else None
+    return payload if found is not None and (version == found or matches(version, found)) else None
+
+
 def checksum_holds(head: Buffer, payload_digest: int) -> bool:
     return int.from_bytes(head[:8], "little") == xxh3_64_intdigest(head[8:], payload_digest)
 

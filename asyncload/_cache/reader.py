@@ -31,6 +31,7 @@ from asyncload._cache.layout import (
 )
 from asyncload._cache.store import ABSENT, SMALL, UNSURE, Cache, NotFound
 from asyncload._cache.write_queue import Claims, WriteQueue
+from asyncload._ipc.protocol import LocalFile
 from asyncload._storage.base import Counters, HeapBuffer, Info, Read, ReadBuffer, is_local, path_of
 from asyncload._storage.context import Context
 from asyncload._storage.router import Storage
@@ -72,6 +73,7 @@ class CachedStorage:
         self.checks = Checks(storage, usable[0] if usable else None, warn)  # replaced at each pass
         self._behind = False
         self._passed = 0  # files in a row that were not for the cache
+        self.is_on_ssd = {*cache.kinds.values()} == {"fast"}
         slow = all(kind != "fast" for kind in cache.kinds.values())
         self._not_copied: tuple[str, ...] = ("fast", "spinning") if slow else ("fast",)
 
@@ -112,6 +114,22 @@ class CachedStorage:
                     pass
             results.append(result)
         return results
+
+    def find_local(self, span: Any) -> LocalFile | None:
+        """Where a worker can read a small hit itself, if that is known with no waiting."""
+        url, start, length, _, listed, if_match = span
+        version = self.checks.known(url, listed) if self._validate else if_match
+        if (version is None and self._validate) or if_match not in (None, version):
+            return None
+        key = file_key(self.identity(url), start, length)
+        entry = self._cache.find_now(key, version)
+        if isinstance(entry, NotFound) or entry.size > SMALL:
+            return None
+        segment = self._cache.directory(key).opened.get(entry.segment)  # so it is not evicted
+        if segment is None:
+            return None
+        self.checks.reads += 1
+        return segment.path, entry.offset, entry.size, version, key, entry.head_size
 
     async def read(self, read: Read) -> None:
         """Read from the cache or storage. If cancelled, it leaves no buffer or claim."""

@@ -404,7 +404,7 @@ class DecodeTask(NamedTuple):
     output: Region
     run: int
     answers: "Answers"  # under `wrap`, to calls that its samples are expected to make
-    local: Sequence[Sequence[Any]] = ()  # for each sample, any `Span`s that the worker reads itself
+    local: "Sequence[Sequence[LocalFile]]" = ()  # for each sample, what the worker reads itself
 
 
 class ScoutedSample(NamedTuple):
@@ -598,12 +598,19 @@ class Opened(NamedTuple):
     total: int
 
 
+# Bytes on a local SSD: path, start, length and the version that they must have. A cache entry adds
+# its key and the size of its head, and for any other file those are empty. It is a plain tuple
+# because there is one for each sample, and a named one takes three times as long to pickle.
+LocalFile = tuple[str, int, int | None, str | None, bytes, int]
+
+
 class ReadLocally(NamedTuple):
-    """What a task has read of its `local` spans."""
+    """What a task has read of its `local` files."""
 
     task: int
-    files: int
-    size: int
+    files: int  # that are not cache entries
+    size: int  # of those
+    entries: int
     from_disk: bool  # not all were in the page cache
 
 

@@ -7,6 +7,7 @@ synchronous code, which leaves its commands in the outbox.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import Allocator, Buffer
@@ -184,10 +185,10 @@ class BatchFlow:
     def read(self, samples: list[Sample], refill: bool = False) -> None:
         """Ask for the files of samples that have just entered READING."""
         budget, requests = self.budget, self.outbox.reads
-        if self.reads.fast_folders and samples and not refill and not self.keeps_decoded:
+        if samples and not refill:
             samples = self._leave_to_workers(samples)
         for sample in samples:
-            sample.requester, sample.early, sample.is_local = self, sample.batch.run.early, False
+            sample.requester, sample.early, sample.local = self, sample.batch.run.early, ()
             if self.keeps_decoded:  # the files may not be needed, so the estimate stands
                 assert isinstance(sample.packed_item, bytes)
                 request = ReadRequest(
@@ -203,24 +204,29 @@ class BatchFlow:
             requests.append(request)
 
     def _leave_to_workers(self, samples: list[Sample]) -> list[Sample]:
-        """Make READY those whose files are local, and return the others.
+        """Make READY those whose files are small and on a local SSD, and return the others.
 
-        From the page cache, a worker reads a file in a tenth of the time of a trip to a thread.
+        From the page cache, a worker reads a file in a tenth of the time of a trip to a thread. It
+        may not if an early read must note its version, or if it may be on another machine.
         """
-        batch, folders = samples[0].batch, self.reads.fast_folders
-        if batch.run.early or self.now < self._cold_until:  # an early read must note its version
-            self.reads_locally = False
+        batch, find = samples[0].batch, self.reads.find_local
+        self.reads_locally = False
+        if not find or batch.run.early or self.keeps_decoded or self.suppliers:
             return samples
-        others = []
+        if self.now < self._cold_until:
+            return samples
+        local, others = [], []
         for sample in samples:
-            sample.is_local = bool(sample.spans)
-            for url, *_ in sample.spans:
-                sample.is_local &= url.rpartition("/")[0] in folders
-            if not sample.is_local:
+            files: list[Any] = [*map(find, sample.spans)]
+            if files and None not in files:
+                sample.local = files
+                local.append(sample)
+            else:
                 others.append(sample)
-        self.reads_locally = not others
-        self.ledger.move_samples([s for s in samples if s.is_local] if others else samples, READY)
-        self.ledger.note_read(batch, self.now)
+        if local:
+            self.reads_locally = not others
+            self.ledger.move_samples(local, READY)
+            self.ledger.note_read(batch, self.now)
         return others
 
     def found_cold(self) -> None:

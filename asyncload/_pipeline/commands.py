@@ -4,11 +4,18 @@ A `key` comes back with the result of a read or a query. The read service only h
 scheduler passes the result to the `Requester` that is its attribute `requester`.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncload._ipc.arena import Buffer
-from asyncload._ipc.protocol import DecodedEntry, ListFolder, StatFile, ToTrainer, ToWorker
+from asyncload._ipc.protocol import (
+    DecodedEntry,
+    ListFolder,
+    LocalFile,
+    StatFile,
+    ToTrainer,
+    ToWorker,
+)
 from asyncload._sources.table import Span, SpanTable
 from asyncload._storage.base import Info, StorageError
 
@@ -202,4 +209,4 @@ class ReadStatus(NamedTuple):
     capacity: int  # how many more requests are worth queueing now
     concurrency: int  # its limit on reads in flight
     cache_is_hot: bool  # everything has lately come from memory, with no wait
-    fast_folders: Container[str] = ()  # whose files a worker may read itself
+    find_local: Callable[[Span], LocalFile | None] | None = None  # for a worker to read itself

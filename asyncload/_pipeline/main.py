@@ -225,7 +225,6 @@ class Shell:
         period = Period(use.io * use.seconds, *map(operator.sub, totals, before))
         sizing.correct(period, reads.best, budget)
         reads.want(sizing.reads)
-        if os.environ.get("DBG"): print(os.getpid(), f"{now%1000/float(os.environ['DBG']):.2f} io {use.io:.2f} n {period.samples} conn {self._fetcher._most_lanes} want {sizing.reads} room {reads._room} lim {reads.limit} lat {reads.latency:.2f} best {reads.best:.2f} W {sizing.wanted}", sizing.costs and [round(x*1e6/float(os.environ['DBG'])) for x in sizing.costs[:3]], sum(map(len,[self._storage._pool._open])) if self._storage._pool else 0, self._storage.counters.retries, len(self._fetcher._running), flush=True)  # DBG
         if period.samples or use.workers:
             wanted = min(budget.samples_in(), max(2 * reads.limit, budget.samples_in() // 2))
             steps = wanted // budget.batch_size

@@ -10,14 +10,14 @@ import asyncio
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
 from asyncload._cache.checks import OWN_CREDENTIALS, Checks
 from asyncload._ipc.arena import Allocator, Buffer
-from asyncload._ipc.protocol import DecodedEntry, StatFile, TooLarge
+from asyncload._ipc.protocol import DecodedEntry, LocalFile, StatFile, TooLarge
 from asyncload._pipeline.commands import (
     Answered,
     CheckFile,
@@ -35,6 +35,7 @@ from asyncload._pipeline.commands import (
 )
 from asyncload._pipeline.fetcher import Concurrency, Fetcher, Transfer, as_storage_error, spawn
 from asyncload._report.meter import Meter
+from asyncload._sources.table import Span
 from asyncload._storage.base import Backend, Read, StorageError
 from asyncload._storage.router import Storage
 from asyncload._storage.versions import same_version
@@ -189,6 +190,7 @@ class ReadService:
         wake: Callable[[], None],
     ) -> None:
         self._storage = storage
+        self._fast_folders: Container[str] = getattr(storage, "fast_folders", ())
         self._caches = caches
         self._file_cache = caches.files if caches and not caches.decoded else None
         self._fetcher = fetcher
@@ -261,8 +263,15 @@ class ReadService:
 
     def status(self) -> ReadStatus:
         concurrency, hot = self._fetcher.concurrency, self._hits_in_a_row > _HOT_AFTER
-        capacity, folders = self._fetcher.capacity, getattr(self._storage, "fast_folders", ())
-        return ReadStatus(capacity, concurrency.limit, hot, folders)
+        find = self._find_in_fast_folder if self._fast_folders else None
+        if hot and self._file_cache and self._file_cache.is_on_ssd:
+            find = self._file_cache.find_local
+        return ReadStatus(self._fetcher.capacity, concurrency.limit, hot, find)
+
+    def _find_in_fast_folder(self, span: Span) -> LocalFile | None:
+        url, start, length, size, _, if_match = span
+        is_fast = (length or size or 0) <= _LARGE and url.rpartition("/")[0] in self._fast_folders
+        return (url, start, length, if_match, b"", 0) if is_fast else None
 
     def missing_url(self, key: Any) -> str | None:
         """A file that this request is still waiting for."""

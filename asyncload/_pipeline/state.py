@@ -16,6 +16,7 @@ from asyncload._ipc.protocol import (
     Failure,
     Feed,
     ItemFailure,
+    LocalFile,
     Message,
     PackedItem,
     RunSpec,
@@ -151,7 +152,7 @@ class Sample:
     state: SampleState = NEW
     spans: Sequence[Span] = ()
     early: bool = False  # its files were asked for while its run was `early`
-    is_local: bool = False  # its worker reads its files
+    local: Sequence[LocalFile] = ()  # its files, if its worker reads them
     packed_item: PackedItem = None
     inputs: Sequence[Buffer] = ()  # its files, from READY until it leaves DECODING
     entry: DecodedEntry | None = None

@@ -217,13 +217,13 @@ class Decoding(BatchTask):
             output=self.grow_output(self.flow.budget.guess_output(self.size)),
             run=run.id,
             answers=self._answers,
-            local=[sample.spans if sample.is_local else () for sample in samples],
+            local=[sample.local for sample in samples],
         )
 
     def hear(self, message: protocol.Message) -> None:
         if not isinstance(message, protocol.ReadLocally):
             protocol.unexpected(message)
-        self.flow.meter.read_locally(self.batch.priority, message.files, message.size)
+        self.flow.meter.read_locally(self.batch.priority, message)
         if message.from_disk:
             self.flow.found_cold()
 

@@ -41,7 +41,9 @@ class Zygote:
     def serve(self, trainer: int) -> None:
         """Work until the trainer hangs up, or exits while a fork of it holds its end."""
         while os.getppid() == trainer:
-            living = {c.fileno(): pid for pid, c in self._reports.items() if pid not in self._killed}
+            living = {
+                c.fileno(): pid for pid, c in self._reports.items() if pid not in self._killed
+            }
             ready = wait([self._trainer.fileno(), self._exits.fileno(), *living], 1.0)
             for pid in (living[fd] for fd in ready if fd in living):
                 os.kill(pid, signal.SIGKILL)

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from asyncload._errors import show
-from asyncload._ipc.protocol import Share
+from asyncload._ipc.protocol import ReadLocally, Share
 from asyncload._machine import seconds_worked
 
 EVENTS_KEPT = 20_000  # of each kind
@@ -150,11 +150,12 @@ class Meter:
         if ended - began > self._slowest[0][0]:
             heapq.heapreplace(self._slowest, (ended - began, url))
 
-    def read_locally(self, priority: int, files: int, size: int) -> None:
-        """Count files that a worker has read itself."""
-        self._bytes += size
-        self.local_reads += files
-        self.cache_use(priority).misses += files
+    def read_locally(self, priority: int, read: ReadLocally) -> None:
+        """Count what a worker has read itself."""
+        self._bytes += read.size
+        self.local_reads += read.files
+        self.cache_use(priority).misses += read.files
+        self.cache_use(priority).hits += read.entries
 
     def worked(
         self, kind: str, worker: int, samples: int, busy: float, blocked: float, ended: float

@@ -10,6 +10,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from asyncload._cache.code_digest import code_digest
+from asyncload._cache.layout import read_entry
 from asyncload._ipc.protocol import (
     ENTRY_GONE,
     DecodedEntry,
@@ -141,7 +142,7 @@ class SourceProducer(SampleProducer):
         make = functools.partial(client.run_user_code, self._sample, self._failure)
         self._runner = LazyRunner(client, make)
         self.kept: dict[Any, Any] = {}  # what a kind of task keeps in this worker for its next
-        self._files = self._bytes = 0  # that it has read itself, and not yet reported
+        self._files = self._bytes = self._entries = 0  # read by itself, and not yet reported
         self._first = True  # no sample has been made
         self._all_seeded = True  # the generators that were known then were all there are
         # Items outlive this process in cache keys, so their classes go by name.
@@ -170,8 +171,9 @@ class SourceProducer(SampleProducer):
     def _report_reads(
         self, task: DecodeTask, blocks: int, done: Callable[[list[Any]], None], made: list[Any]
     ) -> None:
-        self._client.post(ReadLocally(task.id, self._files, self._bytes, _blocks_read() > blocks))
-        self._files = self._bytes = 0
+        counts = self._files, self._bytes, self._entries
+        self._client.post(ReadLocally(task.id, *counts, from_disk=_blocks_read() > blocks))
+        self._files = self._bytes = self._entries = 0
         done(made)
 
     def cancel(self, task: DecodeTask) -> None:
@@ -240,11 +242,18 @@ class SourceProducer(SampleProducer):
 
     def _filled(self, task: DecodeTask, at: int) -> Any:
         payloads: list[Any] = []
-        for url, start, length, _, _, if_match in task.local[at]:
-            if (data := read_plainly(url, start, length, if_match)) is None:
+        for path, start, length, version, key, head_size in task.local[at]:
+            if key:
+                data = read_entry(path, start, length or 0, version, key, head_size)
+            else:
+                data = read_plainly(path, start, length, version)
+            if data is None:
                 return MISS
             payloads.append(data)
-            self._files, self._bytes = self._files + 1, self._bytes + len(data)
+            if key:
+                self._entries += 1
+            else:
+                self._files, self._bytes = self._files + 1, self._bytes + len(data)
         payloads = payloads or self._client.payloads(task, at)
         if (item := task.packed_items[at]) is None:
             filled = self.table.filled(task.indices[at], (task.seed, task.epoch), payloads)

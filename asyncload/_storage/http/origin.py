@@ -251,7 +251,11 @@ def tls_context(verify: Verify) -> ssl.SSLContext:
 
 
 async def start_tls(
-    plain: socket.socket, context: ssl.SSLContext, host: str, connection: Connection, counters: Counters
+    plain: socket.socket,
+    context: ssl.SSLContext,
+    host: str,
+    connection: Connection,
+    counters: Counters,
 ) -> None:
     """Take over a connected socket, shake hands, and give `connection` its transport."""
     loop = asyncio.get_running_loop()
