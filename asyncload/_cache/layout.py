@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import struct
@@ -142,6 +143,12 @@ def version_in(head: Buffer, key: bytes, payload: Buffer | None) -> str | None:
         return None
 
 
+@functools.lru_cache(32)
+def kept_segment(path: str) -> Handle:
+    """Keep the latest segments open. Their names are random, so a path never means another."""
+    return Handle(path, os.O_RDONLY)
+
+
 def read_entry(
     path: str, offset: int, size: int, version: str | None, key: bytes, head_size: int
 ) -> bytes | None:
@@ -149,13 +156,10 @@ def read_entry(
     if not ALIGNMENT <= head_size <= LONGEST_HEAD:
         return None
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            head, payload = os.pread(fd, head_size, offset), os.pread(fd, size, offset + head_size)
-        finally:
-            os.close(fd)
+        record = os.pread(kept_segment(path).fd, head_size + size, offset)
     except OSError:
         return None
+    head, payload = record[:head_size], record[head_size:]
     found = version_in(head, key, payload) if len(head) == head_size else None
     return payload if found is not None and (version == found or matches(version, found)) else None
 

@@ -10,7 +10,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from asyncload._cache.code_digest import code_digest
-from asyncload._cache.layout import read_entry
+from asyncload._cache.layout import kept_segment, read_entry
 from asyncload._ipc.protocol import (
     ENTRY_GONE,
     DecodedEntry,
@@ -155,6 +155,7 @@ class SourceProducer(SampleProducer):
         vars(self).pop("_client", None)  # it holds the shared memory
         vars(self).pop("_runner", None)
         vars(self).pop("kept", None)
+        kept_segment.cache_clear()
         if decoded := vars(self).pop("_decoded", None):
             decoded.close()
 
