@@ -1,6 +1,7 @@
 """Rules about the package's shape that import-linter's layers do not cover."""
 
 import ast
+import functools
 import collections
 import graphlib
 from pathlib import Path
@@ -40,6 +41,7 @@ def test_no_two_classes_share_a_name():
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
+@functools.cache
 def private_members(node):
     """Those that this code defines: its methods and fields, and what it sets on `self`."""
     found = set()
@@ -59,6 +61,7 @@ def is_own(attribute):
     return ast.unparse(attribute.value) in ("self", "cls", "super()")
 
 
+@functools.cache
 def classes_in(tree):
     return [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
 

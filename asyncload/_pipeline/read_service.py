@@ -37,6 +37,7 @@ from asyncload._pipeline.fetcher import Concurrency, Fetcher, Transfer, as_stora
 from asyncload._report.meter import Meter
 from asyncload._sources.table import Span
 from asyncload._storage.base import Backend, Read, StorageError
+from asyncload._storage.local import MAX_PLAIN_READ
 from asyncload._storage.router import Storage
 from asyncload._storage.versions import same_version
 
@@ -270,7 +271,8 @@ class ReadService:
 
     def _find_in_fast_folder(self, span: Span) -> LocalFile | None:
         url, start, length, size, _, if_match = span
-        is_fast = (length or size or 0) <= _LARGE and url.rpartition("/")[0] in self._fast_folders
+        is_small = (length or size or 0) <= MAX_PLAIN_READ
+        is_fast = is_small and url.rpartition("/")[0] in self._fast_folders
         return (url, start, length, if_match, b"", 0) if is_fast else None
 
     def missing_url(self, key: Any) -> str | None:

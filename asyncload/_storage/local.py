@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 _CHUNK = 4 << 20  # how often a long read shows progress and notices a cancellation
 _MAX_FAST_FOLDERS = 200_000
+MAX_PLAIN_READ = 256 << 10  # a larger file is worth its trip to a thread, and must be in the budget
 _NAMES_A_STEP = 1000
 _LISTING_WIDTH = 32
 _PASSING = {errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ETIMEDOUT, errno.EBUSY}
@@ -116,7 +117,7 @@ def read_plainly(url: str, start: int, length: int | None, if_match: str | None)
         try:
             found = os.fstat(fd)
             length = found.st_size - start if length is None else length
-            is_small = stat.S_ISREG(found.st_mode) and 0 <= length <= _CHUNK
+            is_small = stat.S_ISREG(found.st_mode) and 0 <= length <= MAX_PLAIN_READ
             if not is_small or (if_match and not same_version(local_version(found), if_match)):
                 return None
             data = os.pread(fd, length, start)

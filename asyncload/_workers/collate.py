@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import numbers
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from asyncload._ipc.serialization import Stack, dtype_name, is_plain_tensor, tensor_bytes
-from asyncload.decoders._checks import ChannelsFirst
 
 _NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 "
@@ -38,7 +38,8 @@ def deferred_collate(samples: Sequence[Any], path: str = "") -> Any:
     names the `path` of the part of a sample that is at fault.
     """
     kinds = {*map(type, samples)}
-    if ChannelsFirst in kinds and kinds <= {ChannelsFirst, np.ndarray}:
+    checks = sys.modules.get("asyncload.decoders._checks")  # importing it would delay every start
+    if checks and checks.ChannelsFirst in kinds and kinds <= {checks.ChannelsFirst, np.ndarray}:
         return deferred_collate([*map(np.asarray, samples)], path)
     first = samples[0]
     kind = type(first)

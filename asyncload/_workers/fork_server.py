@@ -7,6 +7,7 @@ the workers and whatever they start, and ends that group when the others have hu
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import signal
@@ -255,6 +256,7 @@ def flush_output() -> None:
 def main(trainer_fd: int) -> NoReturn:
     ignore_group_signals()
     keep_freed_memory()
+    importlib.import_module("asyncload._workers.source_producer")  # while the I/O process starts
     ForkServer(Channel(socket.socket(fileno=trainer_fd))).run()
 
 

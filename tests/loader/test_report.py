@@ -195,7 +195,8 @@ def test_one_warning_names_what_a_long_wait_is_for(make, s3, caplog, monkeypatch
     assert "Waiting for storage" in record.message and "s3://data/0000" in record.message
 
 
-def test_the_trace_has_every_stage_and_no_overlap_in_a_row(make, paths, tmp_path):
+def test_the_trace_has_every_stage_and_no_overlap_in_a_row(make, s3, tmp_path):
+    paths = upload(s3, 40)  # a local file may be read within a worker's task
     dataset = make(paths)
     ids(dataset)
     dataset.save_trace(tmp_path / "trace.json")
