@@ -1,8 +1,8 @@
 """Rules about the package's shape that import-linter's layers do not cover."""
 
 import ast
-import functools
 import collections
+import functools
 import graphlib
 from pathlib import Path
 

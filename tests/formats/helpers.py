@@ -1,9 +1,11 @@
+"""Workers import the tests that use this, so it imports torch only when it must."""
+
 import io
+import sys
 import tarfile
 import zipfile
 
 import numpy as np
-import torch
 
 from asyncload._sources.file import files_in, fill
 
@@ -26,7 +28,7 @@ def read_all(source):
 
 def bits(value):
     """A form in which nests of arrays and tensors compare exactly, NaNs included."""
-    if isinstance(value, torch.Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().reshape(-1))
         data = flat.view(torch.uint8).numpy().tobytes() if value.numel() else b""
         return str(value.dtype).removeprefix("torch."), tuple(value.shape), data
@@ -47,6 +49,8 @@ def written(save, *args, **options):
 
 
 def saved(value, **options):
+    import torch
+
     return written(lambda out: torch.save(value, out, **options))
 
 

@@ -27,6 +27,7 @@ from tests.loader.work import (
     fork_server,
     ids,
     io_process,
+    is_gone,
     number,
     ready,
     upload,
@@ -41,6 +42,7 @@ def many(tmp_path):
 
 @pytest.fixture
 def eager_growth(monkeypatch):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "4")
     monkeypatch.setattr(dealing, "_WAITING", -1)
     monkeypatch.setattr(Growth, "to_add", lambda self, usages, _: int(len(usages) < 3))
 
@@ -166,6 +168,21 @@ def test_a_newcomer_forks_nothing_until_it_joins_and_may_die(make, many, eager_g
     assert flat([*head, *batches]) == list(range(240))
     assert io_process(dataset) == first and len(dealer(dataset).clients) == 1
     assert not caplog.text
+
+
+@pytest.mark.parametrize("victim", ["pipeline", "zygote"])
+def test_added_pipelines_come_from_the_zygote_and_either_may_die(
+    make, many, eager_growth, caplog, victim
+):
+    dataset = make(many, num_workers=3, prefetch_bytes=1)
+    while dataset.stats().io_processes < 3:
+        assert flat(dataset) == list(range(240))
+    added, zygote = io_process(dataset, 2), io_process(dataset, 1).parent()
+    assert added.parent() == zygote and zygote.ppid() == io_process(dataset).ppid() == os.getpid()
+    batches = with_a_kill(dataset, lambda _: added if victim == "pipeline" else zygote)
+    assert flat(batches) == flat(dataset) == list(range(240))
+    assert "was killed by SIGKILL" in caplog.text and is_gone(added)
+    assert dataset.stats().io_processes == 3
 
 
 def test_a_frozen_one_is_replaced_while_the_others_still_talk(make, many, monkeypatch):
