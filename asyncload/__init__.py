@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from asyncload._wrap.dataset import wrap as wrap
     from asyncload._wrap.hooks import local_path as local_path
 
+    __version__: str
+
 # Names load on first use, so that helper processes can import the package without torch.
 _HOMES = {
     "AsyncDataset": "_loader.dataset",
@@ -60,6 +62,8 @@ __all__ = sorted([*_HOMES, "decoders", "integrations"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("torch-asyncload")
     if name in _HOMES:
         value = getattr(importlib.import_module(f"asyncload.{_HOMES[name]}"), name)
         globals()[name] = value

@@ -2,9 +2,12 @@
 
 import argparse
 import importlib
+import platform
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 
+from asyncload import _machine
 from asyncload._errors import AsyncloadError
 
 _COMMANDS = {
@@ -15,9 +18,33 @@ _COMMANDS = {
 }
 
 
+_REPORTED = ("torch", "numpy", "uvloop", "botocore", "fsspec", "s3fs", "pillow", "av", "pyarrow")
+
+
+def _versions() -> str:
+    """What a bug report needs. It imports none of the libraries, as one may be broken."""
+    found = (each for name in _REPORTED for each in list(metadata.distributions(name=name))[:1])
+    return "\n".join(
+        [
+            f"asyncload {metadata.version('torch-asyncload')}",
+            f"Python {platform.python_version()} on {platform.platform()}",
+            f"{_machine.cpus()} cores and {_machine.memory() / 1e9:.0f} GB for this process",
+            ", ".join(f"{each.name} {each.version}" for each in found),
+        ]
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="asyncload")
+    parser = argparse.ArgumentParser(
+        prog="asyncload", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--version",
+        action="version",
+        version=_versions() if argv[:1] and argv[0].startswith("--v") else "",
+        help="show what a bug report needs",
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)

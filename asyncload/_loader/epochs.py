@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from asyncload._errors import AsyncloadError, DecodeError, ReadError, SampleError, show
 from asyncload._ipc.channel import acquire
 from asyncload._ipc.code_transfer import PackedCode
@@ -492,6 +494,11 @@ class Batches(Iterator[Any]):
     def __next__(self) -> Any:
         if self._over:
             raise StopIteration
+        # The profiler's views know a data loader's time by how this label starts.
+        with torch.profiler.record_function("enumerate(DataLoader)#asyncload.__next__"):
+            return self._next()
+
+    def _next(self) -> Any:
         began = time.monotonic()
         if self._pass is None:
             self._end_check = self._check_caller()

@@ -208,3 +208,13 @@ def test_the_trace_has_every_stage_and_no_overlap_in_a_row(make, s3, tmp_path):
     for event in slices:
         assert event["ts"] >= ends.get((event["pid"], event["tid"]), 0)
         ends[event["pid"], event["tid"]] = event["ts"] + event["dur"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the profiler's advice on its own use
+def test_the_profiler_shows_each_wait_as_a_data_loaders(make, paths):
+    from torch.profiler import profile
+
+    with profile() as profiler:
+        batches = ids(make(paths))
+    labels = [event.name for event in profiler.events() if "DataLoader" in event.name]
+    assert labels == ["enumerate(DataLoader)#asyncload.__next__"] * (len(batches) + 1)
