@@ -192,7 +192,8 @@ class Pipeline(RuleBasedStateMachine):
         again = True
         while again:
             self.now += 0.5
-            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, self.hot)
+            find = self.find_local if self.hot else None
+            again, status = False, commands.ReadStatus(8 - len(self.reads), 4, self.hot, find)
             for command in self.scheduler.advance(status, self.now):
                 match command:
                     case commands.AdvanceAgain():
@@ -418,6 +419,10 @@ class Pipeline(RuleBasedStateMachine):
         self.hot = hot
         self.turn()
 
+    def find_local(self, span):
+        """While the cache is hot, workers read two files in three themselves."""
+        return (span[0], 0, None, None, b"", 0) if int(span[0].split("/")[0]) % 3 else None
+
     def result(self, request, hit):
         entry = claim = None
         if request.spans and request.spans[0][0].endswith("/lazy"):
@@ -576,6 +581,7 @@ class Pipeline(RuleBasedStateMachine):
         for at, (index, entry) in enumerate(zip(task.indices, task.entries, strict=True)):
             cached = entry and entry.exists
             files = [self.read(offsets[n], sizes[n]) for n in range(ends[at], ends[at + 1])]
+            files += [(url, self.version(url)) for url, *_ in task.local[at]]
             wanted = [] if cached or self.mode == "on demand" else spans_of(index)
             if index in self.records:
                 assert [file[2] for file in files] == [index]
@@ -583,7 +589,7 @@ class Pipeline(RuleBasedStateMachine):
             else:
                 assert [url for url, _ in files] == [url for url, *_ in wanted]
             files += [lazy] if lazy else []
-            if cached and gone:
+            if (cached and gone) or (task.local[at] and (gone or index in self.missing)):
                 failures[at] = ENTRY_GONE
             elif index in self.bad:
                 failures[at] = Failure("decode", "bad")
