@@ -37,7 +37,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: .venv/.frameworks test-datasets
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 test-datasets: $(DATASETS)/.dev
 	LD_LIBRARY_PATH=$(CURDIR)/$(DATASETS)/lib ASYNCLOAD_REAL_DATASETS=1 $(DATASETS)/bin/pytest tests/wrap/real

@@ -28,7 +28,7 @@ def parse() -> argparse.Namespace:
         type=int,
         nargs="+",
         choices=COUNTS,
-        default=COUNTS,
+        default=COUNTS[-1:],
         help="for the cores suites, which keep their rows for other counts",
     )
     add(
@@ -67,6 +67,10 @@ def main() -> int:
     compileall.compile_dir(CHECKOUT / "asyncload", quiet=1)  # as pip does for every peer
     only = [name for name in args.only.split(",") if name]
     saving, measured, failed = not (args.quick or only), {}, []
+    if saving and (changed := environment.uncommitted()):
+        sys.exit(
+            f"A figure must come from a commit. Commit or remove {changed[0]}, or pass --only."
+        )
     with environment.isolated(), Bench(load(), args.quick, only, args.repeats) as bench:
         bench.cores, bench.sweep_only, bench.window = args.cores, args.sweep, args.window
         for name in args.suites or SUITES:

@@ -102,27 +102,19 @@ def throughput(
     return result | consumer.finish()
 
 
-def race(
-    job: dict, loader: str, cores: int, windows: list[float], skip_epochs: int = 0, **settings
-) -> dict:
+def race(job: dict, loader: str, cores: int, windows: list[float], **settings) -> dict:
     """A loader on so many cores: real ones if there are enough, or else emulated from its start.
 
     The three `windows` follow its first batch: the first seconds, the steady rate, and training
     steps that ask for 80% of that. They and the results are in the time of full-speed cores.
-    Skipped epochs run at full speed, before all that.
     """
     slowdown = many_cores.slowdown_for(cores)
     if slowdown == 1:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     consumer, result = _Consumer(job, loader, settings), {}
     opening, steady, loaded = (seconds * slowdown for seconds in windows)
-    if skip_epochs:
-        consumer.start()
-        while len(consumer.receipt) < skip_epochs * consumer.job.count:
-            consumer.take(1)
     with many_cores.throttled(cores, slowdown) if slowdown > 1 else contextlib.nullcontext():
-        if not skip_epochs:
-            result["first_batch"] = consumer.start() / slowdown
+        result["first_batch"] = consumer.start() / slowdown
         result["first_rate"] = consumer.window(opening)["rate"] * slowdown
         result |= consumer.window(steady)
         del result["waiting"]

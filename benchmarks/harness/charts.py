@@ -25,23 +25,24 @@ def _panels(results: dict, titles: dict, size: tuple[float, float], rows: bool):
 def cores(results: dict, path: Path) -> None:
     figure, panels = _panels(results, _CORES, (11, 4), rows=False)
     for panel, rows in panels:
-        rows = {name: row for name, row in rows.items() if "rate" in row}
-        ours = [row for name, row in rows.items() if name.startswith("asyncload")]
-        theirs = {name: row for name, row in rows.items() if not name.startswith("asyncload")}
-        names = " or ".join(sorted({name.partition(",")[0] for name in theirs}))
-        for line, colour, label in (
-            (ours, _OURS, "asyncload, default settings"),
-            (list(theirs.values()), _OTHERS, f"best peer, tuned ({names})"),
-        ):
-            counts = [row["cores"] for row in line]
-            panel.plot(counts, [row["rate"] for row in line], "o-", color=colour, label=label)
-            low, high = ([edge(row["rates"]) for row in line] for edge in (min, max))
-            panel.fill_between(counts, low, high, color=colour, alpha=0.2, linewidth=0)
-        emulated = any(row["slowdown_factor"] > 1 for row in ours)
-        panel.set_xlabel("cores (emulated)" if emulated else "cores")
-        panel.set(ylabel="samples/s over HTTPS at 30 ms", xticks=[r["cores"] for r in ours])
-        panel.set_ylim(bottom=0)
+        cores = max(row.get("cores", 0) for row in rows.values())
+        raced = {name: row for name, row in rows.items() if row.get("cores") == cores}
+        for place, (name, row) in enumerate(raced.items()):
+            is_ours, keys = name.startswith("asyncload"), ("first_rate", "rate")
+            spread = [[abs(row["ranges"][key][end] - row[key]) for key in keys] for end in (0, 1)]
+            panel.bar(
+                [window + 0.4 * place - 0.2 for window in (0, 1)],
+                [row[key] for key in keys],
+                0.38,
+                yerr=spread,
+                color=_OURS if is_ours else _OTHERS,
+                label=name.partition(",")[0] + (", default settings" if is_ours else ", tuned"),
+            )
+        kind = "emulated cores" if row["slowdown_factor"] > 1 else "cores"
+        panel.set_xticks([0, 1], ["the first 3 s", "the next 3 s"])
+        panel.set_ylabel(f"samples/s on {cores} {kind}")
         panel.yaxis.set_major_formatter("{x:,.0f}")
+        panel.margins(y=0.25)
         panel.legend(frameon=False, loc="upper left")
     if figure:
         figure.savefig(path)

@@ -67,13 +67,19 @@ def _versions(python: str) -> dict[str, str]:
     return {name: found[name] for name in _SHOWN if name in found}
 
 
+def uncommitted() -> list[str]:
+    """The changed and new files, but for those that a run writes itself."""
+    git = ["git", "-C", CHECKOUT, "status", "--porcelain", "--", ":!docs", ":!*/results.json"]
+    return [line[3:] for line in subprocess.check_output(git, text=True).splitlines()]
+
+
 def describe() -> dict:
     models = [
         line.partition(":")[2].strip()
         for line in Path("/proc/cpuinfo").read_text().splitlines()
         if line.startswith("model name")
     ]
-    git = ["git", "-C", CHECKOUT, "describe", "--always", "--dirty"]
+    git = ["git", "-C", CHECKOUT, "rev-parse", "--short", "HEAD"]
     return {
         "date": time.strftime("%Y-%m-%d"),
         "commit": subprocess.run(git, capture_output=True, text=True).stdout.strip(),

@@ -45,6 +45,7 @@ def _by_role(measure: Callable[[psutil.Process], float]) -> Counter:
 def cpu_seconds() -> Counter:
     totals = _by_role(lambda process: sum(process.cpu_times()[:4]))
     totals["training"] = time.process_time()  # finer than the kernel's ticks
+    totals["workers"] += sum(os.times()[2:4])  # those of a pass that has ended
     return totals
 
 

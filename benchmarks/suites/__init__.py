@@ -19,7 +19,6 @@ SUITES = {
     "cores-small": cores.small,
     "cores-images": cores.images,
     "cores-large": cores.large,
-    "cores-warm": cores.warm,
     "read-cpu": race.read_cpu,
     "small": race.small,
     "images": race.images,

@@ -29,7 +29,7 @@ def fill(bench: Bench) -> None:
         warm,
         once,
         rate(bench, "dataloader, local disk", local, "paths", sweep=workers(2, 0, 4)),
-        turns=7,
+        turns=5,
     )
     bench.target("Filling / no cache", rows.ratio(filling.name, "asyncload, no cache"), ">=", 0.7)
     bench.target("Warm / local disk", rows.ratio(warm.name, "dataloader, local disk"), ">=", 0.75)

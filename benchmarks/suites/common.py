@@ -40,11 +40,11 @@ def scratch() -> tempfile.TemporaryDirectory:
     return tempfile.TemporaryDirectory(prefix="scratch-", dir=data.ROOT.parent)
 
 
-def run_cached(trial: str = "throughput", **arguments) -> dict:
+def run_cached(**arguments) -> dict:
     from benchmarks import trials
 
     with scratch() as folder:
-        return getattr(trials, trial)(cache_dir=folder, **arguments)
+        return trials.throughput(cache_dir=folder, **arguments)
 
 
 def stream_race(

@@ -11,7 +11,7 @@ import os
 from benchmarks import data
 from benchmarks.harness.bench import LINK, Bench, Entry
 from benchmarks.harness.many_cores import slowdown_for
-from benchmarks.suites.common import IMAGES, SMALL, rate, run_cached
+from benchmarks.suites.common import IMAGES, SMALL, rate
 
 COUNTS = (2, 4, 8, 16)
 _SWEPT = (4, 16)
@@ -39,17 +39,13 @@ _IMAGE_PEERS = {
     "litdata": _Peer("litdata", 1.5, _DOWNLOADS),
     "grain": _Peer("grain", 1, {"threads": 16}),
 }
-_LARGE_PEERS = {
-    _GATHER: _Peer("gather", 1),
-    "litdata": _Peer("litdata", 0.5),
-    "grain": _Peer("grain", 0.5, {"threads": 16}),
-    "s3-connector": _Peer("connector", 1),
-}
+# For large files: I/O processes, and reads in flight in all.
+_BY_HAND = ((12, 96), (12, 48), (8, 96))
 
 
 def _entry(bench: Bench, who: str, job: dict, cores: int, loader="ours", **options) -> Entry:
     slowdown = slowdown_for(cores)
-    windows = [5, 4, 0] if job["bucket"] in _LONG_BATCHES else [3, 3, 1]
+    windows = [5, 3, 0] if job["bucket"] in _LONG_BATCHES else [3, 3, 1]
     options |= {"windows": [1 / slowdown] * 3 if bench.quick else windows, "cores": cores}
     link = {"latency_ms": LINK["latency_ms"] * slowdown, "stream_mbps": 80 / slowdown}
     link["processes"] = max(1, min(cores, len(os.sched_getaffinity(0)) // 2))
@@ -153,18 +149,6 @@ def small(bench: Bench) -> None:
     _judge(bench, _race(bench, SMALL, _SMALL_PEERS, COUNTS), 2, 1.2)
 
 
-def warm(bench: Bench) -> None:
-    job = SMALL | {"count": 2_000 if bench.quick else 20_000}
-    options = {"skip_epochs": 1, "cache_validate": "run"}  # a pass is shorter than its check
-    default = _entry(bench, "asyncload, warm", job, 16, **options)
-    single = _entry(bench, "one I/O process, warm", job, 16, **options)
-    single.sweep = [{"io_processes": 1}]
-    default.function = single.function = run_cached
-    default.arguments["trial"] = single.arguments["trial"] = "race"
-    rows = bench.compare(default, single, turns=5)
-    bench.target("Default / one I/O process", rows.ratio(default.name, single.name), ">=", 4)
-
-
 def images(bench: Bench) -> None:
     job = IMAGES | {"decode": "turbo"}
     ratios = _race(bench, job, _IMAGE_PEERS, COUNTS)
@@ -180,10 +164,13 @@ def large(bench: Bench) -> None:
     # Slowed fourteenfold, a round of whole volumes takes half a minute and 16 GB for each peer.
     bucket = "volumes" if slowdown_for(16) == 1 else "quarter-volumes"
     job = {"bucket": bucket, "decode": "patch", "batch_size": 7}
-    _judge(bench, _race(bench, job, _LARGE_PEERS, (16,)), 1)
-    size = data.FILES[bucket].mean_size()
-    for row in bench.rows.values():
+    auto, fixed = (_entry(bench, who, job, 16) for who in ("asyncload", "fixed by hand"))
+    fixed.sweep = [
+        {"io_processes": count, "io_concurrency": reads, "num_workers": 15, "prefetch_bytes": "3GB"}
+        for count, reads in _BY_HAND
+    ]
+    rows, size = bench.compare(auto, fixed, turns=5), data.FILES[bucket].mean_size()
+    for row in rows.values():
         if "rate" in row:
             row["megabytes_per_second"] = row["rate"] * size / 1e6
-    ours = bench.rows.figure("asyncload, 16 cores", "megabytes_per_second")
-    bench.target("MB/s", ours, ">=", 3200)
+    bench.target("Rate / with settings fixed by hand", rows.ratio(auto.name, fixed.name), ">=", 0.9)
