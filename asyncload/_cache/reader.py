@@ -121,8 +121,11 @@ class CachedStorage:
         version = self.checks.known(url, listed) if self._validate else if_match
         if (version is None and self._validate) or if_match not in (None, version):
             return None
-        key = file_key(self.identity(url), start, length)
-        entry = self._cache.find_now(key, version)
+        try:
+            key = file_key(self.identity(url), start, length)
+            entry = self._cache.find_now(key, version)
+        except Exception:  # `read` meets the same fault, and can report it
+            return None
         if isinstance(entry, NotFound) or entry.size > SMALL:
             return None
         segment = self._cache.directory(key).opened.get(entry.segment)  # so it is not evicted

@@ -94,14 +94,17 @@ class Concurrency:
             # In proportion, so that a rare refusal that has nothing to do with load costs little.
             self._was_throttled = True
             return max(2, int(limit * (1 - min(0.5, refused_share))) + (refused_share < 0.1) * 4)
-        if swelling > 2.5:  # so many of them only wait
+        if swelling > 2:  # so many of them only wait
             floor = min(32, max(_MIN_READS, _BYTES_AT_FIRST // 2 // max(1, size)))
             if limit <= floor:
                 self.best = self.latency / 1.2  # it is the storage that has become slower
-            return max(min(limit, floor), limit // 2, int(2 * limit / swelling))
-        if swelling < 1.25 and limit == self._room:
-            return limit + 1 + limit // 4 if self._was_throttled else 2 * limit
-        return self._room
+            return max(min(limit, floor), limit // 2, int(1.6 * limit / swelling))
+        if limit < self._room:
+            return self._room
+        if swelling > 1.25:  # the link may be full, or the storage slower than it was
+            is_held_back = self._was_throttled or limit < READS_AT_FIRST
+            return limit + (1 + limit // 16) * is_held_back
+        return limit + 1 + limit // 4 if self._was_throttled else 2 * limit
 
 
 class _Latencies:

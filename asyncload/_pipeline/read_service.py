@@ -10,7 +10,7 @@ import asyncio
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -191,7 +191,7 @@ class ReadService:
         wake: Callable[[], None],
     ) -> None:
         self._storage = storage
-        self._fast_folders: Container[str] = getattr(storage, "fast_folders", ())
+        self._fast_folders: set[str] = getattr(storage, "fast_folders", set())
         self._caches = caches
         self._file_cache = caches.files if caches and not caches.decoded else None
         self._fetcher = fetcher
@@ -229,6 +229,7 @@ class ReadService:
         self._spawn(pending, self._query(pending, call))
 
     def forget_versions(self, command: ForgetVersions) -> None:
+        self._fast_folders.clear()  # a link may lead elsewhere now
         checks = self._checker.checks = self._checker.checks.next_pass(*command)
         if self._caches:
             self._caches.files.checks = checks

@@ -108,6 +108,7 @@ class Scheduler:
         self._epochs_to_set: list[int] = []  # at the next `Begin`
         self._demanded = False  # the trainer is waiting for the oldest batch
         self._validates = bool(settings.cache_validate)  # at the next `Begin`
+        self._forgetting = False  # `ForgetVersions` is in the outbox
         self._pace = PaceReads(math.inf)
         self._swept_batch, self._swept_at = 0, 0.0
 
@@ -139,6 +140,7 @@ class Scheduler:
             for later in self._runs.values():
                 later.early = False
         self._outbox.add(ForgetVersions(trusts_listing, *self._files_ahead(run)))
+        self._flow.reads, self._forgetting = self._flow.reads._replace(find_local=None), True
         self._flow.calls.pages.begin()
         if self.scouting:
             self.scouting.check_all(self._flow.now)
@@ -313,6 +315,8 @@ class Scheduler:
     def advance(self, reads: ReadStatus, now: float) -> list[Command]:
         """Start what can start, and return all the commands since the last call."""
         flow, budget, outbox = self._flow, self._budget, self._outbox
+        if self._forgetting:  # the read service still goes by the last pass's versions
+            reads, self._forgetting = reads._replace(find_local=None), False
         flow.reads, flow.now = reads, now
         for supplier in flow.suppliers:
             supplier.serve()

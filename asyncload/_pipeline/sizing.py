@@ -23,7 +23,7 @@ _WORKERS_AT_FIRST, READS_AT_FIRST = 4, 64  # a pipeline, until it has measured i
 
 # What each setting allows beyond its bare need.
 _FOR_TRAINER = 2.0  # so that what was read ahead fills up again after a stall
-_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.3, 2.0
+_FOR_PIPELINES, _FOR_WORKERS, _FOR_READS = 1.15, 1.3, 1.8
 _LATENCIES_AHEAD = 3  # a read is hedged at 2.5 times the usual latency
 _SAME = 1.25  # a setting is left alone within this factor
 

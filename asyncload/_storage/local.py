@@ -101,10 +101,16 @@ class FastFolders(set[str]):
 
     def note(self, url: str, device: int) -> None:
         """It runs on the thread that has just opened the file."""
+        folder = url.rpartition("/")[0]
         if device not in self._devices:
             self._devices[device] = real_disk_kind(path_of(url)) == "fast"
-        if self._devices[device] and len(self) < _MAX_FAST_FOLDERS and path_of(url) == url:
-            self.add(url.rpartition("/")[0])
+        if not self._devices[device] or folder in self or len(self) >= _MAX_FAST_FOLDERS:
+            return
+        # A link may have led here from a mount, and every `open` would then go through that.
+        if folder.startswith("/") and disk_kind(folder) == "fast":
+            with contextlib.suppress(OSError):
+                if os.stat(folder).st_dev == device:
+                    self.add(folder)
 
 
 def read_plainly(url: str, start: int, length: int | None, if_match: str | None) -> bytes | None:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from asyncload._errors import redact
-from asyncload._ipc.protocol import PAGE_BYTES, DecodeTask, Failure, ReadPages
+from asyncload._ipc.protocol import ENTRY_GONE, PAGE_BYTES, DecodeTask, Failure, ReadPages
 from asyncload._sources.file import File, Span, opened_as, opener, span_of
 from asyncload._storage.base import StorageError
 from asyncload._workers.io_client import IOClient, PageData
@@ -317,7 +317,8 @@ class LazyRunner:
                 result = Failure.of(sample.error)
             elif sample.awaited:
                 return
-            if type(result) is Failure and result.url is None and sample.stored:
+            is_error = type(result) is Failure and result != ENTRY_GONE
+            if is_error and result.url is None and sample.stored:
                 result = result._replace(url=redact(next(iter(sample.stored)).url))
         job.results[place] = result
         job.unfinished -= 1

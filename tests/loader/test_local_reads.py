@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from asyncload import ReadError
-from asyncload._storage.local import disk_kind
+from asyncload._storage.local import FastFolders, disk_kind
 from tests.loader.work import contents, io_process, settled, upload, write_files
 
 COUNT, SIZE = 3000, 2000
@@ -63,6 +63,39 @@ def test_a_hot_cache_serves_nothing_that_is_damaged_or_stale(make, s3, tmp_path)
     dataset = make("s3://data/", bytes, batch_size=50, cache_dir=cache)
     assert everything(dataset) == expected
     assert dataset.stats().cache_misses == 2 and dataset.stats().cache_hits == COUNT - 2
+
+
+def test_a_hot_cache_serves_nothing_from_the_last_pass_unchecked(make, s3, tmp_path):
+    options = {"batch_size": 50, "cache_dir": tmp_path / "cache"}
+    urls = upload(s3, COUNT)
+    with make(urls, bytes, **options) as filling:
+        everything(filling)
+    dataset = make("s3://data/", bytes, **options)
+    everything(dataset)
+    settled(lambda: dataset.stats().held_bytes)
+    for n in range(500):
+        s3.put(f"{n:05}.bin", b"new")
+    assert everything(dataset)[:500] == [b"new"] * 500
+
+
+def test_a_bad_url_after_many_hits_is_named(make, s3, tmp_path):
+    options = {"batch_size": 50, "cache_dir": tmp_path / "cache", "cache_validate": False}
+    urls = upload(s3, COUNT)
+    with make(urls, bytes, **options) as filling:
+        everything(filling)
+    dataset = make([*urls, "http://[::1/a", *urls[:49]], bytes, **options)
+    with pytest.raises(ReadError, match=f"item {COUNT}: .* not a valid"):
+        everything(dataset)
+
+
+@pytest.mark.mount
+def test_a_mount_that_links_to_the_ssd_is_not_left_to_workers(mount, tmp_path):
+    [path] = write_files(tmp_path / "files", 1)
+    (tmp_path / "mounted").symlink_to(mount.path)
+    folders, device = FastFolders(), os.stat(path).st_dev
+    for url in path, f"{mount.path}/link", f"{tmp_path}/mounted/link":
+        folders.note(url, device)
+    assert folders == {str(tmp_path / "files")}
 
 
 def test_only_the_start_of_the_next_pass_is_read_if_checking_it_costs_as_much(make, s3):

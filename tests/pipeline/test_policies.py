@@ -19,8 +19,8 @@ from asyncload._storage.base import Counters
 
 def drive(policy, latency, size, link, reads, refuses_above=10**9, start=0.0, shaking=0.0):
     """Keep the policy's limit of reads in flight on a shared link. Returns the late rate."""
-    chance, flight, now, free_at, throttled, ends = random.Random(0), [], start, start, 0, []
-    handshakes = 0.0
+    chance, flight, now, free_at, ends = random.Random(0), [], start, start, []
+    handshakes, throttled = 0.0, policy._before.throttled
     policy.expect(size)
     policy.want(2048)  # as for a loader that is never short of CPU
     while len(ends) < reads:
@@ -58,6 +58,14 @@ def test_replies_that_waited_for_our_own_handshakes_do_not_lower_the_limit():
     before = policy.limit, policy.best
     drive(policy, 0.3, 16_000, 1e10, 5000, start=100, shaking=0.9)
     assert policy.limit >= before[0] // 2 and policy.best == before[1]
+
+
+@pytest.mark.parametrize("slower", [1.5, 2.2])
+def test_concurrency_recovers_from_throttling_though_the_storage_stays_slower(slower):
+    policy = Concurrency(None, 2048)
+    drive(policy, 0.03, 16_000, 1e10, 2000, refuses_above=4)
+    drive(policy, 0.03 * slower, 16_000, 1e10, 20_000, start=100)
+    assert policy.limit > 200
 
 
 def test_concurrency_backs_off_when_throttled_but_a_fixed_one_stays():

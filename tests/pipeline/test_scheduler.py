@@ -176,7 +176,7 @@ class Pipeline(RuleBasedStateMachine):
         self.crashes = {}  # by epoch and index, or by epoch and `None`
         self.shard_crashes = collections.Counter()
         self.queries, self.edition, self.changing = {}, 0, changing
-        self.scout_tasks = []
+        self.scout_tasks, self.checked_edition = [], 0
         self.horizon, self.hot, self.alone = math.inf, False, True
         self.want(1, 0, 0, planned)
         if not planned:
@@ -208,7 +208,7 @@ class Pipeline(RuleBasedStateMachine):
                     case commands.TellWorker(_, protocol.ScoutTask() as task):
                         self.scout_tasks.append(task)
                     case commands.ForgetVersions():
-                        pass
+                        self.checked_edition = self.edition
                     case commands.CancelReads(keys):
                         running = [key for key in keys if key in self.reads]
                         self.cancelled_reads |= {key: self.reads.pop(key) for key in running}
@@ -421,6 +421,7 @@ class Pipeline(RuleBasedStateMachine):
 
     def find_local(self, span):
         """While the cache is hot, workers read two files in three themselves."""
+        assert self.checked_edition == self.edition or not self.scheduler._settings.cache_validate
         return (span[0], 0, None, None, b"", 0) if int(span[0].split("/")[0]) % 3 else None
 
     def result(self, request, hit):
