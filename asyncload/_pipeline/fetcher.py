@@ -175,12 +175,13 @@ class Hedging:
 class Transfer:
     """One read from storage. Unless cancelled, it ends in `done(wants, read or error)`."""
 
-    __slots__ = ("done", "error", "lanes", "priority", "read", "settled", "size", "wants")
+    __slots__ = ("done", "error", "lanes", "priority", "read", "settled", "size", "unless", "wants")
 
     def __init__(
         self, read: Read, done: Callable[[Any, Read | StorageError], None], wants: Any
     ) -> None:
         self.read = read
+        self.unless = read.if_none_match  # for its hedges; the cache changes that of `read`
         self.done = done
         self.wants = wants  # whom it is for
         self.priority = 0
@@ -367,7 +368,7 @@ class Fetcher:
                 if crowded or not hedging.allow(now, self._counters.throttled):
                     break
                 self._meter.hedges += 1
-                self._launch(transfer, _twin(read))
+                self._launch(transfer, _twin(read, transfer.unless))
 
 
 def spawn(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
@@ -396,7 +397,8 @@ def _size_of(read: Read) -> int | None:
     return read.length if read.length is not None else read.size
 
 
-def _twin(read: Read) -> Read:
+def _twin(read: Read, if_none_match: str | None) -> Read:
     twin = Read(read.url, read.start, read.length, read.size, read.listed, read.if_match)
     twin.allocate, twin.pieces, twin.is_hedge = read.allocate, read.pieces, True
+    twin.if_none_match = if_none_match
     return twin

@@ -407,17 +407,20 @@ class Scheduler:
         return batch
 
     def _has_enough_early(self, run: RunQueue) -> bool:
-        """Whether to read no more of a pass that has not begun, since it must all be checked then.
+        """Whether to read no more of the next pass until this one's batches have been taken.
 
-        The check of a small file costs as much as its read. So unless decoding is the larger cost,
-        only the first few batches gain from being ready.
+        What is read early must be checked when its pass begins, and the check of a small file
+        costs as much as its read. Unless decoding is the larger cost, that would slow a trainer
+        that goes straight on. One that pauses leaves time to read the rest.
         """
-        costs, latest = self._sizing.costs, reversed(self._batches.values())
-        if not costs or self._flow.suppliers or self._dispatcher.costs.lazy:
+        costs, oldest = self._sizing.costs, self._flow.oldest
+        if not costs or not oldest or oldest.run is run:
+            return False
+        if self._flow.suppliers or self._dispatcher.costs.lazy:
             return False
         is_cheap = costs.size < _SMALL_SAMPLE and costs.decode + costs.blocked < 4 * costs.io
-        early = sum(batch.run is run for batch in itertools.islice(latest, _EARLY_BATCHES))
-        return is_cheap and early == _EARLY_BATCHES
+        latest = itertools.islice(reversed(self._batches.values()), _EARLY_BATCHES)
+        return is_cheap and all(batch.run is run for batch in latest)
 
     def _wants_another_batch(self, admitted: int) -> bool:
         """Whether to read further ahead. With a hot cache that would only spoil the CPU's own."""

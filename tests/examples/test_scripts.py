@@ -121,6 +121,7 @@ def witness(minio):
         thread.join()
 
 
+@pytest.mark.slow
 @pytest.mark.minio
 def test_digits_are_learnt_from_minio_and_a_second_run_fetches_nothing(
     minio, witness, tmp_path, monkeypatch

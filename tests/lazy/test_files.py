@@ -170,6 +170,7 @@ def test_ctrl_c_while_soundfile_reads_from_memory_is_not_lost(make, s3, press_ct
         next(iter(train))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("container", "codec"), [("mp4", "aac"), ("matroska", "libopus"), ("ogg", "libopus")]
 )
@@ -252,6 +253,7 @@ def segment(item):
     return decoders.audio(mono=True)(item[0], offset=item[1], duration=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "opus"])
 def test_the_bytes_of_a_segment(kind, load, s3):
     """Each is alone in its file, so it shares nothing and pays for the header."""
@@ -269,6 +271,7 @@ def test_the_bytes_of_a_segment(kind, load, s3):
     assert s3.stats()["peak_in_flight"] >= 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["h264.mp4", "faststart.mp4", "h264.mkv"])
 def test_clips_cost_little_and_are_the_same_however_they_are_loaded(
     name, load, s3, folder, tmp_path

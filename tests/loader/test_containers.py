@@ -9,6 +9,7 @@ import pytest
 from tests.loader.work import run, script, upload
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_and_read_only_home_and_temp(tmp_path, paths):
     unshare = ["unshare", "--mount"] + ([] if os.geteuid() == 0 else ["--map-root-user"])
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:

@@ -159,6 +159,7 @@ SUSPENDED = """
 """
 
 
+@pytest.mark.slow
 def test_a_suspended_job_loses_no_worker_and_no_sample(tmp_path, paths):
     command = script(tmp_path, SUSPENDED.format(paths=paths, folder=str(tmp_path)))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -7,7 +7,7 @@ import pytest
 
 from asyncload import ReadError
 from asyncload._storage.local import FastFolders, disk_kind
-from tests.loader.work import contents, io_process, settled, upload, write_files
+from tests.loader.work import contents, eventually, io_process, settled, upload, write_files
 
 COUNT, SIZE = 3000, 2000
 
@@ -72,9 +72,12 @@ def test_a_hot_cache_serves_nothing_from_the_last_pass_unchecked(make, s3, tmp_p
         everything(filling)
     dataset = make("s3://data/", bytes, **options)
     everything(dataset)
-    settled(lambda: dataset.stats().held_bytes)
+    batches = iter(dataset)
+    for _ in range(COUNT // 50 - 1):
+        next(batches)
     for n in range(500):
         s3.put(f"{n:05}.bin", b"new")
+    next(batches)
     assert everything(dataset)[:500] == [b"new"] * 500
 
 
@@ -98,7 +101,10 @@ def test_a_mount_that_links_to_the_ssd_is_not_left_to_workers(mount, tmp_path):
     assert folders == {str(tmp_path / "files")}
 
 
-def test_only_the_start_of_the_next_pass_is_read_if_checking_it_costs_as_much(make, s3):
-    dataset = make(upload(s3, COUNT), batch_size=10)
-    assert len(list(dataset)) == COUNT // 10
+def test_a_pass_reads_only_the_start_of_the_next_if_checking_that_costs_as_much(make, s3):
+    batches = iter(dataset := make(upload(s3, COUNT), batch_size=10))
+    for _ in range(COUNT // 10 - 1):
+        next(batches)
     assert COUNT <= settled(lambda: dataset.stats().bytes_read) / 64 <= COUNT + 100
+    next(batches)
+    eventually(lambda: dataset.stats().bytes_read / 64 == 2 * COUNT)

@@ -1,4 +1,5 @@
 import ctypes
+import faulthandler
 import os
 import resource
 import signal
@@ -129,6 +130,7 @@ def test_a_dead_mount_gives_an_error_and_does_not_block_close(make, mount):
         os.kill(mount.pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_a_frozen_io_process_does_not_hang_a_read_in_the_trainer(s3, no_leaks, monkeypatch):
     monkeypatch.setattr("asyncload._loader.processes._MIN_TIMEOUT", 1)
     urls, frozen = upload(s3, 8), []
@@ -153,6 +155,7 @@ def test_a_crash_between_samples_ends_in_an_error(no_leaks):
     class Fragile(list):
         def set_epoch(self, epoch):
             if os.getpid() != trainer:
+                faulthandler.disable()  # pytest's, which would print the crash
                 happen()
 
     with asyncload.wrap(Fragile(range(8)), 4, persistent_workers=True) as loader:

@@ -331,6 +331,9 @@ def test_any_order_of_events_gives_the_right_records_and_frees_everything(monkey
     machine.work(8, eager=False)
     machine.change_code(late=True)
     machine.teardown()
+    machine = Blocks()
+    machine.build([4] * 3, 10**6, 1, True, "skip", {1: "missing"})
+    machine.teardown()
     for steps in range(0, 40, 4):  # the code changes at each stage of fetching a stand-in
         machine = Blocks()
         machine.build([4, 4, 5], 100, 10**9, True, "raise", {})

@@ -144,7 +144,7 @@ def forbid(monkeypatch):
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @pytest.mark.parametrize("scouts", [None, mislead, kill, forbid])
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
 def test_batches_and_side_effects_are_dataloaders(
     workers, persistent, scouts, tmp_path, monkeypatch, request
 ):

@@ -416,6 +416,7 @@ def reader(how):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["boto3", "fsspec", "pandas", "thread pool"])
 def test_the_usual_ways_to_read_s3_are_overlapped_and_cached(ambient_s3, tmp_path, how):
     urls, read = [ambient_s3.put(f"n/{n}.bin", b"%8d" % n) for n in range(48)], reader(how)
