@@ -317,8 +317,12 @@ class LazyRunner:
                 result = Failure.of(sample.error)
             elif sample.awaited:
                 return
-            is_error = type(result) is Failure and result != ENTRY_GONE
-            if is_error and result.url is None and sample.stored:
+            if (
+                type(result) is Failure
+                and result != ENTRY_GONE
+                and sample.stored
+                and not result.url
+            ):
                 result = result._replace(url=redact(next(iter(sample.stored)).url))
         job.results[place] = result
         job.unfinished -= 1
