@@ -46,6 +46,7 @@ class AsyncloadPipeline(PipelineHost):
         spool.sweep()
 
 
+_SHUT_DOWN = "Ray was shut down while the dataset was using it"
 _ACTOR_CLASS: Any = ray.remote(AsyncloadPipeline)
 
 
@@ -66,7 +67,7 @@ class RayActor(Actor):
 
     def _check_session(self) -> None:
         if not ray.is_initialized() or _session() != self._session:
-            raise AsyncloadError("Ray was shut down while the dataset was using it")
+            raise AsyncloadError(_SHUT_DOWN)
 
 
 class RayWorkers(Cluster):
@@ -107,6 +108,8 @@ class RayWorkers(Cluster):
         return ray.put(value)
 
     def start_actor(self) -> Actor:
+        if not ray.is_initialized():  # `put` came first; a shutdown may look like a lost actor
+            raise AsyncloadError(_SHUT_DOWN)
         return RayActor(self._options)
 
     def is_loss(self, error: BaseException) -> bool:

@@ -40,12 +40,12 @@ _IMAGE_PEERS = {
     "grain": _Peer("grain", 1, {"threads": 16}),
 }
 # For large files: I/O processes, and reads in flight in all.
-_BY_HAND = ((12, 96), (12, 48), (8, 96))
+_BY_HAND = ((12, 144), (12, 72))
 
 
 def _entry(bench: Bench, who: str, job: dict, cores: int, loader="ours", **options) -> Entry:
     slowdown = slowdown_for(cores)
-    windows = [5, 3, 0] if job["bucket"] in _LONG_BATCHES else [3, 3, 1]
+    windows = [5, 2, 0] if job["bucket"] in _LONG_BATCHES else [3, 3, 1]
     options |= {"windows": [1 / slowdown] * 3 if bench.quick else windows, "cores": cores}
     link = {"latency_ms": LINK["latency_ms"] * slowdown, "stream_mbps": 80 / slowdown}
     link["processes"] = max(1, min(cores, len(os.sched_getaffinity(0)) // 2))
