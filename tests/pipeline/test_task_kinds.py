@@ -16,8 +16,8 @@ OTHERS = {
     if name.removeprefix("asyncload.").startswith(FOLDERS) and name not in HOMES | IN_WORKERS
 }
 OF_RECORDS = re.compile(
-    r"records|Record|^RECORD$|record_(?!stream|event)|Unpack(ing|Task|er)"
-)  # less CUDA's
+    r"records|Record|^RECORD$|record_(?!stream|event|function)|Unpack(ing|Task|er)"
+)  # less torch's own
 
 
 def names_in(tree):
