@@ -273,7 +273,7 @@ def pretrain(bench: Bench) -> None:
         {"parallelism": 2, "runner": "process"},
     ]
     peers = {
-        "datasets": (streaming, workers(2, 1, 3, 4)),
+        "datasets": (streaming, workers(2, 3, 4, 6)),
         "grain": (grain, workers(2, 1, 3, 4)),
         "zephon": (zephon, zephons),
     }
