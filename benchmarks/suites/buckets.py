@@ -134,7 +134,7 @@ def buckets(bench: Bench) -> None:
     if not (data.ROOT / "speech").exists():
         bench.run(Entry("writing the shards", write_shards, peer=True, timeout=600), {})
     warm_up, seconds = (12, 3) if bench.quick else (32, bench.window or 20)
-    sweep = [{"workers": count, "buffer_size": 1000} for count in (4, 2, 3, 6)]
+    sweep = [{"workers": count, "buffer_size": 1000} for count in (6, 9, 12, 16)]
     rows = stream_race(
         bench, measure, ours, {"lhotse": (lhotse, sweep)}, warm_up=warm_up, seconds=seconds, env={}
     )
