@@ -23,6 +23,7 @@ _BYTES_AT_FIRST = 64_000_000  # a few large files fill a link
 # Reads beyond the most that have yet been in flight need new connections, and a TLS handshake costs
 # the CPU of ten to thirty reads. Hundreds at once would keep the loop from replies for a second.
 _NEW_LANES_A_TURN = 2
+_OWN_PLACES = 8  # that a fetcher never lends, so that its next transfer is never far from starting
 
 # When to hedge a late read: to send it again, and take whichever ends first.
 _SHARE = 0.04  # of finished reads: what hedging may add
@@ -217,6 +218,7 @@ class Fetcher:
         """`max_hedges` is how many hedges may run beyond the limit."""
         self.concurrency = concurrency
         self.horizon: float = math.inf  # transfers with a later priority wait, and are not hedged
+        self._lent: Callable[[], int] | None = None  # how many of its places another one has
         self._read = read
         self._counters = counters
         self._meter = meter
@@ -229,6 +231,11 @@ class Fetcher:
         self._most_lanes = 0  # that have been running at once
         self._sweep_due: float | None = None
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
+
+    def share_with(self, urgent: "Fetcher") -> None:
+        """Hand places to a more urgent fetcher as they come free, so it needs no new connections."""
+        self._lent = lambda: len(urgent._running) + len(urgent._queue)
+        urgent._lent = self._running.__len__
 
     def submit(self, transfer: Transfer, priority: int) -> None:
         """Queue a transfer. It starts at the next `fill`."""
@@ -264,10 +271,12 @@ class Fetcher:
         return next((lane.read.url for lane in self._running), None)
 
     def _next(self) -> Transfer | None:
-        queue = self._queue
+        queue, limit = self._queue, self.concurrency.limit
+        if self._lent and (lent := self._lent()):
+            limit = max(limit - lent, min(limit, _OWN_PLACES))
         while queue:
             priority, _, transfer = queue[0]
-            is_held = priority > self.horizon or len(self._running) >= self.concurrency.limit
+            is_held = priority > self.horizon or len(self._running) >= limit
             if is_held and not transfer.settled:
                 break
             heapq.heappop(queue)

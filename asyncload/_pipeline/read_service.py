@@ -196,6 +196,8 @@ class ReadService:
         self._file_cache = caches.files if caches and not caches.decoded else None
         self._fetcher = fetcher
         self._checker = checker
+        if not caches:  # with one, reads may be waiting for the checks
+            fetcher.share_with(checker.fetcher)
         self._allocator = allocator
         self._allocate_plainly = allocator.allocate
         self._meter = meter

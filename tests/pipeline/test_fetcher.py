@@ -114,6 +114,33 @@ def test_reads_in_flight_rise_gradually_only_the_first_time():
     assert uvloop.run(main()) == [5, 1]
 
 
+def test_checks_take_over_the_places_of_reads_as_those_end():
+    async def main():
+        reads, checks = fetchers = [
+            Fetcher(lambda _: asyncio.Future(), Counters(), Concurrency(64, 64), None, 0)
+            for _ in range(2)
+        ]
+        reads.share_with(checks)
+        queued = {each: [Transfer(Read("f"), None, None) for _ in range(200)] for each in fetchers}
+
+        def in_flight(ending=(), of=None):
+            for transfer in ending:
+                of.cancel(transfer)
+            for fetcher in checks, reads:
+                list(iter(fetcher.fill, False))
+            return [sum(len(transfer.lanes) for transfer in queued[each]) for each in fetchers]
+
+        for fetcher, expected in (reads, [64, 0]), (checks, [64, 8]):
+            for transfer in queued[fetcher]:
+                fetcher.submit(transfer, 0)
+            assert in_flight() == expected
+        assert in_flight(queued[reads][:30], reads) == [34, 30]
+        assert in_flight(queued[reads][:60], reads) == [8, 60]
+        assert in_flight(queued[checks], checks) == [64, 0]
+
+    uvloop.run(main())
+
+
 def test_a_race_ends_when_the_first_try_turns_out_to_be_a_large_file_that_is_flowing():
     racing, cancelled = [], []
 
