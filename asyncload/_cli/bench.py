@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 import asyncload
 from asyncload._arguments import format_size
 from asyncload._cli.arguments import add_source, format_table, open_source
 from asyncload._errors import printable, show
 from asyncload._machine import cpus
+from asyncload._progress import Progress
 from asyncload._report.stats import Stats, cache_could_help
 from asyncload._sources.records.table import record_tables
 from asyncload._sources.source import table_of
@@ -67,17 +67,16 @@ def run(args: argparse.Namespace) -> int:
     source = open_source(args)
     unit = "items" if args.saved or args.archives else "files"
     print(f"{len(source):,} {unit} in {show(args.url)}", flush=True)
-    with _no_cache(), tqdm(total=len(args.levels) + bool(decode), unit=" runs") as bar:
+    runs = len(args.levels) + bool(decode)
+    with _no_cache(), Progress("Measuring", "runs", runs, at_once=True) as bar:
         levels = []
         for reads in args.levels:
-            bar.set_description(f"{reads} in flight")
             levels.append(_measure(source, reads, args.seconds))
-            bar.update()
+            bar.add()
         chosen, decoded = choose(levels), None
         if decode:
-            bar.set_description("decoding")
             decoded = _measure(source, chosen.reads, args.seconds, decode)
-            bar.update()
+            bar.add()
     print(f"\n{_table(levels, unit)}\n\n{advice(levels, decoded, unit)}")
     if sum(level.stats.samples for level in levels) > len(source):
         print("Files were read more than once, so a cache on the way may flatter these figures.")

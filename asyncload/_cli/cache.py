@@ -3,13 +3,12 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
-
-from tqdm import tqdm
 
 from asyncload._arguments import format_size, parse_size
 from asyncload._cache import layout, upkeep
@@ -17,6 +16,7 @@ from asyncload._cache.store import Cache, cache_folders
 from asyncload._cache.upkeep import Warmer
 from asyncload._cli.arguments import add_source, open_source
 from asyncload._errors import AsyncloadError, printable
+from asyncload._progress import Progress
 from asyncload._sources.file import files_in, span_of
 from asyncload._sources.records.table import reads_of
 from asyncload._sources.source import table_of
@@ -85,7 +85,7 @@ def _info(cache: Cache) -> Report:
 
 def _verify(cache: Cache) -> Report:
     with _byte_bar(cache, "verify") as bar:
-        counts = [upkeep.verify(writer, bar.update) for writer in cache.writers]
+        counts = [upkeep.verify(writer, bar.add) for writer in cache.writers]
     return {"sound": sum(sound for sound, _ in counts), "damaged": sum(bad for _, bad in counts)}
 
 
@@ -93,7 +93,7 @@ def _clear(cache: Cache) -> Report:
     before = _info(cache)
     with _byte_bar(cache, "clear") as bar:
         for writer in cache.writers:
-            upkeep.clear(writer, bar.update)
+            upkeep.clear(writer, bar.add)
     return {"removed": before["entries"], "freed_bytes": before["bytes"] - _info(cache)["bytes"]}
 
 
@@ -122,20 +122,22 @@ def _warm(args: argparse.Namespace, folders: list[str]) -> Report:
 
     with (
         contextlib.closing(_open(folders, size)) as cache,
-        tqdm(total=len(source), desc="warm", unit="file", disable=None, leave=False) as bar,
+        Progress("warm", "files", len(source)) as bar,
     ):
-        warmer = Warmer(cache, _warn, bar.update)
+        warmer = Warmer(cache, functools.partial(_warn, bar=bar), bar.add)
         outcome = sync.run(lambda s: warmer.run(s, reads(), args.io_concurrency), options)
     return dataclasses.asdict(outcome)
 
 
-def _byte_bar(cache: Cache, name: str) -> "tqdm[Any]":
+def _byte_bar(cache: Cache, name: str) -> Progress:
     total = sum(segment.size for directory in cache.directories for segment in directory.segments())
-    return tqdm(total=total, desc=name, unit="B", unit_scale=True, disable=None, leave=False)
+    return Progress(name, "bytes", total)
 
 
-def _warn(text: str) -> None:
-    tqdm.write(f"asyncload cache: {text}", file=sys.stderr)
+def _warn(text: str, bar: Progress | None = None) -> None:
+    if bar:
+        bar.make_room()
+    print(f"asyncload cache: {text}", file=sys.stderr)
 
 
 def _text(report: Report) -> str:

@@ -8,13 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
 import asyncload
 from asyncload._cli import demo_images
 from asyncload._cli.arguments import format_table
 from asyncload._errors import AsyncloadError
 from asyncload._lab.slow_s3 import SlowS3, no_account
+from asyncload._progress import Progress
 
 _BATCH = 32
 _TORCH_WORKERS = 8
@@ -93,10 +92,10 @@ def _epoch(name: str, batches: Iterable[Any], server: SlowS3, count: int) -> _Ep
     server.reset()
     start, first = time.perf_counter(), 0.0
     checksums: list[int] = []
-    with tqdm(total=count, desc=f"{name:<21}", unit=" images") as bar:
+    with Progress(f"{name:<21}", "images", count, at_once=True) as bar:
         for batch in batches:
             first = first or time.perf_counter() - start
             checksums += batch.numpy().sum(axis=(1, 2, 3)).tolist()
-            bar.update(len(batch))
+            bar.add(len(batch))
     seconds = time.perf_counter() - start
     return _Epoch(name, seconds, first, server.stats()["get"], sorted(checksums))

@@ -21,7 +21,7 @@ _File = TypeVar("_File", bound=int | _Pollable)
 
 _LENGTH = struct.Struct("Q")
 _ROOM_FOR_FDS = socket.CMSG_LEN(8 * struct.calcsize("i"))
-_QUIET = getattr(socket, "MSG_NOSIGNAL", 0)  # the user may have restored SIGPIPE's default
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the user may have restored SIGPIPE's default
 _TICK = 0.25  # seconds: the most that one suspension of the process can take from a deadline
 
 
@@ -62,12 +62,12 @@ class Channel:
                 if fds := self._outgoing_fds[:8]:
                     # `socket.send_fds` ignores its flags.
                     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)
-                    sent = self.socket.sendmsg([self._outgoing[:1]], [rights], _QUIET)
+                    sent = self.socket.sendmsg([self._outgoing[:1]], [rights], NO_SIGPIPE)
                     del self._outgoing_fds[:8]
                     for fd in fds:
                         os.close(fd)
                 else:
-                    sent = self.socket.send(self._outgoing, _QUIET)
+                    sent = self.socket.send(self._outgoing, NO_SIGPIPE)
                 del self._outgoing[:sent]
         except BlockingIOError:
             return False

@@ -38,7 +38,7 @@ from asyncload import _machine
 from asyncload._errors import printable
 from asyncload._ipc import code_transfer, protocol
 from asyncload._ipc.arena import map_file
-from asyncload._ipc.channel import Channel, Closed, wait
+from asyncload._ipc.channel import NO_SIGPIPE, Channel, Closed, wait
 from asyncload._ipc.protocol import (
     Broken,
     Crash,
@@ -171,7 +171,7 @@ class Inbox:
         if messages:
             self._messages.extend(messages)
             with contextlib.suppress(OSError):  # closed, or full and so readable already
-                self._writing.send(b".", socket.MSG_NOSIGNAL)
+                self._writing.send(b".", NO_SIGPIPE)
 
     def end(self) -> None:
         """Have `receive` raise `Closed`, once it has given all that was put."""

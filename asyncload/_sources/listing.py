@@ -4,13 +4,12 @@ import asyncio
 import functools
 import os
 import re
-import sys
-import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncload._errors import ReadError, redact, show
+from asyncload._progress import Progress
 from asyncload._sources.strings import common_start
 from asyncload._storage.base import Backend, Info, StorageError, as_folder, is_local
 from asyncload._storage.versions import same_version
@@ -25,7 +24,6 @@ R = TypeVar("R")
 
 _MAX_CONCURRENT = 64  # listings or stats; a recursive listing fans out further by itself
 _MAX_STATS = 64  # for more names in one folder, listing it takes fewer requests
-_QUIET_SECONDS = 2.0
 
 _HIDDEN = re.compile(r"/\.(?!\.?/)")
 _JUNK = re.compile(
@@ -160,32 +158,24 @@ def _without_markers(entries: list[tuple[str, Info]]) -> list[tuple[str, Info]]:
 
 @asynccontextmanager
 async def searching(storage: Backend, label: str) -> AsyncIterator["Search"]:
-    """A search that shows its progress on standard error once it proves slow."""
+    """A search that shows its progress once it proves slow."""
     search = Search(storage)
-    progress = asyncio.create_task(_show_progress(search, label))
-    try:
+    async with Progress(f"Listing {show(label)}", "files").following(lambda: search.seen):
         yield search
-    finally:
-        progress.cancel()
-        await asyncio.wait([progress])
 
 
-async def _show_progress(search: "Search", label: str) -> None:
-    await asyncio.sleep(_QUIET_SECONDS)
-    from tqdm import tqdm
+async def for_each_file(what: str, files: list[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
+    """`for_each`, showing its progress once it proves slow."""
+    done = 0
 
-    class Bar(tqdm):  # type: ignore[type-arg]
-        monitor_interval = 0  # or tqdm leaves a thread behind
+    async def counted(file: T) -> R:
+        nonlocal done
+        result = await work(file)
+        done += 1
+        return result
 
-    Bar.set_lock(threading.RLock())  # its own lock would start a resource tracker
-    pause = 0.2 if sys.stderr.isatty() else 10
-    with Bar(desc=f"Listing {show(label)}", unit=" files", initial=search.seen) as bar:
-        try:
-            while True:
-                await asyncio.sleep(pause)
-                bar.update(search.seen - bar.n)
-        finally:
-            bar.update(search.seen - bar.n)
+    async with Progress(what, "files", len(files)).following(lambda: done):
+        return await for_each(files, counted)
 
 
 async def for_each(values: Iterable[T], work: Callable[[T], Awaitable[R]]) -> list[R]:

@@ -6,13 +6,12 @@ raises `DecodeError` without the file's name, and `naming` adds that.
 
 import asyncio
 import contextlib
-import logging
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from asyncload._arguments import format_size
 from asyncload._errors import DecodeError, redact, show
+from asyncload._progress import Progress
 from asyncload._sources.listing import for_each
 from asyncload._storage.base import Backend, Info, Read
 
@@ -29,7 +28,6 @@ _MIN_READ = 4096  # so that the fields of one header do not cost a round trip ea
 _CHUNK = 4 << 20
 _AHEAD = 4
 _PEEK = 64 << 10
-_NOTICE_SECONDS = 10
 
 # How a member of an archive is packed.
 PLAIN = -1  # as in tar: the range is the contents. Zip's own methods follow.
@@ -174,8 +172,7 @@ class KeptIndexes(Generic[T]):
         self.by_url: dict[str, T] = {}
         self._cache, self._loads, self._dumps = cache, loads, dumps
         self._names: dict[str, str] = {}  # in the cache, by URL
-        self._advice = "" if cache.directories else f" Give {caller}() a cache_dir to do it once."
-        self._noticed, self._advised = time.monotonic(), False
+        self._advice = "" if cache.directories else f"Give {caller}() a cache_dir to index once."
 
     def missing(self, shards: list[Info]) -> list[Info]:
         return [info for info in shards if info.url not in self.by_url]
@@ -203,28 +200,13 @@ class KeptIndexes(Generic[T]):
                 index = await index_of(info)
             self.keep(info, index)
 
-        async def report() -> None:
-            while True:
-                await asyncio.sleep(1)
-                self.report(shards, advice)
-
-        progress = asyncio.create_task(report())
-        try:
+        before = len(self.by_url)
+        async with self.progress(shards, advice).following(lambda: len(self.by_url) - before):
             await for_each(shards, make_one)
-        finally:
-            progress.cancel()
 
-    def report(self, shards: list[Info], advice: str) -> None:
-        """Show the progress of indexing that proves slow, with advice the first time."""
-        if time.monotonic() >= self._noticed + _NOTICE_SECONDS:
-            logging.getLogger("asyncload").warning(
-                "Indexed %d of %d shards (%s in all).%s",
-                len(shards) - len(self.missing(shards)),
-                len(shards),
-                format_size(sum(info.size for info in shards)),
-                "" if self._advised else self._advice + advice,
-            )
-            self._noticed, self._advised = time.monotonic(), True
+    def progress(self, shards: list[Info], advice: str) -> Progress:
+        what = f"Indexing {format_size(sum(info.size for info in shards))}"
+        return Progress(what, "shards", len(shards), advice=(self._advice + advice).strip())
 
 
 def finish(parsing: Coroutine[Any, Any, T]) -> T:

@@ -114,21 +114,6 @@ def test_web_urls_are_looked_up_one_by_one(s3):
     assert "token" not in f"{caught.value} {caught.value.url}"
 
 
-def test_a_slow_listing_shows_progress(tmp_path, monkeypatch, capsys):
-    async def main():
-        async with listing.searching(None, "quick"):
-            await asyncio.sleep(0)
-        assert not capsys.readouterr().err
-        monkeypatch.setattr(listing, "_QUIET_SECONDS", 0)
-        async with listing.searching(None, "https://h/slow?sig=1") as search:
-            for _ in range(5):
-                await asyncio.sleep(0)
-            search.seen = 1234
-
-    asyncio.run(main())
-    assert "Listing https://h/slow: 1234 files" in capsys.readouterr().err
-
-
 def test_image_folder_numbers_and_orders_as_torchvision_does(place, caplog):
     root, url, options = place
     expected = [

@@ -19,7 +19,7 @@ from asyncload._sources.arrays.contents import Unsupported, describe, locate, na
 from asyncload._sources.arrays.layout import MAGIC, ArrayLayout, Element, check_dtype, torch_element
 from asyncload._sources.compression import codec_of
 from asyncload._sources.file import File, url_text
-from asyncload._sources.listing import Options, absolute, find_shards, for_each
+from asyncload._sources.listing import Options, absolute, find_shards, for_each, for_each_file
 from asyncload._sources.reader import RemoteReader, naming
 from asyncload._sources.source import Source, source_of
 from asyncload._sources.storable import Rebuilt
@@ -322,7 +322,7 @@ async def _open_shards(
         readers = [RemoteReader(storage, info) for info in infos]
         return await _open_shard(readers, wanted, window, stride, len(files))
 
-    shards = await for_each(files, open_one)
+    shards = await for_each_file("Opening arrays", files, open_one)
     if window and not any(count for _, count in shards):
         with naming(wanted[0].url):
             raise DecodeError(f"its rows are fewer than one window of {window:,}")

@@ -16,7 +16,14 @@ from asyncload._sources.columns import Column, Files, Lists, Records, column_nam
 from asyncload._sources.compact import Compact, column_of
 from asyncload._sources.compression import CODEC_ENDING
 from asyncload._sources.file import File, marked_in, url_text
-from asyncload._sources.listing import Options, absolute, find_shards, for_each, is_pattern, is_web
+from asyncload._sources.listing import (
+    Options,
+    absolute,
+    find_shards,
+    for_each_file,
+    is_pattern,
+    is_web,
+)
 from asyncload._sources.manifest.readers import sheet_of_bytes, sheet_of_object
 from asyncload._sources.manifest.sheet import Data, Malformed, ManifestRequest, Sheet, Where
 from asyncload._sources.source import Source, source_of
@@ -161,7 +168,7 @@ async def _read_shards(storage: Backend, pattern: str) -> dict[str, Data]:
         view, whole = read.buffer.view, read.buffer.view.obj
         return whole if type(whole) is bytearray and len(whole) == len(view) else bytes(view)
 
-    return dict(zip(urls, await for_each(urls, read_one), strict=True))
+    return dict(zip(urls, await for_each_file("Reading a manifest", urls, read_one), strict=True))
 
 
 def _less_query(url: str) -> str:

@@ -237,12 +237,15 @@ class ShardCounter:
 
     def _count_with_read(self, with_storage: WithStorage) -> None:
         shards, self._for_read = self._for_read, []
-        for group in _groups(shards):
-            fetched = with_storage(lambda storage: _fetch_all(storage, group))  # noqa: B023
-            for info in group:
-                with naming(info.url):
-                    self._kept.keep(info, self._count_fetched(info, fetched.pop(0)))
-                self._kept.report(shards, self._advice(shards))
+        if not shards:
+            return
+        with self._kept.progress(shards, self._advice(shards)) as progress:
+            for group in _groups(shards):
+                fetched = with_storage(lambda storage: _fetch_all(storage, group))  # noqa: B023
+                for info in group:
+                    with naming(info.url):
+                        self._kept.keep(info, self._count_fetched(info, fetched.pop(0)))
+                    progress.add()
 
     def _count_fetched(self, info: Info, data: bytes) -> ShardIndex:
         with contextlib.ExitStack() as held:
