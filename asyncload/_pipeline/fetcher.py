@@ -233,7 +233,7 @@ class Fetcher:
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
     def share_with(self, urgent: "Fetcher") -> None:
-        """Hand places to a more urgent fetcher as they come free, so it needs no new connections."""
+        """Hand places to a more urgent fetcher as they come free, to save new connections."""
         self._lent = lambda: len(urgent._running) + len(urgent._queue)
         urgent._lent = self._running.__len__
 

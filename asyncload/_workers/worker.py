@@ -17,6 +17,7 @@ from asyncload._workers import seeding
 from asyncload._workers.collate import default_collate, deferred_collate, without_torch
 from asyncload._workers.import_hook import ImportHook
 from asyncload._workers.io_client import IOClient
+from asyncload._workers.positions import unshare_positions
 from asyncload._workers.producer import WorkerConfig
 
 # Gives a batch's samples, untouched by any earlier attempt to collate them.
@@ -155,6 +156,8 @@ class Worker:
         """Set up as a DataLoader's worker would, and say that we are ready."""
         config, inline = self._config, self._client.inline
         self._describe(worker_id, num_workers, seed)
+        if not inline:
+            unshare_positions()
         self._producer.start(self._client)
         if config.worker_init_fn and not inline:
             config.worker_init_fn(worker_id)

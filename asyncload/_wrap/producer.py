@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -166,7 +165,6 @@ class DatasetProducer(SampleProducer):
         self._copies = LocalCopies(self._access, keep=not client.inline)
         if not client.inline:
             spool.sweep()
-            _unshare_positions()
             HOOKS.access, HOOKS.copies = self._access, self._copies
 
     def start_scout(self, client: IOClient, init: Callable[[], Any] | None) -> None:
@@ -283,15 +281,6 @@ def _hooked(patch: Patch, access: StorageAccess, copies: LocalCopies) -> Iterato
         HOOKS.access, HOOKS.copies = outer
         if HOOKS.access is None:
             patch.undo()
-
-
-def _unshare_positions() -> None:
-    """Forks share each open file's position, so workers would read one another's bytes."""
-    with contextlib.suppress(FileNotFoundError):  # no /proc
-        for descriptor, mode in sandbox.open_files().items():
-            if mode == os.O_RDONLY:
-                with contextlib.suppress(OSError):
-                    sandbox.reopen(descriptor)
 
 
 def _failure(reads: SampleReads, error: BaseException) -> Failure:

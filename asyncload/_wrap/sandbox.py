@@ -13,11 +13,11 @@ import os
 import platform
 import resource
 import socket
-import stat
 import struct
 import sys
 from typing import NamedTuple
 
+from asyncload._workers.positions import open_again, open_files, replace
 from asyncload._wrap.spool import anonymous_copy
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -102,37 +102,17 @@ def confine(keep: int) -> None:
         raise OSError(ctypes.get_errno(), "the kernel refuses a seccomp filter")
 
 
-def reopen(descriptor: int, *, copy: bool = False) -> None:
-    """Give a descriptor a position that no other process shares. Only a copy can be written to."""
-    position = os.lseek(descriptor, 0, os.SEEK_CUR)
-    fresh = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-    if copy:
-        with open(fresh, "rb") as file:
-            fresh = anonymous_copy(file.read())
-    os.lseek(fresh, position, os.SEEK_SET)
-    os.dup2(fresh, descriptor, os.get_inheritable(descriptor))
-    os.close(fresh)
-
-
-def open_files() -> dict[int, int | None]:
-    """This process's descriptors. Each regular file has its access mode, such as `O_RDONLY`."""
-    found: dict[int, int | None] = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own is closed by now
-            regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
-            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-            found[descriptor] = mode if regular else None
-    return found
-
-
 def _unshare_descriptors(keep: int) -> None:
     """Files can still be read. Everything else leads to /dev/null, standard output too."""
     files, null = open_files(), os.open(os.devnull, os.O_RDWR)
     for descriptor in files.keys() - {keep}:
         if descriptor > 2 and files[descriptor] in (os.O_RDONLY, os.O_RDWR):
             with contextlib.suppress(OSError):
-                small = os.fstat(descriptor).st_size <= _MAX_COPIED_FILE
-                reopen(descriptor, copy=small and files[descriptor] == os.O_RDWR)
+                fresh = open_again(descriptor)
+                if files[descriptor] == os.O_RDWR and os.fstat(fresh).st_size <= _MAX_COPIED_FILE:
+                    with open(fresh, "rb") as file:  # only a copy can be written to
+                        fresh = anonymous_copy(file.read())
+                replace(descriptor, fresh)
                 continue
         os.dup2(null, descriptor)
     os.close(null)

@@ -495,3 +495,19 @@ def test_a_wrapped_dataset_in_fresh_interpreters_sees_its_modules_at_each_pass(p
     with asyncload.wrap(data(), 2, num_workers=1, multiprocessing_context="spawn") as loader:
         for modules["config"].SIZE, data.offset in [(128, 1), (384, 0)]:
             assert values(loader) == {modules["config"].SIZE + data.offset}
+
+
+def test_workers_do_not_share_the_position_of_a_file_that_a_module_opened(project, tmp_path):
+    (tmp_path / "table").write_bytes(bytes(range(64)))
+    code = f"""
+        import time
+        FILE = open({str(tmp_path / "table")!r}, "rb", buffering=0)
+        def decode(item):
+            FILE.seek(item[1])
+            time.sleep(0.005)
+            return FILE.read(1)[0]
+    """
+    source = asyncload.Source([(asyncload.File(str(tmp_path / "table")), n) for n in range(48)])
+    decode = project(code)["code"].decode
+    with asyncload.AsyncDataset(source, decode, batch_size=4, num_workers=3) as dataset:
+        assert [n for batch in dataset for n in batch.tolist()] == list(range(48))
