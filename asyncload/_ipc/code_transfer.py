@@ -46,7 +46,7 @@ from asyncload._ipc.code_packer import (
     uses_of,
 )
 from asyncload._ipc.objects import attributes
-from asyncload._ipc.serialization import Packer, unpack
+from asyncload._ipc.serialization import Packer, is_plain_tensor, unpack
 
 _MAX_DEPTH = 12  # to which a value is taken apart
 _DESCRIPTOR_NAME = re.compile(r"(^|_)(fd|fileno|descriptor)s?($|_)", re.IGNORECASE)
@@ -74,8 +74,37 @@ class _Roster:
     """Pickled last, it lists the classes met so far. They are in the memo, so cost nothing."""
 
 
+def _reduce_shared(tensor: Any) -> tuple[Any, ...]:
+    """Name a tensor's shared memory. Unlike torch's own pickle, this one loads more than once."""
+    from torch.multiprocessing import get_sharing_strategy
+
+    storage = tensor.untyped_storage()
+    if get_sharing_strategy() == "file_system":  # type: ignore[no-untyped-call]
+        place = storage._share_filename_cpu_()
+    else:
+        descriptor, size = storage._share_fd_cpu_()
+        place = f"/proc/{os.getpid()}/fd/{descriptor}", size
+    return _shared, (place, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _shared(place: tuple[Any, ...], dtype: Any, *layout: Any) -> Any:
+    import torch
+
+    storages: Any = torch.UntypedStorage
+    if len(place) == 3:
+        storage = storages._new_shared_filename_cpu(*place)
+    else:
+        with open(place[0], "r+b") as file:
+            storage = storages._new_shared_fd_cpu(file.fileno(), place[1])
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)
+
+
 class _RosterPacker(CodePacker):
+    shares_memory = False
+
     def reducer_override(self, value: Any) -> Any:
+        if self.shares_memory and is_plain_tensor(value) and value.is_shared() and value.numel():
+            return _reduce_shared(value)
         if type(value) is not _Roster:
             return super().reducer_override(value)
         self.roots = list(self.met.values())
@@ -85,9 +114,13 @@ class _RosterPacker(CodePacker):
         return list, (self.roster,)
 
 
-def pack(value: Any) -> PackedCode:
-    """Write a value, and the globals it uses, to a file. `TypeError` if it cannot be pickled."""
+def pack(value: Any, *, shares_memory: bool = False) -> PackedCode:
+    """Write a value, and the globals it uses, to a file. `TypeError` if it cannot be pickled.
+
+    With `shares_memory`, its tensors in shared memory stay shared, for a reader on this machine.
+    """
     packer = _RosterPacker()
+    packer.shares_memory = shares_memory
     try:
         packer.pack((value, _Roster()))
         carried = Packer({}).pack(packer.carried)

@@ -132,6 +132,7 @@ class DatasetWorkers(NamedTuple):
     persistent: bool
     prefetch_factor: int
     no_scouts: str  # why there can be none, if so
+    local: bool = True  # all are on this machine
 
 
 @dataclass

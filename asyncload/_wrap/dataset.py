@@ -108,7 +108,8 @@ class DatasetWorkload(Workload):
         self._changed = False
         if self.workers.forked or config.settings.num_workers == 0:
             return config
-        return code_transfer.pack(dataclasses.replace(config, producer=self._portable_producer()))
+        portable = dataclasses.replace(config, producer=self._portable_producer())
+        return code_transfer.pack(portable, shares_memory=self.workers.local)
 
     def count(self) -> int:
         return length(self.producer.dataset)
@@ -128,7 +129,7 @@ class DatasetWorkload(Workload):
         return (
             f"the dataset's {found[-1]} cannot be pickled, so it cannot reach workers that are not "
             f"forked. Have them build the dataset: wrap(lambda: {type(dataset).__name__}(...)). "
-            f"{error}"
+            f'To share it with them, pass multiprocessing_context="fork". {error}'
         )
 
     def clean_up(self) -> None:
@@ -265,6 +266,7 @@ def wrap(
             "prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1
         ),
         no_scouts=_why_no_scouts(flag("overlap", overlap)),
+        local=not checked.decode_on,
     )
     workload = DatasetWorkload(dataset, remote, workers, options)
     checked.collate_fn = workload.adopt_collate_fn(check_function("collate_fn", collate_fn))
@@ -288,7 +290,7 @@ def _forks(context: Any) -> bool:
             "multiprocessing_context must be 'fork', 'spawn', 'forkserver' or a context, "
             f"got {context!r}"
         )
-    return sys.platform == "linux" and method in (None, "fork")
+    return method == "fork" or (method is None and sys.platform == "linux")
 
 
 def _why_no_scouts(overlap: bool) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import asyncload
+from tests.loader.work import run, script
 from tests.wrap.support import Calls, flat, loader, numbered, read, samples
 
 
@@ -153,6 +154,32 @@ def test_fresh_interpreters_hold_a_large_dataset_once():
     options = {"num_workers": 2, "batch_size": 2, "multiprocessing_context": "spawn"}
     places = set(samples(Calls(get, 32, table=np.ones(2**20)), **options))
     assert [shared for shared, _ in places] == [True]
+
+
+SHARED_COUNTER = """
+    import sys, torch, asyncload
+
+    class Counted:
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.seen[index] += 1
+            return index
+
+    if __name__ == "__main__":
+        torch.multiprocessing.set_sharing_strategy(sys.argv[1])
+        dataset = Counted()
+        dataset.seen = torch.zeros(2, 8, dtype=torch.int32).share_memory_().T[:, 1]
+        with asyncload.wrap(dataset, 2, num_workers=2, multiprocessing_context="spawn") as loader:
+            list(loader), list(loader)
+        print(dataset.seen.tolist())
+"""
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_fresh_interpreters_share_a_tensor_in_shared_memory(tmp_path, strategy):
+    assert run([*script(tmp_path, SHARED_COUNTER), strategy]) == f"{[2] * 8}\n"
 
 
 def test_an_unpicklable_attribute_is_named():
