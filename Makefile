@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NEWEST := .venv-newest
 NEWEST_PACKAGES := python=3.14 pytorch-cpu=2.10 'torchvision=0.25=cpu*' pip
 # Without LD_LIBRARY_PATH a wheel may load the system's libstdc++, which is too old for this torch.
-NEWEST_PYTEST := LD_LIBRARY_PATH=$(CURDIR)/$(NEWEST)/lib ASYNCLOAD_REQUIRE_TORCHVISION=1 $(NEWEST)/bin/pytest
+NEWEST_PYTEST := LD_LIBRARY_PATH=$(CURDIR)/$(NEWEST)/lib ASYNCLOAD_REQUIRE_TORCHVISION=1 $(CURDIR)/$(NEWEST)/bin/pytest
 # A short run. For all of it: make test-newest NEWEST_TESTS=tests
 NEWEST_TESTS ?= tests/formats/test_torchvision.py tests/formats/test_loading.py \
 	tests/sources/test_saving.py tests/loader/test_batches.py tests/loader/test_scripts.py \
@@ -24,11 +24,20 @@ OLDEST_TESTS ?= tests/test_versions.py tests/formats/test_decoders.py tests/form
 	tests/formats/test_archives.py tests/storage/test_s3.py tests/sources/test_saving.py \
 	tests/loader/test_collate.py tests/cache/test_builds.py
 
+# What macOS lacks. A copy of the package is made in which these names and /proc cannot be found.
+LINUX_ONLY := memfd_create|prctl|pidfd_open|waitid|sched_getaffinity|sched_setscheduler|RWF_NOWAIT
+LINUX_ONLY := $(LINUX_ONLY)|posix_fallocate|MADV_(REMOVE|HUGEPAGE|DONTDUMP)|gnu_get_libc_version
+LAPTOP := build/laptop
+# Those that check what is delivered. Others check things that only Linux has, such as scouts.
+LAPTOP_TESTS ?= tests/loader/test_batches.py tests/loader/test_bad_samples.py \
+	tests/loader/test_stale_files.py tests/loader/test_chaos.py tests/records/test_loading.py \
+	tests/streams/test_loading.py tests/wrap/test_surface.py tests/cache/test_versions.py
+
 # Real Dataset classes and C libraries, for `wrap`. torchvision does not import beside .venv's torch.
 DATASETS := .venv-datasets
 DATASETS_PIP := $(DATASETS)/bin/pip install --quiet --no-compile
 
-.PHONY: demo test test-slow test-datasets test-newest test-oldest lint docs bench
+.PHONY: demo test test-slow test-datasets test-newest test-oldest test-laptop lint docs bench
 
 demo: .venv/.core
 	$(BIN)/asyncload demo
@@ -49,6 +58,13 @@ test-newest: $(NEWEST)/.dev
 test-oldest: $(OLDEST)/.dev
 	$(OLDEST)/bin/pytest -n 3 --dist loadfile $(OLDEST_TESTS)
 	$(OLDEST)/bin/pytest -m slow tests/frameworks/test_lightning.py::test_resume_is_exact
+
+test-laptop: $(NEWEST)/.dev
+	rm -rf $(LAPTOP) && mkdir -p $(LAPTOP)
+	cp -r asyncload benchmarks docs examples tests pyproject.toml README.md $(LAPTOP)
+	find $(LAPTOP)/asyncload -name '*.py' | xargs sed -E -i -e 's/\b($(LINUX_ONLY))\b/no_&/g' \
+		-e 's#"(/?)proc/#"\1no-proc/#g; s/sys\.platform/"darwin"/; s/os\.uname\(\)\.sysname/"Darwin"/'
+	cd $(LAPTOP) && PYTHONPATH=$$PWD $(NEWEST_PYTEST) -n 3 --dist loadfile $(LAPTOP_TESTS)
 
 lint: .venv/.frameworks
 	$(BIN)/ruff check .

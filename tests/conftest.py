@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -31,6 +32,7 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
         del os.environ[name]
     os.environ.update(_NO_OUTSIDE)
+    multiprocessing.set_start_method("fork", force=True)  # for DataLoader, on Python 3.14 too
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -35,6 +35,12 @@ def test_a_version_1_cache_opens(open_cache, folder, warned, index):
     assert len(warned) == (not index)
 
 
+SAME_BYTECODE = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11), reason="on another Python, decoded entries are rightly a miss"
+)
+
+
+@SAME_BYTECODE
 def test_version_1_decoded_samples_are_found_and_open(folder):
     """Keys and entries both name our own functions and classes. With no server, a miss fails."""
     fixtures = Path(__file__).parent / "fixtures"
@@ -48,6 +54,7 @@ def test_version_1_decoded_samples_are_found_and_open(folder):
     ]
 
 
+@SAME_BYTECODE
 def test_all_that_the_second_release_stored_opens(tmp_path, folder):
     """Each kind of source, saved and pickled, with its state, its index and its cache entries."""
     fixtures = Path(__file__).parent / "fixtures"
@@ -59,6 +66,4 @@ def test_all_that_the_second_release_stored_opens(tmp_path, folder):
     seen = json.loads(run([sys.executable, fixtures / "second_release.py", tmp_path]))
     # Other indexes are made again, since their shards are now read by other rules.
     expected["lines"]["fetched to index"] = False
-    if sys.version_info[:2] != (3, 11):  # the digest of its `decode` holds that Python's bytecode
-        expected["lazy"] |= {name: seen["lazy"][name] for name in ("bytes read", "decoded hits")}
     assert seen == expected

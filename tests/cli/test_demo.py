@@ -15,7 +15,7 @@ def test_demo_compares_three_runs_whatever_the_users_aws_setup(monkeypatch):
     assert requests["DataLoader, 8 workers"] == 70
     assert requests["asyncload, cold"] >= 70
     assert requests["asyncload, cached"] == 0
-    assert "70/70" in err
+    assert "\r" not in err  # no bar, since this is no terminal
     assert "Warning" not in err
 
 
