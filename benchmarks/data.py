@@ -87,13 +87,6 @@ def wav(seed: int) -> bytes:
     return out.getvalue()
 
 
-def cloud(seed: int) -> bytes:
-    """40 MB of points on a scanner's grid, which deflate to about 11 MB."""
-    points = np.random.default_rng(seed).integers(0, 56, (1_670_000, 6)).astype(np.float32)
-    np.savez_compressed(out := io.BytesIO(), points=points)
-    return out.getvalue()
-
-
 def shards(of: Files) -> Files:
     """The same samples as tar files. Member `j` of shard `s` is sample `s * SHARD + j`."""
 
@@ -114,11 +107,9 @@ _LOOSE = [
     Files("pairs", 40_000, ".jpg .png", 128, lambda i: (mask if i % 2 else photograph)(i // 2)),
     Files("volumes", 4_000, ".npy", 2, lambda i: volume(140, i)),
     Files("quarter-volumes", 4_000, ".npy", 2, lambda i: volume(35, i)),
-    Files("npy", 20_000, ".npy", 64, lambda i: npy(np.frombuffer(noise(16_000, i), np.uint8))),
     Files("frames", 11 * 16 * 32, ".jpg", 61, lambda i: photograph(i, (160, 120), 85)),
     Files("audio", 4_000, ".wav", 16, wav),
     Files("index", 1_000, ".npy", 1_000, lambda i: npy(np.full((clip_length(i), 8), i, "f4"))),
-    Files("points", 160, ".npz", 2, cloud),
 ]
 FILES = {files.bucket: files for files in [*_LOOSE, shards(_LOOSE[0]), shards(_LOOSE[1])]}
 

@@ -14,23 +14,19 @@ from benchmarks import data, work
 from benchmarks.job import Job
 
 
-def items(job: Job, tar: bool = False):
+def items(job: Job):
     """A `Source` of `(File, index)`."""
     import asyncload
 
-    if tar:
-        extension = job.files.suffix[1:]
-        files = [sample[extension] for sample in asyncload.archives(f"{job.folder}-tar/*/*.tar")]
-    else:
-        files = list(asyncload.files(job.folder))
+    files = list(asyncload.files(job.folder))
     return asyncload.Source([(item, index) for index, item in enumerate(job.grouped(files))])
 
 
-def ours(job: Job, tar: bool = False, **options):
+def ours(job: Job, **options):
     from asyncload import AsyncDataset
 
     options |= {"batch_size": job.batch_size, "shuffle": True}
-    return functools.partial(AsyncDataset, items(job, tar), job.function, **options)
+    return functools.partial(AsyncDataset, items(job), job.function, **options)
 
 
 def _path_dataset(job: Job, listed: int):

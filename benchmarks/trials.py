@@ -136,11 +136,9 @@ def _decode_rate(job: dict, seconds: float) -> float:
             return done / elapsed
 
 
-def limit(job: dict, seconds: float, link_mbps: float = 0) -> dict:
-    """The lower of the link's rate and that of decoding bytes in memory on every core."""
+def limit(job: dict, seconds: float) -> dict:
+    """The rate of decoding bytes in memory on every core."""
     cores = len(os.sched_getaffinity(0))
     with multiprocessing.get_context("fork").Pool(cores) as pool:
         rate = sum(pool.starmap(_decode_rate, [(job, seconds)] * cores, chunksize=1))
-    if link_mbps:
-        rate = min(rate, link_mbps * 1e6 / Job(**job).files.mean_size())
     return {"rate": rate}

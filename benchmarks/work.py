@@ -74,10 +74,6 @@ def turbo(item):
     return _our_decoder()(bytes(item[0])), item[1]
 
 
-def npy(item):
-    return np.load(io.BytesIO(item[0])), item[1]
-
-
 def _frames(files):
     from PIL import Image
 
@@ -101,24 +97,6 @@ def features(row):
     return np.load(io.BytesIO(row["path"]))
 
 
-def scan(item):
-    from asyncload import decoders
-
-    (image, points), index = item
-    return load_image(io.BytesIO(image)), decoders.array()(points)["points"], index
-
-
-def scan_numpy(item):
-    (image, points), index = item
-    return load_image(io.BytesIO(image)), np.load(io.BytesIO(points))["points"], index
-
-
-def draw_points(sample):
-    image, points, index = sample
-    chosen = np.random.randint(len(points), size=2048)
-    return points[chosen], index, chosen, image
-
-
 class PathDataset:
     """A map-style dataset as people write them: it opens its own files, one after another."""
 
@@ -127,7 +105,6 @@ class PathDataset:
         self.load = {
             "pillow": load_image,
             "pair": load_pair,
-            "npy": np.load,
             "clip": _frames,
             "raw": _bytes,
         }[decode]

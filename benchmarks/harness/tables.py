@@ -17,13 +17,11 @@ _COLUMNS = {
     "gap_ratio": "Longest gap / mean",
     "step_ms": "Step, ms",
     "slowdown": "Step / step alone",
-    "later_rate": "Later epochs, samples/s",
     "classes": "Classes a batch",
     "padding": "Padding",
     "fetched": "Fetched / used",
     "delivered": "Delivered / tokenised",
     "cpu_us": "CPU a sample, µs",
-    "read_cpu_us": "CPU a read, µs",
     "cores_used": "Cores in use",
     "trainer_ms_per_mb": "Trainer's CPU, ms/MB",
     "raylet_ms_per_mb": "Raylet's CPU, ms/MB",
@@ -33,7 +31,8 @@ _COLUMNS = {
     "samples": "Samples",
     "retries": "Retries",
     "kills": "Workers killed",
-    "descriptors": "Descriptors",
+    "faults": "Wrong",
+    "left": "Left behind",
 }
 
 

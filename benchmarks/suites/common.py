@@ -26,8 +26,8 @@ def rate(bench: Bench, name: str, job: dict, loader="ours", options=None, **entr
     return Entry(name, "benchmarks.trials:throughput", arguments, **entry)
 
 
-def limit(bench: Bench, job: dict, link_mbps: float = 0) -> Entry:
-    arguments = {"job": job, "seconds": bench.seconds / 3, "link_mbps": link_mbps}
+def limit(bench: Bench, job: dict) -> Entry:
+    arguments = {"job": job, "seconds": bench.seconds / 3}
     return Entry("limit", "benchmarks.trials:limit", arguments)
 
 

@@ -31,12 +31,12 @@ class _Peer:
 _GATHER, _DOWNLOADS = "dataloader-gather", {"max_concurrent_downloads": 64}
 _SMALL_PEERS = {
     _GATHER: _Peer("gather", 3),
-    "litdata": _Peer("litdata", 3, _DOWNLOADS),
-    "grain": _Peer("grain", 0.75, {"threads": 64}),
+    "litdata": _Peer("litdata", 4, _DOWNLOADS),
+    "grain": _Peer("grain", 2, {"threads": 64}),
 }
 _IMAGE_PEERS = {
-    _GATHER: _Peer("gather", 1.5),
-    "litdata": _Peer("litdata", 1.5, _DOWNLOADS),
+    _GATHER: _Peer("gather", 1),
+    "litdata": _Peer("litdata", 2, _DOWNLOADS),
     "grain": _Peer("grain", 1, {"threads": 16}),
 }
 # For large files: I/O processes, and reads in flight in all.

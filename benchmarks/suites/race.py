@@ -78,17 +78,3 @@ def images(bench: Bench) -> None:
     for peer in (BOTO_2, BOTO_32):
         bench.target(f"First batch / {peer}", rows.ratio("asyncload", peer, "first_batch"), "<", 1)
     bench.target(f"PSS / best peer ({best})", rows.ratio("asyncload", best, "pss_mb"), "<=", 1)
-
-
-def read_cpu(bench: Bench) -> None:
-    """What one signed read of 16 KB over HTTPS costs the I/O process, beside a bare client."""
-    ours = rate(bench, "asyncload", SMALL, options={"settle": 1}, https=True)
-    # About as many in flight as asyncload settles on.
-    arguments = {"job": SMALL, "seconds": bench.seconds, "in_flight": 384}
-    bare = Entry("bare uvloop client", "benchmarks.bare_client:measure", arguments, https=True)
-    rows = bench.compare(ours, bare, turns=5)
-    bench.target("I/O CPU / bare client", rows.ratio(ours.name, bare.name, "cpu_io_us"), "<=", 1.7)
-    for name, row in rows.items():
-        if "error" not in row:
-            ranges = {"read_cpu_us": row["ranges"]["cpu_io_us"]}
-            rows[name] = {"read_cpu_us": row["cpu_io_us"], "ranges": ranges, "runs": row["runs"]}

@@ -1,20 +1,55 @@
-"""A million samples while a fifth of all requests fail and workers are killed."""
+"""A million samples, by each way in, while a fifth of all requests fail and workers are killed."""
 
 import contextlib
+import gc
+import os
 import random
 import statistics
+import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
 import psutil
 
-from benchmarks import data
+from benchmarks import data, work
 from benchmarks.harness import meter
 from benchmarks.harness.bench import Bench, Entry
 from benchmarks.job import Job
 from benchmarks.suites.common import SMALL
 
 FAULTS = {"latency_ms": 2, "throttle_rate": 0.02, "reset_rate": 0.1, "cut_rate": 0.1}
+BUCKET, SHARDS, ROWS = "small-parquet", 20, 20_000
+
+
+def _ensure_shards() -> None:
+    """The small objects as rows, in groups of 25, so that a pass takes many requests."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    files = data.ensure("small")
+    if not (data.ROOT / BUCKET).exists():
+        with data.whole(data.ROOT / BUCKET) as folder:
+            folder.mkdir()
+            for shard, ids in enumerate(np.split(np.arange(ROWS), SHARDS)):
+                table = pa.table({"data": [files.path(n).read_bytes() for n in ids], "id": ids})
+                pq.write_table(table, folder / f"{shard:02d}.parquet", row_group_size=25)
+
+
+def decode_row(row: dict) -> tuple:
+    return work.raw((row["data"], row["id"]))
+
+
+def _builder(way: str, job: Job) -> Callable:
+    import asyncload
+    from benchmarks import loaders
+
+    if way in ("ours", "wrapped"):
+        return getattr(loaders, way)(job)
+    source = getattr(asyncload, way)(f"s3://{BUCKET}/*.parquet")
+    # A shuffled stream has no end, so no pass whose samples could be counted.
+    options = {"batch_size": job.batch_size, "shuffle": way == "records"}
+    return lambda: asyncload.AsyncDataset(source, decode_row, **options)
 
 
 def _kill_a_worker() -> bool:
@@ -31,19 +66,27 @@ def _growth(values: list[float]) -> float:
     return statistics.median(values[-quarter:]) / statistics.median(early)
 
 
-def run_soak(count: int, epochs: int) -> dict:
-    from benchmarks import loaders
+def _belongings() -> set:
+    """The processes, descriptors and temporary files that there are now."""
+    gc.collect()
+    found = {*psutil.Process().children(recursive=True), *os.listdir("/dev/shm")}
+    found.update(os.listdir(tempfile.gettempdir()))
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            found.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return found
 
-    job = Job(**SMALL, count=count)
+
+def _epochs(build: Callable, job: Job, epochs: int) -> dict:
     contents = np.stack([job.sample(index) for index in range(job.files.distinct)])
     wrong = miscounted = samples = 0
-    with loaders.ours(job)() as dataset:
+    with build() as dataset:
         start = time.perf_counter()
         with meter.sampled(
             lambda: (meter.pss_mb(), meter.descriptors(), _kill_a_worker()), 3
         ) as log:
             for _ in range(epochs):
-                seen = np.zeros(count, int)
+                seen = np.zeros(job.count, int)
                 for arrays, indices in dataset:
                     np.add.at(seen, indices := indices.numpy(), 1)
                     wrong += (arrays.numpy() != contents[indices % len(contents)]).any(1).sum()
@@ -52,26 +95,43 @@ def run_soak(count: int, epochs: int) -> dict:
         seconds, stats = time.perf_counter() - start, dataset.stats()
     memory, descriptors, kills = zip(*log, strict=True)
     return {
-        "rate": float(samples / seconds),
         "seconds": seconds,
         "samples": int(samples),
         "faults": int(wrong + miscounted),
         "retries": stats.retries,
         "kills": sum(kills[:-1]),
         "pss_mb": max(memory),
-        "descriptors": max(descriptors),
         "memory_growth": _growth(memory),
         "descriptor_growth": _growth(descriptors),
     }
 
 
+def run_soak(way: str, epochs: int) -> dict:
+    import uvloop
+
+    uvloop.new_event_loop().close()  # libuv opens a pipe for the life of the process
+    job = Job(**SMALL, count=ROWS)
+    build, before = _builder(way, job), _belongings()
+    result = _epochs(build, job, epochs)
+    if left := _belongings() - before:
+        print(f"Left behind: {left}")
+    return result | {"left": len(left)}
+
+
 def soak(bench: Bench) -> None:
-    data.ensure("small")
-    size = {"count": 4_000, "epochs": 3} if bench.quick else {"count": 50_000, "epochs": 20}
-    timeout = 120 if bench.quick else 3600
-    rows = bench.compare(
-        Entry("asyncload", run_soak, size, link=FAULTS, once=True, timeout=timeout)
-    )
-    bench.target("Samples lost, repeated or wrong", rows.figure("asyncload", "faults"), "<=", 0)
-    for what, key in (("PSS", "memory_growth"), ("Descriptors", "descriptor_growth")):
-        bench.target(f"{what}, last quarter / second", rows.figure("asyncload", key), "<=", 1.1)
+    _ensure_shards()
+    ways = {"files": ("ours", 15), "wrap": ("wrapped", 5)}
+    ways |= {"records": ("records", 15), "stream": ("stream", 15)}
+    entries = [
+        Entry(name, run_soak, {"way": way, "epochs": 1 if bench.quick else epochs}, link=FAULTS)
+        for name, (way, epochs) in ways.items()
+    ]
+    for entry in entries:
+        entry.once, entry.timeout = True, 900
+    rows = bench.compare(*entries)
+    for name in ways:
+        bench.target(f"{name}: lost, repeated or wrong", rows.figure(name, "faults"), "<=", 0)
+        bench.target(f"{name}: left behind", rows.figure(name, "left"), "<=", 0)
+        for what, key in (("PSS", "memory_growth"), ("descriptors", "descriptor_growth")):
+            growth = rows.figure(name, key)
+            bench.target(f"{name}: {what}, last quarter / second", growth, "<=", 1.1)
