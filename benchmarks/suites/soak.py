@@ -44,9 +44,12 @@ def _builder(way: str, job: Job) -> Callable:
     import asyncload
     from benchmarks import loaders
 
-    if way in ("ours", "wrapped"):
-        return getattr(loaders, way)(job)
-    source = getattr(asyncload, way)(f"s3://{BUCKET}/*.parquet")
+    if way == "ours":
+        return loaders.ours(job)
+    if way == "wrapped":  # "auto" adds workers once scouts are killed, which would hide a leak
+        return loaders.wrapped(job, num_workers=2)
+    window = {"shuffle_bytes": "50MB"} if way == "records" else {}  # or it would keep every row
+    source = getattr(asyncload, way)(f"s3://{BUCKET}/*.parquet", **window)
     # A shuffled stream has no end, so no pass whose samples could be counted.
     options = {"batch_size": job.batch_size, "shuffle": way == "records"}
     return lambda: asyncload.AsyncDataset(source, decode_row, **options)
