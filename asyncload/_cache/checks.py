@@ -150,7 +150,7 @@ class Checks:
         self.running: dict[str, asyncio.Event] = {}  # single checks, by URL
         self.reads = 0  # that needed a version, known or not
         self.seconds = 0.0  # in which any check was being awaited
-        self._trusts_listed = True
+        self._trusts_listed = self._may_list = True
         self._expected_reads = 0
         self._first_files = MAX_REQUESTS // 2
         self._asked = 0
@@ -161,17 +161,19 @@ class Checks:
         self._awaited, self._timed_to = 0, 0.0
         self._closed = False
 
-    def next_pass(self, trusts_listed: bool, reads: int, first_files: int | None) -> "Checks":
+    def next_pass(
+        self, trusts_listed: bool, reads: int, first_files: int | None, may_list: bool = True
+    ) -> "Checks":
         """Close this one, and give one that knows no version.
 
         `reads` is how many the pass is thought to have, and `first_files` how many it cannot start
-        without.
+        without. Without `may_list`, every file is asked about singly.
         """
         self.close()
         checks = Checks(self._storage, self._folder, self._warn, self._cached)
         checks._trusts_listed, checks.seconds = trusts_listed, self.seconds
         checks._expected_reads = max(reads, self.reads, self._expected_reads)
-        checks._first_files = first_files or self._first_files
+        checks._first_files, checks._may_list = first_files or self._first_files, may_list
         checks._scopes = {
             prefix: _Scope(scope.folder, scope.recursive, scope.too_long)
             for prefix, scope in self._scopes.items()
@@ -290,7 +292,7 @@ class Checks:
     def _listing_for(self, url: str) -> asyncio.Event | None:
         """Count a file that needs a check, start a listing if one would pay, and say if to wait."""
         self._asked += 1
-        scope = self._scope_of(url)
+        scope = self._scope_of(url) if self._may_list else None
         if scope is None:
             return None
         enough = max(self._expected_reads, self._asked) > self._first_files + _MIN_FILES

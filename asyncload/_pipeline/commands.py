@@ -92,6 +92,7 @@ class ForgetVersions(NamedTuple):
     trusts_listing: bool
     reads: int
     first_files: int | None
+    may_list: bool
 
 
 class AddAccount(NamedTuple):

@@ -139,21 +139,26 @@ class Scheduler:
             self._validates = False
             for later in self._runs.values():
                 later.early = False
-        self._outbox.add(ForgetVersions(trusts_listing, *self._files_ahead(run)))
+        self._outbox.add(self._plan_checks(run, trusts_listing))
         self._flow.reads, self._forgetting = self._flow.reads._replace(find_local=None), True
         self._flow.calls.pages.begin()
         if self.scouting:
             self.scouting.check_all(self._flow.now)
         self._flow.unchecked.begin()
 
-    def _files_ahead(self, run: RunQueue) -> tuple[int, int | None]:
-        """About how many cached files a pass has, and how many its first batch has, if known."""
+    def _plan_checks(self, run: RunQueue, trusts_listing: bool) -> ForgetVersions:
+        """Say about how many files a pass will check, if that is known."""
         if self._settings.reads_on_demand or not (run.plan and run.plan.stop):
-            return 0, None
+            return ForgetVersions(trusts_listing, 0, None, may_list=True)
         size, first = len(run.plan.batch(0).indices), self._flow.oldest
-        a_file_each = self._settings.cache_folders and not self._flow.suppliers
-        samples = run.plan.stop * size if a_file_each else 0
-        return samples, max(size, len(first.early_files) if first else 0)
+        first_files = max(size, len(first.early_files) if first else 0)
+        if self._flow.suppliers:
+            return ForgetVersions(trusts_listing, 0, first_files, may_list=True)
+        if self._settings.cache_folders:
+            return ForgetVersions(trusts_listing, run.plan.stop * size, first_files, may_list=True)
+        # Only what was read ahead is checked, and a listing has at least the whole pass's files.
+        is_most = 2 * len(self._batches) >= run.plan.stop
+        return ForgetVersions(trusts_listing, 0, first_files, may_list=is_most)
 
     def deal(self, message: protocol.Deal) -> None:
         self._runs[message.run].deal(message.steps)

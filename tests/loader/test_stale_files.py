@@ -182,6 +182,17 @@ def test_a_second_pass_fetches_no_bytes_and_asks_singly_only_for_its_start(load,
     assert (s3.stats()["bytes"], s3.stats()["list"]) == (0, 1) and requests(s3) <= 35
 
 
+def test_with_no_cache_a_short_read_ahead_is_checked_without_a_listing(load, s3):
+    urls = upload(s3, 400)
+    dataset = load(shuffle=True, prefetch_bytes=100_000)
+    epoch(dataset)
+    settled(lambda: requests(s3))
+    new = rewrite(s3, urls, range(0, 400, 7))
+    s3.reset()
+    assert sorted(epoch(dataset)) == sorted(new)
+    assert s3.stats()["head"] > 40 and s3.stats()["list"] == 0
+
+
 def test_an_unknown_way_to_validate_is_refused(load, paths):
     with pytest.raises(ValueError, match='True, "run" or False'):
         load(paths, cache_validate="epoch")
