@@ -52,8 +52,8 @@ def load() -> dict:
 
 
 def save(measured: dict) -> dict:
-    merged = load() | measured
-    results = {name: merged[name] for name in SUITES if name in merged}
+    merged, published = load() | measured, tables.published(CHECKOUT / "docs")
+    results = {name: merged[name] for name in SUITES if name in merged and name in published}
     RESULTS.write_text(json.dumps({"format": 1, "suites": results}, indent=1) + "\n")
     for page in (CHECKOUT / "docs").glob("*.md"):
         tables.rewrite(page, results)

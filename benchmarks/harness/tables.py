@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+_MARKED = re.compile(r"<!-- results: (\S+) -->.*?<!-- end -->", re.DOTALL)
 _COLUMNS = {
     "rate": "Samples/s",
     "first_rate": "In the first seconds",
@@ -102,6 +103,11 @@ def _machine(results: dict) -> str:
     )
 
 
+def published(folder: Path) -> set[str]:
+    """The suites that have a table in the manual."""
+    return {name for page in folder.glob("*.md") for name in _MARKED.findall(page.read_text())}
+
+
 def rewrite(page: Path, results: dict) -> None:
     """Replace what lies between `<!-- results: NAME -->` and `<!-- end -->`."""
     parts = {name: suite(result) for name, result in results.items() if result["rows"]}
@@ -112,5 +118,4 @@ def rewrite(page: Path, results: dict) -> None:
             return match[0]
         return f"<!-- results: {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"
 
-    marked = re.compile(r"<!-- results: (\S+) -->.*?<!-- end -->", re.DOTALL)
-    page.write_text(marked.sub(block, page.read_text()))
+    page.write_text(_MARKED.sub(block, page.read_text()))

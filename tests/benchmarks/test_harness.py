@@ -1,3 +1,4 @@
+import json
 import math
 import re
 
@@ -59,6 +60,9 @@ def test_only_the_marked_tables_of_measured_suites_are_rewritten(tmp_path):
     assert "| peer |  | failed: a / b |" in text
 
 
-def test_every_suite_has_a_place_in_the_docs():
+def test_the_manual_has_each_recorded_suite_once_and_no_other():
     pages = "".join(page.read_text() for page in (data.CHECKOUT / "docs").glob("*.md"))
-    assert set(re.findall(r"<!-- results: (\S+) -->", pages)) >= set(SUITES)
+    recorded = json.loads((data.CHECKOUT / "benchmarks/results.json").read_text())["suites"]
+    assert sorted(re.findall(r"<!-- results: (\S+) -->", pages)) == sorted([*recorded, "machine"])
+    assert set(recorded) <= set(SUITES)
+    assert all(tables.suite(result) in pages for result in recorded.values())
