@@ -62,6 +62,7 @@ test-oldest: $(OLDEST)/.dev
 test-laptop: $(NEWEST)/.dev
 	rm -rf $(LAPTOP) && mkdir -p $(LAPTOP)
 	cp -r asyncload benchmarks docs examples tests pyproject.toml README.md $(LAPTOP)
+	ln -s $(CURDIR)/.tools $(LAPTOP)
 	find $(LAPTOP)/asyncload -name '*.py' | xargs sed -E -i -e 's/\b($(LINUX_ONLY))\b/no_&/g' \
 		-e 's#"(/?)proc/#"\1no-proc/#g; s/sys\.platform/"darwin"/; s/os\.uname\(\)\.sysname/"Darwin"/'
 	cd $(LAPTOP) && PYTHONPATH=$$PWD $(NEWEST_PYTEST) -n 3 --dist loadfile $(LAPTOP_TESTS)
