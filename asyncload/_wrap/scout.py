@@ -102,7 +102,7 @@ class Scout:
     def _scout(self, task: ScoutTask, sample: ScoutedSample, stand_ins: bool) -> NamedCalls:
         warm = self._depth is not None
         depth = (task.depth or self._depth or 0) if warm else 0
-        self._access.sample = attempt = _Attempt(sample, depth, stand_ins and warm)
+        self._access.sample = attempt = _Attempt(sample, depth, stand_ins)
         [(_, error)] = run_user_code(functools.partial(self._attempt, attempt, task, sample))
         self._access.sample = None
         if error is not None and attempt.had_stand_in and not attempt.stopped:
