@@ -187,6 +187,7 @@ class Share(NamedTuple):
 
     number: int
     pipelines: int
+    workers: int = 0  # in all, at the least, unless their number is fixed
 
     def of(self, total: int) -> int:
         """Its part of a total. The parts add up, unless the total is too small to go round."""
@@ -207,7 +208,7 @@ class Taken(NamedTuple):
 
     run: int
     step: int
-    waited: bool  # the trainer had to wait for it
+    waited: bool  # for this batch, or for any since this pipeline's last
     step_seconds: float = 0.0  # that the trainer has lately spent on a batch, if that is known
 
 
@@ -492,6 +493,7 @@ class Reply(NamedTuple):
 
     token: int
     value: Any
+    more: "Answers | None" = None  # to add to those that came with the asker's task
 
 
 # Worker to I/O process.

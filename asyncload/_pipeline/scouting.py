@@ -47,6 +47,7 @@ class _Plan:
 
     def __init__(self) -> None:
         self.fetches: dict[CallKey, Fetch] = {}
+        self.unsent: set[Fetch] = set()  # those that have ended since its worker was last told
         self.coming: set[_Coming] = set()
         self.misses = 0  # calls that its worker made after the scouts had finished, unforeseen
         self.judged = True  # false if the scouts were late, or have been replaced since
@@ -58,6 +59,7 @@ class Fetch(StorageRequest):
     def __init__(self, owner: "Scouting", call: StorageCall, priority: int, now: float) -> None:
         super().__init__(owner.calls, call, priority, now)
         self.owner = owner
+        self.key: CallKey = type(call), call
         self.value: Any = None  # `None` while it is being read or checked
         self.unchecked: Any = None  # an answer from before the pass began
         self.buffer: Buffer | None = None
@@ -129,10 +131,15 @@ class Scouting:
         if self._is_active:
             self._scout(batch)
 
-    def answers(self, batch: Batch) -> tuple[Answers, list[Buffer]]:
-        """What is ready for a batch's task, and the buffers behind that, retained for it."""
-        fetches = self._plans[batch].fetches if batch in self._plans else {}
-        ready = {key: fetch for key, fetch in fetches.items() if fetch.is_usable}
+    def answers(self, batch: Batch, *, only_new: bool = False) -> tuple[Answers, list[Buffer]]:
+        """What is ready for a batch's task, and the buffers behind that, retained for it.
+
+        A task may leave before its files have come or been checked, as a pass's first does. Each
+        reply to it then brings all that is new, since a round trip for each would take seconds.
+        """
+        plan = self._plans.get(batch) or _Plan()
+        fetches, plan.unsent = plan.unsent if only_new else plan.fetches.values(), set()
+        ready = {fetch.key: fetch for fetch in fetches if fetch.is_usable and plan in fetch.plans}
         buffers = [fetch.buffer for fetch in ready.values() if fetch.buffer]
         for buffer in buffers:
             buffer.retain()
@@ -381,6 +388,8 @@ class Scouting:
             self._restart(fetch, now)
             return
         self._reading -= 1
+        for plan in fetch.plans:
+            plan.unsent.add(fetch)
         workers, scouted, fetch.workers, fetch.scouted = fetch.workers, fetch.scouted, [], []
         for asked in workers:
             self._give(fetch, asked, now)
@@ -414,18 +423,21 @@ class Scouting:
             asked.reply(fetch.value, fetch.buffer, now)
 
     def _hold(self, plan: _Plan, fetch: Fetch) -> None:
-        key = type(fetch.call), fetch.call
-        if (old := plan.fetches.get(key)) and old is not fetch:
+        if (old := plan.fetches.get(fetch.key)) is fetch:
+            return
+        if old:
             old.plans.discard(plan)
             self._drop_if_unwanted(old)
-        plan.fetches[key] = fetch
+        if fetch.is_usable:
+            plan.unsent.add(fetch)
+        plan.fetches[fetch.key] = fetch
         fetch.plans.add(plan)
 
     def _drop_if_unwanted(self, fetch: Fetch) -> None:
         if fetch.wanted:
             return
-        if self._fetches.get(key := (type(fetch.call), fetch.call)) is fetch:
-            del self._fetches[key]
+        if self._fetches.get(fetch.key) is fetch:
+            del self._fetches[fetch.key]
         if fetch.value is None:
             self._reading -= 1
             self._outbox.cancel_reads([fetch])

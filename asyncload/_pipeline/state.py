@@ -12,6 +12,7 @@ from asyncload._errors import redact
 from asyncload._ipc.arena import Allocator, Buffer
 from asyncload._ipc.protocol import (
     KEPT_BATCHES,
+    Answers,
     DecodedEntry,
     Failure,
     Feed,
@@ -276,6 +277,10 @@ class Task(ABC):
     def grow_output(self, size: int) -> Any:
         """Answer `GrowOutput`."""
         raise NotImplementedError
+
+    def more_answers(self) -> Answers | None:
+        """What to send with a reply to its user code, so that it need not ask for that too."""
+        return None
 
     def hear(self, message: Message) -> None:
         """Take any other message about it."""

@@ -263,6 +263,11 @@ class WrappedDecoding(Decoding):
         self._scouting = scouting
         self._answers, self._files = scouting.answers(batch)
 
+    def more_answers(self) -> Answers:
+        answers, files = self._scouting.answers(self.batch, only_new=True)
+        self._files += files
+        return answers
+
     def hear(self, message: protocol.Message) -> None:
         match message:
             case protocol.Opened():

@@ -208,7 +208,8 @@ class WorkerRequest(StorageRequest):
             task.bytes_read += buffer.size if buffer else 0
             task.seconds_waited += waited
             task.longest_wait = max(task.longest_wait, waited)
-        self.requester.outbox.tell_worker(worker.slot, protocol.Reply(self.token, value))
+        more = task.more_answers() if task else None
+        self.requester.outbox.tell_worker(worker.slot, protocol.Reply(self.token, value, more))
 
 
 class _RecentPages:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from asyncload._ipc import protocol
 from asyncload._ipc.arena import NO_TASK, Arena
 from asyncload._ipc.channel import Channel, wait
-from asyncload._ipc.protocol import DecodeTask, GrowOutput, Message, Reply, StorageCall
+from asyncload._ipc.protocol import Answers, DecodeTask, GrowOutput, Message, Reply, StorageCall
 
 _SILENCE = 2.0  # seconds
 _MAX_ACCOUNTS = 64  # more would be one for each request, and are left to their library
@@ -191,8 +191,11 @@ class IOClient:
             else:
                 self._forgotten.add(token)
 
-    def answer(self, token: int) -> Any:
-        """Block until a call has its answer, then return that or raise."""
+    def answer(self, token: int, ready: Answers | None = None) -> Any:
+        """Block until a call has its answer, then return that or raise.
+
+        Any other answers for its task that come with it are added to `ready`.
+        """
         with self._lock:
             began = time.monotonic()
             self.flush()
@@ -203,6 +206,8 @@ class IOClient:
             self.waited += (now := time.monotonic()) - max(began, self._waited_until)
             self._waited_until = now
             value = self._copy_out(reply)
+        if reply.more and ready is not None:
+            ready.update(reply.more)
         if isinstance(value, BaseException):
             raise value
         return value

@@ -46,7 +46,7 @@ class SampleReads:
     def __init__(self, task: int | None, place_in_task: int, ready: Answers) -> None:
         self.task = task
         self.place_in_task = place_in_task
-        self.ready = ready  # answers that came with the task
+        self.ready = ready  # answers that came with the task, or with a reply to it
         self.calls = 0
         self.url: str | None = None  # the file that it opened last
         self.raised: list[tuple[OSError, StorageError]] = []  # errors that it may have caught
@@ -259,9 +259,11 @@ class StorageAccess:
         try:
             if client is None or not self.is_hosted() or call.url in self.written:
                 return self._directly(call)
-            if sample is not None and (ready := sample.ready.get((type(call), call))) is not None:
+            if sample is None:
+                return client.call(call, client.task)
+            if (ready := sample.ready.get((type(call), call))) is not None:
                 return client.open(ready)
-            return client.call(call, client.task)
+            return client.answer(client.ask(call, sample.task), sample.ready)
         except StorageError as error:
             return error
 

@@ -107,6 +107,7 @@ class Worker:
         self.tasks = {}
         self.cancelled = set()
         self.asked = {}  # the URL of each request
+        self.asked_for = {}  # and its task
         self.lent = {}
         self.places = {}  # for the records of each task that unpacks
         self.awaited = {}  # the task of each request for pages; it blocks the whole worker
@@ -487,6 +488,11 @@ class Pipeline(RuleBasedStateMachine):
 
     def worker_hears(self, worker, message):
         assert worker.ready
+        if isinstance(message, protocol.Reply) and message.more:
+            task = worker.tasks[worker.asked_for[message.token]]
+            for (_, call), file in message.more.items():
+                assert file.version == self.version(call.url)
+            task.answers.update(message.more)
         match message:
             case protocol.Cancel(task):
                 worker.cancelled.add(task)
@@ -518,6 +524,8 @@ class Pipeline(RuleBasedStateMachine):
         return [(slot, task) for slot, worker in running for task in worker.tasks.values()]
 
     def says(self, slot, message):
+        if isinstance(message, protocol.Request):
+            self.workers[slot].asked_for[message.token] = message.task
         self.scheduler.from_worker(slot, message, self.now)
         self.turn()
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from asyncload._workers.io_client import IOClient
 from asyncload._wrap import sandbox
 from asyncload._wrap.hooks import HOOKS
 from tests.loader.work import eventually
@@ -124,6 +125,31 @@ def test_they_keep_within_prefetch_bytes(s3):
         time.sleep(0.5)
         assert s3.stats()["get"] <= 40
         assert flat(batches) == [2**20] * 198
+
+
+def test_the_frames_of_the_very_first_clip_overlap(s3):
+    frames = [s3.put(f"frames/{index}.png", png(index)) for index in range(64)]
+    s3.set(latency_ms=100)
+
+    def get(self, index):
+        return [Image.open(io.BytesIO(read(frame))).getpixel((0, 0)) for frame in frames]
+
+    assert samples(Calls(get, 1), s3) == [list(range(64))]
+    assert s3.stats()["peak_in_flight"] >= 16
+
+
+def test_a_worker_does_not_ask_for_each_file_that_came_after_its_batch_began(s3, monkeypatch):
+    urls, asked, ask = numbered(s3, COUNT), [], IOClient.ask
+    monkeypatch.setattr(IOClient, "ask", lambda *args: asked.append(args) or ask(*args))
+
+    def get(self, index):
+        if index == 1 and not HOOKS.access.scouting:
+            eventually(lambda: s3.stats()["get"] >= COUNT)
+        return int(read(urls[index])), len(asked)
+
+    values, counts = zip(*samples(Calls(get, COUNT), s3, batch_size=COUNT), strict=True)
+    assert values == tuple(range(COUNT))
+    assert 2 <= counts[-1] < COUNT / 2
 
 
 @pytest.mark.parametrize("persistent", [False, True])
