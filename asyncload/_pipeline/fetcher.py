@@ -219,6 +219,7 @@ class Fetcher:
         self.concurrency = concurrency
         self.horizon: float = math.inf  # transfers with a later priority wait, and are not hedged
         self._lent: Callable[[], int] | None = None  # how many of its places another one has
+        self._sharers = [self]  # of its connections
         self._read = read
         self._counters = counters
         self._meter = meter
@@ -228,7 +229,7 @@ class Fetcher:
         self._queue: list[tuple[int, int, Transfer]] = []  # a heap: priority, then order of arrival
         self._order = itertools.count()
         self._running: dict[_Lane, None] = {}  # oldest first
-        self._most_lanes = 0  # that have been running at once
+        self._most_lanes = 0  # that have been running at once, with any sharer's
         self._sweep_due: float | None = None
         self._stalled = 0.0  # seconds by which sweeps have come late, in all
 
@@ -236,6 +237,7 @@ class Fetcher:
         """Hand places to a more urgent fetcher as they come free, to save new connections."""
         self._lent = lambda: len(urgent._running) + len(urgent._queue)
         urgent._lent = self._running.__len__
+        self._sharers = urgent._sharers = [self, urgent]
 
     def submit(self, transfer: Transfer, priority: int) -> None:
         """Queue a transfer. It starts at the next `fill`."""
@@ -249,10 +251,11 @@ class Fetcher:
 
     def fill(self) -> bool:
         """Start queued transfers, up to the limit. True if more could start on the next turn."""
-        allowed = self._most_lanes + _NEW_LANES_A_TURN
+        others = sum(len(each._running) for each in self._sharers if each is not self)
+        allowed = max(each._most_lanes for each in self._sharers) + _NEW_LANES_A_TURN - others
         while len(self._running) < allowed and (transfer := self._next()):
             self._launch(transfer, transfer.read)
-        self._most_lanes = max(self._most_lanes, len(self._running))
+        self._most_lanes = max(self._most_lanes, len(self._running) + others)
         return len(self._running) >= allowed
 
     def cancel(self, transfer: Transfer) -> None:

@@ -141,6 +141,31 @@ def test_checks_take_over_the_places_of_reads_as_those_end():
     uvloop.run(main())
 
 
+def test_reads_and_checks_together_open_few_connections_in_a_turn():
+    async def main():
+        reads, checks = fetchers = [
+            Fetcher(lambda _: asyncio.Future(), Counters(), Concurrency(500, 500), None, 0)
+            for _ in range(2)
+        ]
+        reads.share_with(checks)
+
+        def queue(fetcher):
+            transfers = [Transfer(Read("f"), None, None) for _ in range(100)]
+            for transfer in transfers:
+                fetcher.submit(transfer, 0)
+            return transfers
+
+        earlier = queue(reads)
+        list(iter(reads.fill, False))
+        for transfer in earlier:
+            reads.cancel(transfer)
+        queued = [queue(fetcher) for fetcher in fetchers]
+        checks.fill(), reads.fill()
+        return [sum(len(transfer.lanes) for transfer in each) for each in queued]
+
+    assert uvloop.run(main()) == [2, 100]
+
+
 def test_a_race_ends_when_the_first_try_turns_out_to_be_a_large_file_that_is_flowing():
     racing, cancelled = [], []
 
