@@ -96,6 +96,7 @@ class Member:
         self.workers_wanted = 0  # by its last answer
         self.usage: Usage | None = None  # the latest
         self.deliveries = 0
+        self.waits_told = 0  # how many of the trainer's waits it has been told of
         self.held: dict[int, int] = {}  # by run: how many steps were dealt to it and not yet taken
         self.arrived: dict[tuple[int, int], Delivery] = {}  # of those, by run and step
 
@@ -173,6 +174,8 @@ DealerCommand = StartPipeline | StopPipeline | SendCode | TellPipeline | DropBat
 class Growth:
     """Says how many pipelines `io_processes="auto"` adds."""
 
+    workers = 0  # in all: the most that any addition has called for
+
     def __init__(self, most: int, cores: int, memory: float) -> None:
         """`memory` is what they may read ahead together. Each needs room for a batch."""
         self._most, self._cores, self._memory = most, cores, memory
@@ -186,7 +189,10 @@ class Growth:
         costs = Costs(*map(median_low, zip(*known, strict=True)))
         most = min(self._most, int(self._memory / (costs.size * costs.batch)))
         allowed = range(count, max(count, most) + 1)
-        return tune(costs, self._cores, allowed, costs.batch / step_seconds).pipelines - count
+        tuning = tune(costs, self._cores, allowed, costs.batch / step_seconds)
+        if tuning.pipelines > count:
+            self.workers = max(self.workers, tuning.workers)
+        return tuning.pipelines - count
 
 
 class _Stretch(NamedTuple):
@@ -222,6 +228,7 @@ class Dealer:
         self._growth: Growth | None = None
         self._steps: deque[float] = deque(maxlen=_STEPS_AVERAGED)  # the trainer's, in seconds
         self._taken_at: float | None = None
+        self._waits = 0  # steps for which training has waited
         self._prefetch_factor = prefetch_factor
         self._local_pace = Pace()
         self._dealt: dict[int, _Dealt] = {}  # by run
@@ -326,8 +333,12 @@ class Dealer:
         if self._taken_at is not None and run.step > run.first:
             self._steps.append(max(1e-6, now - waited - self._taken_at))
         self._taken_at = now
-        step = sum(self._steps) / len(self._steps) if self._steps else 0.0
-        self._tell(member, protocol.Taken(run.id, run.step, waited > 0.001, step))
+        usual = sorted(self._steps)[:-1] or self._steps  # one may have saved a checkpoint
+        step = sum(usual) / len(usual) if usual else 0.0
+        # A wait for any member tells on all, or a slow one would hear only once it is the last.
+        self._waits += waited > 0.001
+        has_waited, member.waits_told = self._waits > member.waits_told, self._waits
+        self._tell(member, protocol.Taken(run.id, run.step, has_waited, step))
         if self._growth and step and waited > _WAITING * step:
             self._grow(self._growth, step)
         return member
@@ -526,8 +537,9 @@ class Dealer:
     def _send_shares(self) -> None:
         """Tell all at once, as one's new workers may need ids that another must give up."""
         sharers = [member for member in self.local if member.joined]
+        workers = self._growth.workers if self._growth else 0
         for number, member in enumerate(sharers):
-            self._tell(member, protocol.Share(number, len(sharers)))
+            self._tell(member, protocol.Share(number, len(sharers), workers))
 
     def _admit(self, starting: list[Member]) -> None:
         """Let those that are running join, once every local member is.

@@ -52,6 +52,7 @@ class Shell:
         self._turns = turns = Turns(self._turn)
         self._has_share = False
         self._totals = 0.0, 0, 0  # as in `Period`, when the last one ended
+        self._check_seconds = 0.0  # likewise
         self._warned: set[str] = set()
         self._trainer = self._relay = self._link_to_trainer(sockets.trainer)
         self._questions = Link(sockets.questions, turns, self._answer, lambda: None)
@@ -223,6 +224,9 @@ class Shell:
         totals = handshakes, self._scheduler.ledger.samples_read, reads.reads
         before, self._totals = self._totals, totals
         period = Period(use.io * use.seconds, *map(operator.sub, totals, before))
+        checked, self._check_seconds = self._check_seconds, self._checker.checks.seconds
+        if checked != self._check_seconds and not self._caches:
+            return  # with no cache, checks are one burst as a pass begins, and no reason to grow
         sizing.correct(period, reads.best, budget)
         reads.want(sizing.reads)
         if period.samples or use.workers:

@@ -209,9 +209,14 @@ class Sizing:
         self._decoding = [0.0, 0.0, 0.0]  # seconds on a core, seconds blocked, samples
 
     def set_share(self, share: Share) -> None:
-        """Keep this pipeline's part of the workers. They grow again if that is too few."""
+        """Take this pipeline's part of the workers.
+
+        A newcomer is dealt as many steps as the others at once. If it had to find its workers by
+        measuring, all their batches would wait behind its own meanwhile.
+        """
         if self.wanted:
-            total = self.most if self.fixed else self.wanted * self._share.pipelines
+            total = max(share.workers, self.wanted * self._share.pipelines)
+            total = self.most if self.fixed else total
             self.wanted = min(share.of(total), share.of(self.most))
         self._share = share
 

@@ -185,7 +185,7 @@ class World:
         for number, member in enumerate(shares):
             pipeline = self.pipelines[member]
             told = [pipeline.share, *(m for m in pipeline.inbox if isinstance(m, protocol.Share))]
-            assert told[-1] == (number, len(shares))
+            assert told[-1][:2] == (number, len(shares))
 
     def tick(self, faults):
         rng, dealer = self.rng, self.dealer
@@ -323,6 +323,30 @@ def test_a_recalled_run_is_shared_out_before_the_next_is_dealt(monkeypatch):
     dealer.hear(first, protocol.Recalled(run.id, 4))
     hands = {member: (deal.run, list(deal.steps)) for member, deal in deals(dealer)}
     assert hands == {first: (run.id, [6, 8]), second: (run.id, [4, 5, 7, 9])}
+
+
+def takes(dealer, waits, steps):
+    """What the makers are told of training steps of these lengths, each after such a wait."""
+    dealer.want([run := planned_run()])
+    told, now = [], 0.0
+    for waited, seconds in zip(waits, steps, strict=True):
+        dealer.advance()
+        dealer.hear(dealer.maker(run), delivery(run.id, run.step))
+        dealer.take(run, now := now + seconds + waited, waited)
+        run.step += 1
+        messages = [message for command in dealer.advance() for message in command.messages]
+        told += [message for message in messages if isinstance(message, protocol.Taken)]
+    return told
+
+
+def test_every_member_hears_once_that_training_has_waited_for_another():
+    told = takes(running(2, 0), [0, 0, 1, 0, 0, 0], [1] * 6)
+    assert [taken.waited for taken in told] == [False, False, True, True, False, False]
+
+
+def test_one_long_step_does_not_pass_for_a_slow_trainer_but_regular_ones_do():
+    assert takes(running(2, 0), [0] * 8, [1, 1, 1, 60, 1, 1, 1, 1])[-1].step_seconds == 1
+    assert takes(running(2, 0), [0] * 17, [1, 1, 1, 61] * 4 + [1])[-1].step_seconds == 13
 
 
 def timed(member, *busy, workers=1):

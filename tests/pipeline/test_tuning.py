@@ -50,7 +50,7 @@ class Machine:
             self.budgets.append(Budget(None, self.memory))
             self.budgets[-1].saw_raw(self.size)
         for number, part in itertools.chain(enumerate(self.sizings), enumerate(self.budgets)):
-            part.set_share(Share(number, len(self.sizings)))
+            part.set_share(Share(number, len(self.sizings), self.growth.workers))
         for budget in self.budgets:
             budget.expect(self.batch)
 
@@ -124,6 +124,19 @@ def test_workers_fill_the_cores_or_more_if_they_are_blocked(blocked, workers):
     machine = Machine(16, 0.03, 16_000, 0.02, blocked)
     machine.correct()
     assert machine.settings[:2] == (1, workers)
+
+
+@pytest.mark.parametrize("corrections_before", [0, 3])
+def test_a_new_pipeline_has_its_part_of_the_workers_before_it_has_measured(corrections_before):
+    machine = Machine(16, 0.03, 16_000, 2e-3)
+    for _ in range(corrections_before):
+        machine.correct()
+    machine.io, before = 6e-4, len(machine.sizings)
+    machine.correct()
+    workers = [sizing.wanted for sizing in machine.sizings]
+    assert len(workers) > before
+    assert sum(workers) >= 0.8 * machine.cores
+    assert max(workers) - min(workers) <= 1
 
 
 def test_a_rank_keeps_to_its_part_of_the_cores():
