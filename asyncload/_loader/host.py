@@ -118,8 +118,11 @@ class PipelineHost:
 
     def close(self, seconds: float) -> None:
         """End the pipeline, after at most this long for cache writes."""
-        with self._sending:
-            self._process.shut_down(seconds)
+        if self._sending.acquire(timeout=seconds):  # else a send waits for a frozen I/O process
+            try:
+                self._process.shut_down(seconds)
+            finally:
+                self._sending.release()
         self._process.stop(seconds + 0.3)
         self._fork_server.stop()
 

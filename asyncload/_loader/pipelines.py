@@ -622,9 +622,10 @@ class Pipelines:
     def _wait_for_message(
         self, awaited: PipelineClient | None, began: float
     ) -> list[PipelineClient]:
-        """Wait a little for any pipeline, and check on the awaited one if it has long been silent.
+        """Wait a little for any pipeline, and check on all if the awaited one has long been silent.
 
-        An I/O process keeps every other deadline, so it is enough that it still answers.
+        The cause may lie with another, such as a lender or one whose workers have yet to retire.
+        An I/O process keeps every other deadline, so it is enough that each still answers.
         """
         start, readable = time.monotonic(), self._poll(_SHORT_WAIT)
         seconds = min(_SHORT_WAIT, time.monotonic() - start)
@@ -647,9 +648,10 @@ class Pipelines:
             if now - self._warned_at > _BETWEEN_WARNINGS:
                 self._warned_at = now
                 _log.warning("No batch for %.0f s. Waiting for %s.", now - began, status)
-            for lender in [self._clients[member] for member in self.dealer.lenders.values()]:
-                if lender.ask("status", lender.process.timeout) is None and self.usable:
-                    self._replace(lender)
+            for other in self.local + self.actors:
+                if other.ask("status", other.process.timeout) is None and self.usable:
+                    self._replace(other)
+                    return []  # others may have been stopped with it
         return readable
 
     # Batches.

@@ -367,6 +367,8 @@ class IOProcess:
         try:
             self.channel.send_all(self.timeout)
         except Closed:
+            with contextlib.suppress(OSError):  # or each later send would wait as long again
+                self.channel.socket.shutdown(socket.SHUT_WR)
             if not self.alive:
                 self.channel.close()  # for the descriptor that it has just been given
             raise

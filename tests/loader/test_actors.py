@@ -1,6 +1,7 @@
 """`decode_on`, with hosts on threads in place of a cluster. tests/frameworks has the real Ray."""
 
 import collections
+import contextlib
 import os
 import pickle
 import re
@@ -9,11 +10,12 @@ import time
 import types
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import asyncload
 from asyncload import AsyncloadError, _machine
-from asyncload._ipc.protocol import Broken, Delivery, Failure, ItemFailure
+from asyncload._ipc.protocol import Broken, Delivery, Failure, ItemFailure, Release
 from asyncload._loader import host
 from asyncload._loader.cluster import (
     Actor,
@@ -23,7 +25,7 @@ from asyncload._loader.cluster import (
     version_warnings,
 )
 from asyncload._loader.options import split_options
-from tests.loader.work import augmented, bits, dealer, eventually, number, write_files
+from tests.loader.work import augmented, bits, dealer, eventually, is_gone, number, write_files
 
 
 class ThreadActor(Actor):
@@ -83,6 +85,21 @@ def test_a_lost_actors_steps_do_not_wait_for_its_successor(make, paths, caplog):
     assert bits(got) == bits(here) and caplog.text.count("was lost") == 1
     assert (len(cluster.started), cluster.puts) == (3, 2)
     assert "actors     1 at work" in str(dataset.stats())
+
+
+def test_a_host_closes_while_a_send_waits_for_its_frozen_io_process(make, paths):
+    cluster = Threads(1, local=False)
+    assert len(list(make(paths, decode_on=cluster))) == 10
+    [actor] = cluster.started
+    (frozen := psutil.Process(actor.host._process.pid)).suspend()
+    sending = actor.call("send", [Release([0] * 10**6)])  # more than a socket holds
+    eventually(lambda: actor.host._process.channel._outgoing)
+    try:
+        actor.call("close", 0.1).result(60)
+        assert sending.result(60) is None and is_gone(frozen)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            frozen.kill()
 
 
 def test_with_no_actor_placed_training_goes_on_here_or_ends_at_the_timeout(make, paths):

@@ -10,14 +10,20 @@ import pytest
 
 import asyncload
 from asyncload import AsyncloadError, DecodeError, ReadError
+from asyncload._ipc import channel
 from tests.loader.work import (
     augmented,
     bits,
+    client,
+    dealer,
+    eventually,
     first_time,
     fork_server,
     ids,
     io_process,
+    is_gone,
     number,
+    ready,
     upload,
     write_files,
 )
@@ -115,6 +121,27 @@ def test_a_frozen_io_process_is_replaced(make, paths, monkeypatch):
     assert ids([first, *batches]) == ALL
 
 
+def test_finished_batches_do_not_each_wait_for_a_frozen_io_process(make, paths, monkeypatch):
+    """The trainer reports each batch that it takes, and a socket holds only so many reports."""
+    dataset, timed_out = make(paths * 25, batch_size=1), []
+    first = next(batches := iter(dataset))
+    eventually(lambda: ready(dataset) >= 999)
+    frozen, process = io_process(dataset), client(dataset).process
+    process.timeout = 1
+    frozen.suspend()
+
+    def wait(files, *rest, real=channel.wait):
+        if not (found := real(files, *rest)):
+            timed_out.append(files)
+            assert len(timed_out) == 1
+        return found
+
+    monkeypatch.setattr(channel, "wait", wait)
+    expected = [[n % 40] for n in range(1000)]
+    assert ids([first, *batches]) == expected and timed_out == [[process.channel]]
+    assert ids(dataset) == expected and is_gone(frozen)
+
+
 @pytest.mark.mount
 def test_a_dead_mount_gives_an_error_and_does_not_block_close(make, mount):
     write_files(mount.root, 40)
@@ -147,6 +174,18 @@ def test_a_frozen_io_process_does_not_hang_a_read_in_the_trainer(s3, no_leaks, m
 
     with asyncload.wrap(Files(), 4, num_workers=0, timeout=1, overlap=False) as loader:
         assert ids(loader) == ALL[:2] and frozen
+
+
+def test_a_pipeline_that_freezes_between_passes_is_replaced(no_leaks, monkeypatch):
+    """Under `wrap`, a pass first waits for every pipeline to say that its old workers are gone."""
+    monkeypatch.setattr("asyncload._loader.pipelines.LONG_WAIT", 0.3)
+    options = {"num_workers": 2, "io_processes": 2, "persistent_workers": True}
+    with asyncload.wrap(list(range(40)), 4, **options) as loader:
+        assert ids(loader) == ALL
+        client(loader, 1).process.timeout = 1
+        (frozen := io_process(loader, 1)).suspend()
+        dealer(loader).retire()
+        assert ids(loader) == ALL and is_gone(frozen)
 
 
 def test_a_crash_between_samples_ends_in_an_error(no_leaks):
