@@ -153,6 +153,8 @@ class Shell:
         return Link(sock, self._turns, self._from_trainer, lambda: self._finish(1.0))
 
     def _from_trainer(self, message: protocol.Message) -> None:
+        if self._finished.done():  # `Shutdown` has overtaken it, and its run is dropped
+            return
         scheduler = self._scheduler
         match message:
             case protocol.Taken():

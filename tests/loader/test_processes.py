@@ -10,7 +10,7 @@ import pytest
 
 import asyncload
 from asyncload import AsyncloadError, DecodeError, ReadError
-from asyncload._ipc import channel
+from asyncload._ipc import channel, protocol
 from tests.loader.work import (
     augmented,
     bits,
@@ -110,6 +110,16 @@ def test_the_pipeline_restarts_from_the_cursor(make, paths, victim, options, cap
             victim(dataset).kill()
     assert bits(batches) == expected
     assert "Starting it again" in caplog.text
+
+
+def test_a_message_that_comes_after_shutdown_is_no_failure(make, paths):
+    """An actor's messages come from several threads, so one may be overtaken."""
+    assert ids(dataset := make(paths)) == ALL
+    process = io_process(dataset)
+    client(dataset).send(protocol.Shutdown(1), protocol.Taken(-1, 0, False, 0.0))
+    eventually(lambda: client(dataset).receive_all() or is_gone(process))
+    client(dataset).receive_all()
+    assert dealer(dataset).dealer.failure is None
 
 
 def test_a_frozen_io_process_is_replaced(make, paths, monkeypatch):
