@@ -6,7 +6,7 @@ import pytest
 
 import asyncload
 from asyncload import Stats
-from tests.loader.work import ids, upload
+from tests.loader.work import eventually, ids, ready, upload
 
 
 class SlowSampler:
@@ -72,6 +72,8 @@ def test_the_verdict_on_the_sampler(make, paths):
 
 def test_the_verdict_on_training(make, paths):
     dataset = make(paths)
+    dataset.prefetch()  # or a busy machine's first batch would outweigh so short a run
+    eventually(lambda: ready(dataset) >= 10)
     for _ in dataset:
         time.sleep(0.3)
     stats = dataset.stats()

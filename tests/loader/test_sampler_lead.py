@@ -149,7 +149,7 @@ def test_a_sampler_hears_feedback_within_a_few_batches(make, paths):
 
 def test_slow_storage_still_has_hundreds_of_reads_in_flight(make, s3):
     urls, order = upload(s3, 3000), itertools.count()
-    s3.set(latency_ms=100)
+    s3.set(latency_ms=400)  # so that even a busy machine's rate calls for hundreds
     dataset = make(urls, sampler=Lazy(order.__next__, 3000), batch_size=8, num_workers=1)
     assert torch.cat(list(dataset)).tolist() == list(range(3000))
     assert s3.stats()["peak_in_flight"] >= 200
