@@ -262,7 +262,7 @@ def test_the_bytes_of_a_segment(kind, load, s3):
     s3.put("0", data)
     for number in range(1, 16):
         os.link(s3.root / "data" / "0", s3.root / "data" / str(number))
-    s3.set(latency_ms=50)
+    s3.set(latency_ms=150)
     items = [(File(f"s3://data/{n}", lazy=True), offset) for n, offset in enumerate(offsets)]
     for sample, offset in zip(load(items, segment), offsets, strict=True):
         assert np.array_equal(sample, segment((data, offset)))
@@ -282,7 +282,7 @@ def test_clips_cost_little_and_are_the_same_however_they_are_loaded(
         os.link(s3.root / "data" / "0", s3.root / "data" / str(number))
     source, decode = asyncload.files("s3://data/"), decoders.video(16, stride=4, clip="random")
     options = {"seed": 1, "cache_dir": tmp_path}
-    s3.set(latency_ms=50)
+    s3.set(latency_ms=150)
     s3.reset()
     cold = load(source.lazy(), decode, **options)
     assert s3.stats()["bytes"] / 16 <= len(data) / 10

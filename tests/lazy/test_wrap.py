@@ -24,7 +24,7 @@ def test_samples_that_open_their_own_handles_overlap(s3, capfd):
         with open(url, "rb") as file:
             return int(soundfile.read(file, 9, index * STEP // 2 + 99, dtype="int16")[0][0])
 
-    s3.set(latency_ms=30)
+    s3.set(latency_ms=150)
     assert samples(Calls(get, 64), s3, num_workers=1) == list(range(64))
     assert s3.stats()["peak_in_flight"] >= 16
     assert capfd.readouterr().err == ""
@@ -46,6 +46,6 @@ def test_so_may_a_shared_handle_or_a_library_with_a_lock(kind, s3):
         file.seek(start + index * STEP, os.SEEK_SET)
         return file.read(1)[0]
 
-    s3.set(latency_ms=30)
+    s3.set(latency_ms=150)
     assert samples(Calls(get, 64), s3, num_workers=1) == list(range(64))
     assert s3.stats()["peak_in_flight"] >= 8

@@ -114,7 +114,8 @@ def test_the_pipeline_restarts_from_the_cursor(make, paths, victim, options, cap
 
 def test_a_message_that_comes_after_shutdown_is_no_failure(make, paths):
     """An actor's messages come from several threads, so one may be overtaken."""
-    assert ids(dataset := make(paths)) == ALL
+    dataset = make(paths)
+    assert ids(dataset) == ALL
     process = io_process(dataset)
     client(dataset).send(protocol.Shutdown(1), protocol.Taken(-1, 0, False, 0.0))
     eventually(lambda: client(dataset).receive_all() or is_gone(process))

@@ -6,7 +6,7 @@ import pytest
 
 import asyncload
 from asyncload import Stats
-from tests.loader.work import eventually, ids, ready, upload
+from tests.loader.work import eventually, ids, upload
 
 
 class SlowSampler:
@@ -71,16 +71,18 @@ def test_the_verdict_on_the_sampler(make, paths):
 
 
 def test_the_verdict_on_training(make, paths):
-    dataset = make(paths)
-    dataset.prefetch()  # or a busy machine's first batch would outweigh so short a run
-    eventually(lambda: ready(dataset) >= 10)
-    for _ in dataset:
-        time.sleep(0.3)
+    dataset, passes = make(paths), []
+
+    def keeps_up():  # on a busy machine, the first batch outweighs one short pass
+        passes.append([time.sleep(0.3) for _ in dataset])
+        return dataset.stats().bottleneck == "training"
+
+    eventually(keeps_up)
     stats = dataset.stats()
     dataset.close()
     assert stats.bottleneck == "training" and "keeps up" in str(stats)
     assert dataset.stats().bytes_read == stats.bytes_read
-    assert json.loads(json.dumps(stats.as_dict()))["batches"] == 10
+    assert json.loads(json.dumps(stats.as_dict()))["batches"] == 10 * len(passes)
 
 
 @pytest.mark.parametrize(

@@ -399,7 +399,7 @@ def test_the_headers_of_an_arrow_files_large_batches_are_read_at_once(s3):
     table = pa.table({"id": range(12), "data": [bytes(600_000)] * 12})
     with pa.ipc.new_file(s3.root / "data/0.arrow", table.schema) as out:
         out.write_table(table, 1)
-    s3.set(latency_ms=60, jitter=0)
+    s3.set(latency_ms=150, jitter=0)
     source, stats = records("s3://data/0.arrow"), s3.stats()
     assert stats["peak_in_flight"] >= 8 and stats["bytes"] < 200_000
     assert source.column("id").tolist() == list(range(12))

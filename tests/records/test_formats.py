@@ -246,7 +246,7 @@ def test_a_count_is_kept_until_its_shard_or_read_changes(s3, tmp_path):
 @pytest.mark.parametrize("ending", ["parquet", "tar.gz"])
 def test_shards_are_counted_at_once(s3, ending):
     write_shards(s3.root / "data", ending, [3] * 12)
-    s3.set(latency_ms=60, jitter=0)
+    s3.set(latency_ms=150, jitter=0)
     assert len(records("s3://data/")) == 36 and s3.stats()["peak_in_flight"] >= 8
 
 

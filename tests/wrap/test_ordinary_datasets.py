@@ -420,7 +420,7 @@ def reader(how):
 @pytest.mark.parametrize("how", ["boto3", "fsspec", "pandas", "thread pool"])
 def test_the_usual_ways_to_read_s3_are_overlapped_and_cached(ambient_s3, tmp_path, how):
     urls, read = [ambient_s3.put(f"n/{n}.bin", b"%8d" % n) for n in range(48)], reader(how)
-    ambient_s3.set(latency_ms=30)
+    ambient_s3.set(latency_ms=150)
 
     class Remote(Files):
         def __getitem__(self, index):

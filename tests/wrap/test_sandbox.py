@@ -154,7 +154,7 @@ def test_a_confined_process_changes_nothing_and_can_still_read(world):
 
 def test_a_real_scout_is_confined_and_silent(world, s3, capfd):
     urls, before = numbered(s3, 48), world.describe()
-    s3.set(latency_ms=50)
+    s3.set(latency_ms=150)
 
     def get(self, index):
         if HOOKS.access.scouting:

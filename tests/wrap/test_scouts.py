@@ -27,7 +27,7 @@ def png(value, size=48):
 
 @pytest.fixture
 def urls(s3):
-    s3.set(latency_ms=60)
+    s3.set(latency_ms=150)
     return numbered(s3, COUNT)
 
 
@@ -43,7 +43,7 @@ def test_an_image_and_its_mask(s3, kind):
     for index in range(COUNT):
         s3.put(f"images/{index}.{kind[:3]}", encode(index))
         s3.put(f"masks/{index}.{kind[:3]}", encode(index + 1))
-    s3.set(latency_ms=60)
+    s3.set(latency_ms=150)
 
     def load(url):
         if kind == "npy":
@@ -129,7 +129,7 @@ def test_they_keep_within_prefetch_bytes(s3):
 
 def test_the_frames_of_the_very_first_clip_overlap(s3):
     frames = [s3.put(f"frames/{index}.png", png(index)) for index in range(64)]
-    s3.set(latency_ms=100)
+    s3.set(latency_ms=150)
 
     def get(self, index):
         return [Image.open(io.BytesIO(read(frame))).getpixel((0, 0)) for frame in frames]

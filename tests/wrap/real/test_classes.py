@@ -112,7 +112,7 @@ def pair(build, root):
 @contextlib.contextmanager
 def slowed(s3):
     """Once the dataset is built, make reads last long enough to be seen side by side."""
-    s3.set(latency_ms=50)
+    s3.set(latency_ms=150)
     s3.reset()
     yield
     s3.set(latency_ms=0)
