@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import textwrap
@@ -115,5 +116,7 @@ def script(folder, source):
 
 def run(command, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    # Whether this notice comes depends only on how busy the machine is.
+    said = re.sub(r"No batch for \d+ s\. Waiting for the workers to start .*\n", "", result.stderr)
+    assert (result.returncode, said) == (0, ""), result.stderr
     return result.stdout
