@@ -1,11 +1,14 @@
 """Small pickled messages, and descriptors, over a Unix socket."""
 
 import array
+import io
 import os
 import pickle
 import select
 import socket
 import struct
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, Protocol, TypeVar
@@ -23,6 +26,11 @@ _LENGTH = struct.Struct("Q")
 _ROOM_FOR_FDS = socket.CMSG_LEN(8 * struct.calcsize("i"))
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # the user may have restored SIGPIPE's default
 _TICK = 0.25  # seconds: the most that one suspension of the process can take from a deadline
+# macOS may shut a socket down while only a message on its way refers to it. So there the sender
+# keeps each descriptor open until the receiver has closed the *receipt*, a pipe that goes with it.
+_AWAITS_RECEIPT = sys.platform == "darwin"
+
+_unreceived: set[io.FileIO] = set()  # those descriptors, and our ends of their receipts
 
 
 class Closed(Exception):
@@ -50,7 +58,7 @@ class Channel:
         self._queued.append(message)
         for fd in fds:
             if fd is not None:
-                self._outgoing_fds.append(fd)
+                self._outgoing_fds += [fd, _keep_until_received(fd)] if _AWAITS_RECEIPT else [fd]
 
     def flush(self) -> bool:
         """Send what fits now, and say whether that was all."""
@@ -95,8 +103,13 @@ class Channel:
             raise Closed from error
         if not data:
             raise Closed
-        for _, _, fds in attached:
-            self.fds += memoryview(fds).cast("i")
+        for _, _, rights in attached:
+            fds = memoryview(rights).cast("i")
+            if _AWAITS_RECEIPT:
+                for receipt in fds[1::2]:
+                    os.close(receipt)
+                fds = fds[::2]
+            self.fds += fds
         buffer = self._incoming
         buffer += data
         messages: list[Message] = []
@@ -116,6 +129,30 @@ class Channel:
             os.close(self.fds.pop())
         while self._outgoing_fds:
             os.close(self._outgoing_fds.pop())
+
+
+def _keep_until_received(fd: int) -> int:
+    """Keep a copy of `fd` until the receipt that this returns is closed, as at a receiver's end."""
+    reading, receipt = os.pipe()
+    files = io.FileIO(reading), io.FileIO(os.dup(fd))
+    _unreceived.update(files)
+
+    def close_on_receipt() -> None:
+        files[0].read(1)
+        for file in files:
+            file.close()
+        _unreceived.difference_update(files)
+
+    threading.Thread(target=close_on_receipt, name="asyncload-receipt", daemon=True).start()
+    return receipt
+
+
+def _in_child() -> None:
+    while _unreceived:
+        _unreceived.pop().close()
+
+
+os.register_at_fork(after_in_child=_in_child)
 
 
 def _ticks(seconds: float) -> Iterator[float]:
