@@ -342,7 +342,9 @@ class Scheduler:
         self._meter.peak_held_bytes = max(self._meter.peak_held_bytes, budget.held)
         # A read is charged long before its reply takes a buffer, and is to find one with pages.
         in_use = min(budget.held, self._allocator.used)
-        keep = max(budget.limit // 2, budget.limit * 5 // 4 - in_use)
+        # Chunks and blocks are outside the budget, and one that is freed must not evict all else.
+        outside = self._allocator.used - in_use
+        keep = max(budget.limit // 2, budget.limit * 5 // 4 - in_use, outside // 4)
         if self._allocator.idle > keep:
             self._allocator.trim(keep)
         return outbox.take()

@@ -821,6 +821,17 @@ def test_free_buffers_keep_their_pages_for_reads_that_are_on_their_way():
     assert allocator.idle == size
 
 
+def test_free_buffers_keep_their_pages_in_proportion_to_chunks_outside_the_budget():
+    machine, size = Pipeline(), 2**20
+    machine.build("listed", "raise", 2 * size, set(), (), 1, True, True)
+    allocator = machine.allocator
+    chunks = [allocator.allocate(size) for _ in range(40)]
+    for released, idle in (chunks[:8], 8 * size), (chunks[8:20], 5 * size), (chunks[20:], 2 * size):
+        allocator.release(released)
+        machine.turn()
+        assert allocator.idle == idle
+
+
 def test_a_move_that_is_not_in_the_table_is_refused():
     run = state.RunQueue(protocol.RunSpec(0, 0, 0, Plan(0)))
     batch, ledger = state.Batch(0, run, 0, indices_of(0, 0), 0), state.Ledger(Budget(1, 1), None)
