@@ -93,14 +93,21 @@ def summary(results: dict) -> str:
 
 
 def _machine(results: dict) -> str:
-    machine = max(results.values(), key=lambda result: result["finished"])["machine"]
-    versions = machine["peer_versions"] | machine["versions"]
-    return (
-        "{cpu}, {cores} cores shared with the storage server, {memory_gb} GB, Linux {kernel}, "
-        "Python {python}. Measured on {date}.\n\n".format(**machine)
-        + ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))
-        + "."
-    )
+    """Each machine, the one with the most tables first, and the latest run's versions."""
+    line = "{cpu}, {cores} cores shared with the storage server, {memory_gb} GB, Linux {kernel}, "
+    line += "Python {python}"
+    hosts: dict[str, list[str]] = {}
+    for name, result in results.items():
+        hosts.setdefault(line.format(**result["machine"]), []).append(f"`{name}`")
+    usual, *others = sorted(hosts, key=lambda host: -len(hosts[host]))
+    latest = max(results.values(), key=lambda result: result["finished"])["machine"]
+    versions = latest["peer_versions"] | latest["versions"]
+    paragraphs = [
+        f"{usual}. Last measured on {latest['date']}",
+        *(f"For {', '.join(hosts[host])}: {host}" for host in others),
+        ", ".join(f"{name} {version}" for name, version in sorted(versions.items())),
+    ]
+    return ".\n\n".join(paragraphs) + "."
 
 
 def published(folder: Path) -> set[str]:

@@ -60,6 +60,18 @@ def test_only_the_marked_tables_of_measured_suites_are_rewritten(tmp_path):
     assert "| peer |  | failed: a / b |" in text
 
 
+def test_a_table_from_another_machine_says_so(tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- results: machine -->\n<!-- end -->")
+    rest = dict.fromkeys(("cores", "memory_gb", "kernel", "python", "date"), "x")
+    rest |= {"versions": {}, "peer_versions": {}}
+    results = {
+        name: {"rows": {}, "machine": rest | {"cpu": cpu}, "finished": at}
+        for at, (name, cpu) in enumerate([("a", "Usual"), ("b", "Usual"), ("c", "Other")])
+    }
+    tables.rewrite(page, results)
+    assert "-->\nUsual, " in page.read_text() and "For `c`: Other, " in page.read_text()
+
+
 def test_the_manual_has_each_recorded_suite_once_and_no_other():
     pages = "".join(page.read_text() for page in (data.CHECKOUT / "docs").glob("*.md"))
     recorded = json.loads((data.CHECKOUT / "benchmarks/results.json").read_text())["suites"]
