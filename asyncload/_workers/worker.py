@@ -43,7 +43,8 @@ class Timing:
         self._probe: tuple[float, float] | None = None
 
     def begin(self) -> None:
-        self._began, self._probe = self._now(), None
+        """A recent probe is kept, so that slow work is measured even right after a quick task."""
+        self._began = self._now()
         if (now := time.monotonic()) - self._probed > _PROBE_EVERY:
             self._probed, self._probe = now, thread_seconds()
 

@@ -33,3 +33,14 @@ def test_queueing_for_a_core_is_neither_blocking_nor_decoding(machine):
     clock.begin()
     spend(machine, ran=1, queued=4, blocked=2)
     assert clock.take() == pytest.approx((7, 2, 3))
+
+
+def test_blocking_is_seen_in_tasks_that_closely_follow_a_quick_message(machine):
+    clock = worker.Timing(machine)
+    clock.begin()
+    spend(machine, ran=0.0001)
+    clock.pause()
+    clock.begin()
+    for _ in range(2):
+        spend(machine, ran=1, blocked=9)
+        assert clock.take() == pytest.approx((10, 9, 10), abs=0.001)
